@@ -1,0 +1,24 @@
+cmake_minimum_required(VERSION 3.25)
+project(kconv VERSION 0.1.0 LANGUAGES CXX)
+
+option(KCONV_TESTS "Build the tests and benchmarks" ON)
+option(KCONV_WERROR "Treat warnings as errors" OFF)
+option(KCONV_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+include(GNUInstallDirs)
+include(cmake/options.cmake)
+include(cmake/dependencies.cmake)
+
+# Lowest layer first. Each links only to those before it.
+foreach(layer quant formats convert verify runtime tools)
+  add_subdirectory(${layer})
+endforeach()
+
+if(KCONV_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+
+#install(TARGETS kconv krun)
+install(FILES README.md LICENSE TYPE DOC)
+install(DIRECTORY docs TYPE DOC)

@@ -1,0 +1,35 @@
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+find_program(KCONV_CCACHE ccache)
+if(KCONV_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${KCONV_CCACHE})
+endif()
+
+# A compiler that fuses a * b + c where it likes would make output bytes depend on the CPU.
+add_compile_options(-ffp-contract=off)
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # False alarms inside std::string (GCC bug 105329) and the AVX-512 headers (105593).
+  add_compile_options(-Wno-restrict -Wno-maybe-uninitialized -Wno-uninitialized)
+endif()
+if(KCONV_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(KCONV_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+# Declares the library of one layer, kconv_<layer>, from every source file in its folder.
+function(kconv_layer layer)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+  add_library(kconv_${layer} STATIC ${sources})
+  target_include_directories(kconv_${layer} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_link_libraries(kconv_${layer} ${ARGN})
+endfunction()

@@ -1,0 +1,1 @@
+kconv_layer(formats PUBLIC kconv_quant PRIVATE simdjson::simdjson PkgConfig::xxhash)

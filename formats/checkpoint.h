@@ -1,0 +1,58 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/io/input_file.h"
+#include "formats/json.h"
+#include "formats/safetensors.h"
+
+namespace kconv {
+
+inline constexpr std::string_view kConfigName = "config.json";
+inline constexpr std::string_view kSingleShardName = "model.safetensors";
+inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
+
+// A Hugging Face checkpoint, with every header read and checked against the index. Immutable, and
+// so safe to share between threads. What it hands out lives as long as it does.
+class Checkpoint {
+ public:
+  // `path` is a folder, a safetensors file or an index.
+  Checkpoint(FileSystem& files, const std::string& path);
+  Checkpoint(const Checkpoint&) = delete;
+  Checkpoint& operator=(const Checkpoint&) = delete;
+
+  const std::string& folder() const { return folder_; }
+  // Null if there is no config.json.
+  const Json& config() const { return config_; }
+  // By shard name, then in header order.
+  const std::vector<StoredTensor>& tensors() const { return tensors_; }
+  const StoredTensor* find(std::string_view name) const;
+
+  // Shards, index, config and companions.
+  const InputFiles& inputs() const { return inputs_; }
+  const std::vector<const InputFile*>& shards() const { return shards_; }
+  // The small files that belong with the weights: tokenizer, templates, code, licence.
+  const std::vector<const InputFile*>& companions() const { return companions_; }
+  const InputFile* companion(std::string_view name) const;
+  // Null if there is no such companion.
+  Json companion_json(std::string_view name) const;
+
+ private:
+  std::string choose_entry(FileSystem& files) const;
+  void open_indexed(FileSystem& files, const std::string& index_name);
+  void open_shards(FileSystem& files, const std::vector<std::string>& names);
+  void open_companions(FileSystem& files);
+
+  std::string folder_;
+  Json config_;
+  InputFiles inputs_;
+  std::vector<const InputFile*> shards_;
+  std::vector<const InputFile*> companions_;
+  std::vector<StoredTensor> tensors_;
+  std::vector<const StoredTensor*> by_name_;
+};
+
+}  // namespace kconv

@@ -1,0 +1,54 @@
+// The GGUF container and its split files. See docs/formats.md.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "formats/gguf_metadata.h"
+#include "formats/io/input_file.h"
+#include "formats/shape.h"
+#include "quant/codec.h"
+
+namespace kconv {
+
+inline constexpr std::string_view kGgufMagic = "GGUF";
+inline constexpr uint64_t kGgufAlignment = 32;
+
+// "<prefix>-00001-of-00003.gguf"
+struct SplitName {
+  std::string prefix;
+  uint32_t number;  // from 1
+  uint32_t count;
+
+  static std::optional<SplitName> parse(std::string_view path);
+  // Split `number` of the output that was asked for as `whole`.
+  static SplitName of(std::string_view whole, uint32_t number, uint32_t count);
+  std::string path() const;
+  std::string whole() const { return prefix + ".gguf"; }
+};
+
+struct GgufTensor {
+  std::string name;
+  const Codec* codec;
+  Shape shape;
+  Extent data;  // unused when writing
+
+  uint64_t size_bytes() const { return codec->bytes_for(element_count(shape)); }
+};
+
+// Everything before the data, padded, for tensors that follow in order, each padded.
+std::string gguf_header(const GgufMetadata& metadata, std::span<const GgufTensor> tensors);
+
+// A GGUF with all its splits open and their structure checked.
+struct GgufModel {
+  InputFiles inputs;
+  GgufMetadata metadata;
+  std::vector<GgufTensor> tensors;
+};
+
+// `path` may be any of the splits.
+GgufModel read_gguf(FileSystem& files, const std::string& path);
+
+}  // namespace kconv

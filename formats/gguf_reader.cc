@@ -1,0 +1,181 @@
+#include <algorithm>
+#include <charconv>
+#include <unordered_set>
+
+#include "formats/gguf.h"
+#include "formats/io/path.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+// Real files have under a hundred; the cap bounds the search for repeats.
+constexpr uint64_t kMostKeys = 16384;
+
+[[noreturn]] void refuse(const std::string& path, const std::string& cause) {
+  fail_input("{}: {}; download or convert this file again", path, cause);
+}
+
+class HeaderParser {
+ public:
+  explicit HeaderParser(const InputFile& input) : input_(input), file_(input.file->map()) {}
+
+  GgufMetadata parse(std::vector<GgufTensor>& tensors) {
+    if (text_of(take(4)) != kGgufMagic) refuse(input_.path, "is not a GGUF file");
+    if (const auto version = scalar<uint32_t>(); version != 2 && version != 3) {
+      refuse(input_.path, fmt::format("has GGUF version {}, not little-endian 2 or 3", version));
+    }
+    const auto tensor_count = scalar<uint64_t>();
+    const auto key_count = scalar<uint64_t>();
+    if (key_count > kMostKeys) refuse(input_.path, fmt::format("claims {} keys", key_count));
+    GgufMetadata metadata(input_.path);
+    for (uint64_t i = 0; i < key_count; ++i) parse_key(metadata);
+
+    const size_t first = tensors.size();
+    for (uint64_t i = 0; i < tensor_count; ++i) tensors.push_back(parse_tensor());
+    place(std::span(tensors).subspan(first), metadata.count("general.alignment", kGgufAlignment));
+    return metadata;
+  }
+
+ private:
+  Bytes take(uint64_t count, uint64_t each_bytes = 1) {
+    if (count > (file_.size() - at_) / each_bytes) {
+      refuse(input_.path,
+             fmt::format("is truncated: its header runs past its {} bytes", file_.size()));
+    }
+    at_ += count * each_bytes;
+    return file_.subspan(at_ - count * each_bytes, count * each_bytes);
+  }
+  template <class T>
+  T scalar() {
+    return load<T>(take(sizeof(T)).data());
+  }
+  std::string_view string() { return text_of(take(scalar<uint64_t>())); }
+
+  GgufType value_type(std::string_view key, bool in_array) {
+    const auto id = scalar<uint32_t>();
+    const auto type = static_cast<GgufType>(id);
+    if (id > static_cast<uint32_t>(GgufType::kF64) || (in_array && type == GgufType::kArray)) {
+      refuse(input_.path, fmt::format("key \"{}\" has the invalid value type {}", key, id));
+    }
+    return type;
+  }
+
+  void parse_key(GgufMetadata& metadata) {
+    const std::string_view key = string();
+    if (key.empty() || metadata.has(key)) {
+      refuse(input_.path, fmt::format("key \"{}\" is empty or repeated", key));
+    }
+    const GgufType type = value_type(key, false);
+    const uint64_t start = at_;
+    const GgufType element = type == GgufType::kArray ? value_type(key, true) : type;
+    const uint64_t count = type == GgufType::kArray ? scalar<uint64_t>() : 1;
+    if (element == GgufType::kString) {
+      for (uint64_t i = 0; i < count; ++i) string();
+    } else {
+      take(count, gguf_scalar_bytes(element));
+    }
+    metadata.set({std::string(key), type, std::string(text_of(file_.subspan(start, at_ - start)))});
+  }
+
+  // The extent's offset is still relative to the start of the data.
+  GgufTensor parse_tensor() {
+    GgufTensor tensor{.name = std::string(string())};
+    const auto rank = scalar<uint32_t>();
+    if (rank > 4) refuse(input_.path, fmt::format("tensor \"{}\" has rank {}", tensor.name, rank));
+    for (uint32_t i = 0; i < rank; ++i)
+      tensor.shape.insert(tensor.shape.begin(), scalar<uint64_t>());
+    if (rank == 0) tensor.shape = {1};
+    const auto type = scalar<uint32_t>();
+    tensor.codec = find_codec(type);
+    if (tensor.codec == nullptr) {
+      fail_input("{}: tensor \"{}\" has the unknown type {}; use the tool that wrote this file",
+                 input_.path, tensor.name, type);
+    }
+    if (!checked_element_count(tensor.shape) ||
+        tensor.shape.back() % tensor.codec->block_weights != 0) {
+      refuse(input_.path, fmt::format("tensor \"{}\" has the shape {}, impossible for {}",
+                                      tensor.name, to_string(tensor.shape), tensor.codec->name));
+    }
+    tensor.data = {&input_, scalar<uint64_t>(), tensor.size_bytes()};
+    return tensor;
+  }
+
+  void place(std::span<GgufTensor> tensors, uint64_t alignment) {
+    if (!std::has_single_bit(alignment) || alignment > UINT32_MAX) {
+      refuse(input_.path, fmt::format("has the invalid alignment {}", alignment));
+    }
+    const uint64_t data_start = round_up(at_, alignment);
+    uint64_t next = 0;
+    for (GgufTensor& tensor : tensors) {
+      if (tensor.data.offset_bytes != next) {
+        refuse(input_.path, fmt::format("tensor \"{}\" has offset {}, expected {}", tensor.name,
+                                        tensor.data.offset_bytes, next));
+      }
+      next += round_up(tensor.data.size_bytes, alignment);
+      tensor.data.offset_bytes += data_start;
+      if (tensor.data.end_bytes() > file_.size()) {
+        refuse(input_.path,
+               fmt::format("is truncated: tensor \"{}\" ends at byte {}, but the file has {} bytes",
+                           tensor.name, tensor.data.end_bytes(), file_.size()));
+      }
+    }
+  }
+
+  const InputFile& input_;
+  Bytes file_;
+  uint64_t at_ = 0;
+};
+
+GgufMetadata read_split(FileSystem& files, const std::string& path, uint64_t number, uint64_t count,
+                        GgufModel& model) {
+  if (!files.status(path)) refuse(path, fmt::format("split {} of {} is missing", number, count));
+  const InputFile& input = add_input(files, model.inputs, parent_path(path), file_name(path));
+  GgufMetadata metadata = HeaderParser(input).parse(model.tensors);
+  const uint64_t own_number = metadata.count("split.no", 0) + 1;
+  const uint64_t own_count = std::max<uint64_t>(metadata.count("split.count", 1), 1);
+  if (own_number != number || own_count != count) {
+    fail_input(
+        "{}: is split {} of {}, which its name does not say; restore the names of the splits", path,
+        own_number, own_count);
+  }
+  return metadata;
+}
+
+}  // namespace
+
+std::optional<SplitName> SplitName::parse(std::string_view path) {
+  constexpr size_t kSuffixLength = std::string_view("-00001-of-00001.gguf").size();
+  if (path.size() < kSuffixLength) return std::nullopt;
+  const std::string_view suffix = path.substr(path.size() - kSuffixLength);
+  SplitName split{std::string(path.substr(0, path.size() - kSuffixLength)), 0, 0};
+  std::from_chars(&suffix[1], &suffix[6], split.number);
+  std::from_chars(&suffix[10], &suffix[15], split.count);
+  if (split.path() != path || split.number == 0 || split.number > split.count) return std::nullopt;
+  return split;
+}
+
+GgufModel read_gguf(FileSystem& files, const std::string& path) {
+  GgufModel model;
+  std::optional<SplitName> split = SplitName::parse(path);
+  if (!split) model.metadata = read_split(files, path, 1, 1, model);
+  for (uint32_t number = 1; split && number <= split->count; ++number) {
+    split->number = number;
+    GgufMetadata metadata = read_split(files, split->path(), number, split->count, model);
+    if (number == 1) model.metadata = std::move(metadata);
+  }
+
+  const uint64_t expected = model.metadata.count("split.tensors.count", model.tensors.size());
+  if (expected != model.tensors.size()) {
+    refuse(model.metadata.origin(),
+           fmt::format("its splits hold {} tensors, expected {}", model.tensors.size(), expected));
+  }
+  std::unordered_set<std::string_view> names;
+  for (const GgufTensor& tensor : model.tensors) {
+    if (names.insert(tensor.name).second) continue;
+    refuse(tensor.data.input->path, fmt::format("tensor \"{}\" is repeated", tensor.name));
+  }
+  return model;
+}
+
+}  // namespace kconv

@@ -1,0 +1,40 @@
+#include "formats/io/file_system.h"
+
+#include "formats/io/path.h"
+
+namespace kconv {
+
+std::string read_whole(const File& file) {
+  std::string text(file.status().size_bytes, '\0');
+  file.read(0, writable_bytes(std::span(text)));
+  return text;
+}
+
+std::string read_whole(FileSystem& files, const std::string& path) {
+  return read_whole(*files.open(path, Access::kRead));
+}
+
+std::string nearest_existing(FileSystem& files, std::string path) {
+  while (!files.status(path) && parent_path(path) != path) path = parent_path(path);
+  return path;
+}
+
+void write_whole(FileSystem& files, const std::string& path, std::span<const Bytes> parts) {
+  const std::string temporary = temporary_beside(path);
+  try {
+    const std::unique_ptr<File> file = files.open(temporary, Access::kCreate);
+    uint64_t offset = 0;
+    for (const Bytes part : parts) {
+      file->write(offset, part);
+      offset += part.size();
+    }
+    file->sync();
+    files.rename(temporary, path);
+  } catch (...) {
+    files.remove(temporary);
+    throw;
+  }
+  files.sync_directory(parent_path(path));
+}
+
+}  // namespace kconv

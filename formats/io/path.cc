@@ -1,0 +1,59 @@
+#include "formats/io/path.h"
+
+#include <filesystem>
+
+namespace kconv {
+namespace {
+
+std::string_view without_trailing_slashes(std::string_view path) {
+  while (path.size() > 1 && path.ends_with('/')) path.remove_suffix(1);
+  return path;
+}
+
+std::filesystem::path normal_absolute(std::string_view path) {
+  return std::filesystem::absolute(path).lexically_normal();
+}
+
+}  // namespace
+
+std::string join_path(std::string_view directory, std::string_view name) {
+  if (directory == "." || name.starts_with('/')) return std::string(name);
+  std::string path(directory);
+  if (name == ".") return path;
+  if (!path.ends_with('/')) path += '/';
+  return path.append(name);
+}
+
+std::string parent_path(std::string_view path) {
+  path = without_trailing_slashes(path);
+  const size_t slash = path.rfind('/');
+  if (slash == std::string_view::npos) return ".";
+  return std::string(without_trailing_slashes(path.substr(0, slash + 1)));
+}
+
+std::string file_name(std::string_view path) {
+  path = without_trailing_slashes(path);
+  return std::string(path.substr(path.rfind('/') + 1));
+}
+
+std::string named_path(std::string_view path) {
+  const std::string name = file_name(path);
+  if (name != "." && name != "..") return std::string(without_trailing_slashes(path));
+  return std::string(without_trailing_slashes(normal_absolute(path).string()));
+}
+
+std::string relative_path(std::string_view path, std::string_view from_directory) {
+  return normal_absolute(path).lexically_relative(normal_absolute(from_directory)).string();
+}
+
+bool stays_inside(std::string_view path) {
+  constexpr size_t kNowhere = std::string_view::npos;
+  return !path.empty() && !path.starts_with('/') && path.find('\0') == kNowhere && path != ".." &&
+         !path.starts_with("../") && !path.ends_with("/..") && path.find("/../") == kNowhere;
+}
+
+std::string temporary_beside(std::string_view path) {
+  return join_path(parent_path(path), std::string(kTemporaryPrefix) + file_name(path));
+}
+
+}  // namespace kconv

@@ -1,0 +1,98 @@
+#include "formats/journal.h"
+
+#include "formats/io/path.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+constexpr std::string_view kFormat = "kconv-journal";
+constexpr uint64_t kVersion = 1;
+
+}  // namespace
+
+std::string journal_path_for(const std::string& manifest_path) {
+  return manifest_path + ".journal";
+}
+
+Journal::Journal(FileSystem& files, std::string path, bool is_writable)
+    : files_(files), path_(std::move(path)), is_writable_(is_writable) {
+  if (!is_writable) {
+    if (files.status(path_)) file_ = files.open(path_, Access::kRead);
+    return;
+  }
+  file_ = files.open(path_, Access::kUpdateOrCreate);
+  // The holder may have replaced or removed the file between our open and our lock.
+  const bool is_locked = file_->try_lock();
+  const std::optional<FileStatus> named = files.status(path_);
+  if (!is_locked || !named || !named->same_file(file_->status())) {
+    fail_resource("{}: another kconv is writing this output; wait for it, or stop it", path_);
+  }
+}
+
+Journal::~Journal() {
+  try {
+    if (replacement_) files_.remove(temporary_beside(path_));
+    if (is_writable_ && file_ && file_->status().size_bytes == 0) files_.remove(path_);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next run ignores both leftovers
+  }
+}
+
+std::optional<JournalHead> Journal::read(
+    const std::function<void(uint64_t, const PieceDigest&)>& piece_done,
+    const std::function<void(uint64_t)>& file_published) const {
+  if (!file_) return std::nullopt;
+  RecordReader log(*file_, path_);
+  if (!log.expect_format(kFormat, kVersion)) return std::nullopt;
+  JournalHead head;
+  while (log.next()) {
+    const std::string_view tag = log.tag();
+    if (tag == "done") {
+      piece_done(log.number(1), {log.hash(2), log.hash(3), log.number(4)});
+    } else if (tag == "published") {
+      file_published(log.number(1));
+    } else if (tag == "file") {
+      head.files.push_back(log.inner_path(1));
+    } else if (tag == "source") {
+      head.sources.push_back(SourceStamp::read(log));
+    } else if (tag == "plan") {
+      head.plan = log.hash(1);
+      head.may_replace = log.text(2) == "replace";
+    }
+  }
+  return head;
+}
+
+void Journal::restart(const JournalHead& head) {
+  replacement_ = files_.open(temporary_beside(path_), Access::kCreate);
+  require(replacement_->try_lock());
+  log_ = std::make_unique<RecordWriter>(*replacement_);
+  log_->add(kFormat, kVersion);
+  log_->add("plan", head.plan, head.may_replace ? "replace" : "keep");
+  for (const SourceStamp& source : head.sources) source.write(*log_);
+  for (const std::string& file : head.files) log_->add("file", file);
+}
+
+void Journal::add_piece(uint64_t piece, const PieceDigest& digest) {
+  log_->add("done", piece, digest.output, digest.source, digest.inexact_scales);
+}
+
+void Journal::add_published(uint64_t file) { log_->add("published", file); }
+
+void Journal::commit() {
+  log_->flush();
+  (replacement_ ? replacement_ : file_)->sync();
+  if (!replacement_) return;
+  files_.rename(temporary_beside(path_), path_);
+  file_ = std::move(replacement_);
+  files_.sync_directory(parent_path(path_));
+}
+
+void Journal::remove() {
+  files_.remove(path_);
+  log_.reset();
+  file_.reset();
+  files_.sync_directory(parent_path(path_));
+}
+
+}  // namespace kconv

@@ -1,0 +1,56 @@
+// The record of an unfinished job. The format is in docs/manifest.md.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "formats/manifest.h"
+
+namespace kconv {
+
+std::string journal_path_for(const std::string& manifest_path);
+
+struct JournalHead {
+  Hash plan;
+  bool may_replace = false;  // the job was started with --force
+  std::vector<SourceStamp> sources;
+  std::vector<std::string> files;  // every file that the job has written or may write
+};
+
+// A job's journal, locked for as long as this object lives. Pieces and files are numbered as in the
+// plan. Not thread-safe.
+class Journal {
+ public:
+  // Fails if another process holds the lock. A journal that is only read is not locked.
+  Journal(FileSystem& files, std::string path, bool is_writable);
+  Journal(const Journal&) = delete;
+  Journal& operator=(const Journal&) = delete;
+  // Removes the file if it was only ever a lock.
+  ~Journal();
+
+  // What an earlier run left, if anything. The callbacks get each record after the head.
+  std::optional<JournalHead> read(
+      const std::function<void(uint64_t, const PieceDigest&)>& piece_done,
+      const std::function<void(uint64_t)>& file_published) const;
+
+  // Starts a new journal, which takes the old one's place on the first commit().
+  void restart(const JournalHead& head);
+  void add_piece(uint64_t piece, const PieceDigest& digest);
+  void add_published(uint64_t file);
+  // Makes the records so far durable.
+  void commit();
+  void remove();
+
+ private:
+  FileSystem& files_;
+  std::string path_;
+  bool is_writable_;
+  std::unique_ptr<File> file_;
+  std::unique_ptr<File> replacement_;
+  std::unique_ptr<RecordWriter> log_;
+};
+
+}  // namespace kconv

@@ -1,0 +1,142 @@
+#include "formats/json.h"
+
+#include <simdjson.h>
+
+#include <charconv>
+
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+namespace ondemand = simdjson::ondemand;
+
+constexpr int kDeepest = 100;
+
+template <class Number>
+std::optional<Number> parse_number(std::string_view text) {
+  Number value{};
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, value);
+  if (error != std::errc() || stop != end) return std::nullopt;
+  return value;
+}
+
+// Scalars are taken from their raw tokens: simdjson's own reading refuses Python's extensions.
+Json convert(ondemand::value value, int depth) {
+  if (depth > kDeepest) throw simdjson::simdjson_error(simdjson::DEPTH_ERROR);
+  std::string_view token = value.raw_json_token();
+  token = token.substr(0, token.find_last_not_of(" \t\r\n") + 1);
+  if (token.starts_with('{')) {
+    Json object(Json::Kind::kObject, "");
+    for (ondemand::field field : value.get_object()) {
+      const std::string_view key = field.unescaped_key();
+      object.append(key, convert(field.value(), depth + 1));
+    }
+    return object;
+  }
+  if (token.starts_with('[')) {
+    Json array(Json::Kind::kArray, "");
+    for (const ondemand::value item : value.get_array()) array.append(convert(item, depth + 1));
+    return array;
+  }
+  if (token.starts_with('"')) return {Json::Kind::kString, std::string(value.get_string().value())};
+  if (token == "null") return {};
+  if (token == "true" || token == "false") return {Json::Kind::kBool, std::string(token)};
+  if (!parse_number<double>(token)) throw simdjson::simdjson_error(simdjson::TAPE_ERROR);
+  return {Json::Kind::kNumber, std::string(token)};
+}
+
+// Calls `use` on each field of the object that `text` must be.
+template <class Use>
+void for_each_field(std::string_view text, const std::string& origin, Use use) {
+  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  const auto refuse = [&](std::string_view cause) {
+    fail_input("{}: is not a valid JSON object ({}); correct it or download it again", origin,
+               cause);
+  };
+  if (!is_utf8(text)) refuse("the text is not UTF-8");
+  try {
+    const simdjson::padded_string padded(text);
+    ondemand::parser parser;
+    ondemand::document document = parser.iterate(padded);
+    for (ondemand::field field : document.get_object()) {
+      const std::string_view key = field.unescaped_key();
+      use(key, field.value());
+    }
+    if (document.current_location().error() == simdjson::SUCCESS) refuse("text follows its end");
+  } catch (const simdjson::simdjson_error& error) {
+    const std::string_view cause = error.what();
+    refuse(cause.substr(0, cause.find_last_not_of('.') + 1));
+  }
+}
+
+}  // namespace
+
+Json Json::parse(std::string_view text, const std::string& origin) {
+  Json object(Kind::kObject, "");
+  for_each_field(text, origin, [&](std::string_view key, ondemand::value value) {
+    object.append(key, convert(value, 1));
+  });
+  return object;
+}
+
+void Json::parse_members(std::string_view text, const std::string& origin, std::string_view within,
+                         const Visitor& visit) {
+  for_each_field(text, origin, [&](std::string_view key, ondemand::value value) {
+    if (within.empty()) {
+      visit(key, convert(value, 1));
+    } else if (key == within) {
+      for (ondemand::field field : value.get_object()) {
+        const std::string_view inner_key = field.unescaped_key();
+        visit(inner_key, convert(field.value(), 2));
+      }
+    }
+  });
+}
+
+std::optional<bool> Json::boolean() const {
+  return kind_ == Kind::kBool ? std::optional(text_ == "true") : std::nullopt;
+}
+
+std::optional<uint64_t> Json::count() const {
+  return kind_ == Kind::kNumber ? parse_number<uint64_t>(text_) : std::nullopt;
+}
+
+std::optional<double> Json::number() const {
+  return kind_ == Kind::kNumber ? parse_number<double>(text_) : std::nullopt;
+}
+
+const Json& Json::operator[](std::string_view key) const {
+  static const Json null;
+  for (size_t i = keys_.size(); i-- > 0;) {
+    if (keys_[i] == key) return items_[i];
+  }
+  return null;
+}
+
+void Json::append(Json item) { items_.push_back(std::move(item)); }
+
+void Json::append(std::string_view key, Json value) {
+  keys_.emplace_back(key);
+  append(std::move(value));
+}
+
+Json* Json::find(std::string_view key) {
+  for (size_t i = keys_.size(); i-- > 0;) {
+    if (keys_[i] == key) return &items_[i];
+  }
+  return nullptr;
+}
+
+void Json::erase(std::string_view key) {
+  for (auto i = std::ssize(keys_); i-- > 0;) {
+    if (keys_[i] != key) continue;
+    keys_.erase(keys_.begin() + i);
+    items_.erase(items_.begin() + i);
+  }
+}
+
+bool is_utf8(std::string_view text) { return simdjson::validate_utf8(text.data(), text.size()); }
+
+}  // namespace kconv

@@ -1,0 +1,97 @@
+// The record of a finished artifact. The format is in docs/manifest.md.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "formats/io/input_file.h"
+#include "formats/record_log.h"
+#include "formats/safetensors.h"
+
+namespace kconv {
+
+std::string manifest_path_for(const std::string& artifact);
+
+// While these are equal, a source file is taken to be unchanged. Otherwise its bytes decide.
+struct SourceStamp {
+  std::string name;
+  uint64_t size_bytes = 0;
+  uint64_t modified_ns = 0;
+  uint64_t changed_ns = 0;
+
+  static SourceStamp of(const InputFile& input);
+  static SourceStamp read(const RecordReader& record);
+  void write(RecordWriter& log) const;
+  bool operator==(const SourceStamp&) const = default;
+};
+
+// What filling a piece found out.
+struct PieceDigest {
+  Hash output;
+  Hash source;
+  uint64_t inexact_scales = 0;
+};
+
+struct ManifestFile {
+  std::string path;  // relative to the artifact if it is a folder, otherwise to its folder
+  uint64_t size_bytes;
+  bool is_entry;  // a loader opens it first
+};
+
+struct ManifestPiece {
+  uint64_t file;  // among the manifest's files
+  uint64_t offset_bytes;
+  uint64_t size_bytes;
+  std::string tensor;
+  std::string type;
+  Hash parameters;
+  PieceDigest digest;
+};
+
+// The part that is small, and enough for a check of sizes.
+struct ManifestHead {
+  std::string stage;
+  Hash plan;
+  std::string artifact;  // relative to the manifest's folder
+  bool is_folder = false;
+  uint64_t planned_files = 0;  // more than are listed, if runs have selected only some
+  std::vector<std::pair<std::string, std::string>> options;
+  std::vector<SourceStamp> sources;
+  std::vector<ManifestFile> files;
+};
+
+// Call the methods in the order declared. The manifest appears only on commit().
+class ManifestWriter {
+ public:
+  ManifestWriter(FileSystem& files, std::string path, const ManifestHead& head);
+  // In the order of files and offsets.
+  void add_piece(const ManifestPiece& piece);
+  void add_source_config(std::string_view json);
+  void add_source_tensor(const StoredTensor& tensor);
+  void commit();
+
+ private:
+  FileSystem& files_;
+  std::string path_;
+  std::unique_ptr<File> file_;
+  RecordWriter log_;
+};
+
+class ManifestReader {
+ public:
+  // Reads the head alone.
+  ManifestReader(FileSystem& files, const std::string& path);
+  const ManifestHead& head() const { return head_; }
+  // Reads the rest, which can be done once.
+  void for_each_piece(const std::function<void(const ManifestPiece&)>& visit);
+
+ private:
+  std::unique_ptr<File> file_;
+  RecordReader log_;
+  ManifestHead head_;
+};
+
+}  // namespace kconv

@@ -1,0 +1,71 @@
+#include "formats/model_location.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "formats/gguf.h"
+#include "formats/io/path.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+std::string hub_cache() {
+  static constexpr std::array<std::pair<const char*, std::string_view>, 5> kPlaces{{
+      {"HF_HUB_CACHE", "."},
+      {"HUGGINGFACE_HUB_CACHE", "."},
+      {"HF_HOME", "hub"},
+      {"XDG_CACHE_HOME", "huggingface/hub"},
+      {"HOME", ".cache/huggingface/hub"},
+  }};
+  for (const auto& [variable, below] : kPlaces) {
+    const char* value = std::getenv(variable);
+    if (value != nullptr && *value != '\0') return join_path(value, below);
+  }
+  return ".";
+}
+
+std::optional<std::string> find_snapshot(FileSystem& files, std::string id) {
+  if (!stays_inside(id) || std::count(id.begin(), id.end(), '/') > 1) return std::nullopt;
+  if (const size_t slash = id.find('/'); slash != std::string::npos) id.replace(slash, 1, "--");
+  const std::string repository = join_path(hub_cache(), "models--" + id);
+  if (!files.status(repository + "/refs/main")) return std::nullopt;
+  std::string commit = read_whole(files, repository + "/refs/main");
+  commit.erase(commit.find_last_not_of(" \r\n") + 1);
+  const std::string snapshot = repository + "/snapshots/" + commit;
+  return files.status(snapshot) ? std::optional(snapshot) : std::nullopt;
+}
+
+std::optional<std::string> find_split(FileSystem& files, const std::string& path) {
+  const std::optional<FileStatus> folder = files.status(parent_path(path));
+  if (!path.ends_with(".gguf") || !folder || !folder->is_directory) return std::nullopt;
+  for (const std::string& name : files.open_directory(parent_path(path))->names()) {
+    const std::optional<SplitName> split = SplitName::parse(name);
+    if (split && split->whole() == file_name(path)) return join_path(parent_path(path), name);
+  }
+  return std::nullopt;
+}
+
+bool has_gguf_magic(FileSystem& files, const std::string& path) {
+  const std::unique_ptr<File> file = files.open(path, Access::kRead);
+  std::array<uint8_t, 4> magic{};
+  if (file->status().size_bytes >= magic.size()) file->read(0, magic);
+  return text_of(magic) == kGgufMagic;
+}
+
+}  // namespace
+
+ModelLocation locate_model(FileSystem& files, const std::string& typed) {
+  if (const std::optional<FileStatus> status = files.status(typed)) {
+    return {typed,
+            !status->is_directory && (typed.ends_with(".gguf") || has_gguf_magic(files, typed))};
+  }
+  if (const std::optional<std::string> split = find_split(files, typed)) return {*split, true};
+  if (const std::optional<std::string> snapshot = find_snapshot(files, typed)) return {*snapshot};
+  fail_input(
+      "{}: no such file or folder, nor a repository in the Hugging Face cache; check the "
+      "path, or download the model first",
+      typed);
+}
+
+}  // namespace kconv

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+
+#include "formats/io/file_system.h"
+
+namespace kconv {
+
+struct ModelLocation {
+  std::string path;
+  bool is_gguf = false;
+};
+
+// Resolves what a user typed: a path, the name that a split GGUF was asked for under, or the id of
+// a repository in the local Hugging Face cache.
+ModelLocation locate_model(FileSystem& files, const std::string& typed);
+
+}  // namespace kconv

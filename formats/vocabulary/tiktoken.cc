@@ -1,0 +1,88 @@
+// tiktoken.model: one "base64(bytes) rank" a line. The rank is the token's id.
+#include <charconv>
+#include <unordered_map>
+
+#include "formats/vocabulary/byte_map.h"
+#include "formats/vocabulary/pair_merging.h"
+#include "formats/vocabulary/token_files.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+// Empty if the text is not base64.
+std::string from_base64(std::string_view text) {
+  constexpr std::string_view kDigits =
+      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+  std::string bytes;
+  uint32_t pending = 0;
+  int pending_bits = 0;
+  for (const char c : text.substr(0, text.find_last_not_of('=') + 1)) {
+    const size_t digit = kDigits.find(c);
+    if (digit == std::string_view::npos) return "";
+    pending = pending << 6 | digit;
+    pending_bits += 6;
+    if (pending_bits < 8) continue;
+    pending_bits -= 8;
+    bytes += static_cast<char>(pending >> pending_bits);
+  }
+  return bytes;
+}
+
+std::vector<std::string> read_ranks(const InputFile& input) {
+  constexpr std::string_view kBlanks = " \t\r";
+  const std::string text = read_whole(*input.file);
+  std::string_view rest = text;
+  if (rest.starts_with("\xEF\xBB\xBF")) rest.remove_prefix(3);
+  std::vector<std::string> tokens;
+  for (size_t line_number = 1; !rest.empty(); ++line_number) {
+    std::string_view line = rest.substr(0, rest.find('\n'));
+    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
+    line = line.substr(0, line.find_last_not_of(kBlanks) + 1);
+    if (line.empty()) continue;
+    std::string bytes = from_base64(line.substr(0, line.find_first_of(kBlanks)));
+    if (bytes.empty() ||
+        line.substr(line.find_last_of(kBlanks) + 1) != std::to_string(tokens.size())) {
+      fail_input(
+          "{}: line {} is not a base64 token followed by the rank {}; download this file again",
+          input.path, line_number, tokens.size());
+    }
+    tokens.push_back(std::move(bytes));
+  }
+  return tokens;
+}
+
+// A token's merge is the last step of encoding its own bytes with the tokens ranked before it.
+std::vector<std::string> derive_merges(const std::vector<std::string>& tokens) {
+  std::unordered_map<std::string_view, uint32_t> earlier;
+  std::vector<std::string> merges;
+  for (const std::string& token : tokens) {
+    const std::vector<std::string_view> parts =
+        merge_pairs(token, [&](std::string_view left, std::string_view right) {
+          const auto found = earlier.find({left.data(), left.size() + right.size()});
+          return found == earlier.end() ? std::nullopt : std::optional(found->second);
+        });
+    if (parts.size() == 2) merges.push_back(spell_bytes(parts[0]) + ' ' + spell_bytes(parts[1]));
+    earlier.emplace(token, earlier.size());
+  }
+  return merges;
+}
+
+}  // namespace
+
+void read_tiktoken(const InputFile& input, Vocabulary& vocabulary) {
+  constexpr size_t kReservedTokens = 256;
+  const std::vector<std::string> tokens = read_ranks(input);
+  for (size_t id = 0; id < tokens.size(); ++id) {
+    set_token(vocabulary, input.path, id, spell_bytes(tokens[id]), kNormalToken);
+  }
+  const size_t end = std::min(tokens.size() + kReservedTokens, vocabulary.tokens.size());
+  for (size_t id = tokens.size(); id < end; ++id) {
+    set_token(vocabulary, input.path, id, fmt::format("<|reserved_token_{}|>", id), kControlToken);
+  }
+  vocabulary.merges = derive_merges(tokens);
+  // The file has no pattern; Kimi is the model that ships its vocabulary under this name.
+  if (vocabulary.pre_tokenizer.empty()) vocabulary.pre_tokenizer = "kimi-k2";
+}
+
+}  // namespace kconv

@@ -1,0 +1,105 @@
+// The table of element and block types. Layouts are in docs/formats.md.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "quant/bytes.h"
+#include "quant/floats.h"
+#include "quant/k_blocks.h"
+#include "quant/mxfp4.h"
+#include "quant/simple_blocks.h"
+#include "quant/small_floats.h"
+
+namespace kconv {
+
+// Both functions take any whole number of blocks, neither allocate nor start threads, and give the
+// same result on every CPU. A type without them can only be sized and copied.
+struct Codec {
+  std::string_view name;
+  uint32_t gguf_id;
+  uint32_t block_weights;
+  uint32_t block_bytes;
+  void (*decode)(Bytes blocks, std::span<float> weights) = nullptr;
+  void (*encode)(std::span<const float> weights, MutableBytes blocks) = nullptr;
+  // The largest magnitude that `encode` accepts.
+  float limit = 0;
+  // Raised whenever `encode` changes its output, so that no job is resumed across the change.
+  uint32_t revision = 1;
+
+  constexpr uint64_t bytes_for(uint64_t weights) const {
+    return weights / block_weights * block_bytes;
+  }
+  constexpr bool is_float() const { return block_weights == 1 && decode != nullptr; }
+  constexpr bool operator==(const Codec& other) const { return gguf_id == other.gguf_id; }
+};
+
+inline constexpr std::array kCodecs{
+    Codec{"F32", 0, 1, 4, decode_f32, encode_f32, 0x1.FFFFFEp127F},
+    Codec{"F16", 1, 1, 2, decode_f16, encode_f16, 0x1.FFDFFEp15F},
+    Codec{"BF16", 30, 1, 2, decode_bf16, encode_bf16, 0x1.FEFFFEp127F},
+    Codec{"Q4_0", 2, 32, 18, decode_q4_0, encode_q4_0, kLargestF16 * 7},
+    Codec{"Q4_1", 3, 32, 20, decode_q4_1, encode_q4_1, kLargestF16},
+    Codec{"Q5_0", 6, 32, 22, decode_q5_0, encode_q5_0, kLargestF16 * 15},
+    Codec{"Q5_1", 7, 32, 24, decode_q5_1, encode_q5_1, kLargestF16},
+    Codec{"Q8_0", 8, 32, 34, decode_q8_0, encode_q8_0, kLargestF16 * 127},
+    Codec{"Q4_K", 12, 256, 144, decode_q4_k, encode_q4_k, kLargestF16 * 63},
+    Codec{"Q5_K", 13, 256, 176, decode_q5_k, encode_q5_k, kLargestF16 * 63},
+    Codec{"Q6_K", 14, 256, 210, decode_q6_k, encode_q6_k, kLargestF16 * 127 * 31},
+    Codec{"MXFP4", 39, 32, 17, decode_mxfp4},
+    Codec{"Q8_1", 9, 32, 36},
+    Codec{"Q2_K", 10, 256, 84},
+    Codec{"Q3_K", 11, 256, 110},
+    Codec{"Q8_K", 15, 256, 292},
+    Codec{"IQ2_XXS", 16, 256, 66},
+    Codec{"IQ2_XS", 17, 256, 74},
+    Codec{"IQ3_XXS", 18, 256, 98},
+    Codec{"IQ1_S", 19, 256, 50},
+    Codec{"IQ4_NL", 20, 32, 18},
+    Codec{"IQ3_S", 21, 256, 110},
+    Codec{"IQ2_S", 22, 256, 82},
+    Codec{"IQ4_XS", 23, 256, 136},
+    Codec{"IQ1_M", 29, 256, 56},
+    Codec{"TQ1_0", 34, 256, 54},
+    Codec{"TQ2_0", 35, 256, 66},
+    Codec{"NVFP4", 40, 64, 36},
+    Codec{"Q1_0", 41, 128, 18},
+    Codec{"Q2_0", 42, 64, 18},
+    Codec{"I8", 24, 1, 1},
+    Codec{"I16", 25, 1, 2},
+    Codec{"I32", 26, 1, 4},
+    Codec{"I64", 27, 1, 8},
+    Codec{"F64", 28, 1, 8},
+};
+
+constexpr const Codec* find_codec(uint32_t gguf_id) {
+  for (const Codec& codec : kCodecs) {
+    if (codec.gguf_id == gguf_id) return &codec;
+  }
+  return nullptr;
+}
+
+// For names in source code: a misspelling does not compile.
+consteval const Codec& codec_named(std::string_view name) {
+  size_t row = 0;
+  while (kCodecs.at(row).name != name) ++row;
+  return kCodecs.at(row);
+}
+
+inline constexpr const Codec& kF32 = codec_named("F32");
+inline constexpr const Codec& kF16 = codec_named("F16");
+inline constexpr const Codec& kBF16 = codec_named("BF16");
+inline constexpr const Codec& kQ4_0 = codec_named("Q4_0");
+inline constexpr const Codec& kQ5_0 = codec_named("Q5_0");
+inline constexpr const Codec& kQ5_1 = codec_named("Q5_1");
+inline constexpr const Codec& kQ8_0 = codec_named("Q8_0");
+inline constexpr const Codec& kQ4_K = codec_named("Q4_K");
+inline constexpr const Codec& kQ5_K = codec_named("Q5_K");
+inline constexpr const Codec& kQ6_K = codec_named("Q6_K");
+inline constexpr const Codec& kMXFP4 = codec_named("MXFP4");
+// Bytes that are copied without being interpreted.
+inline constexpr const Codec& kRawBytes = codec_named("I8");
+
+}  // namespace kconv
