@@ -96,7 +96,7 @@ uint64_t GgufMetadata::count(std::string_view key, std::optional<uint64_t> fallb
 
 float GgufMetadata::real(std::string_view key, std::optional<float> fallback) const {
   if (fallback && !has(key)) return *fallback;
-  return load<float>(encoded(key, GgufType::kF32, "an f32").data());
+  return load<float>(encoded(key, GgufType::kFloat32, "an f32").data());
 }
 
 bool GgufMetadata::flag(std::string_view key, std::optional<bool> fallback) const {

@@ -17,13 +17,13 @@ enum class GgufType : uint8_t {
   kI16,
   kU32,
   kI32,
-  kF32,
+  kFloat32,
   kBool,
   kString,
   kArray,
   kU64,
   kI64,
-  kF64
+  kFloat64
 };
 
 // 0 for strings and arrays.
@@ -56,7 +56,7 @@ class GgufMetadata {
   void set_u16(std::string_view key, uint16_t value) { set_scalar(key, GgufType::kU16, value); }
   void set_u32(std::string_view key, uint32_t value) { set_scalar(key, GgufType::kU32, value); }
   void set_i32(std::string_view key, int32_t value) { set_scalar(key, GgufType::kI32, value); }
-  void set_f32(std::string_view key, float value) { set_scalar(key, GgufType::kF32, value); }
+  void set_f32(std::string_view key, float value) { set_scalar(key, GgufType::kFloat32, value); }
   void set_bool(std::string_view key, bool value) { set_scalar(key, GgufType::kBool, value); }
   void set_string(std::string_view key, std::string_view value);
   void set_strings(std::string_view key, std::span<const std::string> values);

@@ -55,7 +55,7 @@ class HeaderParser {
   GgufType value_type(std::string_view key, bool in_array) {
     const auto id = scalar<uint32_t>();
     const auto type = static_cast<GgufType>(id);
-    if (id > static_cast<uint32_t>(GgufType::kF64) || (in_array && type == GgufType::kArray)) {
+    if (id > static_cast<uint32_t>(GgufType::kFloat64) || (in_array && type == GgufType::kArray)) {
       refuse(input_.path, fmt::format("key \"{}\" has the invalid value type {}", key, id));
     }
     return type;

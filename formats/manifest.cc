@@ -1,5 +1,6 @@
 #include "formats/manifest.h"
 
+#include "formats/gguf.h"
 #include "formats/io/path.h"
 
 namespace kconv {
@@ -25,6 +26,14 @@ SourceStamp SourceStamp::read(const RecordReader& record) {
 
 void SourceStamp::write(RecordWriter& log) const {
   log.add("source", name, size_bytes, modified_ns, changed_ns);
+}
+
+void ManifestHead::follow_rename(const std::string& artifact_path) {
+  if (is_folder) return;
+  const std::string name = file_name(artifact_path);
+  for (uint32_t i = 0; i < files.size(); ++i) {
+    files[i].path = files.size() == 1 ? name : SplitName::of(name, i + 1, files.size()).path();
+  }
 }
 
 ManifestWriter::ManifestWriter(FileSystem& files, std::string path, const ManifestHead& head)

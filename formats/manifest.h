@@ -61,6 +61,9 @@ struct ManifestHead {
   std::vector<std::pair<std::string, std::string>> options;
   std::vector<SourceStamp> sources;
   std::vector<ManifestFile> files;
+
+  // A file and its manifest may have been renamed together. Makes the paths follow.
+  void follow_rename(const std::string& artifact_path);
 };
 
 // Call the methods in the order declared. The manifest appears only on commit().

@@ -1,0 +1,100 @@
+// Lazy tensors: a shape now, and any tile of the values on demand.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "formats/io/input_file.h"
+#include "formats/shape.h"
+#include "quant/codec.h"
+
+namespace kconv {
+
+// A rectangle of a tensor seen as a matrix: the last dimension by all the others.
+struct Tile {
+  uint64_t first_row = 0;
+  uint64_t row_count = 0;
+  uint64_t first_column = 0;
+  uint64_t column_count = 0;
+
+  uint64_t end_row() const { return first_row + row_count; }
+  uint64_t weights() const { return row_count * column_count; }
+  Tile with_rows(uint64_t first, uint64_t count) const {
+    return {first, count, first_column, column_count};
+  }
+};
+
+// Tiles start at a multiple of this many columns, and end at one or with the row.
+inline constexpr uint64_t kColumnStep = 32;
+
+// Where leaves get their bytes: a buffer that was read ahead, or a mapping.
+class ByteSource {
+ public:
+  virtual ~ByteSource() = default;
+  virtual Bytes view(const Extent& extent) const = 0;
+};
+
+// Serves any extent by mapping its file.
+class MappedSource final : public ByteSource {
+ public:
+  Bytes view(const Extent& extent) const override {
+    return extent.input->file->map().subspan(extent.offset_bytes, extent.size_bytes);
+  }
+};
+
+// One per thread.
+struct ReadContext {
+  const ByteSource& source;
+  uint64_t inexact_scales = 0;  // scales that a repack had to round
+};
+
+class Tensor;
+using TensorPtr = std::shared_ptr<const Tensor>;
+
+struct NamedTensor {
+  std::string name;
+  TensorPtr tensor;
+};
+
+// Immutable, and so safe to share between threads. The model's files must outlive it.
+class Tensor {
+ public:
+  explicit Tensor(Shape shape) : shape_(std::move(shape)) {}
+  virtual ~Tensor() = default;
+
+  const Shape& shape() const { return shape_; }
+  uint64_t columns() const { return shape_.empty() ? 1 : shape_.back(); }
+  uint64_t rows() const { return columns() == 0 ? 0 : element_count(shape_) / columns(); }
+  Tile whole() const { return {0, rows(), 0, columns()}; }
+
+  // The smallest type that holds these values.
+  virtual const Codec& exact_codec() const = 0;
+  // Whether read() gives this type. Every tensor of numbers yields F32.
+  virtual bool yields(const Codec& codec) const = 0;
+  // Appends every extent that reading the tile, or any part of it, will view.
+  virtual void list_reads(const Tile& tile, std::vector<Extent>& reads) const = 0;
+  // Writes the tile's rows one after another. A value that is not finite is an input error.
+  virtual void read(const Tile& tile, const Codec& codec, ReadContext& context,
+                    MutableBytes out) const = 0;
+  // Says how the tile follows from the bytes that it reads. Plans are compared by this text, so a
+  // change of spelling makes finished output look like another plan's.
+  virtual std::string describe(const Tile& tile) const = 0;
+  // The file and source tensor behind a row, to start an error message with.
+  virtual std::string origin(uint64_t row) const = 0;
+  // For a packed weight, its codes and then its scales as they are stored.
+  virtual std::vector<NamedTensor> planes() const { return {}; }
+
+ private:
+  Shape shape_;
+};
+
+// Reads the tile in any type that it yields or that has an encoder.
+void read_as(const Tensor& tensor, const Tile& tile, const Codec& codec, ReadContext& context,
+             MutableBytes out);
+
+// Cuts a tile into runs of at most `most_weights`, in order: whole rows, or parts of one long row.
+// The runs are as even as rows and blocks allow.
+std::vector<Tile> cut_tile(const Tile& tile, uint64_t most_weights);
+
+}  // namespace kconv

@@ -1,0 +1,231 @@
+#include "convert/graph/transforms.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "convert/graph/scratch.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+// A tensor whose every row is a row of some other tensor.
+class RowView : public Tensor {
+ public:
+  using Tensor::Tensor;
+
+  void list_reads(const Tile& tile, std::vector<Extent>& reads) const final {
+    for_each_stretch(tile, [&](const Tensor& source, const Tile& part, uint64_t) {
+      source.list_reads(part, reads);
+    });
+  }
+
+  void read(const Tile& tile, const Codec& codec, ReadContext& context, MutableBytes out) const final {
+    for_each_stretch(tile, [&](const Tensor& source, const Tile& part, uint64_t weights_before) {
+      source.read(part, codec, context,
+                  out.subspan(codec.bytes_for(weights_before), codec.bytes_for(part.weights())));
+    });
+  }
+
+  std::string describe(const Tile& tile) const final {
+    std::string text = "rows(";
+    const Tensor* previous = nullptr;
+    for_each_stretch(tile, [&](const Tensor& source, const Tile& part, uint64_t) {
+      if (std::exchange(previous, &source) != &source) text += source.describe(part);
+      text += fmt::format(" {}+{}", part.first_row, part.row_count);
+    });
+    return text + ")";
+  }
+
+  std::string origin(uint64_t row) const final {
+    const Stretch stretch = locate(row, 1);
+    return stretch.source.origin(stretch.first_row);
+  }
+
+ protected:
+  struct Stretch {
+    const Tensor& source;
+    uint64_t first_row;
+    uint64_t row_count;
+  };
+  // Where `row` comes from, and how many rows from there on, up to `most`, follow it in order.
+  virtual Stretch locate(uint64_t row, uint64_t most) const = 0;
+
+ private:
+  template <class Use>
+  void for_each_stretch(const Tile& tile, Use use) const {
+    for (uint64_t done = 0; done < tile.row_count;) {
+      const Stretch stretch = locate(tile.first_row + done, tile.row_count - done);
+      use(stretch.source, tile.with_rows(stretch.first_row, stretch.row_count),
+          done * tile.column_count);
+      done += stretch.row_count;
+    }
+  }
+};
+
+class PickedRows final : public RowView {
+ public:
+  PickedRows(TensorPtr source, uint64_t group_rows, std::vector<uint64_t> picks, Shape shape)
+      : RowView(std::move(shape)),
+        source_(std::move(source)),
+        group_rows_(group_rows),
+        picks_(std::move(picks)) {
+    require(columns() == source_->columns() &&
+            rows() == source_->rows() / group_rows_ * picks_.size());
+  }
+
+  const Codec& exact_codec() const override { return source_->exact_codec(); }
+  bool yields(const Codec& codec) const override { return source_->yields(codec); }
+
+ private:
+  uint64_t source_row(uint64_t row) const {
+    return row / picks_.size() * group_rows_ + picks_[row % picks_.size()];
+  }
+
+  Stretch locate(uint64_t row, uint64_t most) const override {
+    const uint64_t first = source_row(row);
+    uint64_t count = 1;
+    while (count < most && source_row(row + count) == first + count) ++count;
+    return {*source_, first, count};
+  }
+
+  TensorPtr source_;
+  uint64_t group_rows_;
+  std::vector<uint64_t> picks_;
+};
+
+class Stack final : public RowView {
+ public:
+  explicit Stack(std::vector<TensorPtr> parts)
+      : RowView({parts.size(), parts.front()->rows(), parts.front()->columns()}),
+        parts_(std::move(parts)) {
+    for (const Codec& codec : kCodecs) {
+      const auto yields_it = [&](const TensorPtr& part) { return part->yields(codec); };
+      if (std::all_of(parts_.begin(), parts_.end(), yields_it)) yielded_.push_back(&codec);
+    }
+  }
+
+  const Codec& exact_codec() const override {
+    const Codec& first = parts_.front()->exact_codec();
+    const auto agrees = [&](const TensorPtr& part) { return part->exact_codec() == first; };
+    return std::all_of(parts_.begin(), parts_.end(), agrees) ? first : kF32;
+  }
+  bool yields(const Codec& codec) const override {
+    return std::any_of(yielded_.begin(), yielded_.end(),
+                       [&](const Codec* yielded) { return *yielded == codec; });
+  }
+
+ private:
+  Stretch locate(uint64_t row, uint64_t most) const override {
+    const uint64_t part_rows = shape()[1];
+    return {*parts_[row / part_rows], row % part_rows, std::min(most, part_rows - row % part_rows)};
+  }
+
+  std::vector<TensorPtr> parts_;
+  std::vector<const Codec*> yielded_;
+};
+
+Shape swap_last_two(Shape shape) {
+  std::swap(shape.back(), shape.at(shape.size() - 2));
+  return shape;
+}
+
+// Blocks do not survive a transpose, so this always goes through floats.
+class Transposed final : public Tensor {
+ public:
+  explicit Transposed(TensorPtr source)
+      : Tensor(swap_last_two(source->shape())), source_(std::move(source)) {}
+
+  const Codec& exact_codec() const override {
+    return source_->exact_codec().is_float() ? source_->exact_codec() : kF32;
+  }
+  bool yields(const Codec& codec) const override { return codec == kF32; }
+
+  void list_reads(const Tile& tile, std::vector<Extent>& reads) const override {
+    for_each_matrix(tile, [&](const Tile& part) { source_->list_reads(source_tile(part), reads); });
+  }
+
+  void read(const Tile& tile, const Codec& /*codec*/, ReadContext& context,
+            MutableBytes out) const override {
+    constexpr uint64_t kBandRows = 32;
+    for_each_matrix(tile, [&](const Tile& part) {
+      const Tile from = source_tile(part);
+      const uint64_t skipped = part.first_row % source_->columns() - from.first_column;
+      uint8_t* to = &out[kF32.bytes_for((part.first_row - tile.first_row) * tile.column_count)];
+      for (uint64_t first = 0; first < from.row_count; first += kBandRows) {
+        const Tile band =
+            from.with_rows(from.first_row + first, std::min(kBandRows, from.row_count - first));
+        const Scratch values(band.weights());
+        source_->read(band, kF32, context, values.bytes());
+        for (uint64_t row = 0; row < part.row_count; ++row) {
+          for (uint64_t i = 0; i < band.row_count; ++i) {
+            store(to + kF32.bytes_for(row * tile.column_count + first + i),
+                  values.floats()[i * band.column_count + skipped + row]);
+          }
+        }
+      }
+    });
+  }
+
+  std::string describe(const Tile& tile) const override {
+    std::string text = "transpose(";
+    for_each_matrix(tile, [&](const Tile& part) { text += source_->describe(source_tile(part)); });
+    return text + ")";
+  }
+  std::string origin(uint64_t row) const override {
+    return source_->origin(row / source_->columns() * columns());
+  }
+
+ private:
+  template <class Use>
+  void for_each_matrix(const Tile& tile, Use use) const {
+    for (uint64_t row = tile.first_row; row < tile.end_row();) {
+      const uint64_t end = std::min(round_up(row + 1, source_->columns()), tile.end_row());
+      use(tile.with_rows(row, end - row));
+      row = end;
+    }
+  }
+
+  // The mirror image of a tile within one matrix, widened to columns that the source can give.
+  Tile source_tile(const Tile& part) const {
+    const uint64_t matrix = part.first_row / source_->columns();
+    const uint64_t row = part.first_row % source_->columns();
+    const uint64_t first = round_down(row, kColumnStep);
+    const uint64_t end = std::min(round_up(row + part.row_count, kColumnStep), source_->columns());
+    return {matrix * columns() + part.first_column, part.column_count, first, end - first};
+  }
+
+  TensorPtr source_;
+};
+
+}  // namespace
+
+TensorPtr pick_rows(TensorPtr source, uint64_t group_rows, std::vector<uint64_t> picks, Shape shape) {
+  return std::make_shared<PickedRows>(std::move(source), group_rows, std::move(picks),
+                                      std::move(shape));
+}
+
+TensorPtr slice_groups(TensorPtr source, uint64_t groups, uint64_t first, uint64_t count) {
+  std::vector<uint64_t> picks(count);
+  std::iota(picks.begin(), picks.end(), first);
+  const uint64_t group_rows = source->rows() / groups;
+  Shape shape{groups, count, source->columns()};
+  return pick_rows(std::move(source), group_rows, std::move(picks), std::move(shape));
+}
+
+TensorPtr transpose(TensorPtr source) { return std::make_shared<Transposed>(std::move(source)); }
+
+TensorPtr as_column(TensorPtr vector) {
+  const uint64_t size = vector->columns();
+  return transpose(pick_rows(std::move(vector), 1, {0}, {1, size}));
+}
+
+TensorPtr as_row(TensorPtr column) {
+  const uint64_t size = column->rows();
+  return pick_rows(transpose(std::move(column)), 1, {0}, {size});
+}
+
+TensorPtr stack(std::vector<TensorPtr> parts) { return std::make_shared<Stack>(std::move(parts)); }
+
+}  // namespace kconv

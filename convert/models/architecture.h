@@ -1,0 +1,64 @@
+// What each architecture provides. The table is in architecture.cc.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "convert/models/tensor_map.h"
+#include "formats/expert_store.h"
+#include "formats/gguf_metadata.h"
+
+namespace kconv {
+
+// A model in GGUF's terms, whichever files it came from. The vocabulary is kept apart.
+struct Model {
+  GgufMetadata metadata;
+  std::vector<NamedTensor> tensors;
+  std::vector<DroppedTensors> dropped;
+  std::vector<std::string> notes;  // where llama.cpp would run it differently from its config
+
+  // With the architecture's prefix.
+  std::string key(std::string_view name) const;
+  void set_count(std::string_view name, uint64_t value);
+  void set_real(std::string_view name, double value);
+  // Null if absent.
+  TensorPtr find(std::string_view name) const;
+};
+
+struct ExpertLayout {
+  uint32_t first_layer;
+  uint32_t end_layer;
+  uint32_t experts_per_layer;
+  uint64_t module_weights;
+  // The source names of an expert's gate, down and up weights.
+  std::array<std::string, 3> (*weight_names)(uint32_t layer, uint32_t expert);
+};
+
+struct Architecture {
+  std::span<const std::string_view> class_names;
+  // Takes every tensor that the config calls for. Refuses no setting that leaves the tensors known.
+  void (*map_tensors)(TensorMap& map);
+  // Both are empty if the model has no GGUF form here.
+  std::string_view gguf_name;
+  void (*describe)(const ModelConfig& config, Model& model) = nullptr;
+  // Null if it has no routed experts.
+  ExpertLayout (*expert_layout)(const ModelConfig& config) = nullptr;
+};
+
+extern const Architecture kGpt2;
+extern const Architecture kLlama;
+extern const Architecture kDeepseek2;
+extern const Architecture kKimiK3;
+
+ModelConfig config_of(const Checkpoint& checkpoint);
+// Empty if the config names no class.
+std::string_view class_name_of(const ModelConfig& config);
+// Null if unknown.
+const Architecture* find_architecture(const ModelConfig& config);
+
+// The others refuse a model that they do not cover.
+Model build_model(const Weights& weights);
+const Architecture& architecture_with_experts(const ModelConfig& config);
+ExpertGeometry expert_geometry(const ModelConfig& config);
+
+}  // namespace kconv

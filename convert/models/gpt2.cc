@@ -1,0 +1,70 @@
+#include <fmt/core.h>
+
+#include "convert/graph/transforms.h"
+#include "convert/models/decoder.h"
+
+namespace kconv {
+namespace {
+
+constexpr std::array<std::string_view, 1> kClassNames{"GPT2LMHeadModel"};
+
+uint64_t feed_forward_width(const ModelConfig& config) {
+  return config.size("n_inner", 4 * config.size("n_embd"));
+}
+
+void map_tensors(TensorMap& map) {
+  const ModelConfig& config = map.config();
+  const uint64_t hidden = config.size("n_embd");
+  const uint64_t width = feed_forward_width(config);
+  const std::string root = map.has("transformer.wte.weight") ? "transformer." : "";
+  const auto norm = [&](const std::string& from, const std::string& to) {
+    map.rename(from, to, {hidden});
+    map.rename_bias(from, to, hidden);
+  };
+  // These are stored as [inputs, outputs].
+  const auto conv1d = [&](const std::string& from, const std::string& to, const Shape& shape) {
+    map.put(to + ".weight", transpose(map.take(from + ".weight", shape)));
+    map.rename_bias(from, to, shape[1]);
+  };
+
+  const Shape embedding{config.size("vocab_size"), hidden};
+  map.rename(root + "wte", "token_embd", embedding);
+  map.rename(root + "wpe", "position_embd", {config.size("n_positions"), hidden});
+  for (uint64_t layer = 0; layer < config.size("n_layer"); ++layer) {
+    const std::string from = fmt::format("{}h.{}.", root, layer);
+    const std::string to = fmt::format("blk.{}.", layer);
+    norm(from + "ln_1", to + "attn_norm");
+    conv1d(from + "attn.c_attn", to + "attn_qkv", {hidden, 3 * hidden});
+    conv1d(from + "attn.c_proj", to + "attn_output", {hidden, hidden});
+    norm(from + "ln_2", to + "ffn_norm");
+    conv1d(from + "mlp.c_fc", to + "ffn_up", {hidden, width});
+    conv1d(from + "mlp.c_proj", to + "ffn_down", {width, hidden});
+  }
+  norm(root + "ln_f", "output_norm");
+  map_head(map, true, embedding);
+  map.drop("attention masks, which are computed", [](std::string_view name) {
+    return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
+  });
+}
+
+void describe(const ModelConfig& config, Model& model) {
+  const std::string_view activation = config.text("activation_function", "gelu_new");
+  if (activation != "gelu_new" && activation != "gelu_pytorch_tanh") {
+    config.refuse_unsupported("activation_function");
+  }
+  config.allow_only("scale_attn_weights", "true");
+  config.allow_only("scale_attn_by_inverse_layer_idx", "false");
+  if (config.size("n_embd") % config.size("n_head") != 0) config.refuse("n_head", "a divisor of n_embd");
+  model.set_count("block_count", config.size("n_layer"));
+  model.set_count("context_length", config.size("n_positions"));
+  model.set_count("embedding_length", config.size("n_embd"));
+  model.set_count("feed_forward_length", feed_forward_width(config));
+  model.set_count("attention.head_count", config.size("n_head"));
+  model.set_real("attention.layer_norm_epsilon", config.positive("layer_norm_epsilon", 1e-5));
+}
+
+}  // namespace
+
+const Architecture kGpt2{kClassNames, map_tensors, "gpt2", describe};
+
+}  // namespace kconv

@@ -1,0 +1,77 @@
+#include "convert/models/tensor_map.h"
+
+#include <algorithm>
+
+#include "convert/graph/leaves.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+std::string origin_of(const Weight& weight) {
+  return kconv::origin_of(weight.stored->name, weight.stored->data);
+}
+
+}  // namespace
+
+TensorMap::TensorMap(const Weights& weights, const ModelConfig& config)
+    : weights_(weights),
+      config_(config),
+      is_accounted_(weights.all().size()),
+      dropped_(weights.dropped()) {}
+
+TensorPtr TensorMap::take(const std::string& source_name) {
+  const Weight* weight = weights_.find(source_name);
+  if (weight == nullptr) {
+    fail_input("{}: lacks tensor \"{}\", which its config calls for; download the whole model again",
+               weights_.checkpoint().folder(), source_name);
+  }
+  if (!weight->is_numeric()) {
+    fail_input("{} is {}, expected F32, F16 or BF16; use the model's own release", origin_of(*weight),
+               weight->encoding);
+  }
+  is_accounted_[weight - weights_.all().data()] = true;
+  return weight->tensor;
+}
+
+TensorPtr TensorMap::take(const std::string& source_name, const Shape& shape) {
+  TensorPtr tensor = take(source_name);
+  if (tensor->shape() != shape) {
+    fail_input("{} has the shape {}, but the config calls for {}; use the config that came with these "
+               "weights", origin_of(*weights_.find(source_name)), to_string(tensor->shape()),
+               to_string(shape));
+  }
+  return tensor;
+}
+
+void TensorMap::put(std::string name, TensorPtr tensor) {
+  tensors_.push_back({std::move(name), std::move(tensor)});
+}
+
+void TensorMap::rename(const std::string& source_module, const std::string& module,
+                       const Shape& shape) {
+  put(module + ".weight", take(source_module + ".weight", shape));
+}
+
+void TensorMap::rename_bias(const std::string& source_module, const std::string& module,
+                            uint64_t size) {
+  put(module + ".bias", take(source_module + ".bias", {size}));
+}
+
+void TensorMap::drop(std::string_view rule, const std::function<bool(std::string_view)>& matches) {
+  for (size_t i = 0; i < is_accounted_.size(); ++i) {
+    if (is_accounted_[i] || !matches(weights_.all()[i].name)) continue;
+    is_accounted_[i] = true;
+    count_dropped(dropped_, rule);
+  }
+}
+
+void TensorMap::refuse_unknown() const {
+  const auto first = std::find(is_accounted_.begin(), is_accounted_.end(), false);
+  if (first == is_accounted_.end()) return;
+  fail_input("{} has no place in this architecture ({} such in all); check that the config belongs to "
+             "these weights", origin_of(weights_.all()[first - is_accounted_.begin()]),
+             std::count(first, is_accounted_.end(), false));
+}
+
+}  // namespace kconv

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+
+#include "convert/models/config.h"
+#include "convert/sources/weights.h"
+
+namespace kconv {
+
+// The ledger in which an architecture accounts for every source tensor, and names its own.
+class TensorMap {
+ public:
+  // Both must outlive the map.
+  TensorMap(const Weights& weights, const ModelConfig& config);
+
+  const ModelConfig& config() const { return config_; }
+  bool has(std::string_view source_name) const { return weights_.find(source_name) != nullptr; }
+
+  // An input error unless the tensor is there, holds numbers and has this shape.
+  TensorPtr take(const std::string& source_name, const Shape& shape);
+  // The same with any shape.
+  TensorPtr take(const std::string& source_name);
+  void put(std::string name, TensorPtr tensor);
+  // Takes `source_module`.weight and puts it as `module`.weight.
+  void rename(const std::string& source_module, const std::string& module, const Shape& shape);
+  // The same for the bias.
+  void rename_bias(const std::string& source_module, const std::string& module, uint64_t size);
+  // Accounts for the tensors not yet taken whose names match.
+  void drop(std::string_view rule, const std::function<bool(std::string_view)>& matches);
+
+  // An input error if any tensor was neither taken nor dropped.
+  void refuse_unknown() const;
+  std::vector<NamedTensor>& tensors() { return tensors_; }
+  const std::vector<DroppedTensors>& dropped() const { return dropped_; }
+
+ private:
+  const Weights& weights_;
+  const ModelConfig& config_;
+  std::vector<bool> is_accounted_;
+  std::vector<NamedTensor> tensors_;
+  std::vector<DroppedTensors> dropped_;
+};
+
+}  // namespace kconv
