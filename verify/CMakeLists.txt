@@ -1,0 +1,1 @@
+kconv_layer(verify PUBLIC kconv_convert)

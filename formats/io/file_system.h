@@ -17,6 +17,7 @@ inline constexpr uint64_t kStreamAlignment = 4096;
 
 struct FileStatus {
   uint64_t size_bytes = 0;
+  uint64_t allocated_bytes = 0;
   int64_t modified_ns = 0;
   int64_t changed_ns = 0;
   uint64_t device = 0;

@@ -1,0 +1,65 @@
+#include "convert/executor/budget.h"
+
+#include <algorithm>
+#include <fstream>
+
+#include "convert/executor/lanes.h"
+#include "convert/executor/source_buffer.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+// Scratch tiles, stack and allocator arena.
+constexpr uint64_t kThreadBytes = 2 * kMiB;
+// Code not yet run, and the buffers of the journal and manifest.
+constexpr uint64_t kFixedBytes = 8 * kMiB;
+// A digest and a batch for each piece; a state, and paths in the journal and manifest, for each file.
+constexpr uint64_t kBytesPerPiece = 112;
+constexpr uint64_t kBytesPerFile = 512;
+// The same job holds a little more or less from run to run, and the minimum named must work.
+constexpr uint64_t kMarginBytes = 2 * kMiB;
+
+uint64_t peak_resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") {}
+  uint64_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * kKiB;
+}
+
+}  // namespace
+
+std::vector<Extent> reads_of(const Plan& plan, const Piece& piece) {
+  std::vector<Extent> reads;
+  plan.sections[piece.section].tensor->list_reads(piece.tile, reads);
+  return reads;
+}
+
+Budget divide_memory(const Plan& plan, size_t threads, uint64_t max_memory_bytes) {
+  Budget budget{.source_bytes = kPieceBytes, .output_bytes = kPieceBytes};
+  for (const Piece& piece : plan.pieces) {
+    budget.source_bytes =
+        std::max(budget.source_bytes, SourceBuffer::footprint_bytes(reads_of(plan, piece)));
+    budget.output_bytes = std::max<uint64_t>(budget.output_bytes, piece.size_bytes);
+  }
+  const uint64_t fixed = peak_resident_bytes() + kFixedBytes + plan.pieces.size() * kBytesPerPiece +
+                         plan.files.size() * kBytesPerFile;
+  const uint64_t lane = budget.source_bytes + budget.output_bytes + kThreadBytes;
+  budget.minimum_bytes = round_up(fixed + lane + kMarginBytes, kMiB);
+  if (max_memory_bytes < fixed + lane) {
+    fail_usage("{}: cannot be written within {} bytes of memory; raise --max-memory to at least {}MiB",
+               plan.artifact, max_memory_bytes, budget.minimum_bytes / kMiB);
+  }
+
+  // The first lane computes too. More threads get at most half of what is left, and lanes the rest:
+  // enough to keep several transfers in flight while every thread has work.
+  uint64_t spare = max_memory_bytes - fixed - lane;
+  budget.threads = std::min<uint64_t>(resolve_threads(threads), 1 + spare / 2 / kThreadBytes);
+  spare -= (budget.threads - 1) * kThreadBytes;
+  budget.lanes = std::min<uint64_t>(std::clamp<size_t>(budget.threads + 4, 6, 16), 1 + spare / lane);
+  return budget;
+}
+
+}  // namespace kconv

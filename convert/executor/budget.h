@@ -1,0 +1,22 @@
+// How a job divides its memory.
+#pragma once
+
+#include "convert/plan.h"
+
+namespace kconv {
+
+struct Budget {
+  size_t threads;
+  // Each lane carries a batch of pieces from reading to writing, in two buffers of its own.
+  size_t lanes;
+  uint64_t source_bytes;
+  uint64_t output_bytes;
+  uint64_t minimum_bytes;  // the least --max-memory that this plan runs in
+};
+
+std::vector<Extent> reads_of(const Plan& plan, const Piece& piece);
+
+// Counts what the process has held so far. A limit below the minimum is a usage error.
+Budget divide_memory(const Plan& plan, size_t threads, uint64_t max_memory_bytes);
+
+}  // namespace kconv

@@ -1,0 +1,189 @@
+#include "convert/executor/filling.h"
+
+#include <algorithm>
+
+#include "convert/executor/source_buffer.h"
+
+namespace kconv {
+namespace {
+
+// As F32 this is 256 KiB, which stays in a core's own cache between decoding and encoding.
+constexpr uint64_t kChunkWeights = 64 * kKiB;
+
+using SourcePosition = std::pair<uint32_t, uint64_t>;  // input file and offset
+
+// Consecutive pieces of one file, which are written in one transfer.
+struct Batch {
+  SourcePosition file_position;
+  uint32_t file;
+  SourcePosition position;
+  uint32_t first_piece;
+  uint32_t end_piece;
+
+  auto operator<=>(const Batch&) const = default;
+};
+
+void add_batches(const JobContext& job, const JobState& state, uint32_t file, std::vector<Batch>& batches) {
+  constexpr SourcePosition kNowhere{UINT32_MAX, 0};
+  const size_t first = batches.size();
+  uint64_t source_bytes = 0;
+  uint64_t output_bytes = 0;
+  SourcePosition earliest = kNowhere;
+  for (uint32_t i = job.plan.files[file].first_piece; i < job.plan.files[file].end_piece; ++i) {
+    if (state.digests[i]) continue;
+    const Piece& piece = job.plan.pieces[i];
+    const std::vector<Extent> reads = reads_of(job.plan, piece);
+    const uint64_t footprint = SourceBuffer::footprint_bytes(reads);
+    source_bytes += footprint;
+    output_bytes += piece.size_bytes;
+    if (batches.size() == first || batches.back().end_piece != i ||
+        source_bytes > job.budget.source_bytes || output_bytes > job.budget.output_bytes) {
+      batches.push_back({kNowhere, file, kNowhere, i, i});
+      source_bytes = footprint;
+      output_bytes = piece.size_bytes;
+    }
+    Batch& batch = batches.back();
+    ++batch.end_piece;
+    if (batch.position == kNowhere && !reads.empty()) {
+      batch.position = {reads.front().input->index, reads.front().offset_bytes};
+      earliest = std::min(earliest, batch.position);
+    }
+  }
+  for (Batch& batch : std::span(batches).subspan(first)) batch.file_position = earliest;
+}
+
+// In the source's order, but a file at a time, so that few are open and each is published early.
+std::vector<Batch> make_batches(const JobContext& job, const JobState& state) {
+  std::vector<Batch> batches;
+  for (uint32_t file = 0; file < job.plan.files.size(); ++file) {
+    if (job.plan.files[file].is_selected) add_batches(job, state, file, batches);
+  }
+  std::sort(batches.begin(), batches.end());
+  return batches;
+}
+
+class Lane {
+ public:
+  Lane(const JobContext& job, ComputePool& pool)
+      : plan_(job.plan),
+        pool_(pool),
+        source_(job.budget.source_bytes),
+        output_(job.budget.output_bytes + kStreamAlignment) {}
+
+  // Returns the bytes written.
+  uint64_t carry(const Batch& batch, OutputSet& outputs) {
+    pieces_ = std::span(plan_.pieces).subspan(batch.first_piece, batch.end_piece - batch.first_piece);
+    const uint64_t start = pieces_.front().offset_bytes;
+    bytes_ = output_.for_transfer(start, pieces_.back().offset_bytes + pieces_.back().size_bytes - start);
+    read();
+    compute();
+    hash();
+    outputs.write(batch.file, batch.first_piece, bytes_, digests_);
+    return bytes_.size();
+  }
+
+ private:
+  struct Chunk {
+    size_t piece;
+    Tile tile;
+    MutableBytes out;
+    uint64_t inexact_scales = 0;
+  };
+
+  MutableBytes output_of(const Piece& piece) const {
+    return bytes_.subspan(piece.offset_bytes - pieces_.front().offset_bytes, piece.size_bytes);
+  }
+
+  void read() {
+    reads_.clear();
+    std::vector<Extent> all;
+    for (const Piece& piece : pieces_) {
+      const std::vector<Extent>& reads = reads_.emplace_back(reads_of(plan_, piece));
+      all.insert(all.end(), reads.begin(), reads.end());
+    }
+    source_.load(std::move(all));
+  }
+
+  void compute() {
+    std::vector<Chunk> chunks;
+    for (size_t i = 0; i < pieces_.size(); ++i) {
+      MutableBytes rest = output_of(pieces_[i]);
+      for (const Tile& tile : cut_tile(pieces_[i].tile, kChunkWeights)) {
+        const uint64_t size = plan_.sections[pieces_[i].section].codec->bytes_for(tile.weights());
+        chunks.push_back({i, tile, rest.first(size)});
+        rest = rest.subspan(size);
+      }
+      std::fill(rest.begin(), rest.end(), 0);
+    }
+    pool_.run(chunks.size(), [&](size_t i) {
+      Chunk& chunk = chunks[i];
+      const Section& section = plan_.sections[pieces_[chunk.piece].section];
+      ReadContext context{source_};
+      read_as(*section.tensor, chunk.tile, *section.codec, context, chunk.out);
+      chunk.inexact_scales = context.inexact_scales;
+    });
+    digests_.assign(pieces_.size(), {});
+    for (const Chunk& chunk : chunks) digests_[chunk.piece].inexact_scales += chunk.inexact_scales;
+  }
+
+  void hash() {
+    pool_.run(2 * pieces_.size(), [&](size_t i) {
+      if (i % 2 == 0) {
+        digests_[i / 2].output = hash_of(output_of(pieces_[i / 2]));
+      } else {
+        digests_[i / 2].source = source_.hash(reads_[i / 2]);
+      }
+    });
+  }
+
+  const Plan& plan_;
+  ComputePool& pool_;
+  SourceBuffer source_;
+  StreamBuffer output_;
+
+  // Of the batch under way.
+  std::span<const Piece> pieces_;
+  MutableBytes bytes_;
+  std::vector<std::vector<Extent>> reads_;
+  std::vector<PieceDigest> digests_;
+};
+
+}  // namespace
+
+void fill_pieces(const JobContext& job, const JobState& state, OutputSet& outputs) {
+  using Clock = std::chrono::steady_clock;
+  const std::vector<Batch> batches = make_batches(job, state);
+  const uint64_t total_bytes = selected_bytes(job.plan);
+  std::atomic<uint64_t> done_bytes = finished_bytes(job.plan, state);
+  ComputePool pool(job.budget.threads, job.budget.lanes / 2);
+  std::vector<std::unique_ptr<Lane>> lanes(job.budget.lanes);
+
+  const auto carry = [&](size_t lane, size_t batch) {
+    if (!lanes[lane]) lanes[lane] = std::make_unique<Lane>(job, pool);
+    done_bytes += lanes[lane]->carry(batches[batch], outputs);
+  };
+  Clock::time_point last_commit = Clock::now();
+  const auto tick = [&] {
+    job.options.supervision.report({"writing", done_bytes, total_bytes});
+    if (Clock::now() - last_commit < job.options.commit_interval) return;
+    last_commit = Clock::now();
+    outputs.commit();
+  };
+
+  job.options.supervision.report({"writing", done_bytes, total_bytes});
+  try {
+    run_lanes(lanes.size(), batches.size(), job.options.supervision, carry, tick);
+  } catch (...) {
+    // Keep what was finished. If that fails too, the first failure is the one to report.
+    const std::exception_ptr first = std::current_exception();
+    try {
+      outputs.commit();
+    } catch (...) {
+      std::rethrow_exception(first);
+    }
+    throw;
+  }
+  outputs.commit();
+}
+
+}  // namespace kconv

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "convert/executor/budget.h"
+#include "convert/executor/job.h"
+#include "convert/executor/output_paths.h"
+#include "formats/journal.h"
+
+namespace kconv {
+
+// What every step of a job refers to.
+struct JobContext {
+  FileSystem& files;
+  const Plan& plan;
+  const JobOptions& options;
+  const OutputPaths& paths;
+  Hash identity;
+  Budget budget;
+};
+
+enum class FileState : uint8_t {
+  kUnstarted,
+  kStarted,    // its temporary exists, at full size
+  kPublished,  // it has its final name
+};
+
+// How far a job has come. Pieces and files are numbered as in the plan.
+struct JobState {
+  std::vector<std::optional<PieceDigest>> digests;  // of the pieces that are durable
+  std::vector<FileState> files;
+  // Files of an earlier artifact that this one has no use for.
+  std::vector<std::string> stale_files;
+  bool may_replace = false;
+  // Old files are in the way, so none of the new ones is published until all are whole.
+  bool replaces = false;
+  // The manifest already says all of this, and there is nothing to do.
+  bool is_finished = false;
+
+  bool is_filled(const PlannedFile& file) const {
+    for (uint32_t piece = file.first_piece; piece < file.end_piece; ++piece) {
+      if (!digests[piece]) return false;
+    }
+    return true;
+  }
+};
+
+std::vector<SourceStamp> source_stamps(const Plan& plan);
+uint64_t selected_bytes(const Plan& plan);
+// How much of that is durable.
+uint64_t finished_bytes(const Plan& plan, const JobState& state);
+
+}  // namespace kconv

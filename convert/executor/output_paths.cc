@@ -1,0 +1,80 @@
+#include "convert/executor/output_paths.h"
+
+#include <algorithm>
+
+#include "formats/io/path.h"
+#include "formats/journal.h"
+#include "quant/error.h"
+
+namespace kconv {
+
+OutputPaths::OutputPaths(FileSystem& files, const Plan& plan, const std::string& manifest)
+    : plan_(plan),
+      root_(plan.root()),
+      manifest_(manifest.empty() ? manifest_path_for(plan.artifact) : manifest) {
+  const std::optional<FileStatus> root = files.status(root_);
+  for (const PlannedFile& file : plan.files) {
+    const auto [entry, is_new] = is_other_mount_.emplace(parent_path(file.path), false);
+    if (!is_new) continue;
+    const std::optional<FileStatus> folder = files.status(final_path(entry->first));
+    entry->second = root && folder && folder->mount != root->mount;
+  }
+}
+
+std::string OutputPaths::journal() const { return journal_path_for(manifest_); }
+
+std::string OutputPaths::final_path(std::string_view name) const { return join_path(root_, name); }
+
+std::string OutputPaths::temporary_path(std::string_view name) const {
+  const auto folder = is_other_mount_.find(parent_path(name));
+  if (folder != is_other_mount_.end() && folder->second) return temporary_beside(final_path(name));
+  std::string flat(name);
+  std::replace(flat.begin(), flat.end(), '/', '%');
+  return temporary_beside(final_path(flat));
+}
+
+const InputFile* OutputPaths::input_at(const FileStatus& status) const {
+  for (const auto& input : plan_.source->inputs()) {
+    if (input->status.same_file(status)) return input.get();
+  }
+  return nullptr;
+}
+
+bool OutputPaths::is_input(const FileStatus& status) const { return input_at(status) != nullptr; }
+
+void OutputPaths::check_path(FileSystem& files, const std::string& path) const {
+  const std::optional<FileStatus> status = files.status(path);
+  if (!status) return;
+  if (const InputFile* input = input_at(*status)) {
+    fail_usage("{}: is the same file as the input {}; choose another output", path, input->path);
+  }
+  if (!status->is_regular) {
+    fail_usage("{}: exists and is not an ordinary file; choose another output", path);
+  }
+}
+
+void OutputPaths::check_safe(FileSystem& files) const {
+  std::vector<std::string> folders{parent_path(manifest_)};
+  for (const auto& [folder, is_other_mount] : is_other_mount_) folders.push_back(final_path(folder));
+  for (const std::string& folder : folders) {
+    const std::string existing = nearest_existing(files, folder);
+    if (files.status(existing).value_or(FileStatus{}).is_directory) continue;
+    check_path(files, existing);
+    fail_usage("{}: exists and is not a folder; choose another output", existing);
+  }
+  for (const std::string& path : {manifest_, journal()}) {
+    check_path(files, path);
+    check_path(files, temporary_beside(path));
+  }
+  const std::string manifest_name = relative_path(manifest_, root_);
+  for (const PlannedFile& file : plan_.files) {
+    if (file.path == manifest_name || file.path == journal_path_for(manifest_name)) {
+      fail_usage("{}: is one of the files to be written; choose another --manifest", manifest_);
+    }
+    check_path(files, final_path(file.path));
+    check_path(files, temporary_path(file.path));
+  }
+  for (const std::string& shadow : plan_.shadows) check_path(files, final_path(shadow));
+}
+
+}  // namespace kconv

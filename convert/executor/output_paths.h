@@ -1,0 +1,36 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "convert/plan.h"
+
+namespace kconv {
+
+// Where a job's files go. Names are relative to the plan's root.
+class OutputPaths {
+ public:
+  // `manifest` is empty for the usual place. `plan` must outlive this.
+  OutputPaths(FileSystem& files, const Plan& plan, const std::string& manifest);
+
+  const std::string& manifest() const { return manifest_; }
+  std::string journal() const;
+  std::string final_path(std::string_view name) const;
+  // In the root, so that an expert folder holds only experts, unless renaming from there cannot work.
+  std::string temporary_path(std::string_view name) const;
+
+  bool is_input(const FileStatus& status) const;
+  // Refuses the job if anything that it may write is an input, or is not an ordinary file.
+  void check_safe(FileSystem& files) const;
+
+ private:
+  void check_path(FileSystem& files, const std::string& path) const;
+  const InputFile* input_at(const FileStatus& status) const;
+
+  const Plan& plan_;
+  std::string root_;
+  std::string manifest_;
+  std::map<std::string, bool> is_other_mount_;  // by folder within the root
+};
+
+}  // namespace kconv

@@ -1,0 +1,149 @@
+#include "convert/executor/output_set.h"
+
+#include <set>
+
+#include "formats/io/path.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+// Each takes two descriptors, and the usual limit is 1024.
+constexpr size_t kMostOpenFiles = 128;
+
+}  // namespace
+
+OutputSet::OutputSet(const JobContext& job, JobState& state, Journal& journal)
+    : job_(job), state_(state), journal_(journal) {
+  JournalHead head{job.identity, state.may_replace, source_stamps(job.plan), state.stale_files};
+  std::set<std::string> folders;
+  for (size_t i = 0; i < state.files.size(); ++i) {
+    const PlannedFile& file = job.plan.files[i];
+    if (file.is_selected || state.files[i] == FileState::kPublished) head.files.push_back(file.path);
+    if (file.is_selected) folders.insert(parent_path(job.paths.final_path(file.path)));
+    if (state.files[i] != FileState::kStarted) job.files.remove(job.paths.temporary_path(file.path));
+  }
+  for (const std::string& name : state.stale_files) {
+    const std::string path = job.paths.temporary_path(name);
+    const std::optional<FileStatus> status = job.files.status(path);
+    if (status && !job.paths.is_input(*status)) job.files.remove(path);
+  }
+
+  journal.restart(head);
+  for (size_t i = 0; i < state.digests.size(); ++i) {
+    if (const std::optional<PieceDigest>& digest = state.digests[i]) journal.add_piece(i, *digest);
+  }
+  for (size_t i = 0; i < state.files.size(); ++i) {
+    if (state.files[i] == FileState::kPublished) journal.add_published(i);
+  }
+  journal.commit();
+  for (const std::string& folder : folders) job.files.make_directories(folder);
+}
+
+std::shared_ptr<File> OutputSet::open(uint32_t file) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = open_files_.find(file); found != open_files_.end()) return found->second;
+  const PlannedFile& planned = job_.plan.files[file];
+  const bool is_new = state_.files[file] == FileState::kUnstarted;
+  std::shared_ptr<File> opened = job_.files.open(job_.paths.temporary_path(planned.path),
+                                                 is_new ? Access::kCreate : Access::kUpdate);
+  if (is_new) opened->reserve(planned.size_bytes);
+  state_.files[file] = FileState::kStarted;
+  open_files_.emplace(file, opened);
+  return opened;
+}
+
+void OutputSet::write(uint32_t file, uint32_t first_piece, Bytes data,
+                      std::span<const PieceDigest> digests) {
+  open(file)->stream_out(job_.plan.pieces[first_piece].offset_bytes, data);
+  std::unique_lock lock(mutex_);
+  for (uint32_t i = 0; i < digests.size(); ++i) uncommitted_.push_back({file, first_piece + i, digests[i]});
+  if (open_files_.size() < kMostOpenFiles) return;
+  lock.unlock();
+  commit();
+}
+
+void OutputSet::check_source_unchanged() const {
+  for (const auto& input : job_.plan.source->inputs()) {
+    const FileStatus now = input->file->status();
+    if (now.size_bytes != input->status.size_bytes || now.modified_ns != input->status.modified_ns) {
+      fail_input("{}: changed while it was being read; run the command again once nothing is writing to it",
+                 input->path);
+    }
+  }
+}
+
+void OutputSet::commit() {
+  const std::lock_guard commit_lock(commit_mutex_);
+  std::vector<Written> written;
+  std::map<uint32_t, std::shared_ptr<File>> touched;
+  {
+    const std::lock_guard lock(mutex_);
+    written.swap(uncommitted_);
+    for (const Written& piece : written) touched.emplace(piece.file, open_files_.at(piece.file));
+  }
+  // After a failed sync the next one can succeed although the data is gone, so none is trusted.
+  if (written.empty() || std::exchange(has_failed_, true)) return;
+  for (const auto& [index, file] : touched) file->sync();
+  check_source_unchanged();
+  for (const Written& piece : written) {
+    journal_.add_piece(piece.piece, piece.digest);
+    state_.digests[piece.piece] = piece.digest;
+  }
+  journal_.commit();
+
+  std::vector<uint32_t> ready;
+  for (const auto& [index, file] : touched) {
+    if (!state_.is_filled(job_.plan.files[index])) continue;
+    if (!state_.replaces && !job_.plan.files[index].is_entry) ready.push_back(index);
+    const std::lock_guard lock(mutex_);
+    open_files_.erase(index);
+  }
+  publish(ready);
+  has_failed_ = false;
+}
+
+void OutputSet::publish(const std::vector<uint32_t>& files) {
+  if (files.empty()) return;
+  std::set<std::string> folders;
+  for (const uint32_t index : files) {
+    const std::string& name = job_.plan.files[index].path;
+    job_.files.rename(job_.paths.temporary_path(name), job_.paths.final_path(name));
+    folders.insert(parent_path(job_.paths.final_path(name)));
+  }
+  for (const std::string& folder : folders) job_.files.sync_directory(folder);
+  for (const uint32_t index : files) {
+    journal_.add_published(index);
+    state_.files[index] = FileState::kPublished;
+  }
+  journal_.commit();
+}
+
+// Without its entry file the old set cannot load, so it never loads mixed with the new one.
+void OutputSet::withdraw_old_artifact() {
+  const Plan& plan = job_.plan;
+  for (size_t i = 0; i < plan.files.size() && plan.files.size() > 1; ++i) {
+    if (plan.files[i].is_entry && state_.files[i] != FileState::kPublished) {
+      job_.files.remove(job_.paths.final_path(plan.files[i].path));
+    }
+  }
+  for (const std::string& name : state_.stale_files) job_.files.remove(job_.paths.final_path(name));
+  job_.files.sync_directory(plan.root());
+}
+
+void OutputSet::finish() {
+  std::vector<uint32_t> others;
+  std::vector<uint32_t> entries;
+  for (uint32_t i = 0; i < state_.files.size(); ++i) {
+    const PlannedFile& file = job_.plan.files[i];
+    if (!file.is_selected || state_.files[i] == FileState::kPublished) continue;
+    require(state_.is_filled(file));
+    if (file.size_bytes == 0) open(i)->sync();
+    (file.is_entry ? entries : others).push_back(i);
+  }
+  if (state_.replaces) withdraw_old_artifact();
+  publish(others);
+  publish(entries);
+}
+
+}  // namespace kconv

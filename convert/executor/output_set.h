@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "convert/executor/job_state.h"
+
+namespace kconv {
+
+// A job's files from temporary to final name. It keeps the order that makes a crash harmless: sync
+// the data, record it, rename, sync the folder, record that.
+class OutputSet {
+ public:
+  // Starts a new journal from `state`. All three must outlive the set.
+  OutputSet(const JobContext& job, JobState& state, Journal& journal);
+
+  // Writes consecutive pieces of one file. This and commit() may be called from any thread.
+  void write(uint32_t file, uint32_t first_piece, Bytes data, std::span<const PieceDigest> digests);
+  // Makes what was written durable, and publishes the files that are whole and need not wait.
+  void commit();
+  // Once every piece is committed, publishes the rest, with the entry file last.
+  void finish();
+
+ private:
+  struct Written {
+    uint32_t file;
+    uint32_t piece;
+    PieceDigest digest;
+  };
+
+  std::shared_ptr<File> open(uint32_t file);
+  void check_source_unchanged() const;
+  void withdraw_old_artifact();
+  void publish(const std::vector<uint32_t>& files);
+
+  const JobContext& job_;
+  JobState& state_;
+  Journal& journal_;
+
+  std::mutex commit_mutex_;  // guards the journal and the digests; taken before the other
+  bool has_failed_ = false;
+  std::mutex mutex_;
+  std::map<uint32_t, std::shared_ptr<File>> open_files_;
+  std::vector<Written> uncommitted_;
+};
+
+}  // namespace kconv

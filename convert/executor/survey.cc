@@ -1,0 +1,239 @@
+#include "convert/executor/survey.h"
+
+#include <algorithm>
+#include <set>
+#include <unordered_map>
+
+#include "convert/executor/source_buffer.h"
+#include "formats/io/path.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+class Survey {
+ public:
+  explicit Survey(const JobContext& job) : job_(job), plan_(job.plan) {
+    state_.may_replace = job.options.force;
+    forget_everything();
+    for (size_t i = 0; i < plan_.files.size(); ++i) file_named_.emplace(plan_.files[i].path, i);
+  }
+
+  JobState run(const Journal& journal) {
+    const bool has_journal = read_journal(journal);
+    if (!resumes_) read_manifest(!has_journal);
+    const bool is_same_copy = recorded_stamps_ == source_stamps(plan_);
+    if (!is_same_copy) compare_source();
+    for (size_t i = 0; i < plan_.files.size(); ++i) examine_file(i);
+    find_stale_files();
+
+    state_.is_finished = !has_journal && is_same_copy && !state_.replaces;
+    for (size_t i = 0; i < plan_.files.size(); ++i) {
+      if (plan_.files[i].is_selected && state_.files[i] != FileState::kPublished) state_.is_finished = false;
+    }
+    return std::move(state_);
+  }
+
+ private:
+  void forget_everything() {
+    state_.digests.assign(plan_.pieces.size(), std::nullopt);
+    state_.files.assign(plan_.files.size(), FileState::kUnstarted);
+  }
+
+  void forget_file(size_t index) {
+    const PlannedFile& file = plan_.files[index];
+    std::fill(state_.digests.begin() + file.first_piece, state_.digests.begin() + file.end_piece,
+              std::nullopt);
+    state_.files[index] = FileState::kUnstarted;
+  }
+
+  // Returns whether there is a journal, of this plan or another.
+  bool read_journal(const Journal& journal) {
+    const std::optional<JournalHead> head = journal.read(
+        [&](uint64_t piece, const PieceDigest& digest) {
+          if (piece < plan_.pieces.size()) state_.digests[piece] = digest;
+        },
+        [&](uint64_t file) {
+          if (file < plan_.files.size()) state_.files[file] = FileState::kPublished;
+        });
+    if (!head) return false;
+    old_files_.insert(head->files.begin(), head->files.end());
+    resumes_ = head->plan == job_.identity;
+    if (resumes_) {
+      state_.may_replace |= head->may_replace;
+      recorded_stamps_ = head->sources;
+    } else if (job_.options.force) {
+      forget_everything();
+    } else {
+      fail_usage("{}: holds an unfinished job with other options or another source; run that command "
+                 "again to finish it, or add --force to start over", plan_.artifact);
+    }
+    return true;
+  }
+
+  // After another plan's unfinished job the manifest says which files are ours, but not what is in them.
+  void read_manifest(bool is_current) {
+    if (!job_.files.status(job_.paths.manifest())) return;
+    try {
+      ManifestReader manifest(job_.files, job_.paths.manifest());
+      ManifestHead head = manifest.head();
+      head.follow_rename(plan_.artifact);
+      if (head.is_folder == plan_.is_folder) {
+        for (const ManifestFile& file : head.files) old_files_.insert(file.path);
+      }
+      if (head.plan == job_.identity && is_current) {
+        adopt(manifest, head);
+      } else if (!job_.options.force && std::ranges::any_of(head.files, [&](const ManifestFile& file) {
+                   return job_.files.status(job_.paths.final_path(file.path)).has_value();
+                 })) {
+        fail_usage("{}: was made with other options or from another source; add --force to replace it, "
+                   "or choose another output", plan_.artifact);
+      }
+    } catch (const Error& error) {
+      if (!job_.options.force || error.kind() != ErrorKind::kInput) throw;
+      forget_everything();
+    }
+  }
+
+  void adopt(ManifestReader& manifest, const ManifestHead& head) {
+    recorded_stamps_ = head.sources;
+    std::vector<std::optional<size_t>> planned;
+    for (const ManifestFile& file : head.files) {
+      const auto found = file_named_.find(file.path);
+      // --force over finished output writes it afresh, which is how damage is mended.
+      const bool is_kept = found != file_named_.end() &&
+                           !(job_.options.force && plan_.files[found->second].is_selected);
+      planned.push_back(is_kept ? std::optional(found->second) : std::nullopt);
+      if (is_kept) state_.files[found->second] = FileState::kPublished;
+    }
+    manifest.for_each_piece([&](const ManifestPiece& recorded) {
+      const std::optional<size_t>& file = planned[recorded.file];
+      if (!file) return;
+      const std::span<const Piece> pieces = plan_.pieces_of(plan_.files[*file]);
+      const auto piece = std::ranges::lower_bound(pieces, recorded.offset_bytes, {}, &Piece::offset_bytes);
+      if (piece != pieces.end()) state_.digests[&*piece - plan_.pieces.data()] = recorded.digest;
+    });
+  }
+
+  // A copy has new times but the same bytes, and a fine-tune the same headers but other bytes.
+  void compare_source() {
+    std::vector<bool> is_suspect;
+    for (const SourceStamp& stamp : source_stamps(plan_)) {
+      is_suspect.push_back(std::ranges::count(recorded_stamps_, stamp) == 0);
+    }
+    std::vector<std::pair<uint32_t, Hash>> suspects;
+    uint64_t total_bytes = 0;
+    for (uint32_t i = 0; i < plan_.pieces.size(); ++i) {
+      const std::optional<PieceDigest>& digest = state_.digests[i];
+      if (digest && std::ranges::any_of(reads_of(plan_, plan_.pieces[i]),
+                                        [&](const Extent& read) { return is_suspect[read.input->index]; })) {
+        suspects.emplace_back(i, digest->source);
+        total_bytes += plan_.pieces[i].size_bytes;
+      }
+    }
+
+    std::vector<std::unique_ptr<SourceBuffer>> buffers(job_.budget.lanes);
+    std::atomic<uint64_t> done_bytes = 0;
+    std::atomic<const Piece*> changed = nullptr;
+    const auto compare = [&](size_t lane, size_t index) {
+      if (changed != nullptr) return;
+      if (!buffers[lane]) buffers[lane] = std::make_unique<SourceBuffer>(job_.budget.source_bytes);
+      const Piece& piece = plan_.pieces[suspects[index].first];
+      const std::vector<Extent> reads = reads_of(plan_, piece);
+      buffers[lane]->load(reads);
+      if (buffers[lane]->hash(reads) != suspects[index].second) changed = &piece;
+      done_bytes += piece.size_bytes;
+    };
+    const Supervision& supervision = job_.options.supervision;
+    run_lanes(buffers.size(), suspects.size(), supervision, compare, [&] {
+      if (total_bytes != 0) supervision.report({"comparing the source", done_bytes, total_bytes});
+    });
+
+    const Piece* piece = changed;
+    if (piece == nullptr) return;
+    if (!job_.options.force) {
+      fail_usage("{} has changed since {} was written from it; add --force to start over",
+                 plan_.sections[piece->section].tensor->origin(piece->tile.first_row), plan_.artifact);
+    }
+    forget_everything();
+  }
+
+  bool holds_recorded_bytes(const PlannedFile& file) const {
+    const std::unique_ptr<File> existing = job_.files.open(job_.paths.final_path(file.path), Access::kRead);
+    const StreamBuffer buffer(job_.budget.output_bytes + kStreamAlignment);
+    for (uint32_t i = file.first_piece; i < file.end_piece; ++i) {
+      job_.options.supervision.check();
+      const Piece& piece = plan_.pieces[i];
+      const MutableBytes bytes = buffer.for_transfer(piece.offset_bytes, piece.size_bytes);
+      existing->stream_in(piece.offset_bytes, bytes);
+      if (hash_of(bytes) != state_.digests[i].value_or(PieceDigest{}).output) return false;
+    }
+    return true;
+  }
+
+  void examine_file(size_t index) {
+    const PlannedFile& file = plan_.files[index];
+    const std::string path = job_.paths.final_path(file.path);
+    const std::optional<FileStatus> existing = job_.files.status(path);
+    const bool has_size = existing && existing->size_bytes == file.size_bytes;
+    FileState& state = state_.files[index];
+
+    if (state == FileState::kPublished && state_.is_filled(file)) {
+      if (has_size || !file.is_selected) return;
+      if (existing && !job_.options.force) {
+        fail_usage("{}: has {} bytes, not the {} that were written; delete it and run this again",
+                   path, existing->size_bytes, file.size_bytes);
+      }
+      forget_file(index);
+    } else if (const auto temporary = resumes_ ? job_.files.status(job_.paths.temporary_path(file.path))
+                                               : std::nullopt;
+               temporary && temporary->size_bytes == file.size_bytes && file.is_selected) {
+      state = FileState::kStarted;
+    } else if (resumes_ && has_size && state_.is_filled(file) && holds_recorded_bytes(file)) {
+      state = FileState::kPublished;  // the job died between the rename and its record
+      return;
+    } else {
+      forget_file(index);
+    }
+
+    if (existing && file.is_selected) {
+      replace(path);
+    } else if (existing && old_files_.contains(file.path)) {
+      fail_usage("{}: is of another source, and would be left among the new files; replace the whole "
+                 "store, or choose another output", path);
+    }
+  }
+
+  void replace(const std::string& path) {
+    if (!state_.may_replace) {
+      fail_usage("{}: already exists; add --force to replace it, or choose another output", path);
+    }
+    state_.replaces = true;
+  }
+
+  void find_stale_files() {
+    old_files_.insert(plan_.shadows.begin(), plan_.shadows.end());
+    for (const std::string& name : old_files_) {
+      if (file_named_.contains(name)) continue;
+      const std::string path = job_.paths.final_path(name);
+      const std::optional<FileStatus> existing = job_.files.status(path);
+      if (existing && (!existing->is_regular || job_.paths.is_input(*existing))) continue;
+      if (existing) replace(path);
+      state_.stale_files.push_back(name);
+    }
+  }
+
+  const JobContext& job_;
+  const Plan& plan_;
+  std::unordered_map<std::string_view, size_t> file_named_;
+  JobState state_;
+  bool resumes_ = false;
+  std::vector<SourceStamp> recorded_stamps_;
+  std::set<std::string> old_files_;  // what an earlier run wrote or meant to
+};
+
+}  // namespace
+
+JobState survey(const JobContext& job, const Journal& journal) { return Survey(job).run(journal); }
+
+}  // namespace kconv

@@ -1,0 +1,92 @@
+#include "convert/plan.h"
+
+#include <algorithm>
+
+#include "formats/io/path.h"
+
+namespace kconv {
+namespace {
+
+// Experts are the matrices of a three-dimensional tensor. Convolution kernels are too thin to count.
+uint64_t rows_per_slice(const Tensor& tensor) {
+  const Shape& shape = tensor.shape();
+  return shape.size() == 3 && std::min(shape[1], shape[2]) >= 32 ? shape[1] : tensor.rows();
+}
+
+}  // namespace
+
+std::string Plan::root() const { return is_folder ? artifact : parent_path(artifact); }
+
+PlannedFile& Plan::add_file(std::string path) {
+  const auto next = static_cast<uint32_t>(pieces.size());
+  return files.emplace_back(PlannedFile{std::move(path), 0, next, next});
+}
+
+void Plan::add_section(Section section, uint64_t alignment) {
+  PlannedFile& file = files.back();
+  const Tensor& tensor = *section.tensor;
+  const Codec& codec = *section.codec;
+  const uint64_t most_weights =
+      std::min(kPieceWeights, round_down(kPieceBytes / codec.block_bytes * codec.block_weights, 256));
+  const uint64_t slice_rows = rows_per_slice(tensor);
+  for (uint64_t row = 0; row < tensor.rows(); row += slice_rows) {
+    for (const Tile& tile : cut_tile(tensor.whole().with_rows(row, slice_rows), most_weights)) {
+      const auto size = static_cast<uint32_t>(codec.bytes_for(tile.weights()));
+      pieces.push_back({static_cast<uint32_t>(sections.size()), size, file.size_bytes, tile});
+      file.size_bytes += size;
+    }
+  }
+  if (const uint64_t padding = round_up(file.size_bytes, alignment) - file.size_bytes; padding != 0) {
+    pieces.back().size_bytes += padding;
+    file.size_bytes += padding;
+  }
+  file.end_piece = static_cast<uint32_t>(pieces.size());
+  sections.push_back(std::move(section));
+}
+
+void Plan::add_bytes(std::string name, TensorPtr bytes) {
+  add_section({std::move(name), std::move(bytes), &kRawBytes, nullptr, false});
+}
+
+Hash parameters_hash(const Plan& plan, const Piece& piece) {
+  const Section& section = plan.sections[piece.section];
+  const Tile& tile = piece.tile;
+  return hash_of(bytes_of(fmt::format("{} {} {}+{} {}+{} {}", section.codec->name,
+                                      section.codec->revision, tile.first_row, tile.row_count,
+                                      tile.first_column, tile.column_count,
+                                      section.tensor->describe(tile))));
+}
+
+Hash plan_identity(const Plan& plan) {
+  Hasher hasher;
+  hasher.add_field(plan.stage);
+  for (const PlannedFile& file : plan.files) {
+    // The name of a single file is the user's choice, and no part of what is in it.
+    hasher.add_field(plan.is_folder ? file.path : "");
+    hasher.add_field(file.size_bytes);
+    for (const Piece& piece : plan.pieces_of(file)) {
+      const Hash parameters = parameters_hash(plan, piece);
+      for (const uint64_t field : {piece.offset_bytes, parameters.high, parameters.low}) {
+        hasher.add_field(field);
+      }
+    }
+  }
+  return hasher.result();
+}
+
+std::vector<size_t> split_by_size(std::span<const uint64_t> item_bytes, uint64_t most_bytes,
+                                  uint64_t each_file_bytes, uint64_t first_file_bytes) {
+  std::vector<size_t> starts{0};
+  uint64_t used = each_file_bytes + first_file_bytes;
+  for (size_t i = 0; i < item_bytes.size(); ++i) {
+    if (i > 0 && used + item_bytes[i] > most_bytes) {
+      starts.push_back(i);
+      used = each_file_bytes;
+    }
+    used += item_bytes[i];
+  }
+  starts.push_back(item_bytes.size());
+  return starts;
+}
+
+}  // namespace kconv

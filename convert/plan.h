@@ -1,0 +1,88 @@
+// Everything that a job will write, decided before any of it is.
+#pragma once
+
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "convert/sources/weights.h"
+#include "formats/hash.h"
+
+namespace kconv {
+
+// Changing either limit changes the pieces, and with them the identity of every plan.
+inline constexpr uint64_t kPieceBytes = 8 * kMiB;
+inline constexpr uint64_t kPieceWeights = 8 * kMiB;
+
+// One tensor, header or copied file within an output file.
+struct Section {
+  std::string name;
+  TensorPtr tensor;
+  const Codec* codec;
+  // For a tensor that is copied as bytes, its real type and shape.
+  const StoredTensor* copied = nullptr;
+  bool is_tensor = true;
+
+  std::string_view type() const { return copied != nullptr ? copied->dtype->name : codec->name; }
+  const Shape& shape() const { return copied != nullptr ? copied->shape : tensor->shape(); }
+  uint64_t size_bytes() const { return codec->bytes_for(element_count(tensor->shape())); }
+};
+
+// The unit of hashing and of resuming. A file's pieces cover it exactly.
+struct Piece {
+  uint32_t section;
+  uint32_t size_bytes;  // with any zeros that pad the section
+  uint64_t offset_bytes;
+  Tile tile;
+};
+
+struct PlannedFile {
+  std::string path;  // relative to the plan's root
+  uint64_t size_bytes = 0;
+  uint32_t first_piece = 0;
+  uint32_t end_piece = 0;
+  bool is_entry = false;    // a loader opens it first
+  bool is_selected = true;  // this run is to write it
+};
+
+struct Plan {
+  std::string stage;
+  const Checkpoint* source;  // must outlive the plan
+  std::string artifact;      // the file or folder that was asked for
+  bool is_folder = false;
+  std::vector<std::pair<std::string, std::string>> options;
+
+  std::vector<PlannedFile> files;
+  std::vector<Section> sections;
+  std::vector<Piece> pieces;
+  // Files that a loader would take in place of ours, and that therefore cannot stay.
+  std::vector<std::string> shadows;
+  std::vector<DroppedTensors> dropped;
+  std::vector<std::string> notes;
+
+  // The artifact if it is a folder, otherwise the folder that holds it.
+  std::string root() const;
+  std::span<const Piece> pieces_of(const PlannedFile& file) const {
+    return std::span(pieces).subspan(file.first_piece, file.end_piece - file.first_piece);
+  }
+
+  // Starts a file. Sections go to the end of the latest one, padded to a multiple of `alignment`.
+  PlannedFile& add_file(std::string path);
+  void add_section(Section section, uint64_t alignment = 1);
+  // A section that is not a tensor.
+  void add_bytes(std::string name, TensorPtr bytes);
+};
+
+// How a piece follows from its source bytes.
+Hash parameters_hash(const Plan& plan, const Piece& piece);
+// Plans with one identity make the same files from the same source bytes.
+Hash plan_identity(const Plan& plan);
+
+// Where to start each file so that files stay within `most_bytes`, unless one item alone does not.
+// Every file has `each_file_bytes` besides its items, and the first has `first_file_bytes` more.
+// The result ends with the number of items.
+std::vector<size_t> split_by_size(std::span<const uint64_t> item_bytes, uint64_t most_bytes,
+                                  uint64_t each_file_bytes, uint64_t first_file_bytes = 0);
+
+}  // namespace kconv

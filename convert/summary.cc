@@ -1,0 +1,95 @@
+#include "convert/summary.h"
+
+#include <algorithm>
+
+#include "convert/models/architecture.h"
+#include "formats/gguf.h"
+#include "formats/model_location.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+void add_tensor(ModelSummary& summary, TensorSummary tensor) {
+  summary.totals.add(tensor.type, tensor.shape, tensor.size_bytes);
+  const auto contains = [&](std::string_view part) { return tensor.name.find(part) != std::string::npos; };
+  if (contains(".experts.") || contains("_exps.")) summary.expert_weights += element_count(tensor.shape);
+  summary.tensors.push_back(std::move(tensor));
+}
+
+ModelSummary summarize_gguf(const GgufModel& model) {
+  ModelSummary summary{"gguf", std::string(model.metadata.string("general.architecture", ""))};
+  const auto count = [&](std::string_view key) {
+    return model.metadata.count(fmt::format("{}.{}", summary.architecture, key), 0);
+  };
+  summary.layers = count("block_count");
+  summary.experts_per_layer = count("expert_count");
+  summary.experts_per_token = count("expert_used_count");
+  for (const auto& input : model.inputs) summary.files.push_back({input->path, input->status.size_bytes});
+  for (const GgufTensor& tensor : model.tensors) {
+    add_tensor(summary, {tensor.name, tensor.codec->name, tensor.shape, tensor.data.size_bytes});
+  }
+  return summary;
+}
+
+ModelSummary summarize_checkpoint(const Checkpoint& checkpoint) {
+  const ModelConfig config = config_of(checkpoint);
+  ModelSummary summary{"safetensors", std::string(class_name_of(config))};
+  const auto count = [&](std::initializer_list<std::string_view> spellings) -> uint64_t {
+    for (const std::string_view key : spellings) {
+      if (const std::optional<uint64_t> value = config[key].count()) return *value;
+    }
+    return 0;
+  };
+  summary.layers = count({"num_hidden_layers", "n_layer", "num_layers"});
+  summary.experts_per_layer = count({"n_routed_experts", "num_experts", "num_local_experts"});
+  summary.experts_per_token = count({"num_experts_per_tok", "num_experts_per_token"});
+  for (const InputFile* shard : checkpoint.shards()) {
+    summary.files.push_back({shard->path, shard->status.size_bytes});
+  }
+  try {
+    const Weights weights(checkpoint);
+    for (const Weight& weight : weights.all()) {
+      add_tensor(summary, {weight.name, weight.encoding, weight.shape(), weight.stored_bytes});
+    }
+  } catch (const Error& error) {
+    summary.notes.push_back(fmt::format("tensors are counted as stored, not unpacked: {}", error.what()));
+    for (const StoredTensor& tensor : checkpoint.tensors()) {
+      add_tensor(summary, {tensor.name, tensor.dtype->name, tensor.shape, tensor.data.size_bytes});
+    }
+  }
+  return summary;
+}
+
+}  // namespace
+
+void TypeTotal::add(uint64_t tensor_weights, uint64_t tensor_bytes) {
+  ++tensors;
+  weights += tensor_weights;
+  size_bytes += tensor_bytes;
+}
+
+double TypeTotal::bits_per_weight() const {
+  return weights == 0 ? 0 : 8 * static_cast<double>(size_bytes) / static_cast<double>(weights);
+}
+
+void TypeTotals::add(std::string_view type, const Shape& shape, uint64_t size_bytes) {
+  auto total = std::ranges::find(by_type_, type, &TypeTotal::type);
+  if (total == by_type_.end()) total = by_type_.insert(total, {type});
+  total->add(element_count(shape), size_bytes);
+  all_.add(element_count(shape), size_bytes);
+}
+
+std::vector<TypeTotal> TypeTotals::by_type() const {
+  std::vector<TypeTotal> sorted = by_type_;
+  std::ranges::stable_sort(sorted, std::greater(), &TypeTotal::size_bytes);
+  return sorted;
+}
+
+ModelSummary summarize_model(FileSystem& files, const std::string& typed) {
+  const ModelLocation location = locate_model(files, typed);
+  return location.is_gguf ? summarize_gguf(read_gguf(files, location.path))
+                          : summarize_checkpoint(Checkpoint(files, location.path));
+}
+
+}  // namespace kconv
