@@ -19,6 +19,6 @@ if(KCONV_TESTS)
   add_subdirectory(tests)
 endif()
 
-#install(TARGETS kconv krun)
+install(TARGETS kconv krun)
 install(FILES README.md LICENSE TYPE DOC)
 install(DIRECTORY docs TYPE DOC)

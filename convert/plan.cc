@@ -1,5 +1,7 @@
 #include "convert/plan.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
 #include "formats/io/path.h"
@@ -7,7 +9,8 @@
 namespace kconv {
 namespace {
 
-// Experts are the matrices of a three-dimensional tensor. Convolution kernels are too thin to count.
+// Experts are the matrices of a three-dimensional tensor. Convolution kernels are too thin to
+// count.
 uint64_t rows_per_slice(const Tensor& tensor) {
   const Shape& shape = tensor.shape();
   return shape.size() == 3 && std::min(shape[1], shape[2]) >= 32 ? shape[1] : tensor.rows();
@@ -18,16 +21,17 @@ uint64_t rows_per_slice(const Tensor& tensor) {
 std::string Plan::root() const { return is_folder ? artifact : parent_path(artifact); }
 
 PlannedFile& Plan::add_file(std::string path) {
-  const auto next = static_cast<uint32_t>(pieces.size());
-  return files.emplace_back(PlannedFile{std::move(path), 0, next, next});
+  const auto piece = static_cast<uint32_t>(pieces.size());
+  const auto section = static_cast<uint32_t>(sections.size());
+  return files.emplace_back(PlannedFile{std::move(path), 0, piece, piece, section, section});
 }
 
 void Plan::add_section(Section section, uint64_t alignment) {
   PlannedFile& file = files.back();
   const Tensor& tensor = *section.tensor;
   const Codec& codec = *section.codec;
-  const uint64_t most_weights =
-      std::min(kPieceWeights, round_down(kPieceBytes / codec.block_bytes * codec.block_weights, 256));
+  const uint64_t most_weights = std::min(
+      kPieceWeights, round_down(kPieceBytes / codec.block_bytes * codec.block_weights, 256));
   const uint64_t slice_rows = rows_per_slice(tensor);
   for (uint64_t row = 0; row < tensor.rows(); row += slice_rows) {
     for (const Tile& tile : cut_tile(tensor.whole().with_rows(row, slice_rows), most_weights)) {
@@ -36,12 +40,14 @@ void Plan::add_section(Section section, uint64_t alignment) {
       file.size_bytes += size;
     }
   }
-  if (const uint64_t padding = round_up(file.size_bytes, alignment) - file.size_bytes; padding != 0) {
+  if (const uint64_t padding = round_up(file.size_bytes, alignment) - file.size_bytes;
+      padding != 0) {
     pieces.back().size_bytes += padding;
     file.size_bytes += padding;
   }
-  file.end_piece = static_cast<uint32_t>(pieces.size());
   sections.push_back(std::move(section));
+  file.end_piece = static_cast<uint32_t>(pieces.size());
+  file.end_section = static_cast<uint32_t>(sections.size());
 }
 
 void Plan::add_bytes(std::string name, TensorPtr bytes) {
@@ -51,10 +57,9 @@ void Plan::add_bytes(std::string name, TensorPtr bytes) {
 Hash parameters_hash(const Plan& plan, const Piece& piece) {
   const Section& section = plan.sections[piece.section];
   const Tile& tile = piece.tile;
-  return hash_of(bytes_of(fmt::format("{} {} {}+{} {}+{} {}", section.codec->name,
-                                      section.codec->revision, tile.first_row, tile.row_count,
-                                      tile.first_column, tile.column_count,
-                                      section.tensor->describe(tile))));
+  return hash_of(bytes_of(fmt::format(
+      "{} {} {}+{} {}+{} {}", section.codec->name, section.codec->revision, tile.first_row,
+      tile.row_count, tile.first_column, tile.column_count, section.tensor->describe(tile))));
 }
 
 Hash plan_identity(const Plan& plan) {

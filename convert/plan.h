@@ -42,6 +42,8 @@ struct PlannedFile {
   uint64_t size_bytes = 0;
   uint32_t first_piece = 0;
   uint32_t end_piece = 0;
+  uint32_t first_section = 0;
+  uint32_t end_section = 0;
   bool is_entry = false;    // a loader opens it first
   bool is_selected = true;  // this run is to write it
 };
@@ -65,6 +67,9 @@ struct Plan {
   std::string root() const;
   std::span<const Piece> pieces_of(const PlannedFile& file) const {
     return std::span(pieces).subspan(file.first_piece, file.end_piece - file.first_piece);
+  }
+  std::span<const Section> sections_of(const PlannedFile& file) const {
+    return std::span(sections).subspan(file.first_section, file.end_section - file.first_section);
   }
 
   // Starts a file. Sections go to the end of the latest one, padded to a multiple of `alignment`.

@@ -12,8 +12,11 @@ namespace {
 
 void add_tensor(ModelSummary& summary, TensorSummary tensor) {
   summary.totals.add(tensor.type, tensor.shape, tensor.size_bytes);
-  const auto contains = [&](std::string_view part) { return tensor.name.find(part) != std::string::npos; };
-  if (contains(".experts.") || contains("_exps.")) summary.expert_weights += element_count(tensor.shape);
+  const auto contains = [&](std::string_view part) {
+    return tensor.name.find(part) != std::string::npos;
+  };
+  if (contains(".experts.") || contains("_exps."))
+    summary.expert_weights += element_count(tensor.shape);
   summary.tensors.push_back(std::move(tensor));
 }
 
@@ -25,7 +28,8 @@ ModelSummary summarize_gguf(const GgufModel& model) {
   summary.layers = count("block_count");
   summary.experts_per_layer = count("expert_count");
   summary.experts_per_token = count("expert_used_count");
-  for (const auto& input : model.inputs) summary.files.push_back({input->path, input->status.size_bytes});
+  for (const auto& input : model.inputs)
+    summary.files.push_back({input->path, input->status.size_bytes});
   for (const GgufTensor& tensor : model.tensors) {
     add_tensor(summary, {tensor.name, tensor.codec->name, tensor.shape, tensor.data.size_bytes});
   }
@@ -53,7 +57,8 @@ ModelSummary summarize_checkpoint(const Checkpoint& checkpoint) {
       add_tensor(summary, {weight.name, weight.encoding, weight.shape(), weight.stored_bytes});
     }
   } catch (const Error& error) {
-    summary.notes.push_back(fmt::format("tensors are counted as stored, not unpacked: {}", error.what()));
+    summary.notes.push_back(
+        fmt::format("tensors are counted as stored, not unpacked: {}", error.what()));
     for (const StoredTensor& tensor : checkpoint.tensors()) {
       add_tensor(summary, {tensor.name, tensor.dtype->name, tensor.shape, tensor.data.size_bytes});
     }

@@ -56,8 +56,8 @@ struct ModelSummary {
   std::vector<std::string> notes;
 };
 
-// `typed` is anything that locate_model() takes. A checkpoint in an encoding that is not supported is
-// summarized as it is stored, with a note.
+// `typed` is anything that locate_model() takes. A checkpoint in an encoding that is not supported
+// is summarized as it is stored, with a note.
 ModelSummary summarize_model(FileSystem& files, const std::string& typed);
 
 }  // namespace kconv

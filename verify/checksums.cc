@@ -36,17 +36,19 @@ class Checker {
         buffers_(std::clamp<size_t>(resolve_threads(options.threads), 4, 16)) {}
 
   void add(const ManifestPiece& piece) {
-    const bool joins = !tasks_.empty() && tasks_.back().pieces.back().file == piece.file &&
-                       tasks_.back().end() == piece.offset_bytes &&
-                       tasks_.back().end() + piece.size_bytes - tasks_.back().start() <= kPieceBytes;
+    const bool joins =
+        !tasks_.empty() && tasks_.back().pieces.back().file == piece.file &&
+        tasks_.back().end() == piece.offset_bytes &&
+        tasks_.back().end() + piece.size_bytes - tasks_.back().start() <= kPieceBytes;
     if (!joins && tasks_.size() == kTasksPerRound) flush();
     (joins ? tasks_.back() : tasks_.emplace_back()).pieces.push_back(piece);
   }
 
   void flush() {
-    run_lanes(buffers_.size(), tasks_.size(), supervision_,
-              [&](size_t lane, size_t task) { check(tasks_[task], buffers_[lane]); },
-              [&] { supervision_.report({"checking", done_bytes_, total_bytes_}); });
+    run_lanes(
+        buffers_.size(), tasks_.size(), supervision_,
+        [&](size_t lane, size_t task) { check(tasks_[task], buffers_[lane]); },
+        [&] { supervision_.report({"checking", done_bytes_, total_bytes_}); });
     for (const Task& task : tasks_) {
       for (size_t i = 0; i < task.pieces.size(); ++i) {
         if (task.is_wrong[i]) report(task.pieces[i]);
@@ -83,11 +85,13 @@ class Checker {
         verdict_.problems.back().tensor == tensor) {
       return;
     }
-    const std::string what = is_tensor ? fmt::format("tensor \"{}\"", tensor) : "its " + piece.tensor;
-    verdict_.problems.push_back({ProblemKind::kBadChecksum, path,
-                                 fmt::format("{}: wrong checksum for {}, first in bytes {} to {}", path, what,
-                                             piece.offset_bytes, piece.offset_bytes + piece.size_bytes),
-                                 tensor});
+    const std::string what =
+        is_tensor ? fmt::format("tensor \"{}\"", tensor) : "its " + piece.tensor;
+    verdict_.problems.push_back(
+        {ProblemKind::kBadChecksum, path,
+         fmt::format("{}: wrong checksum for {}, first in bytes {} to {}", path, what,
+                     piece.offset_bytes, piece.offset_bytes + piece.size_bytes),
+         tensor});
   }
 
   FileSystem& files_;
@@ -107,7 +111,8 @@ void check_checksums(FileSystem& files, const std::string& root, const ManifestH
                      ManifestReader& manifest, const std::vector<bool>& readable,
                      const VerifyOptions& options, Verdict& verdict) {
   uint64_t total_bytes = 0;
-  for (size_t i = 0; i < head.files.size(); ++i) total_bytes += readable[i] ? head.files[i].size_bytes : 0;
+  for (size_t i = 0; i < head.files.size(); ++i)
+    total_bytes += readable[i] ? head.files[i].size_bytes : 0;
   Checker checker(files, root, head, options, total_bytes, verdict);
   manifest.for_each_piece([&](const ManifestPiece& piece) {
     if (readable[piece.file]) checker.add(piece);

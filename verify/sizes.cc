@@ -33,7 +33,8 @@ void find_strays(Folder& folder, const std::string& own_manifest) {
   for (const std::string& name : folder.directory->names()) {
     if (known.contains(name) || name == own_manifest || name == "lost+found") continue;
     // Folders beside the files, such as a hub client's cache, confuse no loader.
-    if (!folder.directory->status(name).value_or(FileStatus{}).is_directory) folder.strays.push_back(name);
+    if (!folder.directory->status(name).value_or(FileStatus{}).is_directory)
+      folder.strays.push_back(name);
   }
   std::sort(folder.strays.begin(), folder.strays.end());
 }
@@ -68,13 +69,15 @@ std::vector<bool> check_sizes(FileSystem& files, const std::string& root,
     for (size_t i = first; i < std::min(first + kFilesPerTask, expected.size()); ++i) {
       const auto [folder, name] = folder_and_name(expected[i].path);
       const Directory* directory = folders.at(folder).directory.get();
-      const auto status = directory != nullptr ? directory->status(std::string(name)) : std::nullopt;
+      const auto status =
+          directory != nullptr ? directory->status(std::string(name)) : std::nullopt;
       if (status && status->is_regular) sizes[i] = status->size_bytes;
     }
   };
   // Twice the cores, since with a cold cache the lanes wait on the disk.
-  run_lanes(2 * resolve_threads(options.threads), listed.size() + divide_up(expected.size(), kFilesPerTask),
-            options.supervision, examine, [] {});
+  run_lanes(2 * resolve_threads(options.threads),
+            listed.size() + divide_up(expected.size(), kFilesPerTask), options.supervision, examine,
+            [] {});
 
   std::vector<bool> passed(expected.size());
   for (size_t i = 0; i < expected.size(); ++i) {
@@ -83,16 +86,17 @@ std::vector<bool> check_sizes(FileSystem& files, const std::string& root,
     passed[i] = sizes[i] == expected[i].size_bytes;
     if (passed[i]) continue;
     const std::string path = join_path(root, expected[i].path);
-    verdict.problems.push_back(
-        sizes[i] == kAbsent
-            ? Problem{ProblemKind::kMissing, path, path + ": is missing"}
-            : Problem{ProblemKind::kWrongSize, path,
-                      fmt::format("{}: has {} bytes, expected {}", path, sizes[i], expected[i].size_bytes)});
+    verdict.problems.push_back(sizes[i] == kAbsent
+                                   ? Problem{ProblemKind::kMissing, path, path + ": is missing"}
+                                   : Problem{ProblemKind::kWrongSize, path,
+                                             fmt::format("{}: has {} bytes, expected {}", path,
+                                                         sizes[i], expected[i].size_bytes)});
   }
   for (const Folder* folder : listed) {
     for (const std::string& name : folder->strays) {
       const std::string path = join_path(folder->path, name);
-      verdict.problems.push_back({ProblemKind::kStray, path, path + ": is not part of this artifact"});
+      verdict.problems.push_back(
+          {ProblemKind::kStray, path, path + ": is not part of this artifact"});
     }
   }
   return passed;

@@ -38,8 +38,10 @@ std::string artifact_meant(FileSystem& files, const std::string& typed) {
 Verdict check_geometry(FileSystem& files, const std::string& typed, const ExpertGeometry& geometry,
                        const VerifyOptions& options) {
   if (options.checksums) {
-    fail_usage("{}: a geometry gives sizes but no checksums; leave out --preset and --config to use the "
-               "manifest", typed);
+    fail_usage(
+        "{}: a geometry gives sizes but no checksums; leave out --preset and --config to use the "
+        "manifest",
+        typed);
   }
   if (!files.status(typed).value_or(FileStatus{}).is_directory) {
     fail_input("{}: is not a folder; name the folder that holds the expert files", typed);
@@ -56,27 +58,29 @@ Verdict check_geometry(FileSystem& files, const std::string& typed, const Expert
   return verdict;
 }
 
-Verdict check_manifest(FileSystem& files, const std::string& artifact, const std::string& manifest_path,
-                       const VerifyOptions& options) {
+Verdict check_manifest(FileSystem& files, const std::string& artifact,
+                       const std::string& manifest_path, const VerifyOptions& options) {
   Verdict verdict{.basis = "manifest"};
   // While a job is under way the manifest, if there is one, is of what came before.
   const std::string journal = journal_path_for(manifest_path);
   if (files.status(journal).value_or(FileStatus{}).size_bytes != 0) {
     verdict.problems.push_back(
         {ProblemKind::kUnfinished, artifact,
-         fmt::format("{}: is unfinished, as {} shows; run the command that began it again", artifact, journal)});
+         fmt::format("{}: is unfinished, as {} shows; run the command that began it again",
+                     artifact, journal)});
     return verdict;
   }
   ManifestReader manifest(files, manifest_path);
   ManifestHead head = manifest.head();
   head.follow_rename(artifact);
   const std::string root = head.is_folder ? artifact : parent_path(artifact);
-  const std::vector<bool> passed = check_sizes(files, root, head.files, head.is_folder, options, verdict);
+  const std::vector<bool> passed =
+      check_sizes(files, root, head.files, head.is_folder, options, verdict);
   if (head.files.size() < head.planned_files) {
     verdict.problems.push_back(
         {ProblemKind::kUnfinished, artifact,
-         fmt::format("{}: has only {} of its {} files; extract the other layers and experts", artifact,
-                     head.files.size(), head.planned_files)});
+         fmt::format("{}: has only {} of its {} files; extract the other layers and experts",
+                     artifact, head.files.size(), head.planned_files)});
   }
   if (options.checksums) check_checksums(files, root, head, manifest, passed, options, verdict);
   return verdict;
@@ -87,14 +91,20 @@ Verdict check_headers(FileSystem& files, const std::string& typed, const std::st
                       const VerifyOptions& options) {
   const ModelLocation location = locate_model(files, typed);
   if (options.checksums) {
-    fail_input("{}: is missing, and holds the checksums; copy it from where the artifact was made, or "
-               "name it with --manifest", manifest_path);
+    fail_input(
+        "{}: is missing, and holds the checksums; copy it from where the artifact was made, or "
+        "name it with --manifest",
+        manifest_path);
   }
-  const auto holds = [&](std::string_view name) { return files.status(join_path(location.path, name)).has_value(); };
+  const auto holds = [&](std::string_view name) {
+    return files.status(join_path(location.path, name)).has_value();
+  };
   if (files.status(location.path).value_or(FileStatus{}).is_directory && !holds(kIndexName) &&
       !holds(kSingleShardName) && !holds(kConfigName)) {
-    fail_usage("{}: has no manifest and is not a checkpoint; for a folder of experts, add --preset or "
-               "--config", typed);
+    fail_usage(
+        "{}: has no manifest and is not a checkpoint; for a folder of experts, add --preset or "
+        "--config",
+        typed);
   }
   Verdict verdict{.basis = "headers"};
   verdict.notes.push_back(fmt::format("there is no manifest at {}", manifest_path));
@@ -118,15 +128,16 @@ Verdict check_headers(FileSystem& files, const std::string& typed, const std::st
 }  // namespace
 
 std::string_view name_of(ProblemKind kind) {
-  static constexpr std::array<std::string_view, 6> kNames{"missing",      "wrong_size", "stray",
-                                                          "bad_checksum", "malformed",  "unfinished"};
+  static constexpr std::array<std::string_view, 6> kNames{
+      "missing", "wrong_size", "stray", "bad_checksum", "malformed", "unfinished"};
   return kNames.at(static_cast<size_t>(kind));
 }
 
 Verdict verify_artifact(FileSystem& files, const std::string& typed, const VerifyOptions& options) {
   if (options.geometry) return check_geometry(files, typed, *options.geometry, options);
   const std::string artifact = artifact_meant(files, typed);
-  const std::string manifest = options.manifest.empty() ? manifest_path_for(artifact) : options.manifest;
+  const std::string manifest =
+      options.manifest.empty() ? manifest_path_for(artifact) : options.manifest;
   if (has_record(files, manifest)) return check_manifest(files, artifact, manifest, options);
   if (!options.manifest.empty()) fail_input("{}: no such manifest; check the path", manifest);
   return check_headers(files, typed, manifest, options);

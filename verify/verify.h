@@ -11,7 +11,14 @@
 
 namespace kconv {
 
-enum class ProblemKind : uint8_t { kMissing, kWrongSize, kStray, kBadChecksum, kMalformed, kUnfinished };
+enum class ProblemKind : uint8_t {
+  kMissing,
+  kWrongSize,
+  kStray,
+  kBadChecksum,
+  kMalformed,
+  kUnfinished
+};
 
 std::string_view name_of(ProblemKind kind);
 

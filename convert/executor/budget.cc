@@ -14,7 +14,8 @@ namespace {
 constexpr uint64_t kThreadBytes = 2 * kMiB;
 // Code not yet run, and the buffers of the journal and manifest.
 constexpr uint64_t kFixedBytes = 8 * kMiB;
-// A digest and a batch for each piece; a state, and paths in the journal and manifest, for each file.
+// A digest and a batch for each piece; a state, and paths in the journal and manifest, for each
+// file.
 constexpr uint64_t kBytesPerPiece = 112;
 constexpr uint64_t kBytesPerFile = 512;
 // The same job holds a little more or less from run to run, and the minimum named must work.
@@ -23,7 +24,8 @@ constexpr uint64_t kMarginBytes = 2 * kMiB;
 uint64_t peak_resident_bytes() {
   std::ifstream status("/proc/self/status");
   std::string word;
-  while (status >> word && word != "VmHWM:") {}
+  while (status >> word && word != "VmHWM:") {
+  }
   uint64_t kibibytes = 0;
   status >> kibibytes;
   return kibibytes * kKiB;
@@ -49,8 +51,9 @@ Budget divide_memory(const Plan& plan, size_t threads, uint64_t max_memory_bytes
   const uint64_t lane = budget.source_bytes + budget.output_bytes + kThreadBytes;
   budget.minimum_bytes = round_up(fixed + lane + kMarginBytes, kMiB);
   if (max_memory_bytes < fixed + lane) {
-    fail_usage("{}: cannot be written within {} bytes of memory; raise --max-memory to at least {}MiB",
-               plan.artifact, max_memory_bytes, budget.minimum_bytes / kMiB);
+    fail_usage(
+        "{}: cannot be written within {} bytes of memory; raise --max-memory to at least {}MiB",
+        plan.artifact, max_memory_bytes, budget.minimum_bytes / kMiB);
   }
 
   // The first lane computes too. More threads get at most half of what is left, and lanes the rest:
@@ -58,7 +61,8 @@ Budget divide_memory(const Plan& plan, size_t threads, uint64_t max_memory_bytes
   uint64_t spare = max_memory_bytes - fixed - lane;
   budget.threads = std::min<uint64_t>(resolve_threads(threads), 1 + spare / 2 / kThreadBytes);
   spare -= (budget.threads - 1) * kThreadBytes;
-  budget.lanes = std::min<uint64_t>(std::clamp<size_t>(budget.threads + 4, 6, 16), 1 + spare / lane);
+  budget.lanes =
+      std::min<uint64_t>(std::clamp<size_t>(budget.threads + 4, 6, 16), 1 + spare / lane);
   return budget;
 }
 

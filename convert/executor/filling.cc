@@ -23,7 +23,8 @@ struct Batch {
   auto operator<=>(const Batch&) const = default;
 };
 
-void add_batches(const JobContext& job, const JobState& state, uint32_t file, std::vector<Batch>& batches) {
+void add_batches(const JobContext& job, const JobState& state, uint32_t file,
+                 std::vector<Batch>& batches) {
   constexpr SourcePosition kNowhere{UINT32_MAX, 0};
   const size_t first = batches.size();
   uint64_t source_bytes = 0;
@@ -72,9 +73,11 @@ class Lane {
 
   // Returns the bytes written.
   uint64_t carry(const Batch& batch, OutputSet& outputs) {
-    pieces_ = std::span(plan_.pieces).subspan(batch.first_piece, batch.end_piece - batch.first_piece);
+    pieces_ =
+        std::span(plan_.pieces).subspan(batch.first_piece, batch.end_piece - batch.first_piece);
     const uint64_t start = pieces_.front().offset_bytes;
-    bytes_ = output_.for_transfer(start, pieces_.back().offset_bytes + pieces_.back().size_bytes - start);
+    bytes_ = output_.for_transfer(start,
+                                  pieces_.back().offset_bytes + pieces_.back().size_bytes - start);
     read();
     compute();
     hash();

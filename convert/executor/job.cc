@@ -46,9 +46,9 @@ Space tightest_space(const JobContext& job, const JobState& state) {
     Space& space = by_device[job.files.status(existing).value_or(FileStatus{}).device];
     space = {existing, space.needed_bytes + bytes, job.files.free_bytes(existing)};
   }
-  return std::ranges::min_element(by_device, {}, [](const auto& entry) {
-           return entry.second.spare_bytes();
-         })->second;
+  return std::ranges::min_element(by_device, {},
+                                  [](const auto& entry) { return entry.second.spare_bytes(); })
+      ->second;
 }
 
 void write_manifest(const JobContext& job, const JobState& state) {
@@ -85,8 +85,10 @@ void write_manifest(const JobContext& job, const JobState& state) {
 void check_manifest_place(FileSystem& files, const OutputPaths& paths) {
   const std::string folder = nearest_existing(files, parent_path(paths.manifest()));
   if (files.is_writable(folder)) return;
-  fail_resource("{}: cannot be written, because {} is not writable; choose another output, or name "
-                "another place with --manifest", paths.manifest(), folder);
+  fail_resource(
+      "{}: cannot be written, because {} is not writable; choose another output, or name "
+      "another place with --manifest",
+      paths.manifest(), folder);
 }
 
 }  // namespace
@@ -95,7 +97,11 @@ JobReport run_job(FileSystem& files, const Plan& plan, const JobOptions& options
   const OutputPaths paths(files, plan, options.manifest);
   paths.check_safe(files);
   check_manifest_place(files, paths);
-  const JobContext job{files, plan, options, paths, plan_identity(plan),
+  const JobContext job{files,
+                       plan,
+                       options,
+                       paths,
+                       plan_identity(plan),
                        divide_memory(plan, options.threads, options.max_memory_bytes)};
   options.supervision.check();
 
@@ -113,8 +119,10 @@ JobReport run_job(FileSystem& files, const Plan& plan, const JobOptions& options
 
   if (!options.is_dry_run && !state.is_finished) {
     if (space.spare_bytes() < 0) {
-      fail_resource("{}: needs {} more bytes, but {} has only {} free; free some space, or choose "
-                    "another output", plan.artifact, space.needed_bytes, space.folder, space.free_bytes);
+      fail_resource(
+          "{}: needs {} more bytes, but {} has only {} free; free some space, or choose "
+          "another output",
+          plan.artifact, space.needed_bytes, space.folder, space.free_bytes);
     }
     OutputSet outputs(job, state, journal);
     fill_pieces(job, state, outputs);

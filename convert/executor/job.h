@@ -1,4 +1,5 @@
-// The one executor. It fills any plan, and is where the guarantees of docs/architecture.md are kept.
+// The one executor. It fills any plan, and is where the guarantees of docs/architecture.md are
+// kept.
 #pragma once
 
 #include <chrono>

@@ -20,7 +20,8 @@ class Queue {
  public:
   Queue(size_t lane_count, size_t task_count) : running_(lane_count), end_(task_count) {}
 
-  void work(size_t lane, const Supervision& supervision, const std::function<void(size_t, size_t)>& task) {
+  void work(size_t lane, const Supervision& supervision,
+            const std::function<void(size_t, size_t)>& task) {
     for (size_t index = next_++; index < end_; index = next_++) {
       attempt(index, [&] {
         supervision.check();

@@ -16,7 +16,8 @@ class OutputPaths {
   const std::string& manifest() const { return manifest_; }
   std::string journal() const;
   std::string final_path(std::string_view name) const;
-  // In the root, so that an expert folder holds only experts, unless renaming from there cannot work.
+  // In the root, so that an expert folder holds only experts, unless renaming from there cannot
+  // work.
   std::string temporary_path(std::string_view name) const;
 
   bool is_input(const FileStatus& status) const;

@@ -19,9 +19,11 @@ OutputSet::OutputSet(const JobContext& job, JobState& state, Journal& journal)
   std::set<std::string> folders;
   for (size_t i = 0; i < state.files.size(); ++i) {
     const PlannedFile& file = job.plan.files[i];
-    if (file.is_selected || state.files[i] == FileState::kPublished) head.files.push_back(file.path);
+    if (file.is_selected || state.files[i] == FileState::kPublished)
+      head.files.push_back(file.path);
     if (file.is_selected) folders.insert(parent_path(job.paths.final_path(file.path)));
-    if (state.files[i] != FileState::kStarted) job.files.remove(job.paths.temporary_path(file.path));
+    if (state.files[i] != FileState::kStarted)
+      job.files.remove(job.paths.temporary_path(file.path));
   }
   for (const std::string& name : state.stale_files) {
     const std::string path = job.paths.temporary_path(name);
@@ -57,7 +59,8 @@ void OutputSet::write(uint32_t file, uint32_t first_piece, Bytes data,
                       std::span<const PieceDigest> digests) {
   open(file)->stream_out(job_.plan.pieces[first_piece].offset_bytes, data);
   std::unique_lock lock(mutex_);
-  for (uint32_t i = 0; i < digests.size(); ++i) uncommitted_.push_back({file, first_piece + i, digests[i]});
+  for (uint32_t i = 0; i < digests.size(); ++i)
+    uncommitted_.push_back({file, first_piece + i, digests[i]});
   if (open_files_.size() < kMostOpenFiles) return;
   lock.unlock();
   commit();
@@ -66,9 +69,12 @@ void OutputSet::write(uint32_t file, uint32_t first_piece, Bytes data,
 void OutputSet::check_source_unchanged() const {
   for (const auto& input : job_.plan.source->inputs()) {
     const FileStatus now = input->file->status();
-    if (now.size_bytes != input->status.size_bytes || now.modified_ns != input->status.modified_ns) {
-      fail_input("{}: changed while it was being read; run the command again once nothing is writing to it",
-                 input->path);
+    if (now.size_bytes != input->status.size_bytes ||
+        now.modified_ns != input->status.modified_ns) {
+      fail_input(
+          "{}: changed while it was being read; run the command again once nothing is writing to "
+          "it",
+          input->path);
     }
   }
 }

@@ -41,7 +41,8 @@ void SourceBuffer::load(std::vector<Extent> extents) {
   uint64_t used = 0;
   for (const Extent& run : runs_) {
     require(used + run.size_bytes <= memory_.bytes().size());
-    const uint64_t in_file = std::min(run.size_bytes, run.input->status.size_bytes - run.offset_bytes);
+    const uint64_t in_file =
+        std::min(run.size_bytes, run.input->status.size_bytes - run.offset_bytes);
     run.input->file->stream_in(run.offset_bytes, memory_.bytes().subspan(used, in_file));
     run_starts_.push_back(used);
     used += run.size_bytes;

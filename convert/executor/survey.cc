@@ -29,7 +29,8 @@ class Survey {
 
     state_.is_finished = !has_journal && is_same_copy && !state_.replaces;
     for (size_t i = 0; i < plan_.files.size(); ++i) {
-      if (plan_.files[i].is_selected && state_.files[i] != FileState::kPublished) state_.is_finished = false;
+      if (plan_.files[i].is_selected && state_.files[i] != FileState::kPublished)
+        state_.is_finished = false;
     }
     return std::move(state_);
   }
@@ -65,13 +66,16 @@ class Survey {
     } else if (job_.options.force) {
       forget_everything();
     } else {
-      fail_usage("{}: holds an unfinished job with other options or another source; run that command "
-                 "again to finish it, or add --force to start over", plan_.artifact);
+      fail_usage(
+          "{}: holds an unfinished job with other options or another source; run that command "
+          "again to finish it, or add --force to start over",
+          plan_.artifact);
     }
     return true;
   }
 
-  // After another plan's unfinished job the manifest says which files are ours, but not what is in them.
+  // After another plan's unfinished job the manifest says which files are ours, but not what is in
+  // them.
   void read_manifest(bool is_current) {
     if (!job_.files.status(job_.paths.manifest())) return;
     try {
@@ -83,11 +87,14 @@ class Survey {
       }
       if (head.plan == job_.identity && is_current) {
         adopt(manifest, head);
-      } else if (!job_.options.force && std::ranges::any_of(head.files, [&](const ManifestFile& file) {
+      } else if (!job_.options.force &&
+                 std::ranges::any_of(head.files, [&](const ManifestFile& file) {
                    return job_.files.status(job_.paths.final_path(file.path)).has_value();
                  })) {
-        fail_usage("{}: was made with other options or from another source; add --force to replace it, "
-                   "or choose another output", plan_.artifact);
+        fail_usage(
+            "{}: was made with other options or from another source; add --force to replace it, "
+            "or choose another output",
+            plan_.artifact);
       }
     } catch (const Error& error) {
       if (!job_.options.force || error.kind() != ErrorKind::kInput) throw;
@@ -110,7 +117,8 @@ class Survey {
       const std::optional<size_t>& file = planned[recorded.file];
       if (!file) return;
       const std::span<const Piece> pieces = plan_.pieces_of(plan_.files[*file]);
-      const auto piece = std::ranges::lower_bound(pieces, recorded.offset_bytes, {}, &Piece::offset_bytes);
+      const auto piece =
+          std::ranges::lower_bound(pieces, recorded.offset_bytes, {}, &Piece::offset_bytes);
       if (piece != pieces.end()) state_.digests[&*piece - plan_.pieces.data()] = recorded.digest;
     });
   }
@@ -125,8 +133,9 @@ class Survey {
     uint64_t total_bytes = 0;
     for (uint32_t i = 0; i < plan_.pieces.size(); ++i) {
       const std::optional<PieceDigest>& digest = state_.digests[i];
-      if (digest && std::ranges::any_of(reads_of(plan_, plan_.pieces[i]),
-                                        [&](const Extent& read) { return is_suspect[read.input->index]; })) {
+      if (digest && std::ranges::any_of(reads_of(plan_, plan_.pieces[i]), [&](const Extent& read) {
+            return is_suspect[read.input->index];
+          })) {
         suspects.emplace_back(i, digest->source);
         total_bytes += plan_.pieces[i].size_bytes;
       }
@@ -153,13 +162,15 @@ class Survey {
     if (piece == nullptr) return;
     if (!job_.options.force) {
       fail_usage("{} has changed since {} was written from it; add --force to start over",
-                 plan_.sections[piece->section].tensor->origin(piece->tile.first_row), plan_.artifact);
+                 plan_.sections[piece->section].tensor->origin(piece->tile.first_row),
+                 plan_.artifact);
     }
     forget_everything();
   }
 
   bool holds_recorded_bytes(const PlannedFile& file) const {
-    const std::unique_ptr<File> existing = job_.files.open(job_.paths.final_path(file.path), Access::kRead);
+    const std::unique_ptr<File> existing =
+        job_.files.open(job_.paths.final_path(file.path), Access::kRead);
     const StreamBuffer buffer(job_.budget.output_bytes + kStreamAlignment);
     for (uint32_t i = file.first_piece; i < file.end_piece; ++i) {
       job_.options.supervision.check();
@@ -185,8 +196,9 @@ class Survey {
                    path, existing->size_bytes, file.size_bytes);
       }
       forget_file(index);
-    } else if (const auto temporary = resumes_ ? job_.files.status(job_.paths.temporary_path(file.path))
-                                               : std::nullopt;
+    } else if (const auto temporary = resumes_
+                                          ? job_.files.status(job_.paths.temporary_path(file.path))
+                                          : std::nullopt;
                temporary && temporary->size_bytes == file.size_bytes && file.is_selected) {
       state = FileState::kStarted;
     } else if (resumes_ && has_size && state_.is_filled(file) && holds_recorded_bytes(file)) {
@@ -199,8 +211,10 @@ class Survey {
     if (existing && file.is_selected) {
       replace(path);
     } else if (existing && old_files_.contains(file.path)) {
-      fail_usage("{}: is of another source, and would be left among the new files; replace the whole "
-                 "store, or choose another output", path);
+      fail_usage(
+          "{}: is of another source, and would be left among the new files; replace the whole "
+          "store, or choose another output",
+          path);
     }
   }
 

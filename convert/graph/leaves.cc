@@ -90,7 +90,8 @@ class Literal final : public Tensor {
 
 }  // namespace
 
-TensorPtr stored_tensor(std::string_view name, const Codec& codec, Shape shape, const Extent& data) {
+TensorPtr stored_tensor(std::string_view name, const Codec& codec, Shape shape,
+                        const Extent& data) {
   return std::make_shared<Stored>(name, codec, std::move(shape), data);
 }
 

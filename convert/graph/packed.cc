@@ -25,7 +25,8 @@ void check_exponents(const StoredTensor& scales, uint64_t first, Bytes exponents
 // A plane of E8M0 scales, to be copied.
 class Exponents final : public Tensor {
  public:
-  explicit Exponents(const StoredTensor& scales) : Tensor({scales.data.size_bytes}), scales_(scales) {}
+  explicit Exponents(const StoredTensor& scales)
+      : Tensor({scales.data.size_bytes}), scales_(scales) {}
 
   const Codec& exact_codec() const override { return kRawBytes; }
   bool yields(const Codec& codec) const override { return codec == kRawBytes; }
@@ -34,14 +35,17 @@ class Exponents final : public Tensor {
   }
   void read(const Tile& tile, const Codec& /*codec*/, ReadContext& context,
             MutableBytes out) const override {
-    const Bytes stored = context.source.view(scales_.data.part(tile.first_column, tile.column_count));
+    const Bytes stored =
+        context.source.view(scales_.data.part(tile.first_column, tile.column_count));
     check_exponents(scales_, tile.first_column, stored);
     std::copy(stored.begin(), stored.end(), out.begin());
   }
   std::string describe(const Tile& /*tile*/) const override {
     return fmt::format("e8m0({})", scales_.name);
   }
-  std::string origin(uint64_t /*row*/) const override { return origin_of(scales_.name, scales_.data); }
+  std::string origin(uint64_t /*row*/) const override {
+    return origin_of(scales_.name, scales_.data);
+  }
 
  private:
   const StoredTensor& scales_;
@@ -85,14 +89,15 @@ class Packed : public Tensor {
       unpack(codes, scales.floats(), codec, to);
       // No code is larger than 8, so only a huge scale can overflow.
       if (find_beyond(scales.floats(), kLargestF16 / 8) && find_non_finite(codec, to)) {
-        fail_input("{} has a scale that makes a weight infinite; download this file again", origin(0));
+        fail_input("{} has a scale that makes a weight infinite; download this file again",
+                   origin(0));
       }
     });
   }
 
   std::string describe(const Tile& /*tile*/) const final {
-    return fmt::format("{}({},{},{},{})", kind_ == NibbleKind::kInt4 ? "int4" : "mxfp4", codes_.name,
-                       to_string(shape()), scales_.dtype->name, group());
+    return fmt::format("{}({},{},{},{})", kind_ == NibbleKind::kInt4 ? "int4" : "mxfp4",
+                       codes_.name, to_string(shape()), scales_.dtype->name, group());
   }
   std::string origin(uint64_t /*row*/) const final { return origin_of(scales_.name, scales_.data); }
 
@@ -107,8 +112,8 @@ class Packed : public Tensor {
   virtual void decode_scales(uint64_t first, Bytes stored, std::span<float> scales) const = 0;
   virtual TensorPtr scale_plane() const = 0;
   // Here and below, `scales` has one value for each run of 32 weights.
-  virtual void repack(Bytes codes, Bytes stored, std::span<const float> scales, ReadContext& context,
-                      MutableBytes out) const = 0;
+  virtual void repack(Bytes codes, Bytes stored, std::span<const float> scales,
+                      ReadContext& context, MutableBytes out) const = 0;
   virtual void unpack(Bytes codes, std::span<const float> scales, const Codec& codec,
                       MutableBytes out) const {
     (codec == kF32 ? unpack_to_f32 : unpack_to_bf16)(kind_, codes, scales, out);
@@ -141,7 +146,8 @@ class Packed : public Tensor {
     const uint64_t runs_per_group = group() / kRunWeights;
     if (runs_per_group == 1) return;
     const uint64_t skipped = part.first_weight % group() / kRunWeights;
-    for (size_t run = scales.size(); run-- > 0;) scales[run] = scales[(skipped + run) / runs_per_group];
+    for (size_t run = scales.size(); run-- > 0;)
+      scales[run] = scales[(skipped + run) / runs_per_group];
   }
 
   NibbleKind kind_;
@@ -171,7 +177,9 @@ class Int4 final : public Packed {
   const Codec& scale_codec() const { return *scale_tensor().dtype->codec; }
 
   // Reading these while planning would cost a seek for each of Kimi K2's 69,120 modules.
-  bool checks_shape(const Tile& tile) const { return stated_shape_ != nullptr && tile.first_row == 0; }
+  bool checks_shape(const Tile& tile) const {
+    return stated_shape_ != nullptr && tile.first_row == 0;
+  }
 
   void check_shape(Bytes stored) const {
     Shape stated(2);
@@ -186,8 +194,8 @@ class Int4 final : public Packed {
   void decode_scales(uint64_t first, Bytes stored, std::span<float> scales) const override {
     if (const std::optional<size_t> at = find_non_finite(scale_codec(), stored)) {
       const uint64_t groups = scale_tensor().shape[1];
-      fail_input("{} holds NaN or infinity at row {}, column {}; download this file again", origin(0),
-                 (first + *at) / groups, (first + *at) % groups);
+      fail_input("{} holds NaN or infinity at row {}, column {}; download this file again",
+                 origin(0), (first + *at) / groups, (first + *at) % groups);
     }
     scale_codec().decode(stored, scales);
   }
@@ -248,8 +256,8 @@ class Mxfp4 final : public Packed {
 
   TensorPtr scale_plane() const override { return std::make_shared<Exponents>(scale_tensor()); }
 
-  void repack(Bytes codes, Bytes stored, std::span<const float> /*scales*/, ReadContext& /*context*/,
-              MutableBytes out) const override {
+  void repack(Bytes codes, Bytes stored, std::span<const float> /*scales*/,
+              ReadContext& /*context*/, MutableBytes out) const override {
     repack_to_blocks(codes, stored, 1, out);
   }
 };

@@ -21,7 +21,8 @@ class RowView : public Tensor {
     });
   }
 
-  void read(const Tile& tile, const Codec& codec, ReadContext& context, MutableBytes out) const final {
+  void read(const Tile& tile, const Codec& codec, ReadContext& context,
+            MutableBytes out) const final {
     for_each_stretch(tile, [&](const Tensor& source, const Tile& part, uint64_t weights_before) {
       source.read(part, codec, context,
                   out.subspan(codec.bytes_for(weights_before), codec.bytes_for(part.weights())));
@@ -201,7 +202,8 @@ class Transposed final : public Tensor {
 
 }  // namespace
 
-TensorPtr pick_rows(TensorPtr source, uint64_t group_rows, std::vector<uint64_t> picks, Shape shape) {
+TensorPtr pick_rows(TensorPtr source, uint64_t group_rows, std::vector<uint64_t> picks,
+                    Shape shape) {
   return std::make_shared<PickedRows>(std::move(source), group_rows, std::move(picks),
                                       std::move(shape));
 }

@@ -6,7 +6,8 @@
 namespace kconv {
 
 // Takes the source's rows in groups of `group_rows`, and from each group the rows `picks`.
-TensorPtr pick_rows(TensorPtr source, uint64_t group_rows, std::vector<uint64_t> picks, Shape shape);
+TensorPtr pick_rows(TensorPtr source, uint64_t group_rows, std::vector<uint64_t> picks,
+                    Shape shape);
 
 // Rows `first` to `first + count` of each of `groups` equal groups, as [groups, count, columns].
 TensorPtr slice_groups(TensorPtr source, uint64_t groups, uint64_t first, uint64_t count);

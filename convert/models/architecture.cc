@@ -88,7 +88,8 @@ const Architecture& architecture_with_experts(const ModelConfig& config) {
 ExpertGeometry expert_geometry(const ModelConfig& config) {
   const ExpertLayout layout = architecture_with_experts(config).expert_layout(config);
   if (layout.first_layer >= layout.end_layer) {
-    fail_input("{}: describes no layer with routed experts; use the model's own config", config.origin());
+    fail_input("{}: describes no layer with routed experts; use the model's own config",
+               config.origin());
   }
   return {layout.first_layer, layout.end_layer, layout.experts_per_layer,
           3 * packed_module_bytes(config.json(), config.origin(), layout.module_weights)};

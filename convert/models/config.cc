@@ -58,8 +58,9 @@ void ModelConfig::allow_only(std::string_view key, std::string_view only) const 
 }
 
 void ModelConfig::refuse_unsupported(std::string_view key) const {
-  fail_input("{}: \"{}\" is {}, which is not supported; \"kconv dequant\" can still unpack this model",
-             origin_, key, JsonWriter().value((*this)[key]).finish());
+  fail_input(
+      "{}: \"{}\" is {}, which is not supported; \"kconv dequant\" can still unpack this model",
+      origin_, key, JsonWriter().value((*this)[key]).finish());
 }
 
 void ModelConfig::refuse(std::string_view key, std::string_view expected) const {

@@ -4,7 +4,8 @@
 
 namespace kconv {
 
-void map_decoder(TensorMap& map, const std::function<void(uint64_t, const LayerNames&)>& map_layer) {
+void map_decoder(TensorMap& map,
+                 const std::function<void(uint64_t, const LayerNames&)>& map_layer) {
   const uint64_t hidden = map.config().size("hidden_size");
   const Shape embedding{map.config().size("vocab_size"), hidden};
   map.rename("model.embed_tokens", "token_embd", embedding);

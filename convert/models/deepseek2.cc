@@ -54,7 +54,8 @@ void map_experts(TensorMap& map, const LayerNames& names) {
   const uint64_t experts = config.size("n_routed_experts");
   const std::string from = names.from + "mlp.";
   map.rename(from + "gate", names.to + "ffn_gate_inp", {experts, hidden});
-  map.put(names.to + "exp_probs_b.bias", map.take(from + "gate.e_score_correction_bias", {experts}));
+  map.put(names.to + "exp_probs_b.bias",
+          map.take(from + "gate.e_score_correction_bias", {experts}));
 
   const auto put = [&](std::string_view role, TensorPtr tensor) {
     map.put(fmt::format("{}ffn_{}_exps.weight", names.to, role), std::move(tensor));
@@ -69,7 +70,8 @@ void map_experts(TensorMap& map, const LayerNames& names) {
       const Shape shape = role == "down" ? Shape{hidden, width} : Shape{width, hidden};
       std::vector<TensorPtr> parts;
       for (uint64_t expert = 0; expert < experts; ++expert) {
-        parts.push_back(map.take(fmt::format("{}experts.{}.{}_proj.weight", from, expert, role), shape));
+        parts.push_back(
+            map.take(fmt::format("{}experts.{}.{}_proj.weight", from, expert, role), shape));
       }
       put(role, stack(std::move(parts)));
     }
@@ -82,7 +84,8 @@ void map_tensors(TensorMap& map) {
   const ModelConfig& config = map.config();
   map_decoder(map, [&](uint64_t layer, const LayerNames& names) {
     map_attention(map, names);
-    if (layer >= config.count("first_k_dense_replace") && layer % config.size("moe_layer_freq", 1) == 0) {
+    if (layer >= config.count("first_k_dense_replace") &&
+        layer % config.size("moe_layer_freq", 1) == 0) {
       map_experts(map, names);
     } else {
       map_feed_forward(map, names.from + "mlp.", names.to, "", config.size("intermediate_size"));
@@ -92,7 +95,8 @@ void map_tensors(TensorMap& map) {
   map.drop("multi-token prediction", [&](std::string_view name) {
     constexpr std::string_view kPrefix = "model.layers.";
     uint64_t layer = 0;
-    if (name.starts_with(kPrefix)) std::from_chars(name.begin() + kPrefix.size(), name.end(), layer);
+    if (name.starts_with(kPrefix))
+      std::from_chars(name.begin() + kPrefix.size(), name.end(), layer);
     // Layers beyond those that the config announces mean that it is another model's config.
     return layer >= layers && layer < layers + config.count("num_nextn_predict_layers", 1);
   });
@@ -142,12 +146,14 @@ void describe(const ModelConfig& config, Model& model) {
   if (const double epsilon = config.positive("rms_norm_eps", 1e-6); epsilon != 1e-6) {
     model.notes.push_back(fmt::format(
         "llama.cpp uses epsilon {} in the two latent norms, where the model has 1e-06; no flag "
-        "changes that", epsilon));
+        "changes that",
+        epsilon));
   }
   const uint64_t layers = config.size("num_hidden_layers");
   if (a.query_rank != 0 && (layers == 26 || layers == 27)) {
     model.notes.push_back(fmt::format(
-        "llama.cpp takes a model of {} layers for DeepSeek-V2-Lite, and will not load this one", layers));
+        "llama.cpp takes a model of {} layers for DeepSeek-V2-Lite, and will not load this one",
+        layers));
   }
 }
 

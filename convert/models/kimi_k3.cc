@@ -22,7 +22,8 @@ void take_all(TensorMap& map, const std::string& prefix, std::initializer_list<E
 
 // The config's lists count layers from 1.
 bool lists_layer(const Json& list, uint64_t layer) {
-  return std::ranges::any_of(list.items(), [&](const Json& item) { return item.count() == layer + 1; });
+  return std::ranges::any_of(list.items(),
+                             [&](const Json& item) { return item.count() == layer + 1; });
 }
 
 void map_linear_attention(TensorMap& map, const std::string& prefix) {
@@ -92,7 +93,9 @@ void map_experts(TensorMap& map, const std::string& prefix) {
   map_feed_forward(map, prefix + "shared_experts.", width * config.size("num_shared_experts"));
   for (uint64_t expert = 0; expert < experts; ++expert) {
     take_all(map, fmt::format("{}experts.{}.", prefix, expert),
-             {{"w1.weight", {width, narrow}}, {"w2.weight", {narrow, width}}, {"w3.weight", {width, narrow}}});
+             {{"w1.weight", {width, narrow}},
+              {"w2.weight", {narrow, width}},
+              {"w3.weight", {width, narrow}}});
   }
 }
 
@@ -118,7 +121,8 @@ void map_tensors(TensorMap& map) {
     const bool is_latent = lists_layer(config["linear_attn_config"]["full_attn_layers"], layer);
     (is_latent ? map_latent_attention : map_linear_attention)(map, prefix + "self_attn.");
     if (lists_layer(config["dsa_config"]["dsa_layers"], layer)) {
-      for (const char* name : {"wq_b.weight", "wk.weight", "weights_proj.weight", "k_norm.weight", "k_norm.bias"}) {
+      for (const char* name :
+           {"wq_b.weight", "wk.weight", "weights_proj.weight", "k_norm.weight", "k_norm.bias"}) {
         map.take(prefix + "self_attn.indexer." + name);
       }
     }

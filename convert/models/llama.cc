@@ -52,7 +52,8 @@ void map_attention(TensorMap& map, const LayerNames& names) {
 void map_tensors(TensorMap& map) {
   map_decoder(map, [&](uint64_t, const LayerNames& names) {
     map_attention(map, names);
-    map_feed_forward(map, names.from + "mlp.", names.to, "", map.config().size("intermediate_size"));
+    map_feed_forward(map, names.from + "mlp.", names.to, "",
+                     map.config().size("intermediate_size"));
   });
 }
 

@@ -28,9 +28,11 @@ void describe_yarn(const ModelConfig& config, const ModelConfig& scaling, bool s
                    Model& model) {
   scaling.allow_only("truncate", "true");
   if (scaling.has("attention_factor")) scaling.refuse_unsupported("attention_factor");
-  if (scaling.real("extrapolation_factor", 1) != 1) scaling.refuse_unsupported("extrapolation_factor");
-  model.set_count("rope.scaling.original_context_length",
-                  scaling.size("original_max_position_embeddings", config.size("max_position_embeddings")));
+  if (scaling.real("extrapolation_factor", 1) != 1)
+    scaling.refuse_unsupported("extrapolation_factor");
+  model.set_count(
+      "rope.scaling.original_context_length",
+      scaling.size("original_max_position_embeddings", config.size("max_position_embeddings")));
   for (const YarnSetting& setting : kYarnSettings) {
     const double value = scaling.positive(setting.config_key, setting.assumed);
     model.set_real(setting.gguf_key, value);
@@ -65,12 +67,14 @@ TensorPtr llama3_divisors(const ModelConfig& scaling, uint64_t dimensions, doubl
 
 }  // namespace
 
-void describe_rope(const ModelConfig& config, uint64_t dimensions, bool scales_softmax, Model& model) {
+void describe_rope(const ModelConfig& config, uint64_t dimensions, bool scales_softmax,
+                   Model& model) {
   const std::string_view place = config.has("rope_parameters") ? "rope_parameters" : "rope_scaling";
   if (config.has(place) && !config[place].is_object()) config.refuse(place, "an object");
   const ModelConfig scaling = config.section(place);
   for (const ModelConfig* holder : {&config, &scaling}) {
-    if (holder->real("partial_rotary_factor", 1) != 1) holder->refuse_unsupported("partial_rotary_factor");
+    if (holder->real("partial_rotary_factor", 1) != 1)
+      holder->refuse_unsupported("partial_rotary_factor");
   }
   const double base = scaling.positive("rope_theta", config.positive("rope_theta", 10000));
   model.set_count("rope.dimension_count", dimensions);

@@ -6,6 +6,7 @@ namespace kconv {
 
 // Writes the rope.* keys for heads that rotate `dimensions` values, from either spelling of the
 // config. `scales_softmax` is DeepSeek's YaRN, which corrects the scores and not the rotation.
-void describe_rope(const ModelConfig& config, uint64_t dimensions, bool scales_softmax, Model& model);
+void describe_rope(const ModelConfig& config, uint64_t dimensions, bool scales_softmax,
+                   Model& model);
 
 }  // namespace kconv

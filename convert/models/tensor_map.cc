@@ -23,12 +23,13 @@ TensorMap::TensorMap(const Weights& weights, const ModelConfig& config)
 TensorPtr TensorMap::take(const std::string& source_name) {
   const Weight* weight = weights_.find(source_name);
   if (weight == nullptr) {
-    fail_input("{}: lacks tensor \"{}\", which its config calls for; download the whole model again",
-               weights_.checkpoint().folder(), source_name);
+    fail_input(
+        "{}: lacks tensor \"{}\", which its config calls for; download the whole model again",
+        weights_.checkpoint().folder(), source_name);
   }
   if (!weight->is_numeric()) {
-    fail_input("{} is {}, expected F32, F16 or BF16; use the model's own release", origin_of(*weight),
-               weight->encoding);
+    fail_input("{} is {}, expected F32, F16 or BF16; use the model's own release",
+               origin_of(*weight), weight->encoding);
   }
   is_accounted_[weight - weights_.all().data()] = true;
   return weight->tensor;
@@ -37,9 +38,10 @@ TensorPtr TensorMap::take(const std::string& source_name) {
 TensorPtr TensorMap::take(const std::string& source_name, const Shape& shape) {
   TensorPtr tensor = take(source_name);
   if (tensor->shape() != shape) {
-    fail_input("{} has the shape {}, but the config calls for {}; use the config that came with these "
-               "weights", origin_of(*weights_.find(source_name)), to_string(tensor->shape()),
-               to_string(shape));
+    fail_input(
+        "{} has the shape {}, but the config calls for {}; use the config that came with these "
+        "weights",
+        origin_of(*weights_.find(source_name)), to_string(tensor->shape()), to_string(shape));
   }
   return tensor;
 }
@@ -69,9 +71,11 @@ void TensorMap::drop(std::string_view rule, const std::function<bool(std::string
 void TensorMap::refuse_unknown() const {
   const auto first = std::find(is_accounted_.begin(), is_accounted_.end(), false);
   if (first == is_accounted_.end()) return;
-  fail_input("{} has no place in this architecture ({} such in all); check that the config belongs to "
-             "these weights", origin_of(weights_.all()[first - is_accounted_.begin()]),
-             std::count(first, is_accounted_.end(), false));
+  fail_input(
+      "{} has no place in this architecture ({} such in all); check that the config belongs to "
+      "these weights",
+      origin_of(weights_.all()[first - is_accounted_.begin()]),
+      std::count(first, is_accounted_.end(), false));
 }
 
 }  // namespace kconv

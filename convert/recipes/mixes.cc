@@ -81,19 +81,22 @@ uint32_t native_file_type(const Model& model, const std::vector<const Codec*>& t
     weights[mix == kMixes.end() ? kMxfp4FileType : mix->file_type] +=
         element_count(model.tensors[i].tensor->shape());
   }
-  return std::ranges::max_element(weights, {}, [](const auto& entry) { return entry.second; })->first;
+  return std::ranges::max_element(weights, {}, [](const auto& entry) { return entry.second; })
+      ->first;
 }
 
 }  // namespace
 
 const Mix& mix_named(std::string_view name) {
   const auto is_called = [&](std::string_view known) {
-    return std::ranges::equal(name, known, [](uint8_t a, uint8_t b) { return std::tolower(a) == std::tolower(b); });
+    return std::ranges::equal(
+        name, known, [](uint8_t a, uint8_t b) { return std::tolower(a) == std::tolower(b); });
   };
   for (const Mix& mix : kMixes) {
-    if (is_called(mix.name) || (mix.name.ends_with("_K_M") && is_called(mix.base->name))) return mix;
+    if (is_called(mix.name) || (mix.name.ends_with("_K_M") && is_called(mix.base->name)))
+      return mix;
   }
-  fail_usage("--type: \"{}\" is not a supported type; choose one of {}", name, mix_names());
+  fail_usage("\"{}\" is not a supported type; choose one of {}", name, mix_names());
 }
 
 std::string mix_names() {
@@ -121,8 +124,9 @@ Recipe choose_types(const Model& model, const Mix& mix, bool is_pure) {
   }
   if (mix.base == nullptr) recipe.file_type = native_file_type(model, recipe.types);
   for (const auto& [change, count] : fallbacks) {
-    recipe.notes.push_back(fmt::format("{} is used for {} tensor{} whose rows do not divide into {} blocks",
-                                       change.second, count, count == 1 ? "" : "s", change.first));
+    recipe.notes.push_back(
+        fmt::format("{} is used for {} tensor{} whose rows do not divide into {} blocks",
+                    change.second, count, count == 1 ? "" : "s", change.first));
   }
   return recipe;
 }

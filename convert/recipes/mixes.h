@@ -17,8 +17,8 @@ struct Mix {
 };
 
 inline constexpr std::array kMixes{
-    Mix{"native", 0, nullptr}, Mix{"F32", 0, &kF32},   Mix{"F16", 1, &kF16},
-    Mix{"BF16", 32, &kBF16},   Mix{"Q8_0", 7, &kQ8_0}, Mix{"Q4_0", 2, &kQ4_0},
+    Mix{"native", 0, nullptr},         Mix{"F32", 0, &kF32},   Mix{"F16", 1, &kF16},
+    Mix{"BF16", 32, &kBF16},           Mix{"Q8_0", 7, &kQ8_0}, Mix{"Q4_0", 2, &kQ4_0},
     Mix{"Q4_K_M", 15, &kQ4_K, &kQ6_K},
 };
 

@@ -17,8 +17,10 @@ struct Scheme {
 };
 
 [[noreturn]] void refuse_setting(const std::string& origin, const std::string& what) {
-  fail_input("{}: compressed-tensors with {} is not supported; use the model's BF16, symmetric INT4 "
-             "or MXFP4 release", origin, what);
+  fail_input(
+      "{}: compressed-tensors with {} is not supported; use the model's BF16, symmetric INT4 "
+      "or MXFP4 release",
+      origin, what);
 }
 
 Scheme read_scheme(const Json& weights, const std::string& format, const std::string& origin) {
@@ -66,7 +68,8 @@ std::vector<Scheme> read_schemes(const Json& settings, const std::string& origin
 
 [[noreturn]] void refuse_tensor(const StoredTensor& tensor, std::string_view cause) {
   fail_input("{} ({} {}) {}; download the whole model again, with its own config",
-             origin_of(tensor.name, tensor.data), tensor.dtype->name, to_string(tensor.shape), cause);
+             origin_of(tensor.name, tensor.data), tensor.dtype->name, to_string(tensor.shape),
+             cause);
 }
 
 // The tensors say which scheme a module has. Targets cannot: they may name classes in model code.
@@ -79,12 +82,14 @@ Weight claim_module(const StoredTensor& codes, const std::string& weight_name,
   if (checkpoint.find(weight_name) != nullptr) refuse_tensor(codes, "has an unpacked twin");
 
   const bool is_mxfp4 = codes.dtype->name == "U8";
-  if ((!is_mxfp4 && codes.dtype->name != "I32") || codes.shape.size() != 2 || codes.data.size_bytes == 0) {
+  if ((!is_mxfp4 && codes.dtype->name != "I32") || codes.shape.size() != 2 ||
+      codes.data.size_bytes == 0) {
     refuse_tensor(codes, "is not a matrix of packed codes");
   }
   const uint64_t columns = codes.shape[1] * codes.dtype->bits / 4;
-  const bool has_scale_type = is_mxfp4 ? scales->dtype->name == "U8" || scales->dtype->name == "F8_E8M0"
-                                       : scales->dtype->codec != nullptr;
+  const bool has_scale_type = is_mxfp4
+                                  ? scales->dtype->name == "U8" || scales->dtype->name == "F8_E8M0"
+                                  : scales->dtype->codec != nullptr;
   const auto fits = [&](const Scheme& scheme) {
     return (scheme.kind == NibbleKind::kE2M1) == is_mxfp4 && columns % scheme.group_weights == 0 &&
            scales->shape == Shape{codes.shape[0], columns / scheme.group_weights};
@@ -112,10 +117,11 @@ Weight claim_module(const StoredTensor& codes, const std::string& weight_name,
 
 bool is_activation_parameter(std::string_view name) {
   static constexpr std::array<std::string_view, 9> kEndings{
-      ".input_scale",       ".input_zero_point",    ".input_global_scale", ".output_scale",
-      ".output_zero_point", ".output_global_scale", ".q_scale",            ".k_scale",
-      ".v_scale"};
-  return std::any_of(kEndings.begin(), kEndings.end(), [&](auto end) { return name.ends_with(end); });
+      ".input_scale",  ".input_zero_point",  ".input_global_scale",
+      ".output_scale", ".output_zero_point", ".output_global_scale",
+      ".q_scale",      ".k_scale",           ".v_scale"};
+  return std::any_of(kEndings.begin(), kEndings.end(),
+                     [&](auto end) { return name.ends_with(end); });
 }
 
 void claim(const Json& settings, const std::string& origin, Claims& claims) {
@@ -134,9 +140,12 @@ void claim(const Json& settings, const std::string& origin, Claims& claims) {
 uint64_t module_bytes(const Json& settings, const std::string& origin, const Codec& model_type,
                       uint64_t weights) {
   const std::vector<Scheme> schemes = read_schemes(settings, origin);
-  if (schemes.empty() || std::count(schemes.begin(), schemes.end(), schemes[0]) != std::ssize(schemes)) {
-    fail_input("{}: does not give the experts one packing, so their files have no one size; use the "
-               "model's own config", origin);
+  if (schemes.empty() ||
+      std::count(schemes.begin(), schemes.end(), schemes[0]) != std::ssize(schemes)) {
+    fail_input(
+        "{}: does not give the experts one packing, so their files have no one size; use the "
+        "model's own config",
+        origin);
   }
   const uint64_t scale_bytes = schemes[0].kind == NibbleKind::kE2M1 ? 1 : model_type.block_bytes;
   return weights / 2 + weights / schemes[0].group_weights * scale_bytes;

@@ -19,7 +19,9 @@ class Claims {
   std::vector<DroppedTensors> dropped;
 
  private:
-  size_t index_of(const StoredTensor& tensor) const { return &tensor - checkpoint.tensors().data(); }
+  size_t index_of(const StoredTensor& tensor) const {
+    return &tensor - checkpoint.tensors().data();
+  }
 
   std::vector<bool> is_claimed_;
 };

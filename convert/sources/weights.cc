@@ -18,8 +18,10 @@ const SourceEncoding& encoding_for(const Json& settings, const std::string& orig
   for (const SourceEncoding* encoding : kSourceEncodings) {
     if (encoding->quant_method == method) return *encoding;
   }
-  fail_input("{}: the quantization method \"{}\" is not supported; use the model's BF16 or "
-             "compressed-tensors release", origin, method);
+  fail_input(
+      "{}: the quantization method \"{}\" is not supported; use the model's BF16 or "
+      "compressed-tensors release",
+      origin, method);
 }
 
 // Passing such a tensor through would give a model that loads and is wrong.
@@ -30,9 +32,10 @@ void refuse_if_quantized(const StoredTensor& tensor) {
   const bool is_narrow_weight = tensor.name.ends_with(".weight") && tensor.dtype->bits <= 8;
   if (is_narrow_weight || std::any_of(kEndings.begin(), kEndings.end(),
                                       [&](auto ending) { return tensor.name.ends_with(ending); })) {
-    fail_input("{} ({}) is part of a quantized module that is incomplete or that config.json does "
-               "not describe; download the whole model, with its own config",
-               origin_of(tensor.name, tensor.data), tensor.dtype->name);
+    fail_input(
+        "{} ({}) is part of a quantized module that is incomplete or that config.json does "
+        "not describe; download the whole model, with its own config",
+        origin_of(tensor.name, tensor.data), tensor.dtype->name);
   }
 }
 
@@ -79,14 +82,15 @@ Weights::Weights(const Checkpoint& checkpoint) : checkpoint_(checkpoint) {
 }
 
 const Weight* Weights::find(std::string_view name) const {
-  const auto found =
-      std::lower_bound(by_name_.begin(), by_name_.end(), name,
-                       [&](uint32_t index, std::string_view key) { return all_[index].name < key; });
+  const auto found = std::lower_bound(
+      by_name_.begin(), by_name_.end(), name,
+      [&](uint32_t index, std::string_view key) { return all_[index].name < key; });
   return found != by_name_.end() && all_[*found].name == name ? &all_[*found] : nullptr;
 }
 
 const Json& quantization_config(const Json& config) {
-  for (const Json* place : {&config["quantization_config"], &config["text_config"]["quantization_config"]}) {
+  for (const Json* place :
+       {&config["quantization_config"], &config["text_config"]["quantization_config"]}) {
     if (!place->is_null()) return *place;
   }
   return config["compression_config"];
@@ -95,11 +99,15 @@ const Json& quantization_config(const Json& config) {
 uint64_t packed_module_bytes(const Json& config, const std::string& origin, uint64_t weights) {
   const Json& settings = quantization_config(config);
   if (settings.is_null()) {
-    fail_input("{}: has no quantization_config, and expert files hold packed weights; use the "
-               "model's INT4 or MXFP4 release", origin);
+    fail_input(
+        "{}: has no quantization_config, and expert files hold packed weights; use the "
+        "model's INT4 or MXFP4 release",
+        origin);
   }
-  const bool is_f32 = config["dtype"].text() == "float32" || config["torch_dtype"].text() == "float32";
-  return encoding_for(settings, origin).module_bytes(settings, origin, is_f32 ? kF32 : kBF16, weights);
+  const bool is_f32 =
+      config["dtype"].text() == "float32" || config["torch_dtype"].text() == "float32";
+  return encoding_for(settings, origin)
+      .module_bytes(settings, origin, is_f32 ? kF32 : kBF16, weights);
 }
 
 }  // namespace kconv

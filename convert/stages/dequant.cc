@@ -1,5 +1,7 @@
 #include "convert/stages/dequant.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
 #include "convert/graph/leaves.h"
@@ -12,9 +14,12 @@ namespace {
 
 // Rounding these would change which experts run or how a state decays.
 bool needs_f32(const Weight& weight) {
-  const auto contains = [&](std::string_view part) { return weight.name.find(part) != std::string::npos; };
+  const auto contains = [&](std::string_view part) {
+    return weight.name.find(part) != std::string::npos;
+  };
   const bool is_matrix = weight.shape().size() == 2 && weight.name.ends_with(".weight");
-  const bool is_router = weight.name.ends_with(".gate.weight") || weight.name.ends_with(".router.weight");
+  const bool is_router =
+      weight.name.ends_with(".gate.weight") || weight.name.ends_with(".router.weight");
   return weight.tensor->exact_codec() == kF32 &&
          (is_router || (!is_matrix && (contains("e_score_correction_bias") || contains("A_log") ||
                                        contains("dt_bias") || contains("inv_freq") ||
@@ -86,9 +91,11 @@ void correct_config(Json& config, const Codec* dtype) {
 void use_built_in_class(Json& config, Plan& plan) {
   const std::string& own_class = config["auto_map"]["AutoConfig"].text();
   const std::string own_file = own_class.substr(0, own_class.rfind('.')) + ".py";
-  if (config["model_type"].text() != "kimi_k2" || plan.source->companion(own_file) != nullptr) return;
+  if (config["model_type"].text() != "kimi_k2" || plan.source->companion(own_file) != nullptr)
+    return;
   *config.find("model_type") = {Json::Kind::kString, "deepseek_v3"};
-  plan.notes.emplace_back("model_type becomes deepseek_v3, since the source has no code for kimi_k2");
+  plan.notes.emplace_back(
+      "model_type becomes deepseek_v3, since the source has no code for kimi_k2");
 }
 
 void add_small_file(Plan& plan, std::string_view name, TensorPtr bytes) {
@@ -106,7 +113,8 @@ void check_complete(const Weights& weights) {
 
 }  // namespace
 
-Plan plan_dequant(const Weights& weights, const std::string& folder, const DequantOptions& options) {
+Plan plan_dequant(const Weights& weights, const std::string& folder,
+                  const DequantOptions& options) {
   check_complete(weights);
   const Checkpoint& source = weights.checkpoint();
   Plan plan{.stage = "dequant",
@@ -128,12 +136,14 @@ Plan plan_dequant(const Weights& weights, const std::string& folder, const Dequa
     Json config = source.config();
     correct_config(config, options.dtype == nullptr && unpacks ? &kBF16 : options.dtype);
     use_built_in_class(config, plan);
-    add_small_file(plan, kConfigName, literal_bytes(JsonWriter(SIZE_MAX).value(config).finish() + '\n'));
+    add_small_file(plan, kConfigName,
+                   literal_bytes(JsonWriter(SIZE_MAX).value(config).finish() + '\n'));
   }
   for (const InputFile* input : source.companions()) {
     // These two would still announce quantized weights.
     if (input->name == "hf_quant_config.json" || input->name == "quantize_config.json") continue;
-    add_small_file(plan, input->name, stored_bytes(input->name, {input, 0, input->status.size_bytes}));
+    add_small_file(plan, input->name,
+                   stored_bytes(input->name, {input, 0, input->status.size_bytes}));
   }
   add_small_file(plan, kIndexName, literal_bytes(std::move(index)));
   plan.files.back().is_entry = true;

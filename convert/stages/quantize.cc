@@ -21,25 +21,29 @@ std::vector<size_t> choose_splits(const GgufMetadata& metadata, std::span<const 
   constexpr uint64_t kSplitKeysBytes = 160;  // more than a header with only the split keys
   std::vector<uint64_t> sizes;
   for (const GgufTensor& tensor : tensors) {
-    sizes.push_back(round_up(tensor.size_bytes(), kGgufAlignment) + tensor.name.size() + kEntryBytes);
+    sizes.push_back(round_up(tensor.size_bytes(), kGgufAlignment) + tensor.name.size() +
+                    kEntryBytes);
   }
   return split_by_size(sizes, most_bytes, kSplitKeysBytes, gguf_header(metadata, {}).size());
 }
 
 }  // namespace
 
-Plan plan_quantize(const Weights& weights, const std::string& path, const QuantizeOptions& options) {
+Plan plan_quantize(const Weights& weights, const std::string& path,
+                   const QuantizeOptions& options) {
   const Checkpoint& source = weights.checkpoint();
   Model model = build_model(weights);
   const Recipe recipe = choose_types(model, *options.mix, options.is_pure);
   // Never the folder's name, which would make the bytes depend on where the source lies.
-  const std::string name = options.name.empty() ? source.config()["model_type"].text() : options.name;
+  const std::string name =
+      options.name.empty() ? source.config()["model_type"].text() : options.name;
   model.metadata.set_string("general.type", "model");
   model.metadata.set_string("general.name", name);
   model.metadata.set_u32("general.file_type", recipe.file_type);
   model.metadata.set_u32("general.quantization_version", 2);
-  write_vocabulary(read_vocabulary(source, model.find("token_embd.weight")->rows(), options.pre_tokenizer),
-                   model.metadata);
+  write_vocabulary(
+      read_vocabulary(source, model.find("token_embd.weight")->rows(), options.pre_tokenizer),
+      model.metadata);
 
   Plan plan{.stage = "quantize",
             .source = &source,
@@ -58,23 +62,29 @@ Plan plan_quantize(const Weights& weights, const std::string& path, const Quanti
   for (size_t i = 0; i < model.tensors.size(); ++i) {
     tensors.push_back({model.tensors[i].name, recipe.types[i], model.tensors[i].tensor->shape()});
   }
-  const std::vector<size_t> starts = choose_splits(model.metadata, tensors, options.split_max_bytes);
+  const std::vector<size_t> starts =
+      choose_splits(model.metadata, tensors, options.split_max_bytes);
   const size_t count = starts.size() - 1;
   const std::string whole = file_name(path);
-  if (count > UINT16_MAX) fail_usage("{}: would need {} splits; raise --split-max-size", path, count);
+  if (count > UINT16_MAX)
+    fail_usage("{}: would need {} splits; raise --split-max-size", path, count);
   if (SplitName::parse(whole)) {
-    fail_usage("{}: is the name of one split; leave out the numbers, which are added as needed", path);
+    fail_usage("{}: is the name of one split; leave out the numbers, which are added as needed",
+               path);
   }
   if (count > 1) plan.shadows.push_back(whole);
 
   for (uint32_t split = 0; split < count; ++split) {
     GgufMetadata metadata = std::exchange(model.metadata, GgufMetadata());
     if (count > 1) set_split_keys(metadata, split, count, tensors.size());
-    plan.add_file(count > 1 ? SplitName::of(whole, split + 1, count).path() : whole).is_entry = split == 0;
-    const std::span own = std::span(tensors).subspan(starts[split], starts[split + 1] - starts[split]);
+    plan.add_file(count > 1 ? SplitName::of(whole, split + 1, count).path() : whole).is_entry =
+        split == 0;
+    const std::span own =
+        std::span(tensors).subspan(starts[split], starts[split + 1] - starts[split]);
     plan.add_bytes("header", literal_bytes(gguf_header(metadata, own)));
     for (size_t i = starts[split]; i < starts[split + 1]; ++i) {
-      plan.add_section({tensors[i].name, model.tensors[i].tensor, tensors[i].codec}, kGgufAlignment);
+      plan.add_section({tensors[i].name, model.tensors[i].tensor, tensors[i].codec},
+                       kGgufAlignment);
     }
   }
   return plan;

@@ -84,7 +84,7 @@ std::optional<FileStatus> status_at(int directory, const char* name, int flags =
   };
   const uint64_t device = makedev(found.stx_dev_major, found.stx_dev_minor);
   return FileStatus{.size_bytes = found.stx_size,
-.allocated_bytes = found.stx_blocks * 512,
+                    .allocated_bytes = found.stx_blocks * 512,
                     .modified_ns = nanoseconds(found.stx_mtime),
                     .changed_ns = nanoseconds(found.stx_ctime),
                     .device = device,

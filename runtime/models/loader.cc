@@ -1,0 +1,77 @@
+#include "runtime/models/loader.h"
+
+#include "quant/error.h"
+
+namespace kconv {
+
+Loader::Loader(const Model& model, Backend& backend, size_t context)
+    : model_(model), backend_(backend), context_(context) {
+  for (const NamedTensor& named : model.tensors) tensors_[named.name] = {named.tensor};
+}
+
+uint64_t Loader::count(std::string_view key, std::optional<uint64_t> fallback) const {
+  const uint64_t value = model_.metadata.count(model_.key(key), fallback);
+  expect(value <= INT32_MAX, key);
+  return value;
+}
+
+uint64_t Loader::size(std::string_view key, std::optional<uint64_t> fallback) const {
+  const uint64_t value = count(key, fallback);
+  expect(value != 0, key);
+  return value;
+}
+
+float Loader::real(std::string_view key, std::optional<float> fallback) const {
+  return model_.metadata.real(model_.key(key), fallback);
+}
+
+bool Loader::flag(std::string_view key, bool fallback) const {
+  return model_.metadata.flag(model_.key(key), fallback);
+}
+
+std::string_view Loader::text(std::string_view key, std::string_view fallback) const {
+  return model_.metadata.string(model_.key(key), fallback);
+}
+
+void Loader::expect(bool holds, std::string_view key) const {
+  if (holds) return;
+  fail_input("{}: key \"{}\" has a value that is not supported; convert the model again with kconv",
+             model_.metadata.origin(), model_.key(key));
+}
+
+uint64_t Loader::vocabulary_size() const {
+  const auto found = tensors_.find("token_embd.weight");
+  return found == tensors_.end() ? 0 : found->second.tensor->rows();
+}
+
+TensorPtr Loader::tensor(const std::string& name, const Shape& shape) {
+  const auto found = tensors_.find(name);
+  if (found == tensors_.end()) {
+    fail_input("{}: lacks tensor \"{}\"; convert the model again with kconv",
+               model_.metadata.origin(), name);
+  }
+  const TensorPtr& tensor = found->second.tensor;
+  if (tensor->shape() != shape) {
+    fail_input(
+        "{} has the shape {}, but the model's keys call for {}; convert the model again with kconv",
+        tensor->origin(0), to_string(tensor->shape()), to_string(shape));
+  }
+  if (!tensor->yields(kF32)) {
+    fail_input(
+        "{} has the type {}, which krun cannot decode; convert the model to a type that "
+        "\"kconv quantize --help\" lists",
+        tensor->origin(0), tensor->exact_codec().name);
+  }
+  found->second.is_used = true;
+  return tensor;
+}
+
+void Loader::refuse_unused() const {
+  for (const auto& [name, entry] : tensors_) {
+    if (entry.is_used) continue;
+    fail_input("{} has no place in this architecture; convert the model again with kconv",
+               entry.tensor->origin(0));
+  }
+}
+
+}  // namespace kconv

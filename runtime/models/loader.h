@@ -1,0 +1,51 @@
+#pragma once
+
+#include <map>
+
+#include "runtime/models/network.h"
+
+namespace kconv {
+
+// Gives a network its settings and weights, each checked. Keys lack the architecture's prefix.
+class Loader {
+ public:
+  Loader(const Model& model, Backend& backend, size_t context);
+
+  Backend& backend() const { return backend_; }
+  size_t context() const { return context_; }
+
+  uint64_t count(std::string_view key, std::optional<uint64_t> fallback = {}) const;
+  // The same, but not 0.
+  uint64_t size(std::string_view key, std::optional<uint64_t> fallback = {}) const;
+  float real(std::string_view key, std::optional<float> fallback = {}) const;
+  bool flag(std::string_view key, bool fallback) const;
+  std::string_view text(std::string_view key, std::string_view fallback) const;
+  // An input error about the key unless `holds`.
+  void expect(bool holds, std::string_view key) const;
+
+  bool has(std::string_view name) const { return tensors_.contains(name); }
+  uint64_t vocabulary_size() const;
+  TensorPtr tensor(const std::string& name, const Shape& shape);
+  WeightPtr weight(const std::string& name, const Shape& shape) {
+    return backend_.load(tensor(name, shape));
+  }
+  // Ignoring a tensor would run some other model than the file's.
+  void refuse_unused() const;
+
+ private:
+  struct Entry {
+    TensorPtr tensor;
+    bool is_used = false;
+  };
+
+  const Model& model_;
+  Backend& backend_;
+  size_t context_;
+  std::map<std::string, Entry, std::less<>> tensors_;
+};
+
+std::unique_ptr<Network> make_gpt2(Loader& loader);
+std::unique_ptr<Network> make_llama(Loader& loader);
+std::unique_ptr<Network> make_deepseek2(Loader& loader);
+
+}  // namespace kconv

@@ -1,0 +1,34 @@
+#include "runtime/models/network.h"
+
+#include "quant/error.h"
+#include "runtime/models/loader.h"
+
+namespace kconv {
+namespace {
+
+struct NetworkKind {
+  std::string_view architecture;
+  std::unique_ptr<Network> (*make)(Loader& loader);
+};
+
+constexpr std::array kNetworks{NetworkKind{"gpt2", make_gpt2}, NetworkKind{"llama", make_llama},
+                               NetworkKind{"deepseek2", make_deepseek2}};
+
+}  // namespace
+
+std::unique_ptr<Network> make_network(const Model& model, Backend& backend, size_t context) {
+  const std::string_view architecture = model.metadata.string("general.architecture");
+  std::string known;
+  for (const NetworkKind& kind : kNetworks) {
+    known += fmt::format("{}{}", known.empty() ? "" : ", ", kind.architecture);
+    if (kind.architecture != architecture) continue;
+    Loader loader(model, backend, context);
+    std::unique_ptr<Network> network = kind.make(loader);
+    loader.refuse_unused();
+    return network;
+  }
+  fail_input("{}: the architecture \"{}\" is not supported; use one of {}", model.metadata.origin(),
+             architecture, known);
+}
+
+}  // namespace kconv

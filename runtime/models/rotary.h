@@ -1,0 +1,16 @@
+#pragma once
+
+#include "runtime/models/loader.h"
+
+namespace kconv {
+
+// RoPE with linear, YaRN or Llama 3 scaling.
+struct Rotary {
+  explicit Rotary(Loader& loader, size_t default_dimensions);
+
+  size_t dimensions;
+  Rotation rotation;
+  float score_scale = 1;  // what attention scores are multiplied by, besides 1 / sqrt(width)
+};
+
+}  // namespace kconv

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/models/network.h"
+
+namespace kconv {
+
+// One run of tokens through a model, fed a few at a time.
+class Sequence {
+ public:
+  enum class Logits : uint8_t { kLast, kAll };
+
+  static size_t trained_context(const Model& model);
+
+  // Has room for `context` tokens. `backend` and the model's files must outlive it.
+  Sequence(const Model& model, Backend& backend, size_t context);
+
+  size_t vocabulary_size() const { return vocabulary_size_; }
+  size_t room() const { return context_ - position_; }
+  // Returns the logits that follow the last token, or a row after each one.
+  std::vector<float> feed(std::span<const Token> tokens, Logits wanted = Logits::kLast);
+
+ private:
+  std::string origin_;
+  Backend& backend_;
+  size_t context_;
+  std::unique_ptr<Network> network_;
+  size_t vocabulary_size_;
+  size_t position_ = 0;
+};
+
+}  // namespace kconv

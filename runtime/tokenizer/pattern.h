@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+struct pcre2_real_code_8;
+
+namespace kconv {
+
+// A pre-tokenizer's regular expression, over UTF-8. Safe to share between threads.
+class Pattern {
+ public:
+  explicit Pattern(std::string_view expression);
+
+  // Appends the matches and the text between them, in order. Invalid UTF-8 matches nothing.
+  void split(std::string_view text, std::vector<std::string_view>& pieces) const;
+
+ private:
+  std::shared_ptr<pcre2_real_code_8> code_;
+};
+
+}  // namespace kconv

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "tools/terminal/command.h"
+
+namespace kconv {
+
+std::unique_ptr<Command> inspect_command();
+std::unique_ptr<Command> dequant_command();
+std::unique_ptr<Command> quantize_command();
+std::unique_ptr<Command> extract_command();
+std::unique_ptr<Command> verify_command();
+
+}  // namespace kconv

@@ -1,0 +1,47 @@
+#include "convert/stages/dequant.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "quant/error.h"
+#include "tools/kconv/commands.h"
+#include "tools/kconv/writing_command.h"
+
+namespace kconv {
+namespace {
+
+const Codec& float_type_named(std::string name) {
+  std::ranges::transform(name, name.begin(),
+                         [](uint8_t c) { return static_cast<char>(std::tolower(c)); });
+  if (name == "bf16" || name == "bfloat16") return kBF16;
+  if (name == "f16" || name == "fp16" || name == "float16") return kF16;
+  if (name == "f32" || name == "fp32" || name == "float32") return kF32;
+  fail_usage("\"{}\" is not a float type; choose bf16, f16 or f32", name);
+}
+
+class Dequant final : public WritingCommand {
+ public:
+  Dequant()
+      : WritingCommand({"dequant", "Unpack a checkpoint to plain safetensors",
+                        "dequant Kimi-K2-Thinking k2-bf16"},
+                       "OUT_DIR", "The folder to write") {
+    add({"--dtype", "TYPE",
+         "bf16, f16 or f32, for plain tensors too (default: unpack to bf16, keep the rest)",
+         [this](const std::string& text) { options_.dtype = &float_type_named(text); }});
+    add_size("--max-shard-size", "The largest shard (default: 5G)", options_.max_shard_bytes);
+    add_job_options();
+  }
+
+ private:
+  Plan plan(const Weights& weights, const std::string& output) const override {
+    return plan_dequant(weights, output, options_);
+  }
+
+  DequantOptions options_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> dequant_command() { return std::make_unique<Dequant>(); }
+
+}  // namespace kconv

@@ -1,0 +1,12 @@
+#include <array>
+
+#include "tools/kconv/commands.h"
+
+int main(int argc, char** argv) {
+  using namespace kconv;
+  constexpr std::array kCommands{inspect_command, dequant_command, quantize_command,
+                                 extract_command, verify_command};
+  return run_program(
+      "kconv", "Converts model checkpoints in one pass and fixed memory, and verifies the result.",
+      kCommands, argc, argv);
+}

@@ -1,0 +1,115 @@
+#include "verify/verify.h"
+
+#include "convert/models/architecture.h"
+#include "formats/io/path.h"
+#include "quant/error.h"
+#include "tools/kconv/commands.h"
+#include "tools/terminal/output.h"
+#include "tools/terminal/progress.h"
+#include "tools/terminal/units.h"
+
+namespace kconv {
+namespace {
+
+std::string preset_names() {
+  std::string names;
+  for (const ExpertPreset& preset : kExpertPresets)
+    names += fmt::format("{}{}", names.empty() ? "" : ", ", preset.name);
+  return names;
+}
+
+ExpertGeometry preset_named(const std::string& name) {
+  for (const ExpertPreset& preset : kExpertPresets) {
+    if (preset.name == name) return preset.geometry;
+  }
+  fail_usage("\"{}\" is not a preset; choose one of {}, or use --config", name, preset_names());
+}
+
+ExpertGeometry geometry_in(std::string path) {
+  FileSystem& files = system_files();
+  if (files.status(path).value_or(FileStatus{}).is_directory) path = join_path(path, kConfigName);
+  if (!files.status(path))
+    fail_input("{}: no such file; give --config the model's config.json", path);
+  const Json config = Json::parse(read_whole(files, path), path);
+  return expert_geometry({config, path});
+}
+
+class Verify final : public Command {
+ public:
+  Verify()
+      : Command({"verify", "Check an artifact's files, sizes and checksums",
+                 "verify k2.gguf --checksums"}) {
+    add_path("ARTIFACT", "A GGUF, a checkpoint folder, an expert store or a folder of experts",
+             artifact_);
+    add_flag("--checksums", "Read every byte, and compare with the manifest", options_.checksums);
+    add({"--preset", "NAME", "For a folder of experts with no manifest: " + preset_names(),
+         [this](const std::string& text) { options_.geometry = preset_named(text); }});
+    add_text("--config", "PATH", "The same, with the geometry from a model's config.json", config_);
+    add_text("--manifest", "PATH",
+             "Where the manifest is (default: the artifact's name with .kconv)", options_.manifest);
+    add_threads("--threads", options_.threads);
+    add_flag("--json", "Print one JSON document", is_json_);
+  }
+
+  int run() override {
+    if (!config_.empty()) {
+      if (options_.geometry) fail_usage("--config: cannot be used with --preset; give one of them");
+      options_.geometry = geometry_in(config_);
+    }
+    const Verdict verdict = judge();
+    print_notes(verdict.notes);
+    is_json_ ? print_json(verdict) : print_text(verdict);
+    return verdict.problems.empty() ? 0 : 1;
+  }
+
+ private:
+  Verdict judge() const {
+    ProgressDisplay display;
+    VerifyOptions options = options_;
+    options.supervision = display.supervision();
+    return verify_artifact(system_files(), artifact_, options);
+  }
+
+  void print_text(const Verdict& verdict) const {
+    std::string text;
+    for (const Problem& problem : verdict.problems) text += printable(problem.message) + '\n';
+    text += printable(artifact_) + ": ";
+    text += verdict.problems.empty()
+                ? fmt::format("ok, {} in {}", format_size(verdict.size_bytes),
+                              format_plural(verdict.file_count, "file"))
+                : "FAILED, " + format_plural(verdict.problems.size(), "problem");
+    if (verdict.has_read_contents) {
+      text += "; checked sizes and checksums against the manifest\n";
+    } else {
+      text += fmt::format(
+          "; checked sizes against the {}, and did not read the contents{}\n", verdict.basis,
+          verdict.basis == "manifest" && !options_.checksums ? " (add --checksums)" : "");
+    }
+    print_result(text);
+  }
+
+  void print_json(const Verdict& verdict) const {
+    JsonWriter document = begin_document("verify");
+    document.member("artifact", artifact_).member("ok", verdict.problems.empty());
+    document.member("basis", verdict.basis).member("contents_read", verdict.has_read_contents);
+    document.member("file_count", verdict.file_count).member("total_bytes", verdict.size_bytes);
+    document.key("problems").begin_array();
+    for (const Problem& problem : verdict.problems) {
+      document.begin_object().member("kind", name_of(problem.kind)).member("path", problem.path);
+      if (!problem.tensor.empty()) document.member("tensor", problem.tensor);
+      document.member("message", problem.message).end();
+    }
+    print_document(document.end().member("notes", verdict.notes));
+  }
+
+  std::string artifact_;
+  std::string config_;
+  VerifyOptions options_;
+  bool is_json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> verify_command() { return std::make_unique<Verify>(); }
+
+}  // namespace kconv

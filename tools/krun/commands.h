@@ -1,0 +1,11 @@
+#pragma once
+
+#include "tools/terminal/command.h"
+
+namespace kconv {
+
+std::unique_ptr<Command> generate_command();
+std::unique_ptr<Command> logits_command();
+std::unique_ptr<Command> tokenize_command();
+
+}  // namespace kconv

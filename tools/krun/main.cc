@@ -1,0 +1,10 @@
+#include <array>
+
+#include "tools/krun/commands.h"
+
+int main(int argc, char** argv) {
+  using namespace kconv;
+  constexpr std::array kCommands{generate_command, logits_command, tokenize_command};
+  return run_program("krun", "Runs a checkpoint or GGUF. Without a subcommand, continues a prompt.",
+                     kCommands, argc, argv);
+}

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+
+#include "runtime/backend.h"
+#include "runtime/loaded_model.h"
+#include "tools/terminal/command.h"
+
+namespace kconv {
+
+// A command that takes a model, and perhaps a text and a device to run on.
+class ModelCommand : public Command {
+ protected:
+  explicit ModelCommand(Description description);
+  void add_text_options();
+  void add_device_options();
+
+  LoadedModel open_model() const { return {system_files(), model_}; }
+  std::unique_ptr<Backend> open_backend() const;
+  // Empty if neither -p nor -f was given.
+  std::optional<std::string> read_text() const;
+  bool is_json() const { return is_json_; }
+
+ private:
+  std::string model_;
+  std::optional<std::string> prompt_;
+  std::string file_;
+  std::string device_ = "auto";
+  size_t threads_ = 0;
+  bool is_json_ = false;
+};
+
+}  // namespace kconv

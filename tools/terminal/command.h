@@ -1,0 +1,64 @@
+// Command definitions, from which parsing and help both follow.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace kconv {
+
+struct Argument {
+  std::string names;       // "SRC" for a positional one, or "-t,--threads"
+  std::string value_name;  // empty for a flag
+  std::string help;
+  // Gets the text, or "" for a flag. A usage error from it is given the argument's name.
+  std::function<void(const std::string&)> take;
+  bool is_required = false;
+};
+
+// Arguments refer to members of the command that declares them.
+class Command {
+ public:
+  struct Description {
+    std::string_view name;  // empty for what a program does without a subcommand
+    std::string_view summary;
+    std::string_view example;
+  };
+
+  explicit Command(Description description) : description_(description) {}
+  Command(const Command&) = delete;
+  Command& operator=(const Command&) = delete;
+  virtual ~Command() = default;
+
+  const Description& description() const { return description_; }
+  const std::vector<Argument>& arguments() const { return arguments_; }
+  // Returns the exit code.
+  virtual int run() = 0;
+
+ protected:
+  void add(Argument argument) { arguments_.push_back(std::move(argument)); }
+  void add_flag(std::string names, std::string help, bool& value);
+  void add_text(std::string names, std::string value_name, std::string help, std::string& value);
+  // A path that must be given, and not be empty.
+  void add_path(std::string names, std::string help, std::string& value);
+  // -1 and 0 both give 0, which stands for every core.
+  void add_threads(std::string names, size_t& value);
+
+ private:
+  Description description_;
+  std::vector<Argument> arguments_;
+};
+
+using CommandFactory = std::unique_ptr<Command> (*)();
+
+// Parses, runs the chosen command, and turns any failure into one line and an exit code.
+int run_program(std::string_view name, std::string_view summary,
+                std::span<const CommandFactory> factories, int argc, const char* const* argv);
+
+// From now on SIGINT, SIGTERM and SIGHUP set the returned flag. A second one ends the process.
+const std::atomic<bool>* catch_stop_signals();
+
+}  // namespace kconv

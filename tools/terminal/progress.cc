@@ -1,0 +1,88 @@
+#include "tools/terminal/progress.h"
+
+#include <fmt/core.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+
+#include "tools/terminal/command.h"
+#include "tools/terminal/output.h"
+#include "tools/terminal/units.h"
+
+namespace kconv {
+namespace {
+
+constexpr std::chrono::seconds kRateWindow{20};
+constexpr std::chrono::seconds kLogInterval{10};
+
+bool can_redraw() {
+  const char* kind = std::getenv("TERM");
+  return ::isatty(STDERR_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
+}
+
+size_t terminal_columns() {
+  winsize size{};
+  return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 1 ? size.ws_col : 80;
+}
+
+}  // namespace
+
+std::string progress_line(const Progress& progress, double bytes_per_second, size_t columns) {
+  constexpr size_t kRoomForFigures = 60;
+  const double share = progress.total_bytes == 0 ? 1
+                                                 : static_cast<double>(progress.done_bytes) /
+                                                       static_cast<double>(progress.total_bytes);
+  std::string line = fmt::format("{} {:3}% ", progress.activity, static_cast<int>(100 * share));
+  if (columns >= line.size() + kRoomForFigures + 5) {
+    const size_t width = std::min<size_t>(columns - line.size() - kRoomForFigures, 40);
+    line += fmt::format("[{:{}}] ",
+                        std::string(static_cast<size_t>(share * static_cast<double>(width)), '='),
+                        width);
+  }
+  line +=
+      fmt::format("{} of {}", format_size(progress.done_bytes), format_size(progress.total_bytes));
+  if (bytes_per_second >= 1) {
+    const auto left = static_cast<double>(progress.total_bytes - progress.done_bytes);
+    line += fmt::format(", {}/s, {} left", format_size(static_cast<uint64_t>(bytes_per_second)),
+                        format_duration(left / bytes_per_second));
+  }
+  return columns == 0 ? line : line.substr(0, columns);
+}
+
+ProgressDisplay::ProgressDisplay() : is_terminal_(can_redraw()) {}
+
+ProgressDisplay::~ProgressDisplay() {
+  if (is_drawn_) std::fputs("\r\x1b[K", stderr);
+}
+
+Supervision ProgressDisplay::supervision() {
+  return {[this](const Progress& progress) { update(progress); }, catch_stop_signals()};
+}
+
+double ProgressDisplay::bytes_per_second() const {
+  const std::chrono::duration<double> span = recent_.back().time - recent_.front().time;
+  const auto bytes = static_cast<double>(recent_.back().done_bytes - recent_.front().done_bytes);
+  return span.count() < 0.25 ? 0 : bytes / span.count();
+}
+
+void ProgressDisplay::update(const Progress& progress) {
+  const Clock::time_point now = Clock::now();
+  if (progress.activity != activity_) recent_.clear();
+  activity_ = progress.activity;
+  recent_.push_back({now, progress.done_bytes});
+  while (recent_.size() > 2 && now - recent_.front().time > kRateWindow) recent_.pop_front();
+
+  if (is_terminal_) {
+    const std::string line = progress_line(progress, bytes_per_second(), terminal_columns() - 1);
+    std::fputs(("\r" + line + "\x1b[K").c_str(), stderr);
+    is_drawn_ = true;
+  } else if (now - last_logged_ >= kLogInterval) {
+    print_diagnostic(progress_line(progress, bytes_per_second(), 0));
+    last_logged_ = now;
+  }
+}
+
+}  // namespace kconv
