@@ -50,6 +50,11 @@ void Plan::add_section(Section section, uint64_t alignment) {
   file.end_section = static_cast<uint32_t>(sections.size());
 }
 
+void Plan::add_tensor(Section section, uint64_t alignment) {
+  totals.add(section.type(), section.shape(), section.size_bytes());
+  add_section(std::move(section), alignment);
+}
+
 void Plan::add_bytes(std::string name, TensorPtr bytes) {
   add_section({std::move(name), std::move(bytes), &kRawBytes, nullptr, false});
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "convert/sources/weights.h"
+#include "convert/type_totals.h"
 #include "formats/hash.h"
 
 namespace kconv {
@@ -60,6 +61,7 @@ struct Plan {
   std::vector<Piece> pieces;
   // Files that a loader would take in place of ours, and that therefore cannot stay.
   std::vector<std::string> shadows;
+  TypeTotals totals;  // of the selected files
   std::vector<DroppedTensors> dropped;
   std::vector<std::string> notes;
 
@@ -75,6 +77,8 @@ struct Plan {
   // Starts a file. Sections go to the end of the latest one, padded to a multiple of `alignment`.
   PlannedFile& add_file(std::string path);
   void add_section(Section section, uint64_t alignment = 1);
+  // The same, and counts it in the totals.
+  void add_tensor(Section section, uint64_t alignment = 1);
   // A section that is not a tensor.
   void add_bytes(std::string name, TensorPtr bytes);
 };

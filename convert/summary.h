@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "convert/type_totals.h"
 #include "formats/io/file_system.h"
 #include "formats/shape.h"
 
@@ -14,28 +15,6 @@ struct TensorSummary {
   std::string_view type;
   Shape shape;
   uint64_t size_bytes;
-};
-
-struct TypeTotal {
-  std::string_view type;
-  uint64_t tensors = 0;
-  uint64_t weights = 0;
-  uint64_t size_bytes = 0;
-
-  void add(uint64_t tensor_weights, uint64_t tensor_bytes);
-  double bits_per_weight() const;
-};
-
-class TypeTotals {
- public:
-  void add(std::string_view type, const Shape& shape, uint64_t size_bytes);
-  // Largest first.
-  std::vector<TypeTotal> by_type() const;
-  const TypeTotal& all() const { return all_; }
-
- private:
-  std::vector<TypeTotal> by_type_;
-  TypeTotal all_;
 };
 
 struct FileSummary {

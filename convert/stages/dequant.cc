@@ -44,7 +44,7 @@ void add_shard(Plan& plan, std::string name, std::span<Section> sections) {
   }
   plan.add_file(std::move(name));
   plan.add_bytes("header", literal_bytes(header.finish()));
-  for (Section& section : sections) plan.add_section(std::move(section));
+  for (Section& section : sections) plan.add_tensor(std::move(section));
 }
 
 // Returns the index.

@@ -28,6 +28,9 @@ void add_planes(Plan& plan, const Weights& weights, const std::string& weight_na
         "INT4 or MXFP4 release",
         weights.checkpoint().folder(), weight_name);
   }
+  if (plan.files.back().is_selected) {
+    plan.totals.add(weight->encoding, weight->shape(), weight->stored_bytes);
+  }
   for (NamedTensor& plane : weight->tensor->planes()) {
     const StoredTensor* stored = weights.checkpoint().find(plane.name);
     const Codec* codec = &plane.tensor->exact_codec();

@@ -17,9 +17,7 @@ struct Contents {
       if (!file.is_selected) continue;
       files.push_back({join_path(plan.root(), file.path), file.size_bytes});
       for (const Section& section : plan.sections_of(file)) {
-        if (!section.is_tensor) continue;
-        totals.add(section.type(), section.shape(), section.size_bytes());
-        if (with_tensors)
+        if (!with_tensors || !section.is_tensor) continue;
           tensors.push_back({section.name, section.type(), section.shape(), section.size_bytes()});
       }
     }
@@ -27,7 +25,6 @@ struct Contents {
 
   std::vector<FileSummary> files;
   std::vector<TensorSummary> tensors;
-  TypeTotals totals;
 };
 
 std::vector<std::string> notes_for(const Plan& plan, const JobReport& report) {
@@ -67,7 +64,7 @@ void print_text(const Plan& plan, const JobReport& report, const ReportStyle& st
     print_result(fmt::format("{} is already finished: {}\n", artifact, whole));
     return;
   }
-  std::string text = format_types(contents.totals) + '\n';
+  std::string text = format_types(plan.totals) + '\n';
   if (style.is_dry_run) text += format_files(contents.files) + '\n';
   for (const DroppedTensors& dropped : plan.dropped) {
     text += fmt::format("left out {}: {}\n", format_plural(dropped.count, "tensor"), dropped.rule);
@@ -82,6 +79,9 @@ void print_text(const Plan& plan, const JobReport& report, const ReportStyle& st
   } else {
     text += fmt::format("wrote {}: {}, in {}{}\n", artifact, whole, format_duration(style.seconds),
                         resumed);
+    if (!plan.is_folder && contents.files.size() > 1) {
+      text += fmt::format("llama.cpp opens it as {}\n", printable(contents.files.front().path));
+    }
   }
   print_result(text);
 }
@@ -96,7 +96,7 @@ void print_json(const Plan& plan, const JobReport& report, const ReportStyle& st
   document.member("fits", report.needed_bytes <= report.free_bytes);
   document.member("minimum_memory_bytes", report.minimum_memory_bytes);
   document.member("inexact_scales", report.inexact_scales).member("seconds", style.seconds);
-  add_types(document, contents.totals);
+  add_types(document, plan.totals);
   add_files(document, contents.files);
   if (style.lists_tensors) add_tensors(document, contents.tensors);
   document.key("dropped").begin_array();

@@ -1,0 +1,209 @@
+"""Our time and memory beside each rival's, in one run. See docs/benchmarks.md."""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import synthetic
+from programs import ENCODER_RACE, GGML, KCONV, download, measure, run
+
+CONVERT_CHECKPOINT = """
+import sys, time
+from compressed_tensors.entrypoints.convert import CompressedTensorsDequantizer, convert_checkpoint
+plain = ["re:.*embed_tokens", "re:.*norm", "re:.*mlp.gate$"]
+start = time.perf_counter()
+convert_checkpoint(sys.argv[1], sys.argv[2], CompressedTensorsDequantizer(sys.argv[1], plain), 2)
+print(time.perf_counter() - start)
+"""
+
+
+def k2_experts(folder, layers, experts):
+    """Experts of Kimi K2's size, with as little else as the architecture allows."""
+    sizes = {"hidden_size": 7168, "moe_intermediate_size": 2048, "first_k_dense_replace": 0}
+    return synthetic.write_k2(folder, num_hidden_layers=layers, n_routed_experts=experts, **sizes)
+
+
+def k3_experts(folder, experts):
+    sizes = {"moe_intermediate_size": 3072, "routed_expert_hidden_size": 3584}
+    return synthetic.write_k3(folder, num_hidden_layers=3, num_experts=experts, **sizes)
+
+
+def clear(folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    os.sync()
+
+
+def alternate(rounds, *contenders):
+    """Each contender's times, taking turns so that all meet the same noise."""
+    return zip(*([contender() for contender in contenders] for _ in range(rounds)), strict=True)
+
+
+def spread(times):
+    return f"{statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})"
+
+
+def report(work, ours, rival, theirs, extra=""):
+    ratio = statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
+    print(f"{work}: kconv {spread(ours)}, {rival} {spread(theirs)}: {ratio:.2f}x{extra}", flush=True)
+
+
+def bench_memory(options):
+    with tempfile.TemporaryDirectory(dir=options.memory) as name:
+        scratch = Path(name)
+        source, out, peaks = k2_experts(scratch / "source", 1, 32), scratch / "out", []
+
+        def dequant():
+            clear(out)
+            result = measure(KCONV, "dequant", source, out / "bf16", "--max-memory", "512MiB")
+            peaks.append(result.peak_bytes)
+            return result.seconds
+
+        dequant()
+        (out / "bf16").rename(scratch / "result")
+
+        def copy():
+            clear(out)
+            return measure("cp", "-r", scratch / "result", out).seconds
+
+        copy()
+        ours, theirs = alternate(options.rounds, dequant, copy)
+        work = "INT4 to BF16, 1.4 G weights in memory"
+        report(work, ours, "cp of the result", theirs, f", peak {max(peaks) >> 20} MiB")
+        clear(out)
+        shutil.rmtree(scratch / "result")
+        rival = measure(sys.executable, "-c", CONVERT_CHECKPOINT, source, out)
+        seconds = float(rival.output.split()[-1])
+        print(f"{work}: convert_checkpoint {seconds:.1f} s, peak {rival.peak_bytes >> 20} MiB")
+
+
+def fio_seconds(source, out, read_bytes, written_bytes):
+    """Reads and writes at once, directly and deeply queued, ending with a sync."""
+    shards = [path for path in source.glob("*.safetensors") if path.stat().st_size > 2**26]
+    result = run(
+        *("fio", "--output-format=json", "--direct=1", "--ioengine=libaio", "--bs=8M"),
+        *("--iodepth=4", "--name=read", "--rw=read", "--file_service_type=sequential"),
+        *("--filename=" + ":".join(map(str, shards)), f"--io_size={read_bytes}"),
+        *("--name=write", "--rw=write", f"--filename={out}/fio", f"--size={written_bytes}"),
+        "--end_fsync=1",
+    )
+    return max(job["job_runtime"] for job in json.loads(result.stdout)["jobs"]) / 1000
+
+
+def race_disk(options, work, source, command, *flags):
+    out = source.parent / "out"
+    clear(out)
+    words = [KCONV, command, source, out / "artifact", *flags, "--json"]
+    written = json.loads(run(*words).stdout)["total_bytes"]
+    read = sum(path.stat().st_size for path in source.glob("*.safetensors"))
+    read = written if command == "extract" else read
+
+    def convert():
+        clear(out)
+        return measure(*words).seconds
+
+    def transfer():
+        clear(out)
+        return fio_seconds(source, out, read, written)
+
+    ours, theirs = alternate(options.rounds, convert, transfer)
+    report(f"{work}, {read / 1e9:.1f} GB in and {written / 1e9:.1f} GB out", ours, "fio", theirs)
+
+
+def bench_disk(options):
+    with tempfile.TemporaryDirectory(dir=options.disk) as name:
+        source = k2_experts(Path(name) / "source", 1, 32)
+        race_disk(options, "dequant on disk", source, "dequant")
+    with tempfile.TemporaryDirectory(dir=options.disk) as name:
+        source = k2_experts(Path(name) / "source", 2, 64)
+        race_disk(options, "native on disk", source, "quantize", "--type", "native")
+        race_disk(options, "extract of K2 on disk", source, "extract")
+    with tempfile.TemporaryDirectory(dir=options.disk) as name:
+        source = k3_experts(Path(name) / "source", 96)
+        race_disk(options, "extract of K3 on disk", source, "extract")
+
+
+def bench_encoders(options):
+    from safetensors.numpy import load_file
+
+    gpt2 = load_file(download("openai-community/gpt2") / "model.safetensors")
+    samples = {
+        "a Gaussian 2048 x 7168 expert": np.random.default_rng(1).normal(0, 0.02, (2048, 7168)),
+        "GPT-2's weights": np.vstack([gpt2[f"h.{i}.mlp.c_proj.weight"].T for i in range(0, 12, 2)]),
+    }
+    for title, weights in samples.items():
+        with tempfile.NamedTemporaryFile(dir=options.memory) as file:
+            weights.astype(np.float32).tofile(file.name)
+            race = run(ENCODER_RACE, GGML, file.name, weights.shape[1], options.rounds)
+        print(f"Encoding {title} on one core, in M weights/s and relative RMS error:")
+        for name, r in json.loads(race.stdout).items():
+            print(
+                f"  {name}: kconv {r['rate'] / 1e6:.0f}, ggml {r['ggml_rate'] / 1e6:.1f}:"
+                f" {r['rate'] / r['ggml_rate']:.1f}x; error {r['error']:.5f}, ggml"
+                f" {r['ggml_error']:.5f}, ggml with a flat imatrix {r['ggml_searched_error']:.5f}"
+            )
+
+
+def bench_sizes(options):
+    size = 17_547_264
+    with tempfile.TemporaryDirectory(dir=options.disk) as folder:
+        names = [f"L{layer}-E{expert}.bin" for layer in range(1, 93) for expert in range(896)]
+        for name in names:
+            with open(os.path.join(folder, name), "wb") as file:
+                file.truncate(size)
+        os.sync()
+
+        def verify():
+            start = time.perf_counter()
+            run(KCONV, "verify", folder, "--preset", "kimi-k3")
+            return time.perf_counter() - start
+
+        def with_pathlib():
+            start, root = time.perf_counter(), Path(folder)
+            for layer in range(1, 93):
+                for expert in range(896):
+                    path = root / f"L{layer}-E{expert}.bin"
+                    assert path.exists() and path.stat().st_size == size
+            return time.perf_counter() - start
+
+        def bare():
+            start = time.perf_counter()
+            for layer in range(1, 93):
+                for expert in range(896):
+                    assert os.stat(f"{folder}/L{layer}-E{expert}.bin").st_size == size
+            return time.perf_counter() - start
+
+        ours, usual, least = alternate(3 * options.rounds, verify, with_pathlib, bare)
+        report("Sizes of 82,432 experts", ours, "a pathlib loop of exists and stat", usual)
+        report("Sizes of 82,432 experts", ours, "a bare os.stat loop", least)
+
+
+BENCHMARKS = {
+    "memory": bench_memory,
+    "disk": bench_disk,
+    "encoders": bench_encoders,
+    "sizes": bench_sizes,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="tests/bench/run", description=__doc__)
+    parser.add_argument("names", nargs="*", choices=list(BENCHMARKS), help="default: all")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--disk", default="/var/tmp", help="a folder with 8 GB free on the disk")
+    parser.add_argument("--memory", default="/dev/shm", help="a memory-backed folder, 7 GB free")
+    options = parser.parse_args()
+    for name in options.names or BENCHMARKS:
+        BENCHMARKS[name](options)
+
+
+if __name__ == "__main__":
+    main()
