@@ -1,6 +1,8 @@
 // A folder with one file for each routed expert. See docs/formats.md.
 #pragma once
 
+#include <fmt/core.h>
+
 #include <array>
 #include <cstdint>
 #include <string>
@@ -28,7 +30,7 @@ inline constexpr std::array kExpertPresets{
 };
 
 inline std::string expert_file_name(uint32_t layer, uint32_t expert) {
-  return "L" + std::to_string(layer) + "-E" + std::to_string(expert) + ".bin";
+  return fmt::format("L{}-E{}.bin", layer, expert);
 }
 
 }  // namespace kconv

@@ -48,6 +48,7 @@ Verdict check_geometry(FileSystem& files, const std::string& typed, const Expert
   }
   const std::string inner = join_path(typed, kExpertFolder);
   std::vector<ManifestFile> expected;
+  expected.reserve(size_t{geometry.end_layer - geometry.first_layer} * geometry.experts_per_layer);
   for (uint32_t layer = geometry.first_layer; layer < geometry.end_layer; ++layer) {
     for (uint32_t expert = 0; expert < geometry.experts_per_layer; ++expert) {
       expected.push_back({expert_file_name(layer, expert), geometry.file_bytes, false});

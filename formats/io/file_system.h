@@ -59,7 +59,7 @@ class Directory {
   // In no particular order.
   virtual std::vector<std::string> names() const = 0;
   // Follows symbolic links. Empty if there is no such entry.
-  virtual std::optional<FileStatus> status(const std::string& name) const = 0;
+  virtual std::optional<FileStatus> status(const char* name) const = 0;
 };
 
 enum class Access : uint8_t {

@@ -1,9 +1,11 @@
 // The real filesystem.
 #include <dirent.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/statvfs.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
@@ -96,11 +98,28 @@ std::optional<FileStatus> status_at(int directory, const char* name, int flags =
 
 bool means_absent(int error) { return error == ENOENT || error == ENOTDIR; }
 
+bool is_in_memory(const Descriptor& file) {
+  struct statfs system;
+  return ::fstatfs(file.get(), &system) == 0 && system.f_type == TMPFS_MAGIC;
+}
+
+// Populating first turns a lack of space, or a range past the end, into false and not SIGBUS.
+bool copy_through_mapping(const Descriptor& file, uint64_t offset, Bytes data) {
+  const uint64_t skipped = offset % ::sysconf(_SC_PAGESIZE);
+  const size_t size = skipped + data.size();
+  void* address = ::mmap(nullptr, size, PROT_WRITE, MAP_SHARED, file.get(), static_cast<off_t>(offset - skipped));
+  if (address == MAP_FAILED) return false;
+  const bool is_populated = ::madvise(address, size, MADV_POPULATE_WRITE) == 0;
+  if (is_populated) std::memcpy(static_cast<uint8_t*>(address) + skipped, data.data(), data.size());
+  ::munmap(address, size);
+  return is_populated;
+}
+
 class LinuxFile final : public File {
  public:
   // O_NONBLOCK only keeps a named pipe from hanging the open.
   LinuxFile(std::string path, int flags)
-      : path_(std::move(path)), mode_(flags & O_ACCMODE), cached_(path_, flags | O_NONBLOCK) {}
+      : path_(std::move(path)), mode_(flags & O_ACCMODE), cached_(path_, flags | O_NONBLOCK), is_in_memory_(is_in_memory(cached_)) {}
   ~LinuxFile() override {
     if (!mapping_.empty()) ::munmap(mapping_.data(), mapping_.size());
   }
@@ -119,21 +138,27 @@ class LinuxFile final : public File {
   }
 
   void stream_in(uint64_t offset, MutableBytes into) const override {
+    if (is_in_memory_) {
+      read(offset, into);
+      return;
+    }
     if (stream(offset, into, ::pread, "read")) return;
     ::posix_fadvise(cached_.get(), static_cast<off_t>(offset), static_cast<off_t>(into.size()),
                     POSIX_FADV_DONTNEED);
   }
   void stream_out(uint64_t offset, Bytes data) override {
-    if (!stream(offset, data, ::pwrite, "write")) drop_after_sync_ = true;
+    if (is_in_memory_) {
+      write_to_memory(offset, data);
+    } else if (!stream(offset, data, ::pwrite, "write")) {
+      drop_after_sync_ = true;
+    }
   }
 
   void reserve(uint64_t size_bytes) override {
     const auto size = static_cast<off_t>(size_bytes);
     if (size == 0) return;
-    int result = 0;
-    do {
-      result = ::fallocate(cached_.get(), 0, 0, size);
-    } while (result != 0 && errno == EINTR);
+    // In memory, claiming the pages is most of the cost of writing them, and one core would do it all.
+    int result = is_in_memory_ ? ::ftruncate(cached_.get(), size) : TEMP_FAILURE_RETRY(::fallocate(cached_.get(), 0, 0, size));
     if (result != 0 && errno == EOPNOTSUPP) result = ::ftruncate(cached_.get(), size);
     if (result != 0) fail_system(path_, fmt::format("reserve {} bytes", size_bytes));
   }
@@ -160,6 +185,16 @@ class LinuxFile final : public File {
   }
 
  private:
+  // tmpfs admits one write() to a file at a time, and the others spin. A mapping costs half as much
+  // again but takes no turn, so it serves whoever finds the file busy.
+  void write_to_memory(uint64_t offset, Bytes data) {
+    for (uint64_t done = 0; done < data.size(); done += kMiB) {
+      const Bytes part = data.subspan(done, std::min(kMiB, data.size() - done));
+      const std::unique_lock turn(write_turn_, std::try_to_lock);
+      if (turn || !copy_through_mapping(cached_, offset + done, part)) write(offset + done, part);
+    }
+  }
+
   // False if the filesystem turns out to refuse direct transfers.
   template <class Span, class Call>
   bool transfer(int fd, uint64_t offset, Span data, Call call, std::string_view action) const {
@@ -202,6 +237,8 @@ class LinuxFile final : public File {
   std::string path_;
   int mode_;
   Descriptor cached_;
+  bool is_in_memory_;
+  std::mutex write_turn_;
   std::atomic<bool> drop_after_sync_ = false;
   mutable Descriptor direct_;
   mutable std::once_flag direct_once_;
@@ -229,8 +266,8 @@ class LinuxDirectory final : public Directory {
     return found;
   }
 
-  std::optional<FileStatus> status(const std::string& name) const override {
-    const std::optional<FileStatus> found = status_at(descriptor_.get(), name.c_str());
+  std::optional<FileStatus> status(const char* name) const override {
+    const std::optional<FileStatus> found = status_at(descriptor_.get(), name);
     if (const int error = errno; !found && !means_absent(error)) {
       fail_system(join_path(path_, name), "examine", error);
     }

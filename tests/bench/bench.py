@@ -89,8 +89,11 @@ def fio_seconds(source, out, read_bytes, written_bytes):
     """Reads and writes at once, directly and deeply queued, ending with a sync."""
     shards = [path for path in source.glob("*.safetensors") if path.stat().st_size > 2**26]
     result = run(
+        # Without huge pages for its buffers, fio falls far short of the disk.
+        *("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"),
         *("fio", "--output-format=json", "--direct=1", "--ioengine=libaio", "--bs=8M"),
-        *("--iodepth=4", "--name=read", "--rw=read", "--file_service_type=sequential"),
+        *("--iodepth=8", "--thread", "--scramble_buffers=0"),
+        *("--name=read", "--rw=read", "--file_service_type=sequential"),
         *("--filename=" + ":".join(map(str, shards)), f"--io_size={read_bytes}"),
         *("--name=write", "--rw=write", f"--filename={out}/fio", f"--size={written_bytes}"),
         "--end_fsync=1",
