@@ -31,6 +31,13 @@ uint64_t peak_resident_bytes() {
   return kibibytes * kKiB;
 }
 
+// Enough to keep several transfers in flight while every thread has work. In memory a transfer is
+// itself work for a core, and more lanes than cores took half as long again (tmpfs, two Zen 4 cores).
+size_t useful_lanes(FileSystem& files, const Plan& plan, size_t threads) {
+  const bool waits = !files.is_in_memory(plan.source->folder()) || !files.is_in_memory(nearest_existing(files, plan.root()));
+  return std::min<size_t>(waits ? threads + 4 : threads, 16);
+}
+
 }  // namespace
 
 std::vector<Extent> reads_of(const Plan& plan, const Piece& piece) {
@@ -39,7 +46,7 @@ std::vector<Extent> reads_of(const Plan& plan, const Piece& piece) {
   return reads;
 }
 
-Budget divide_memory(const Plan& plan, size_t threads, uint64_t max_memory_bytes) {
+Budget divide_memory(FileSystem& files, const Plan& plan, size_t threads, uint64_t max_memory_bytes) {
   Budget budget{.source_bytes = kPieceBytes, .output_bytes = kPieceBytes};
   for (const Piece& piece : plan.pieces) {
     budget.source_bytes =
@@ -56,13 +63,11 @@ Budget divide_memory(const Plan& plan, size_t threads, uint64_t max_memory_bytes
         plan.artifact, max_memory_bytes, budget.minimum_bytes / kMiB);
   }
 
-  // The first lane computes too. More threads get at most half of what is left, and lanes the rest:
-  // enough to keep several transfers in flight while every thread has work.
+  // The first lane computes too. More threads get at most half of what is left, and lanes the rest.
   uint64_t spare = max_memory_bytes - fixed - lane;
   budget.threads = std::min<uint64_t>(resolve_threads(threads), 1 + spare / 2 / kThreadBytes);
   spare -= (budget.threads - 1) * kThreadBytes;
-  budget.lanes =
-      std::min<uint64_t>(std::clamp<size_t>(budget.threads + 4, 6, 16), 1 + spare / lane);
+  budget.lanes = std::min<uint64_t>(useful_lanes(files, plan, budget.threads), 1 + spare / lane);
   return budget;
 }
 

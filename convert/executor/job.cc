@@ -102,7 +102,7 @@ JobReport run_job(FileSystem& files, const Plan& plan, const JobOptions& options
                        options,
                        paths,
                        plan_identity(plan),
-                       divide_memory(plan, options.threads, options.max_memory_bytes)};
+                       divide_memory(files, plan, options.threads, options.max_memory_bytes)};
   options.supervision.check();
 
   if (!options.is_dry_run) files.make_directories(parent_path(paths.manifest()));

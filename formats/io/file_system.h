@@ -78,6 +78,7 @@ class FileSystem {
   // Follows symbolic links. Empty if there is no such path.
   virtual std::optional<FileStatus> status(const std::string& path) = 0;
   virtual bool is_writable(const std::string& directory) = 0;
+  virtual bool is_in_memory(const std::string& path) = 0;
   virtual uint64_t free_bytes(const std::string& path) = 0;
   virtual void make_directories(const std::string& path) = 0;
   virtual void rename(const std::string& from, const std::string& to) = 0;

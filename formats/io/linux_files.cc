@@ -98,7 +98,7 @@ std::optional<FileStatus> status_at(int directory, const char* name, int flags =
 
 bool means_absent(int error) { return error == ENOENT || error == ENOTDIR; }
 
-bool is_in_memory(const Descriptor& file) {
+bool is_tmpfs(const Descriptor& file) {
   struct statfs system;
   return ::fstatfs(file.get(), &system) == 0 && system.f_type == TMPFS_MAGIC;
 }
@@ -119,7 +119,7 @@ class LinuxFile final : public File {
  public:
   // O_NONBLOCK only keeps a named pipe from hanging the open.
   LinuxFile(std::string path, int flags)
-      : path_(std::move(path)), mode_(flags & O_ACCMODE), cached_(path_, flags | O_NONBLOCK), is_in_memory_(is_in_memory(cached_)) {}
+      : path_(std::move(path)), mode_(flags & O_ACCMODE), cached_(path_, flags | O_NONBLOCK), is_in_memory_(is_tmpfs(cached_)) {}
   ~LinuxFile() override {
     if (!mapping_.empty()) ::munmap(mapping_.data(), mapping_.size());
   }
@@ -306,6 +306,8 @@ class LinuxFiles final : public FileSystem {
   bool is_writable(const std::string& directory) override {
     return ::access(directory.c_str(), W_OK | X_OK) == 0;
   }
+
+  bool is_in_memory(const std::string& path) override { return is_tmpfs({path, O_PATH}); }
 
   uint64_t free_bytes(const std::string& path) override {
     struct statvfs space;
