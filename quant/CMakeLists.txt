@@ -1,3 +1,3 @@
 kconv_layer(quant PUBLIC fmt::fmt PRIVATE kconv_highway)
-# The plain decoders and bit packers are short fixed loops that rely on the vectorizer.
+# The bit packers are short fixed loops that rely on the vectorizer.
 target_compile_options(kconv_quant PRIVATE $<$<CONFIG:Release>:-O3>)

@@ -32,7 +32,7 @@ struct AffineKBlock {
 
   static void decode(Bytes in, std::span<float> out) {
     for (size_t b = 0; b < out.size() / 256; ++b) {
-      const auto block = load<std::array<uint8_t, kBytes>>(&in[b * kBytes]);
+      const Bytes block = in.subspan(b * kBytes, kBytes);
       const float d = from_f16(load<uint16_t>(block.data()));
       const float dmin = from_f16(load<uint16_t>(&block[2]));
       const uint8_t* six = &block[4];
@@ -41,10 +41,12 @@ struct AffineKBlock {
         const int minimum = s < 4 ? six[s + 4] & 63 : (six[s + 4] >> 4) + 16 * (six[s] >> 6);
         const float step = d * static_cast<float>(scale);
         const float base = dmin * static_cast<float>(minimum);
-        for (size_t j = 0; j < 32; ++j) {
-          int code = (block[kNibblesAt + 32 * (s / 2) + j] >> (4 * (s % 2))) & 15;
-          if constexpr (kBits == 5) code += 16 * ((block[kFifthBitsAt + j] >> s) & 1);
-          out[b * 256 + s * 32 + j] = step * static_cast<float>(code) - base;
+        for (size_t j = 0; j < 32; j += hn::Lanes(kFloats)) {
+          Words code = nibbles_at(&block[kNibblesAt + 32 * (s / 2) + j], 4 * (s % 2));
+          if constexpr (kBits == 5) {
+            code = hn::Or(code, hn::ShiftLeft<4>(bits_at(&block[kFifthBitsAt + j], s, 1)));
+          }
+          hn::StoreU(hn::Sub(hn::Mul(splat(step), to_floats(code)), splat(base)), kFloats, &out[b * 256 + s * 32 + j]);
         }
       }
     }
@@ -164,10 +166,9 @@ void from_q6_k(Bytes in, std::span<float> out) {
       const float step = d * static_cast<float>(block.scales[i / 16]);
       const uint8_t* low = &block.low_nibbles[64 * (i / 128) + i % 64];
       const uint8_t* high = &block.high_pairs[32 * (i / 128) + i % 32];
-      for (size_t j = 0; j < 16; ++j) {
-        const int code =
-            ((low[j] >> (4 * (i / 64 % 2))) & 15) + 16 * ((high[j] >> (2 * (i / 32 % 4))) & 3);
-        out[b * 256 + i + j] = step * static_cast<float>(code - 32);
+      for (size_t j = 0; j < 16; j += hn::Lanes(kFloats)) {
+        const Words code = hn::Or(nibbles_at(low + j, 4 * (i / 64 % 2)), hn::ShiftLeft<4>(bits_at(high + j, 2 * (i / 32 % 4), 2)));
+        hn::StoreU(hn::Mul(splat(step), hn::Sub(to_floats(code), splat(32))), kFloats, &out[b * 256 + i + j]);
       }
     }
   }

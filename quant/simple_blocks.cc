@@ -23,19 +23,18 @@ struct NibbleBlock {
 
   static void decode(Bytes in, std::span<float> out) {
     for (size_t b = 0; b < out.size() / 32; ++b) {
-      const auto block = load<std::array<uint8_t, kBytes>>(&in[b * kBytes]);
+      const Bytes block = in.subspan(b * kBytes, kBytes);
       const float d = from_f16(load<uint16_t>(block.data()));
       const float m = kAffine ? from_f16(load<uint16_t>(&block[2])) : 0;
       const uint32_t fifth_bits = kBits == 5 ? load<uint32_t>(&block[kFifthBitsAt]) : 0;
-      std::array<uint8_t, 32> nibbles;
-      for (size_t j = 0; j < 16; ++j) {
-        nibbles[j] = block[kNibblesAt + j] & 15;
-        nibbles[j + 16] = block[kNibblesAt + j] >> 4;
-      }
-      for (uint32_t i = 0; i < 32; ++i) {
-        const int code = nibbles[i] + static_cast<int>(16 * ((fifth_bits >> i) & 1)) + kLowest;
-        const float scaled = d * static_cast<float>(code);
-        out[b * 32 + i] = kAffine ? scaled + m : scaled;
+      for (uint32_t i = 0; i < 32; i += hn::Lanes(kFloats)) {
+        Words code = nibbles_at(&block[kNibblesAt + i % 16], size_t{4} * (i / 16));
+        if constexpr (kBits == 5) {
+          const Words bit = hn::And(hn::Set(kWords, fifth_bits) >> hn::Iota(kWords, i), hn::Set(kWords, 1));
+          code = hn::Or(code, hn::ShiftLeft<4>(bit));
+        }
+        const Floats scaled = hn::Mul(splat(d), hn::Add(to_floats(code), splat(kLowest)));
+        hn::StoreU(kAffine ? hn::Add(scaled, splat(m)) : scaled, kFloats, &out[b * 32 + i]);
       }
     }
   }

@@ -11,11 +11,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <mutex>
+#include <shared_mutex>
 #include <system_error>
 
+#include "formats/io/edge_blocks.h"
 #include "formats/io/file_system.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
@@ -138,18 +141,17 @@ class LinuxFile final : public File {
   }
 
   void stream_in(uint64_t offset, MutableBytes into) const override {
-    if (is_in_memory_) {
-      read(offset, into);
-      return;
-    }
-    if (stream(offset, into, ::pread, "read")) return;
+    if (!is_in_memory_ && stream(offset, into, ::pread, "read", [&](uint64_t at, MutableBytes edge) { read(at, edge); })) return;
+    read(offset, into);
     ::posix_fadvise(cached_.get(), static_cast<off_t>(offset), static_cast<off_t>(into.size()),
                     POSIX_FADV_DONTNEED);
   }
+
   void stream_out(uint64_t offset, Bytes data) override {
     if (is_in_memory_) {
       write_to_memory(offset, data);
-    } else if (!stream(offset, data, ::pwrite, "write")) {
+    } else if (!stream(offset, data, ::pwrite, "write", [&](uint64_t at, Bytes edge) { write_edge(at, edge); })) {
+      write(offset, data);
       drop_after_sync_ = true;
     }
   }
@@ -164,6 +166,11 @@ class LinuxFile final : public File {
   }
 
   void sync() override {
+    {
+      const std::unique_lock no_edge_under_way(edge_writes_);
+      for (const auto& [offset, edge] : edges_.take_rest()) write(offset, bytes_of(edge));
+    }
+    if (has_lost_edge_) fail_system(path_, "sync", EIO);
     if (::fdatasync(cached_.get()) != 0) fail_system(path_, "sync");
     if (drop_after_sync_.exchange(false)) ::posix_fadvise(cached_.get(), 0, 0, POSIX_FADV_DONTNEED);
   }
@@ -215,23 +222,36 @@ class LinuxFile final : public File {
     return true;
   }
 
-  // Moves whole aligned blocks directly and the ragged ends through the cache. False if everything
-  // had to go through the cache.
-  template <class Span, class Call>
-  bool stream(uint64_t offset, Span data, Call call, std::string_view action) const {
+  // Moves whole aligned blocks directly, and hands the ragged ends to `move_edge`. False if that
+  // cannot be done, and everything has to go through the cache.
+  template <class Span, class Call, class MoveEdge>
+  bool stream(uint64_t offset, Span data, Call call, std::string_view action, MoveEdge move_edge) const {
     std::call_once(direct_once_, [this] { direct_.reopen(cached_, mode_ | O_DIRECT); });
     const uint64_t head = std::min(round_up(offset, kStreamAlignment) - offset, data.size());
     const uint64_t body = round_down(data.size() - head, kStreamAlignment);
-    const bool aligned =
-        (reinterpret_cast<uintptr_t>(data.data()) - offset) % kStreamAlignment == 0;
+    const bool aligned = (reinterpret_cast<uintptr_t>(data.data()) - offset) % kStreamAlignment == 0;
     if (direct_.get() < 0 || !aligned ||
         !transfer(direct_.get(), offset + head, data.subspan(head, body), call, action)) {
-      transfer(cached_.get(), offset, data, call, action);
       return false;
     }
-    transfer(cached_.get(), offset, data.first(head), call, action);
-    transfer(cached_.get(), offset + head + body, data.subspan(head + body), call, action);
+    if (head != 0) move_edge(offset, data.first(head));
+    if (head + body != data.size()) move_edge(offset + head + body, data.subspan(head + body));
     return true;
+  }
+
+  void write_edge(uint64_t offset, Bytes edge) {
+    const std::shared_lock under_way(edge_writes_);
+    const std::optional<std::string> whole = edges_.add(offset, edge);
+    if (!whole) return;
+    alignas(kStreamAlignment) std::array<uint8_t, kStreamAlignment> block;
+    std::memcpy(block.data(), whole->data(), block.size());
+    const uint64_t start = round_down(offset, kStreamAlignment);
+    try {
+      if (!transfer(direct_.get(), start, Bytes(block), ::pwrite, "write")) write(start, block);
+    } catch (...) {
+      has_lost_edge_ = true;  // the rest of the block is from writes that seemed to succeed
+      throw;
+    }
   }
 
   std::string path_;
@@ -239,6 +259,9 @@ class LinuxFile final : public File {
   Descriptor cached_;
   bool is_in_memory_;
   std::mutex write_turn_;
+  EdgeBlocks edges_;
+  std::shared_mutex edge_writes_;
+  std::atomic<bool> has_lost_edge_ = false;
   std::atomic<bool> drop_after_sync_ = false;
   mutable Descriptor direct_;
   mutable std::once_flag direct_once_;
