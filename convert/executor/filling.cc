@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "convert/executor/source_buffer.h"
+#include "convert/graph/scratch.h"
+#include "quant/uncached_copy.h"
 
 namespace kconv {
 namespace {
@@ -79,18 +81,16 @@ class Lane {
     bytes_ = output_.for_transfer(start,
                                   pieces_.back().offset_bytes + pieces_.back().size_bytes - start);
     read();
-    compute();
-    hash();
+    digests_.assign(pieces_.size(), {});
+    pool_.run(pieces_.size(), [&](size_t i) { fill(i); });
     outputs.write(batch.file, batch.first_piece, bytes_, digests_);
     return bytes_.size();
   }
 
  private:
   struct Chunk {
-    size_t piece;
     Tile tile;
     MutableBytes out;
-    uint64_t inexact_scales = 0;
   };
 
   MutableBytes output_of(const Piece& piece) const {
@@ -107,35 +107,53 @@ class Lane {
     source_.load(std::move(all));
   }
 
-  void compute() {
+  void fill(size_t index) {
+    const Piece& piece = pieces_[index];
+    const Section& section = plan_.sections[piece.section];
+    const MutableBytes output = output_of(piece);
     std::vector<Chunk> chunks;
-    for (size_t i = 0; i < pieces_.size(); ++i) {
-      MutableBytes rest = output_of(pieces_[i]);
-      for (const Tile& tile : cut_tile(pieces_[i].tile, kChunkWeights)) {
-        const uint64_t size = plan_.sections[pieces_[i].section].codec->bytes_for(tile.weights());
-        chunks.push_back({i, tile, rest.first(size)});
-        rest = rest.subspan(size);
-      }
-      std::fill(rest.begin(), rest.end(), 0);
+    MutableBytes rest = output;
+    for (const Tile& tile : cut_tile(piece.tile, kChunkWeights)) {
+      chunks.push_back({tile, rest.first(section.codec->bytes_for(tile.weights()))});
+      rest = rest.subspan(chunks.back().out.size());
     }
-    pool_.run(chunks.size(), [&](size_t i) {
-      Chunk& chunk = chunks[i];
-      const Section& section = plan_.sections[pieces_[chunk.piece].section];
-      ReadContext context{source_};
-      read_as(*section.tensor, chunk.tile, *section.codec, context, chunk.out);
-      chunk.inexact_scales = context.inexact_scales;
-    });
-    digests_.assign(pieces_.size(), {});
-    for (const Chunk& chunk : chunks) digests_[chunk.piece].inexact_scales += chunk.inexact_scales;
+    std::fill(rest.begin(), rest.end(), 0);
+
+    // The source is hashed first, since one straight pass is the fastest way into the cache.
+    PieceDigest& digest = digests_[index];
+    const bool is_copy = section.tensor->is_stored_as(*section.codec) && rest.empty();
+    if (!is_copy) digest.source = source_.hash(reads_[index]);
+    if (section.tensor->yields(*section.codec)) {
+      pass_through(section, chunks, rest, digest);
+    } else {
+      encode(section, chunks);
+      digest.output = hash_of(output);
+    }
+    if (is_copy) digest.source = digest.output;
   }
 
-  void hash() {
-    pool_.run(2 * pieces_.size(), [&](size_t i) {
-      if (i % 2 == 0) {
-        digests_[i / 2].output = hash_of(output_of(pieces_[i / 2]));
-      } else {
-        digests_[i / 2].source = source_.hash(reads_[i / 2]);
-      }
+  // Copying, unpacking and repacking are bound by memory, so each chunk is made and hashed within
+  // the cache and then leaves it for good.
+  void pass_through(const Section& section, std::span<const Chunk> chunks, Bytes padding, PieceDigest& digest) const {
+    ReadContext context{source_};
+    Hasher hasher;
+    const Scratch space(kChunkWeights);
+    for (const Chunk& chunk : chunks) {
+      const MutableBytes staged = space.bytes().first(chunk.out.size());
+      read_as(*section.tensor, chunk.tile, *section.codec, context, staged);
+      hasher.add(staged);
+      copy_uncached(staged, chunk.out);
+    }
+    hasher.add(padding);
+    digest.output = hasher.result();
+    digest.inexact_scales = context.inexact_scales;
+  }
+
+  // Encoding is bound by arithmetic, so every core takes part.
+  void encode(const Section& section, std::span<const Chunk> chunks) const {
+    pool_.run(chunks.size(), [&](size_t i) {
+      ReadContext context{source_};
+      read_as(*section.tensor, chunks[i].tile, *section.codec, context, chunks[i].out);
     });
   }
 

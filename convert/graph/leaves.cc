@@ -17,6 +17,7 @@ class Stored final : public Tensor {
   bool yields(const Codec& codec) const override {
     return codec == codec_ || (codec == kF32 && codec_.decode != nullptr);
   }
+  bool is_stored_as(const Codec& codec) const override { return codec == codec_; }
 
   void list_reads(const Tile& tile, std::vector<Extent>& reads) const override {
     runs(tile, [&](const Extent& run, uint64_t) { reads.push_back(run); });

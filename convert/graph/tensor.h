@@ -72,6 +72,8 @@ class Tensor {
   virtual const Codec& exact_codec() const = 0;
   // Whether read() gives this type. Every tensor of numbers yields F32.
   virtual bool yields(const Codec& codec) const = 0;
+  // Whether reading this type only copies the bytes of a file.
+  virtual bool is_stored_as(const Codec& /*codec*/) const { return false; }
   // Appends every extent that reading the tile, or any part of it, will view.
   virtual void list_reads(const Tile& tile, std::vector<Extent>& reads) const = 0;
   // Writes the tile's rows one after another. A value that is not finite is an input error.
