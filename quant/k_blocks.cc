@@ -46,7 +46,8 @@ struct AffineKBlock {
           if constexpr (kBits == 5) {
             code = hn::Or(code, hn::ShiftLeft<4>(bits_at(&block[kFifthBitsAt + j], s, 1)));
           }
-          hn::StoreU(hn::Sub(hn::Mul(splat(step), to_floats(code)), splat(base)), kFloats, &out[b * 256 + s * 32 + j]);
+          hn::StoreU(hn::Sub(hn::Mul(splat(step), to_floats(code)), splat(base)), kFloats,
+                     &out[b * 256 + s * 32 + j]);
         }
       }
     }
@@ -167,8 +168,10 @@ void from_q6_k(Bytes in, std::span<float> out) {
       const uint8_t* low = &block.low_nibbles[64 * (i / 128) + i % 64];
       const uint8_t* high = &block.high_pairs[32 * (i / 128) + i % 32];
       for (size_t j = 0; j < 16; j += hn::Lanes(kFloats)) {
-        const Words code = hn::Or(nibbles_at(low + j, 4 * (i / 64 % 2)), hn::ShiftLeft<4>(bits_at(high + j, 2 * (i / 32 % 4), 2)));
-        hn::StoreU(hn::Mul(splat(step), hn::Sub(to_floats(code), splat(32))), kFloats, &out[b * 256 + i + j]);
+        const Words code = hn::Or(nibbles_at(low + j, 4 * (i / 64 % 2)),
+                                  hn::ShiftLeft<4>(bits_at(high + j, 2 * (i / 32 % 4), 2)));
+        hn::StoreU(hn::Mul(splat(step), hn::Sub(to_floats(code), splat(32))), kFloats,
+                   &out[b * 256 + i + j]);
       }
     }
   }

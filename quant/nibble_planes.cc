@@ -61,23 +61,36 @@ void unpack_bf16(NibbleKind kind, Bytes codes, std::span<const float> scales, Mu
   }
 }
 
-// Source bytes k and k + 8 hold the four weights of block bytes 2k and 2k + 1.
 template <size_t kScaleBytes>
 HWY_INLINE void repack_runs(Bytes codes, Bytes scales, MutableBytes out) {
-  const hn::CappedTag<uint16_t, 8> pairs;
-  const hn::Rebind<uint8_t, decltype(pairs)> octets;
-  const auto nibble_of_each_byte = hn::Set(pairs, 0x0F0F);
-  for (size_t run = 0; run < codes.size() / kRunCodeBytes; ++run) {
+  const size_t runs = codes.size() / kRunCodeBytes;
+  const auto put_block = [&](size_t run, const uint8_t* nibbles) {
     uint8_t* block = &out[run * (kScaleBytes + kRunCodeBytes)];
     std::memcpy(block, &scales[run * kScaleBytes], kScaleBytes);
-    for (size_t k = 0; k < 8; k += hn::Lanes(pairs)) {
-      const uint8_t* from = &codes[run * kRunCodeBytes + k];
-      const auto early = hn::PromoteTo(pairs, hn::LoadU(octets, from));
-      const auto late = hn::PromoteTo(pairs, hn::LoadU(octets, from + 8));
-      const auto low = hn::And(hn::Or(early, hn::ShiftLeft<4>(early)), nibble_of_each_byte);
-      const auto high = hn::And(hn::Or(late, hn::ShiftLeft<4>(late)), nibble_of_each_byte);
-      store_lanes(hn::Or(low, hn::ShiftLeft<4>(high)), pairs, block + kScaleBytes + 2 * k);
-    }
+    std::memcpy(block + kScaleBytes, nibbles, kRunCodeBytes);
+  };
+  std::array<uint8_t, 4 * kRunCodeBytes> moved;
+  size_t run = 0;
+#if HWY_TARGET != HWY_SCALAR
+  // Interleaving works within 16 bytes, which is one run.
+  const hn::CappedTag<uint8_t, moved.size()> bytes;
+  const hn::Repartition<uint16_t, decltype(bytes)> pairs;
+  for (const size_t step = hn::Lanes(bytes) / kRunCodeBytes; run + step <= runs; run += step) {
+    const auto both = hn::LoadU(bytes, &codes[run * kRunCodeBytes]);
+    const auto even = hn::And(both, hn::Set(bytes, 15));
+    const auto odd = hn::ShiftRight<4>(both);
+    const auto late = hn::ShiftLeft<4>(hn::BitCast(pairs, hn::InterleaveUpper(bytes, even, odd)));
+    hn::StoreU(hn::Or(hn::InterleaveLower(bytes, even, odd), hn::BitCast(bytes, late)), bytes,
+               moved.data());
+    for (size_t i = 0; i < step; ++i) put_block(run + i, &moved[i * kRunCodeBytes]);
+  }
+#endif
+  for (; run < runs; ++run) {
+    const auto code = [&](size_t j) {
+      return (codes[run * kRunCodeBytes + j / 2] >> (j % 2 * 4)) & 15;
+    };
+    for (size_t j = 0; j < kRunCodeBytes; ++j) moved[j] = code(j) | code(j + 16) << 4;
+    put_block(run, moved.data());
   }
 }
 

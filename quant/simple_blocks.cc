@@ -30,7 +30,8 @@ struct NibbleBlock {
       for (uint32_t i = 0; i < 32; i += hn::Lanes(kFloats)) {
         Words code = nibbles_at(&block[kNibblesAt + i % 16], size_t{4} * (i / 16));
         if constexpr (kBits == 5) {
-          const Words bit = hn::And(hn::Set(kWords, fifth_bits) >> hn::Iota(kWords, i), hn::Set(kWords, 1));
+          const Words bit =
+              hn::And(hn::Set(kWords, fifth_bits) >> hn::Iota(kWords, i), hn::Set(kWords, 1));
           code = hn::Or(code, hn::ShiftLeft<4>(bit));
         }
         const Floats scaled = hn::Mul(splat(d), hn::Add(to_floats(code), splat(kLowest)));

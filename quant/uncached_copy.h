@@ -4,7 +4,8 @@
 
 namespace kconv {
 
-// Copies to memory without bringing `to` into the CPU's caches, for data whose next reader is a device.
+// Copies to memory without bringing `to` into the CPU's caches, for data whose next reader is a
+// device.
 void copy_uncached(Bytes from, MutableBytes to);
 
 }  // namespace kconv

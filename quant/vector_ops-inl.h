@@ -58,12 +58,15 @@ HWY_INLINE Words round_to_bf16(Floats values) {
 // From each of a vector's worth of bytes, `count` bits from bit `first` up.
 HWY_INLINE Words bits_at(const uint8_t* bytes, size_t first, size_t count) {
   const Words wide = hn::PromoteTo(kWords, hn::LoadU(kOctets, bytes));
-  return hn::And(hn::ShiftRightSame(wide, static_cast<int>(first)), hn::Set(kWords, (1U << count) - 1));
+  return hn::And(hn::ShiftRightSame(wide, static_cast<int>(first)),
+                 hn::Set(kWords, (1U << count) - 1));
 }
 
 HWY_INLINE Words nibbles_at(const uint8_t* bytes, size_t first) { return bits_at(bytes, first, 4); }
 
-HWY_INLINE Floats to_floats(Words codes) { return hn::ConvertTo(kFloats, hn::BitCast(kInts, codes)); }
+HWY_INLINE Floats to_floats(Words codes) {
+  return hn::ConvertTo(kFloats, hn::BitCast(kInts, codes));
+}
 
 // Loads and stores at any address: Highway's unaligned operations copy bytes on every target.
 template <class Tag>

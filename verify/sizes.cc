@@ -47,7 +47,8 @@ void report_strays(Folder& folder, const std::string& own_manifest, Verdict& ver
   std::sort(folder.listing.begin(), folder.listing.end());
   for (const std::string& name : folder.listing) {
     const std::string path = join_path(folder.path, name);
-    verdict.problems.push_back({ProblemKind::kStray, path, path + ": is not part of this artifact"});
+    verdict.problems.push_back(
+        {ProblemKind::kStray, path, path + ": is not part of this artifact"});
   }
 }
 
@@ -70,7 +71,9 @@ std::vector<bool> check_sizes(FileSystem& files, const std::string& root,
       }
     }
     size_t end = first + 1;
-    while (end < std::min(first + kFilesPerTask, expected.size()) && folder_of(expected[end].path) == name) ++end;
+    while (end < std::min(first + kFilesPerTask, expected.size()) &&
+           folder_of(expected[end].path) == name)
+      ++end;
     tasks.push_back({&folder, first, end});
   }
 
@@ -91,7 +94,8 @@ std::vector<bool> check_sizes(FileSystem& files, const std::string& root,
     }
   };
   // Twice the cores, since with a cold cache the lanes wait on the disk.
-  run_lanes(2 * resolve_threads(options.threads), listed.size() + tasks.size(), options.supervision, examine, [] {});
+  run_lanes(2 * resolve_threads(options.threads), listed.size() + tasks.size(), options.supervision,
+            examine, [] {});
   for (const Task& task : tasks) {
     for (size_t i = task.first; i < task.end; ++i) {
       if (sizes[i] != kAbsent) task.folder->present.push_back(last_name(expected[i].path));

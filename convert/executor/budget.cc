@@ -32,9 +32,11 @@ uint64_t peak_resident_bytes() {
 }
 
 // Enough to keep several transfers in flight while every thread has work. In memory a transfer is
-// itself work for a core, and more lanes than cores took half as long again (tmpfs, two Zen 4 cores).
+// itself work for a core, and more lanes than cores took half as long again (tmpfs, two Zen 5
+// cores).
 size_t useful_lanes(FileSystem& files, const Plan& plan, size_t threads) {
-  const bool waits = !files.is_in_memory(plan.source->folder()) || !files.is_in_memory(nearest_existing(files, plan.root()));
+  const bool waits = !files.is_in_memory(plan.source->folder()) ||
+                     !files.is_in_memory(nearest_existing(files, plan.root()));
   return std::min<size_t>(waits ? threads + 4 : threads, 16);
 }
 
@@ -46,7 +48,8 @@ std::vector<Extent> reads_of(const Plan& plan, const Piece& piece) {
   return reads;
 }
 
-Budget divide_memory(FileSystem& files, const Plan& plan, size_t threads, uint64_t max_memory_bytes) {
+Budget divide_memory(FileSystem& files, const Plan& plan, size_t threads,
+                     uint64_t max_memory_bytes) {
   Budget budget{.source_bytes = kPieceBytes, .output_bytes = kPieceBytes};
   for (const Piece& piece : plan.pieces) {
     budget.source_bytes =

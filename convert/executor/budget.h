@@ -17,6 +17,7 @@ struct Budget {
 std::vector<Extent> reads_of(const Plan& plan, const Piece& piece);
 
 // Counts what the process has held so far. A limit below the minimum is a usage error.
-Budget divide_memory(FileSystem& files, const Plan& plan, size_t threads, uint64_t max_memory_bytes);
+Budget divide_memory(FileSystem& files, const Plan& plan, size_t threads,
+                     uint64_t max_memory_bytes);
 
 }  // namespace kconv

@@ -82,7 +82,7 @@ class Lane {
                                   pieces_.back().offset_bytes + pieces_.back().size_bytes - start);
     read();
     digests_.assign(pieces_.size(), {});
-    pool_.run(pieces_.size(), [&](size_t i) { fill(i); });
+    pool_.run(pieces_.size(), [&](size_t i) { digests_[i] = fill(pieces_[i], reads_[i]); });
     outputs.write(batch.file, batch.first_piece, bytes_, digests_);
     return bytes_.size();
   }
@@ -107,54 +107,46 @@ class Lane {
     source_.load(std::move(all));
   }
 
-  void fill(size_t index) {
-    const Piece& piece = pieces_[index];
+  PieceDigest fill(const Piece& piece, std::span<const Extent> reads) const {
     const Section& section = plan_.sections[piece.section];
-    const MutableBytes output = output_of(piece);
     std::vector<Chunk> chunks;
-    MutableBytes rest = output;
+    MutableBytes rest = output_of(piece);
     for (const Tile& tile : cut_tile(piece.tile, kChunkWeights)) {
       chunks.push_back({tile, rest.first(section.codec->bytes_for(tile.weights()))});
       rest = rest.subspan(chunks.back().out.size());
     }
     std::fill(rest.begin(), rest.end(), 0);
+    SourceHasher source(source_, reads);
+    if (section.tensor->yields(*section.codec)) return pass_through(section, chunks, rest, source);
 
-    // The source is hashed first, since one straight pass is the fastest way into the cache.
-    PieceDigest& digest = digests_[index];
-    const bool is_copy = section.tensor->is_stored_as(*section.codec) && rest.empty();
-    if (!is_copy) digest.source = source_.hash(reads_[index]);
-    if (section.tensor->yields(*section.codec)) {
-      pass_through(section, chunks, rest, digest);
-    } else {
-      encode(section, chunks);
-      digest.output = hash_of(output);
-    }
-    if (is_copy) digest.source = digest.output;
-  }
-
-  // Copying, unpacking and repacking are bound by memory, so each chunk is made and hashed within
-  // the cache and then leaves it for good.
-  void pass_through(const Section& section, std::span<const Chunk> chunks, Bytes padding, PieceDigest& digest) const {
-    ReadContext context{source_};
-    Hasher hasher;
-    const Scratch space(kChunkWeights);
-    for (const Chunk& chunk : chunks) {
-      const MutableBytes staged = space.bytes().first(chunk.out.size());
-      read_as(*section.tensor, chunk.tile, *section.codec, context, staged);
-      hasher.add(staged);
-      copy_uncached(staged, chunk.out);
-    }
-    hasher.add(padding);
-    digest.output = hasher.result();
-    digest.inexact_scales = context.inexact_scales;
-  }
-
-  // Encoding is bound by arithmetic, so every core takes part.
-  void encode(const Section& section, std::span<const Chunk> chunks) const {
+    // Encoding is bound by arithmetic, so every core takes part.
     pool_.run(chunks.size(), [&](size_t i) {
       ReadContext context{source_};
       read_as(*section.tensor, chunks[i].tile, *section.codec, context, chunks[i].out);
     });
+    return {hash_of(output_of(piece)), source.finish()};
+  }
+
+  // Copying, unpacking and repacking are bound by memory. So each chunk enters the cache once, is
+  // hashed, converted and hashed again there, and leaves it for good.
+  PieceDigest pass_through(const Section& section, std::span<const Chunk> chunks, Bytes padding,
+                           SourceHasher& source) const {
+    const bool is_copy = section.tensor->is_stored_as(*section.codec) && padding.empty();
+    ReadContext context{source_};
+    Hasher output;
+    const Scratch space(kChunkWeights);
+    std::vector<Extent> reads;
+    for (const Chunk& chunk : chunks) {
+      reads.clear();
+      if (!is_copy) section.tensor->list_reads(chunk.tile, reads);
+      if (!reads.empty()) source.advance_through(reads.front());
+      const MutableBytes staged = space.bytes().first(chunk.out.size());
+      read_as(*section.tensor, chunk.tile, *section.codec, context, staged);
+      output.add(staged);
+      copy_uncached(staged, chunk.out);
+    }
+    output.add(padding);
+    return {output.result(), is_copy ? output.result() : source.finish(), context.inexact_scales};
   }
 
   const Plan& plan_;

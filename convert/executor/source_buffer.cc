@@ -1,6 +1,7 @@
 #include "convert/executor/source_buffer.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "quant/error.h"
 
@@ -59,10 +60,22 @@ Bytes SourceBuffer::view(const Extent& extent) const {
                                  extent.size_bytes);
 }
 
-Hash SourceBuffer::hash(std::span<const Extent> extents) const {
-  Hasher hasher;
-  for (const Extent& extent : extents) hasher.add(view(extent));
-  return hasher.result();
+void SourceHasher::advance_through(const Extent& part) {
+  const Extent& first = extents_.front();
+  const uint64_t start = first.offset_bytes + hashed_bytes_;
+  if (part.input != first.input || part.end_bytes() <= start ||
+      part.end_bytes() > first.end_bytes())
+    return;
+  hasher_.add(source_.view({first.input, start, part.end_bytes() - start}));
+  hashed_bytes_ += part.end_bytes() - start;
+}
+
+Hash SourceHasher::finish() {
+  for (const Extent& extent : extents_) {
+    const uint64_t skipped = std::exchange(hashed_bytes_, 0);
+    hasher_.add(source_.view(extent).subspan(skipped));
+  }
+  return hasher_.result();
 }
 
 }  // namespace kconv

@@ -20,13 +20,29 @@ class SourceBuffer final : public ByteSource {
   // Replaces what the buffer holds.
   void load(std::vector<Extent> extents);
   Bytes view(const Extent& extent) const override;
-  // Of the extents' bytes, one after another.
-  Hash hash(std::span<const Extent> extents) const;
 
  private:
   StreamBuffer memory_;
   std::vector<Extent> runs_;
   std::vector<uint64_t> run_starts_;  // in the buffer
+};
+
+// Hashes the bytes of some extents, one after another. Both arguments must outlive it.
+class SourceHasher {
+ public:
+  SourceHasher(const ByteSource& source, std::span<const Extent> extents)
+      : source_(source), extents_(extents) {}
+
+  // Hashes up to the end of `part` if that is within the first extent, so that a reader who follows
+  // finds the bytes in the cache. Does not change the result.
+  void advance_through(const Extent& part);
+  Hash finish();
+
+ private:
+  const ByteSource& source_;
+  std::span<const Extent> extents_;
+  uint64_t hashed_bytes_ = 0;  // of the first extent
+  Hasher hasher_;
 };
 
 }  // namespace kconv

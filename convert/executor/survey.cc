@@ -150,7 +150,7 @@ class Survey {
       const Piece& piece = plan_.pieces[suspects[index].first];
       const std::vector<Extent> reads = reads_of(plan_, piece);
       buffers[lane]->load(reads);
-      if (buffers[lane]->hash(reads) != suspects[index].second) changed = &piece;
+      if (SourceHasher(*buffers[lane], reads).finish() != suspects[index].second) changed = &piece;
       done_bytes += piece.size_bytes;
     };
     const Supervision& supervision = job_.options.supervision;

@@ -83,8 +83,7 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
         std::span(tensors).subspan(starts[split], starts[split + 1] - starts[split]);
     plan.add_bytes("header", literal_bytes(gguf_header(metadata, own)));
     for (size_t i = starts[split]; i < starts[split + 1]; ++i) {
-      plan.add_tensor({tensors[i].name, model.tensors[i].tensor, tensors[i].codec},
-                       kGgufAlignment);
+      plan.add_tensor({tensors[i].name, model.tensors[i].tensor, tensors[i].codec}, kGgufAlignment);
     }
   }
   return plan;

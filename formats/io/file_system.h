@@ -39,8 +39,8 @@ class File {
   virtual FileStatus status() const = 0;
   virtual void read(uint64_t offset, MutableBytes into) const = 0;
   virtual void write(uint64_t offset, Bytes data) = 0;
-  // For bulk data that will not be wanted again, and so should not displace the page cache. Streamed
-  // writes do not overlap each other, and reach the file for certain only with sync().
+  // For bulk data that will not be wanted again, and so should not displace the page cache.
+  // Streamed writes do not overlap each other, and reach the file for certain only with sync().
   virtual void stream_in(uint64_t offset, MutableBytes into) const = 0;
   virtual void stream_out(uint64_t offset, Bytes data) = 0;
   // Sets the size of a new file, and claims its space where the filesystem can.

@@ -110,7 +110,8 @@ bool is_tmpfs(const Descriptor& file) {
 bool copy_through_mapping(const Descriptor& file, uint64_t offset, Bytes data) {
   const uint64_t skipped = offset % ::sysconf(_SC_PAGESIZE);
   const size_t size = skipped + data.size();
-  void* address = ::mmap(nullptr, size, PROT_WRITE, MAP_SHARED, file.get(), static_cast<off_t>(offset - skipped));
+  void* address = ::mmap(nullptr, size, PROT_WRITE, MAP_SHARED, file.get(),
+                         static_cast<off_t>(offset - skipped));
   if (address == MAP_FAILED) return false;
   const bool is_populated = ::madvise(address, size, MADV_POPULATE_WRITE) == 0;
   if (is_populated) std::memcpy(static_cast<uint8_t*>(address) + skipped, data.data(), data.size());
@@ -122,7 +123,10 @@ class LinuxFile final : public File {
  public:
   // O_NONBLOCK only keeps a named pipe from hanging the open.
   LinuxFile(std::string path, int flags)
-      : path_(std::move(path)), mode_(flags & O_ACCMODE), cached_(path_, flags | O_NONBLOCK), is_in_memory_(is_tmpfs(cached_)) {}
+      : path_(std::move(path)),
+        mode_(flags & O_ACCMODE),
+        cached_(path_, flags | O_NONBLOCK),
+        is_in_memory_(is_tmpfs(cached_)) {}
   ~LinuxFile() override {
     if (!mapping_.empty()) ::munmap(mapping_.data(), mapping_.size());
   }
@@ -141,7 +145,9 @@ class LinuxFile final : public File {
   }
 
   void stream_in(uint64_t offset, MutableBytes into) const override {
-    if (!is_in_memory_ && stream(offset, into, ::pread, "read", [&](uint64_t at, MutableBytes edge) { read(at, edge); })) return;
+    if (!is_in_memory_ && stream(offset, into, ::pread, "read",
+                                 [&](uint64_t at, MutableBytes edge) { read(at, edge); }))
+      return;
     read(offset, into);
     ::posix_fadvise(cached_.get(), static_cast<off_t>(offset), static_cast<off_t>(into.size()),
                     POSIX_FADV_DONTNEED);
@@ -150,7 +156,8 @@ class LinuxFile final : public File {
   void stream_out(uint64_t offset, Bytes data) override {
     if (is_in_memory_) {
       write_to_memory(offset, data);
-    } else if (!stream(offset, data, ::pwrite, "write", [&](uint64_t at, Bytes edge) { write_edge(at, edge); })) {
+    } else if (!stream(offset, data, ::pwrite, "write",
+                       [&](uint64_t at, Bytes edge) { write_edge(at, edge); })) {
       write(offset, data);
       drop_after_sync_ = true;
     }
@@ -159,8 +166,10 @@ class LinuxFile final : public File {
   void reserve(uint64_t size_bytes) override {
     const auto size = static_cast<off_t>(size_bytes);
     if (size == 0) return;
-    // In memory, claiming the pages is most of the cost of writing them, and one core would do it all.
-    int result = is_in_memory_ ? ::ftruncate(cached_.get(), size) : TEMP_FAILURE_RETRY(::fallocate(cached_.get(), 0, 0, size));
+    // In memory, claiming the pages is most of the cost of writing them, and one core would do it
+    // all.
+    int result = is_in_memory_ ? ::ftruncate(cached_.get(), size)
+                               : TEMP_FAILURE_RETRY(::fallocate(cached_.get(), 0, 0, size));
     if (result != 0 && errno == EOPNOTSUPP) result = ::ftruncate(cached_.get(), size);
     if (result != 0) fail_system(path_, fmt::format("reserve {} bytes", size_bytes));
   }
@@ -225,11 +234,13 @@ class LinuxFile final : public File {
   // Moves whole aligned blocks directly, and hands the ragged ends to `move_edge`. False if that
   // cannot be done, and everything has to go through the cache.
   template <class Span, class Call, class MoveEdge>
-  bool stream(uint64_t offset, Span data, Call call, std::string_view action, MoveEdge move_edge) const {
+  bool stream(uint64_t offset, Span data, Call call, std::string_view action,
+              MoveEdge move_edge) const {
     std::call_once(direct_once_, [this] { direct_.reopen(cached_, mode_ | O_DIRECT); });
     const uint64_t head = std::min(round_up(offset, kStreamAlignment) - offset, data.size());
     const uint64_t body = round_down(data.size() - head, kStreamAlignment);
-    const bool aligned = (reinterpret_cast<uintptr_t>(data.data()) - offset) % kStreamAlignment == 0;
+    const bool aligned =
+        (reinterpret_cast<uintptr_t>(data.data()) - offset) % kStreamAlignment == 0;
     if (direct_.get() < 0 || !aligned ||
         !transfer(direct_.get(), offset + head, data.subspan(head, body), call, action)) {
       return false;

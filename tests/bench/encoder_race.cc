@@ -23,18 +23,20 @@ class Ggml {
     if (library_ == nullptr) fail_input("{}", ::dlerror());
   }
 
-  void encode(const Codec& codec, std::span<const float> weights, int64_t columns, const float* importance,
-              MutableBytes blocks) const {
+  void encode(const Codec& codec, std::span<const float> weights, int64_t columns,
+              const float* importance, MutableBytes blocks) const {
     using Encode = size_t(int, const float*, void*, int64_t, int64_t, int64_t, const float*);
-    find<Encode>("ggml_quantize_chunk")(static_cast<int>(codec.gguf_id), weights.data(), blocks.data(), 0,
-                                        std::ssize(weights) / columns, columns, importance);
+    find<Encode>("ggml_quantize_chunk")(static_cast<int>(codec.gguf_id), weights.data(),
+                                        blocks.data(), 0, std::ssize(weights) / columns, columns,
+                                        importance);
   }
 
   double relative_error(const Codec& codec, Bytes blocks, std::span<const float> weights) const {
     std::string name(codec.name);
     name.front() = static_cast<char>(std::tolower(name.front()));
     std::vector<float> decoded(weights.size());
-    find<void(const void*, float*, int64_t)>("dequantize_row_" + name)(blocks.data(), decoded.data(), std::ssize(decoded));
+    find<void(const void*, float*, int64_t)>("dequantize_row_" + name)(
+        blocks.data(), decoded.data(), std::ssize(decoded));
     double error = 0;
     double energy = 0;
     for (size_t i = 0; i < weights.size(); ++i) {
@@ -62,15 +64,16 @@ double seconds_for(Work work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-void race(const Ggml& ggml, const Codec& codec, std::span<const float> weights, int64_t columns, int rounds,
-          JsonWriter& report) {
+void race(const Ggml& ggml, const Codec& codec, std::span<const float> weights, int64_t columns,
+          int rounds, JsonWriter& report) {
   std::vector<uint8_t> ours(codec.bytes_for(weights.size()));
   std::vector<uint8_t> theirs(ours.size());
   double our_seconds = INFINITY;
   double their_seconds = INFINITY;
   for (int round = 0; round < rounds; ++round) {
     our_seconds = std::min(our_seconds, seconds_for([&] { codec.encode(weights, ours); }));
-    their_seconds = std::min(their_seconds, seconds_for([&] { ggml.encode(codec, weights, columns, nullptr, theirs); }));
+    their_seconds = std::min(
+        their_seconds, seconds_for([&] { ggml.encode(codec, weights, columns, nullptr, theirs); }));
   }
   const auto count = static_cast<double>(weights.size());
   report.key(codec.name).begin_object();
@@ -83,7 +86,8 @@ void race(const Ggml& ggml, const Codec& codec, std::span<const float> weights, 
 }
 
 void race_all(const std::vector<std::string>& arguments) {
-  if (arguments.size() < 4) fail_usage("usage: encoder_race LIBGGML_BASE WEIGHTS_F32 COLUMNS ROUNDS [TYPE...]");
+  if (arguments.size() < 4)
+    fail_usage("usage: encoder_race LIBGGML_BASE WEIGHTS_F32 COLUMNS ROUNDS [TYPE...]");
   const Ggml ggml(arguments[0]);
   const std::unique_ptr<File> file = system_files().open(arguments[1], Access::kRead);
   std::vector<float> weights(file->status().size_bytes / sizeof(float));

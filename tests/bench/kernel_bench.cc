@@ -32,10 +32,12 @@ void run_benchmarks() {
   for (const Codec& codec : kCodecs) {
     const size_t size = codec.bytes_for(kWeights);
     if (codec.encode != nullptr) {
-      add("encode/" + std::string(codec.name), [&, size] { codec.encode(weights, out.first(size)); });
+      add("encode/" + std::string(codec.name),
+          [&, size] { codec.encode(weights, out.first(size)); });
     }
     if (codec.decode != nullptr) {
-      add("decode/" + std::string(codec.name), [&, size] { codec.decode(Bytes(codes).first(size), space); });
+      add("decode/" + std::string(codec.name),
+          [&, size] { codec.decode(Bytes(codes).first(size), space); });
     }
   }
   const Bytes nibbles = Bytes(codes).first(kWeights / 2);

@@ -18,7 +18,7 @@ struct Contents {
       files.push_back({join_path(plan.root(), file.path), file.size_bytes});
       for (const Section& section : plan.sections_of(file)) {
         if (!with_tensors || !section.is_tensor) continue;
-          tensors.push_back({section.name, section.type(), section.shape(), section.size_bytes()});
+        tensors.push_back({section.name, section.type(), section.shape(), section.size_bytes()});
       }
     }
   }
