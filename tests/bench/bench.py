@@ -123,14 +123,14 @@ def race_disk(options, work, source, command, *flags):
 
 def bench_disk(options):
     with tempfile.TemporaryDirectory(dir=options.disk) as name:
-        source = k2_experts(Path(name) / "source", 1, 32)
+        source = k2_experts(Path(name) / "source", 1, 128)
         race_disk(options, "dequant on disk", source, "dequant")
     with tempfile.TemporaryDirectory(dir=options.disk) as name:
-        source = k2_experts(Path(name) / "source", 2, 64)
+        source = k2_experts(Path(name) / "source", 2, 160)
         race_disk(options, "native on disk", source, "quantize", "--type", "native")
         race_disk(options, "extract of K2 on disk", source, "extract")
     with tempfile.TemporaryDirectory(dir=options.disk) as name:
-        source = k3_experts(Path(name) / "source", 96)
+        source = k3_experts(Path(name) / "source", 224)
         race_disk(options, "extract of K3 on disk", source, "extract")
 
 
@@ -201,7 +201,7 @@ def main():
     parser = argparse.ArgumentParser(prog="tests/bench/run", description=__doc__)
     parser.add_argument("names", nargs="*", choices=list(BENCHMARKS), help="default: all")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--disk", default="/var/tmp", help="a folder with 8 GB free on the disk")
+    parser.add_argument("--disk", default="/var/tmp", help="a folder with 17 GB free on the disk")
     parser.add_argument("--memory", default="/dev/shm", help="a memory-backed folder, 7 GB free")
     options = parser.parse_args()
     for name in options.names or BENCHMARKS:

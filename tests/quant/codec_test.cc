@@ -1,0 +1,228 @@
+#include "quant/codec.h"
+
+#include <hwy/highway.h>
+
+#include <cmath>
+
+#include "quant/nibble_planes.h"
+#include "quant/uncached_copy.h"
+#include "tests/support/files.h"
+#include "tests/support/tensors.h"
+
+namespace kconv {
+namespace {
+
+void on_every_target(const std::function<void()>& check) {
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    SCOPED_TRACE(hwy::TargetName(target));
+    hwy::SetSupportedTargetsForTest(target);
+    check();
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+std::string encoded(const Codec& codec, std::span<const float> weights) {
+  return float_tensor(codec, {}, weights).bytes;
+}
+
+std::vector<float> decoded(const Codec& codec, const std::string& blocks) {
+  std::vector<float> weights(blocks.size() / codec.block_bytes * codec.block_weights);
+  codec.decode(bytes_of(blocks), weights);
+  return weights;
+}
+
+double relative_error(const Codec& codec, std::span<const float> weights) {
+  const std::vector<float> back = decoded(codec, encoded(codec, weights));
+  double error = 0;
+  double energy = 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    error += std::pow(double{weights[i]} - back[i], 2);
+    energy += std::pow(double{weights[i]}, 2);
+  }
+  return std::sqrt(error / energy);
+}
+
+std::vector<const Codec*> block_encoders() {
+  std::vector<const Codec*> found;
+  for (const Codec& codec : kCodecs) {
+    if (codec.encode != nullptr && !codec.is_float()) found.push_back(&codec);
+  }
+  return found;
+}
+
+// Eleven blocks, which is ragged for every batch size.
+std::vector<float> awkward_weights(const Codec& codec) {
+  std::vector<float> weights = gaussian(size_t{11} * 256);
+  const auto block = [&](size_t index) { return std::span(weights).subspan(256 * index, 256); };
+  std::ranges::fill(block(0), 0);
+  std::ranges::fill(block(1), -0.0F);
+  std::ranges::fill(block(2), 0.25F);
+  std::ranges::fill(block(3), -3);
+  block(4)[77] = 900;
+  for (float& weight : block(5)) weight *= 1e-38F;
+  for (float& weight : block(6)) weight *= 1e-4F;
+  for (float& weight : block(7)) weight = std::abs(weight) + 1;
+  for (float& weight : block(8)) weight = std::copysign(codec.limit, weight);
+  block(9)[3] = -codec.limit;
+  return weights;
+}
+
+TEST(Codecs, DecodeAsTheGgufPackageDoes) {
+  const RawTensors goldens = read_tensors(data_path("blocks.safetensors"));
+  on_every_target([&] {
+    for (const Codec& codec : kCodecs) {
+      if (codec.decode == nullptr || codec.is_float()) continue;
+      const std::string name(codec.name);
+      EXPECT_EQ(decoded(codec, goldens.at(name + ".blocks").bytes),
+                goldens.at(name + ".weights").as<float>())
+          << name;
+    }
+  });
+}
+
+TEST(Codecs, EncodeQ8AsTheGgufPackageDoes) {
+  const RawTensors goldens = read_tensors(data_path("blocks.safetensors"));
+  on_every_target([&] {
+    EXPECT_EQ(encoded(kQ8_0, goldens.at("input").as<float>()), goldens.at("Q8_0.encoded").bytes);
+  });
+}
+
+TEST(Codecs, HaveLessErrorThanGgmlOnGaussianWeights) {
+  // ggml's own, without an importance matrix.
+  const std::map<std::string_view, double> ggml_errors{
+      {"Q4_0", .0859}, {"Q4_1", .0783}, {"Q5_0", .0428}, {"Q5_1", .0378},
+      {"Q8_0", .0054}, {"Q4_K", .0715}, {"Q5_K", .0362}, {"Q6_K", .0178}};
+  const std::vector<float> weights = gaussian(size_t{64} * 2048);
+  for (const Codec* codec : block_encoders()) {
+    EXPECT_LT(relative_error(*codec, weights), ggml_errors.at(codec->name)) << codec->name;
+  }
+}
+
+TEST(Codecs, GiveTheSameBytesOnEveryTargetAndInAnyBatches) {
+  for (const Codec* codec : block_encoders()) {
+    std::vector<float> weights = gaussian(8192, 2);
+    std::ranges::copy(awkward_weights(*codec), std::back_inserter(weights));
+    std::string block_by_block;
+    for (size_t i = 0; i < weights.size(); i += codec->block_weights) {
+      block_by_block += encoded(*codec, std::span(weights).subspan(i, codec->block_weights));
+    }
+    on_every_target(
+        [&] { EXPECT_TRUE(encoded(*codec, weights) == block_by_block) << codec->name; });
+  }
+}
+
+TEST(Codecs, KeepAwkwardBlocksFiniteAndClose) {
+  for (const Codec* codec : block_encoders()) {
+    SCOPED_TRACE(codec->name);
+    const std::vector<float> weights = awkward_weights(*codec);
+    const std::vector<float> back = decoded(*codec, encoded(*codec, weights));
+    EXPECT_FALSE(find_beyond(back, kF32.limit));
+    EXPECT_THAT(std::span(back).first(512), testing::Each(0));
+    for (const size_t block : {2, 3, 4, 7, 8, 9}) {
+      EXPECT_LT(relative_error(*codec, std::span(weights).subspan(256 * block, 256)), 0.1) << block;
+    }
+    EXPECT_LT(relative_error(*codec, std::span(weights).subspan(size_t{256} * 6, 256)), 1.01);
+  }
+}
+
+// From IEEE 754's definition.
+float value_of_bits(uint32_t bits, int mantissa_bits, int bias) {
+  const auto exponent = static_cast<int>(bits >> mantissa_bits);
+  const uint32_t mantissa =
+      (bits & ((1U << mantissa_bits) - 1)) + (exponent == 0 ? 0 : 1U << mantissa_bits);
+  return std::ldexp(static_cast<float>(mantissa), std::max(exponent, 1) - bias - mantissa_bits);
+}
+
+void expect_nearest_even(const Codec& codec, int mantissa_bits, int bias, uint16_t largest) {
+  std::vector<float> exact;
+  std::vector<float> inputs;
+  std::vector<uint16_t> expected;
+  for (uint16_t bits = 0; bits < largest; ++bits) {
+    const float low = exact.emplace_back(value_of_bits(bits, mantissa_bits, bias));
+    const float middle = low + (value_of_bits(bits + 1, mantissa_bits, bias) - low) / 2;
+    inputs.insert(inputs.end(), {low, -low, std::nextafter(middle, 0.0F), middle,
+                                 std::nextafter(middle, INFINITY)});
+    for (const int nearest : {+bits, bits | 0x8000, +bits, bits + bits % 2, bits + 1})
+      expected.push_back(nearest);
+  }
+  inputs.push_back(codec.limit);
+  expected.push_back(largest);
+  on_every_target([&] {
+    EXPECT_TRUE(float_tensor(codec, {}, inputs).as<uint16_t>() == expected);
+    EXPECT_TRUE(decoded(codec, encoded(codec, exact)) == exact);
+  });
+}
+
+TEST(Floats, RoundEveryF16ToNearestEven) { expect_nearest_even(kF16, 10, 15, 0x7BFF); }
+TEST(Floats, RoundEveryBf16ToNearestEven) { expect_nearest_even(kBF16, 7, 127, 0x7F7F); }
+
+TEST(Floats, FindTheFirstNonFiniteValueAnywhere) {
+  on_every_target([] {
+    for (const Codec* codec : {&kF32, &kF16, &kBF16}) {
+      for (size_t at = 0; at < 70; ++at) {
+        std::vector<float> values(70, -codec->limit);
+        EXPECT_FALSE(find_non_finite(*codec, bytes_of(encoded(*codec, values))));
+        values.back() = values[at] = -INFINITY;
+        EXPECT_EQ(find_non_finite(*codec, bytes_of(encoded(*codec, values))), at);
+      }
+    }
+    EXPECT_EQ(find_beyond(std::array{1.0F, -2.0F, NAN}, 2), 2);
+  });
+}
+
+TEST(NibblePlanes, UnpackEveryCode) {
+  constexpr std::array kE2M1{0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F};
+  const std::vector<float> scales = gaussian(16);
+  std::vector<uint8_t> codes;
+  std::map<NibbleKind, std::vector<float>> expected;
+  for (int byte = 0; byte < 256; ++byte) {
+    codes.push_back(byte);
+    for (const int code : {byte % 16, byte / 16}) {
+      expected[NibbleKind::kInt4].push_back(static_cast<float>(code - 8) * scales[byte / 16]);
+      expected[NibbleKind::kE2M1].push_back((code < 8 ? kE2M1[code] : -kE2M1[code - 8]) *
+                                            scales[byte / 16]);
+    }
+  }
+  on_every_target([&] {
+    for (const auto& [kind, values] : expected) {
+      std::string out(kF32.bytes_for(512), '\0');
+      unpack_to_f32(kind, codes, scales, writable_bytes(std::span(out)));
+      EXPECT_EQ(out, encoded(kF32, values));
+      out.resize(kBF16.bytes_for(512));
+      unpack_to_bf16(kind, codes, scales, writable_bytes(std::span(out)));
+      EXPECT_EQ(out, encoded(kBF16, values));
+    }
+  });
+}
+
+TEST(NibblePlanes, RepackKimiK3sFirstBlock) {
+  std::string codes;
+  std::string expected;
+  for (int run = 0; run < 7; ++run) {
+    codes += "\x16\xb9\xce\x23\x85\xab\x9b\xa2\xbc\x88\x0b\xa1\xc5\x89\x99\x98";
+    expected += "\x79\xc6\xb1\x89\x8b\xbe\x0c\x13\xa2\x55\xc8\x9b\x8a\x9b\x99\x82\x9a";
+  }
+  on_every_target([&] {
+    std::string out(expected.size(), '\0');
+    repack_to_blocks(bytes_of(codes), bytes_of(std::string(7, 0x79)), 1,
+                     writable_bytes(std::span(out)));
+    EXPECT_EQ(out, expected);
+  });
+}
+
+TEST(UncachedCopy, CopiesExactlyAtAnyAlignment) {
+  const std::string from = noise_tensor({150}).bytes;
+  on_every_target([&] {
+    for (size_t offset = 0; offset < 70; ++offset) {
+      for (const size_t size : {0, 5, 64, 300}) {
+        std::string to(400, '.');
+        copy_uncached(bytes_of(from).first(size),
+                      writable_bytes(std::span(to)).subspan(offset, size));
+        EXPECT_EQ(to, std::string(400, '.').replace(offset, size, from, 0, size));
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace kconv

@@ -1,0 +1,52 @@
+#include "tests/support/process.h"
+
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+#include <utility>
+
+#include "tests/support/files.h"
+
+namespace kconv {
+
+Process::Process(std::vector<std::string> command, const std::string& prelude)
+    : out_(::memfd_create("out", MFD_CLOEXEC)), err_(::memfd_create("err", MFD_CLOEXEC)) {
+  command.front() =
+      std::filesystem::read_symlink("/proc/self/exe").replace_filename(command.front());
+  command.insert(command.begin(), {"/bin/sh", "-c", prelude + R"(; exec "$0" "$@")"});
+  std::vector<char*> words(command.size() + 1);
+  for (size_t i = 0; i < command.size(); ++i) words[i] = command[i].data();
+  posix_spawn_file_actions_t actions;
+  ::posix_spawn_file_actions_init(&actions);
+  ::posix_spawn_file_actions_adddup2(&actions, out_, STDOUT_FILENO);
+  ::posix_spawn_file_actions_adddup2(&actions, err_, STDERR_FILENO);
+  require(::posix_spawn(&id_, words.front(), &actions, nullptr, words.data(), environ) == 0);
+  ::posix_spawn_file_actions_destroy(&actions);
+}
+
+Process::~Process() {
+  if (id_ != 0) {
+    send(SIGKILL);
+    ::waitpid(id_, nullptr, 0);
+  }
+  ::close(out_);
+  ::close(err_);
+}
+
+void Process::send(int signal) const { ::kill(id_, signal); }
+
+Outcome Process::wait() {
+  int status = 0;
+  ::waitpid(std::exchange(id_, 0), &status, 0);
+  const auto contents = [](int descriptor) {
+    return read_file(fmt::format("/proc/self/fd/{}", descriptor));
+  };
+  return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), contents(out_),
+          contents(err_)};
+}
+
+}  // namespace kconv

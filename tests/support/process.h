@@ -1,0 +1,40 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+#include <vector>
+
+#include "formats/json.h"
+
+namespace kconv {
+
+struct Outcome {
+  int status;  // the exit code, or 128 and the signal
+  std::string out;
+  std::string err;
+
+  Json json() const { return Json::parse(out, "standard output"); }
+};
+
+// One of our programs, from the folder that holds the tests.
+class Process {
+ public:
+  // `prelude` is shell text that runs first, such as a ulimit.
+  explicit Process(std::vector<std::string> command, const std::string& prelude = ":");
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+  ~Process();
+
+  void send(int signal) const;
+  Outcome wait();
+
+ private:
+  int out_;
+  int err_;
+  pid_t id_ = 0;
+};
+
+inline Outcome run(std::vector<std::string> command) { return Process(std::move(command)).wait(); }
+
+}  // namespace kconv
