@@ -53,7 +53,9 @@ def spread(times):
 
 def report(work, ours, rival, theirs, extra=""):
     ratio = statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
-    print(f"{work}: kconv {spread(ours)}, {rival} {spread(theirs)}: {ratio:.2f}x{extra}", flush=True)
+    print(
+        f"{work}: kconv {spread(ours)}, {rival} {spread(theirs)}: {ratio:.2f}x{extra}", flush=True
+    )
 
 
 def bench_memory(options):

@@ -231,8 +231,8 @@ class Signals : public CommandLine {
  protected:
   Signals() {
     RawTensors tensors;
-    for (uint32_t i = 0; i < 400; ++i)
-      tensors[fmt::format("t{:03}", i)] = noise_tensor({100, 200}, i % 3);
+    for (uint32_t i = 0; i < 1200; ++i)
+      tensors[fmt::format("t{:04}", i)] = noise_tensor({100, 200 + i % 7});
     write_tensors(path("source/model.safetensors"), tensors);
   }
 
@@ -251,7 +251,7 @@ class Signals : public CommandLine {
   // The job runs in slices, and is looked at only while it is stopped.
   Outcome signal_midway(int signal) const {
     Process job(command("out"));
-    for (int slice = 0; slice < 100'000 && !exists(path("out/model-00001-of-00400.safetensors"));
+    for (int slice = 0; slice < 100'000 && !exists(path("out/model-00001-of-01200.safetensors"));
          ++slice) {
       job.send(SIGCONT);
       std::this_thread::sleep_for(std::chrono::microseconds(500));
@@ -265,7 +265,7 @@ class Signals : public CommandLine {
   }
 
   void expect_resumes() const {
-    const std::string first = path("out/model-00001-of-00400.safetensors");
+    const std::string first = path("out/model-00001-of-01200.safetensors");
     const int64_t written_at = system_files().status(first).value_or(FileStatus{}).modified_ns;
     const uint64_t journalled_tensors = journalled_pieces() / 2;
     EXPECT_FALSE(exists(path("out/model.safetensors.index.json")));

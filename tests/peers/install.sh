@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Installs the judges and rivals, at pinned versions and outside the tree, and prints their folder.
+set -euo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
+
+peers=${KCONV_PEERS:-${XDG_CACHE_HOME:-$HOME/.cache}/kconv/peers/env}
+from_conda=(python=3.12 pip 'llama.cpp=9222=cpu*' pytorch-cpu=2.13.0)
+wanted="${from_conda[*]} $(cat "$here/requirements.txt")"
+
+"$here/../../tools/setup.sh" time >&2
+if [[ $(cat "$peers/kconv-pins" 2>/dev/null) != "$wanted" ]]; then
+  if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
+    echo "peers: llama.cpp and PyTorch come from conda-forge; install micromamba, mamba or conda" >&2
+    exit 4
+  fi
+  action=create
+  [[ ! -d $peers/conda-meta ]] || action=install
+  "$conda" "$action" -y -q -p "$peers" --override-channels -c conda-forge "${from_conda[@]}" >&2
+  "$peers/bin/python" -m pip install -q --root-user-action ignore -r "$here/requirements.txt" >&2
+  echo "$wanted" >"$peers/kconv-pins"
+fi
+echo "$peers"

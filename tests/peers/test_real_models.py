@@ -1,0 +1,140 @@
+"""GPT-2 and SmolLM2, against transformers, compressed-tensors and llama.cpp."""
+
+import json
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from compressed_tensors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.utils import calculate_qparams
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import judges
+from judges import gguf_tensors, krun_logits, krun_tokens, quantize, transformers_logits
+from programs import ENCODER_RACE, GGML, KCONV, KRUN, PEERS, run, run_json
+
+TEXT = "In 1843 Ada Lovelace's notes on the Analytical Engine described how it could compute"
+AWKWARD_TEXTS = [
+    "",
+    "  two  spaces,\ttabs\r\n\r\nand ends  \n ",
+    "They'RE 1234567 naïve café Привет 你好，世界。 🙂👩‍👩‍👧 ½ ²",
+    "a<|endoftext|>b <|im_start|>user\n<|im_end|",
+    "def f(x):\n        return x ** 2  # \x00\x04\x7f\xa0\u2003\x85 end",
+]
+
+
+def test_f32_logits_match_transformers(real_model, tmp_path):
+    ids = AutoTokenizer.from_pretrained(real_model)(TEXT * 20).input_ids
+    expected = transformers_logits(real_model, ids)
+    converted = quantize(real_model, tmp_path / "f32.gguf", "F32")
+    for model in (real_model, converted):
+        assert np.abs(krun_logits(model, ids) - expected).max() < 5e-3
+
+    # llama.cpp takes GELU from a table of F16 values.
+    last = expected[len(krun_tokens(converted, TEXT)) - 1]
+    assert np.abs(judges.llama_cpp_last_logits(converted, TEXT) - last).max() < 0.1
+
+
+def test_tokens_and_template_match_transformers(real_model, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(real_model)
+    converted = quantize(real_model, tmp_path / "a.gguf", "Q8_0")
+    for text in AWKWARD_TEXTS:
+        expected = tokenizer(text, add_special_tokens=False).input_ids
+        assert krun_tokens(real_model, text) == expected
+        assert krun_tokens(converted, text) == expected
+    template = gguf.GGUFReader(converted).get_field("tokenizer.chat_template")
+    assert (template and template.contents()) == tokenizer.chat_template
+
+
+def test_q4_k_m_continues_a_prompt_in_llama_cpp_and_krun(real_model, tmp_path):
+    quantize(real_model, tmp_path / "q.gguf", "Q4_K_M", "--split-max-size", "60M")
+    first = min(tmp_path.glob("q-00001-of-*.gguf"))
+    prompt = "The days of the week are Monday, Tuesday, Wednesday,"
+    assert f"{prompt} Thursday, Friday" in judges.llama_cpp_text(first, prompt, 4)
+    assert f"{prompt} Thursday, Friday" in run(KRUN, "-m", first, "-p", prompt, "-n", 4).stdout
+
+
+@pytest.mark.parametrize("mix", ["Q4_K_M", "Q4_0", "Q8_0"])
+def test_mixes_choose_the_types_of_llama_quantize(real_model, mix, tmp_path):
+    plain = quantize(real_model, tmp_path / "f32.gguf", "F32")
+    run(PEERS / "bin/llama-quantize", plain, tmp_path / "theirs.gguf", mix)
+    theirs = gguf_tensors(tmp_path / "theirs.gguf")
+    ours = gguf_tensors(quantize(real_model, tmp_path / "ours.gguf", mix))
+    assert {name: t.tensor_type for name, t in ours.items()} == {
+        name: t.tensor_type for name, t in theirs.items()
+    }
+    if mix == "Q8_0":
+        assert all(np.array_equal(ours[name].data, theirs[name].data) for name in ours)
+
+
+def test_encoders_have_less_error_than_ggml(gpt2, tmp_path):
+    weights = load_file(gpt2 / "model.safetensors")["h.5.mlp.c_proj.weight"].T
+    weights.contiguous().numpy().tofile(tmp_path / "weights")
+    results = json.loads(run(ENCODER_RACE, GGML, tmp_path / "weights", weights.shape[1], 1).stdout)
+    assert results.pop("Q8_0")["error"] < 0.01
+    assert all(result["error"] < result["ggml_error"] for result in results.values())
+    assert results["Q4_K"]["error"] < results["Q4_K"]["ggml_searched_error"]
+
+
+@pytest.fixture(scope="module")
+def packed(smollm, tmp_path_factory):
+    """SmolLM2 in Kimi K2's INT4 scheme, and the library's own decompression of it."""
+    folder = tmp_path_factory.mktemp("packed")
+    model = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.bfloat16)
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
+    for module in model.modules():
+        if scheme := getattr(module, "quantization_scheme", None):
+            grouped = module.weight.data.unflatten(1, (-1, 32))
+            scale, _ = calculate_qparams(grouped.amin(2), grouped.amax(2), scheme.weights)
+            module.weight_scale.data.copy_(scale)
+    compressor = ModelCompressor.from_pretrained_model(model, "pack-quantized")
+    compressor.compress_model(model)
+    model.save_pretrained(folder, max_shard_size="40MB")
+    compressor.update_config(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(smollm / name, folder)
+    compressor.decompress_model(model)
+    return folder, model.state_dict()
+
+
+def read_shards(folder):
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+
+
+def test_dequant_equals_the_packing_library(packed, tmp_path):
+    source, expected = packed
+    report = run_json(KCONV, "inspect", source)
+    assert {row["type"]: row["tensors"] for row in report["types"]}["INT4"] == 210
+    run(KCONV, "dequant", source, tmp_path / "out", "--max-shard-size", "100M")
+    ours = read_shards(tmp_path / "out")
+    assert len(ours) == 272
+    for name, tensor in ours.items():
+        assert torch.equal(tensor.view(torch.int16), expected[name].view(torch.int16)), name
+    loaded = judges.load_whole(tmp_path / "out").state_dict()
+    assert all(torch.equal(tensor, expected[name].float()) for name, tensor in loaded.items())
+
+
+def test_native_holds_the_same_codes_and_scales(packed, tmp_path):
+    source = read_shards(packed[0])
+    report = run_json(KCONV, "quantize", packed[0], tmp_path / "native.gguf")
+    ours = gguf_tensors(tmp_path / "native.gguf")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 30)
+    modules = [name.removesuffix(".weight_packed") for name in source if "_packed" in name]
+    assert len(modules) == 210 and report["inexact_scales"] == 0
+    for module in modules:
+        pairs = source[module + ".weight_packed"].numpy().view(np.uint8)
+        codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(len(pairs), -1, 32)
+        scales = source[module + ".weight_scale"].float().numpy()
+        if module.endswith(("q_proj", "k_proj")):
+            rows = np.arange(len(codes)).reshape(-1, 2, 32).swapaxes(1, 2).ravel()
+            codes, scales = codes[rows], scales[rows]
+        blocks = ours[names.get_name(module) + ".weight"].data.reshape(len(codes), -1, 18)
+        assert np.array_equal(np.dstack([blocks[..., 2:] & 15, blocks[..., 2:] >> 4]), codes)
+        assert np.array_equal(blocks[..., :2].copy().view(np.float16)[..., 0], scales)
+    assert "Paris" in judges.llama_cpp_text(tmp_path / "native.gguf", "The capital of France is", 8)

@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Builds, takes a tiny model in Kimi K2's layout through every stage, and runs what comes out.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+tools/setup.sh
+cmake --preset release >/dev/null
+cmake --build --preset release --target kconv krun
+
+PATH=$PWD/build/bin:$PATH
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+ln -s "$PWD/tests/data/kimi-k2" "$work/tiny-k2"
+cd "$work"
+
+show() {
+  printf '\n$ %s\n' "$*"
+  "$@"
+}
+
+show kconv inspect tiny-k2
+show kconv dequant tiny-k2 bf16
+show kconv quantize tiny-k2 native.gguf --split-max-size 3M
+show kconv quantize tiny-k2 q4_k_m.gguf --type Q4_K_M
+show kconv extract tiny-k2 store
+for artifact in bf16 native.gguf q4_k_m.gguf store; do
+  show kconv verify "$artifact" --checksums
+done
+
+printf '\nThe weights are random, so the text is nonsense. The first three should agree.\n'
+for model in tiny-k2 bf16 native.gguf q4_k_m.gguf; do
+  show krun -m "$model" -p Hello, -n 12
+done

@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Runs clang-format and clang-tidy on all C++, ruff on Python and shellcheck on scripts.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+tools/setup.sh clang-format-19 clang-tidy-19 shellcheck git
+ruff=$(tests/peers/install.sh)/bin/ruff
+cmake --preset release >/dev/null
+
+tracked() { git ls-files -z --cached --others --exclude-standard "$@"; }
+
+tracked '*.cc' '*.h' | xargs -0 clang-format-19 --dry-run --Werror
+tracked '*.sh' .ci/run tests/bench/run | xargs -0 shellcheck
+"$ruff" check --quiet tests
+"$ruff" format --quiet --check tests
+
+# A file that passed is not linted again until it, a header that it includes, or the linter changes.
+export PASSED=${XDG_CACHE_HOME:-$HOME/.cache}/kconv/tidy
+mkdir -p "$PASSED"
+tidy() {
+  local key
+  key=$({
+    clang-tidy-19 --version
+    cat .clang-tidy cmake/options.cmake
+    g++ -std=c++20 -I. -MM -MT '' "$1" | tr -d ':\\\n' | xargs cat
+  } | sha256sum) || return 1
+  [[ -e $PASSED/${key%% *} ]] && return
+  clang-tidy-19 -p build --quiet --extra-arg=-Wno-unknown-warning-option "$1" 2>&1 |
+    sed '/warnings\? generated/d' && touch "$PASSED/${key%% *}"
+}
+export -f tidy
+# shellcheck disable=SC2016 # the inner shell expands it
+tracked '*.cc' | xargs -0 -n 1 -P "$(nproc)" bash -o pipefail -c 'tidy "$1"' _
