@@ -41,6 +41,11 @@ void describe_yarn(const ModelConfig& config, const ModelConfig& scaling, bool s
                                       setting.config_key, setting.flag, value));
   }
   const double all_dimensions = scaling.real("mscale_all_dim", 0);
+  if (all_dimensions == 0 && scales_softmax) {
+    model.notes.emplace_back(
+        "llama.cpp scales attention differently from this model, whose YaRN has no mscale_all_dim; "
+        "krun follows the model");
+  }
   if (all_dimensions == 0) return;
   if (!scales_softmax || scaling.real("mscale", 1) != all_dimensions) {
     scaling.refuse_unsupported("mscale_all_dim");

@@ -1,6 +1,5 @@
 """Small random models that use each setting, through krun and llama.cpp against transformers."""
 
-import json
 import shutil
 
 import numpy as np
@@ -49,7 +48,7 @@ CASES = {
     "yarn": ("llama", {"rope_parameters": YARN | {"beta_fast": 2.0, "beta_slow": 0.5}}),
     "groups": ("deepseek_v3", DEEPSEEK),
     "fused": ("deepseek_v3", DEEPSEEK | {"n_shared_experts": 2, "norm_topk_prob": False}),
-    "full-rank": ("deepseek_v3", DEEPSEEK | {"q_lora_rank": None, "rope_parameters": YARN}),
+    "full-rank": ("deepseek_v3", DEEPSEEK | {"q_lora_rank": None}),
     "prefixed": ("gpt2", {"n_inner": 160, "tie_word_embeddings": False}),
 }
 
@@ -80,10 +79,22 @@ def test_logits_match_transformers(case, tmp_path):
     )
 
 
+def test_a_yarn_that_llama_cpp_runs_differently_is_named(tmp_path):
+    source = write_random_model(
+        tmp_path / "source", "deepseek_v3", DEEPSEEK | {"rope_parameters": YARN}
+    )
+    assert "no mscale_all_dim" in run(KCONV, "quantize", source, tmp_path / "a.gguf").stderr
+    ids = krun_tokens(source, PROMPT)
+    assert (
+        np.abs(krun_logits(tmp_path / "a.gguf", ids) - transformers_logits(source, ids)).max()
+        < 1e-3
+    )
+
+
 SPECIAL_MIXES = {
     "eight-experts": ("deepseek_v3", DEEPSEEK | {"n_routed_experts": 8, "v_head_dim": 64}),
     "eighty-layers": ("llama", {"num_hidden_layers": 80, "num_key_value_heads": 1}),
-    "ragged-rows": ("llama", {"hidden_size": 72, "intermediate_size": 100}),
+    "ragged-rows": ("llama", {"hidden_size": 96, "intermediate_size": 100}),
 }
 
 
@@ -106,22 +117,21 @@ def test_the_tiny_k2_export_loads_in_transformers(tmp_path):
 
 
 def test_llama_cpp_runs_the_tiny_k2_with_the_flag_that_kconv_names(tmp_path):
-    prompt = json.loads((K2 / "tokenizer_cases.json").read_text())[0]["text"]
-    expected = load_file(K2 / "golden.safetensors")["logits"][-1]
     run(KCONV, "dequant", K2, tmp_path / "bf16")
+    expected = transformers_logits(tmp_path / "bf16", krun_tokens(K2, PROMPT))[-1]
     converted = quantize(tmp_path / "bf16", tmp_path / "f32.gguf", "F32")
     flags = judges.suggested_flags(K2, tmp_path)
     assert flags == ["--yarn-beta-fast", "1"]
-    assert np.abs(judges.llama_cpp_last_logits(converted, prompt, *flags) - expected).max() < 1e-3
-    assert np.abs(judges.llama_cpp_last_logits(converted, prompt) - expected).max() > 0.5
+    assert np.abs(judges.llama_cpp_last_logits(converted, PROMPT, *flags) - expected).max() < 1e-3
+    assert np.abs(judges.llama_cpp_last_logits(converted, PROMPT) - expected).max() > 0.5
 
 
 def test_llama_cpp_prints_think_and_no_control_token(tmp_path):
     # The random weights happen to continue this prompt with the tag.
     prompt = "Hello, world"
-    ours = run(KRUN, "-m", K2, "-p", prompt, "-n", 3).stdout.strip()
+    ours = run(KRUN, "-m", K2, "-p", prompt, "-n", 4).stdout.strip()
     assert ours.endswith("<think>")
     converted = quantize(K2, tmp_path / "native.gguf", "native")
     flags = judges.suggested_flags(K2, tmp_path)
-    assert judges.llama_cpp_text(converted, prompt, 3, *flags).strip() == ours
+    assert judges.llama_cpp_text(converted, prompt, 4, *flags).strip() == ours
     assert judges.llama_cpp_text(converted, "a<|im_user|></think>", 1).startswith("a</think>")

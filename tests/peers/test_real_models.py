@@ -11,7 +11,7 @@ from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import judges
 from judges import gguf_tensors, krun_logits, krun_tokens, quantize, transformers_logits
@@ -40,7 +40,8 @@ def test_f32_logits_match_transformers(real_model, tmp_path):
 
 
 def test_tokens_and_template_match_transformers(real_model, tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(real_model)
+    # AutoTokenizer would replace SmolLM2's own pre-tokenizer with GPT-2's.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(real_model)
     converted = quantize(real_model, tmp_path / "a.gguf", "Q8_0")
     for text in AWKWARD_TEXTS:
         expected = tokenizer(text, add_special_tokens=False).input_ids

@@ -78,7 +78,7 @@ def test_presets_agree_with_the_real_configs(kimi_files, model, tmp_path):
 
 
 def test_the_real_vocabulary_tokenizes_as_tiktoken_does(kimi_files, tmp_path):
-    model = synthetic.write_k2(tmp_path / "k2", True, vocab_size=163840)
+    model = synthetic.write_k2(tmp_path / "k2", vocab_size=163840)
     for name in ("tiktoken.model", "tokenizer_config.json"):
         shutil.copyfile(kimi_files / "kimi-k3" / name, model / name)
     lines = (model / "tiktoken.model").read_text().splitlines()
