@@ -13,8 +13,9 @@ void add_tensor(ModelSummary& summary, TensorSummary tensor) {
   const auto contains = [&](std::string_view part) {
     return tensor.name.find(part) != std::string::npos;
   };
-  if (contains(".experts.") || contains("_exps."))
+  if (contains(".experts.") || contains("_exps.")) {
     summary.expert_weights += element_count(tensor.shape);
+  }
   summary.tensors.push_back(std::move(tensor));
 }
 
@@ -26,8 +27,9 @@ ModelSummary summarize_gguf(const GgufModel& model) {
   summary.layers = count("block_count");
   summary.experts_per_layer = count("expert_count");
   summary.experts_per_token = count("expert_used_count");
-  for (const auto& input : model.inputs)
+  for (const auto& input : model.inputs) {
     summary.files.push_back({input->path, input->status.size_bytes});
+  }
   for (const GgufTensor& tensor : model.tensors) {
     add_tensor(summary, {tensor.name, tensor.codec->name, tensor.shape, tensor.data.size_bytes});
   }

@@ -83,8 +83,9 @@ class HeaderParser {
     GgufTensor tensor{.name = std::string(string())};
     const auto rank = scalar<uint32_t>();
     if (rank > 4) refuse(input_.path, fmt::format("tensor \"{}\" has rank {}", tensor.name, rank));
-    for (uint32_t i = 0; i < rank; ++i)
+    for (uint32_t i = 0; i < rank; ++i) {
       tensor.shape.insert(tensor.shape.begin(), scalar<uint64_t>());
+    }
     if (rank == 0) tensor.shape = {1};
     const auto type = scalar<uint32_t>();
     tensor.codec = find_codec(type);

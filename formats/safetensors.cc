@@ -132,8 +132,9 @@ void read_safetensors_header(const InputFile& input, std::vector<StoredTensor>& 
   const size_t first = tensors.size();
   Json::parse_members(header, input.path + " (header)", "",
                       [&](std::string_view name, const Json& entry) {
-                        if (name != "__metadata__")
+                        if (name != "__metadata__") {
                           tensors.push_back(parse_entry(input, data_start, name, entry));
+                        }
                       });
   check_coverage(input, data_start, std::span(tensors).subspan(first));
 }

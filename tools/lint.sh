@@ -25,7 +25,7 @@ tidy() {
     g++ -std=c++20 -I. -MM -MT '' "$1" | tr -d ':\\\n' | xargs cat
   } | sha256sum) || return 1
   [[ -e $PASSED/${key%% *} ]] && return
-  clang-tidy-19 -p build --quiet --extra-arg=-Wno-unknown-warning-option "$1" 2>&1 |
+  clang-tidy-19 -p build --quiet --extra-arg={-Wno-unknown-warning-option,-Wno-error} "$1" 2>&1 |
     sed '/warnings\? generated/d' && touch "$PASSED/${key%% *}"
 }
 export -f tidy

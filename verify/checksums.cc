@@ -111,8 +111,9 @@ void check_checksums(FileSystem& files, const std::string& root, const ManifestH
                      ManifestReader& manifest, const std::vector<bool>& readable,
                      const VerifyOptions& options, Verdict& verdict) {
   uint64_t total_bytes = 0;
-  for (size_t i = 0; i < head.files.size(); ++i)
+  for (size_t i = 0; i < head.files.size(); ++i) {
     total_bytes += readable[i] ? head.files[i].size_bytes : 0;
+  }
   Checker checker(files, root, head, options, total_bytes, verdict);
   manifest.for_each_piece([&](const ManifestPiece& piece) {
     if (readable[piece.file]) checker.add(piece);

@@ -72,8 +72,9 @@ std::vector<bool> check_sizes(FileSystem& files, const std::string& root,
     }
     size_t end = first + 1;
     while (end < std::min(first + kFilesPerTask, expected.size()) &&
-           folder_of(expected[end].path) == name)
+           folder_of(expected[end].path) == name) {
       ++end;
+    }
     tasks.push_back({&folder, first, end});
   }
 
@@ -98,7 +99,7 @@ std::vector<bool> check_sizes(FileSystem& files, const std::string& root,
             examine, [] {});
   for (const Task& task : tasks) {
     for (size_t i = task.first; i < task.end; ++i) {
-      if (sizes[i] != kAbsent) task.folder->present.push_back(last_name(expected[i].path));
+      if (sizes[i] != kAbsent) task.folder->present.emplace_back(last_name(expected[i].path));
     }
   }
 

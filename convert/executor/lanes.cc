@@ -34,7 +34,7 @@ class Queue {
   }
 
   template <class Action>
-  void attempt(size_t index, Action action) {
+  void attempt(size_t index, const Action& action) {
     try {
       action();
     } catch (...) {

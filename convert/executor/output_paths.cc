@@ -55,8 +55,9 @@ void OutputPaths::check_path(FileSystem& files, const std::string& path) const {
 
 void OutputPaths::check_safe(FileSystem& files) const {
   std::vector<std::string> folders{parent_path(manifest_)};
-  for (const auto& [folder, is_other_mount] : is_other_mount_)
+  for (const auto& [folder, is_other_mount] : is_other_mount_) {
     folders.push_back(final_path(folder));
+  }
   for (const std::string& folder : folders) {
     const std::string existing = nearest_existing(files, folder);
     if (files.status(existing).value_or(FileStatus{}).is_directory) continue;

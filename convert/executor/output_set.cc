@@ -19,11 +19,13 @@ OutputSet::OutputSet(const JobContext& job, JobState& state, Journal& journal)
   std::set<std::string> folders;
   for (size_t i = 0; i < state.files.size(); ++i) {
     const PlannedFile& file = job.plan.files[i];
-    if (file.is_selected || state.files[i] == FileState::kPublished)
+    if (file.is_selected || state.files[i] == FileState::kPublished) {
       head.files.push_back(file.path);
+    }
     if (file.is_selected) folders.insert(parent_path(job.paths.final_path(file.path)));
-    if (state.files[i] != FileState::kStarted)
+    if (state.files[i] != FileState::kStarted) {
       job.files.remove(job.paths.temporary_path(file.path));
+    }
   }
   for (const std::string& name : state.stale_files) {
     const std::string path = job.paths.temporary_path(name);
@@ -59,8 +61,9 @@ void OutputSet::write(uint32_t file, uint32_t first_piece, Bytes data,
                       std::span<const PieceDigest> digests) {
   open(file)->stream_out(job_.plan.pieces[first_piece].offset_bytes, data);
   std::unique_lock lock(mutex_);
-  for (uint32_t i = 0; i < digests.size(); ++i)
+  for (uint32_t i = 0; i < digests.size(); ++i) {
     uncommitted_.push_back({file, first_piece + i, digests[i]});
+  }
   if (open_files_.size() < kMostOpenFiles) return;
   lock.unlock();
   commit();

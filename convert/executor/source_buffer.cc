@@ -64,8 +64,9 @@ void SourceHasher::advance_through(const Extent& part) {
   const Extent& first = extents_.front();
   const uint64_t start = first.offset_bytes + hashed_bytes_;
   if (part.input != first.input || part.end_bytes() <= start ||
-      part.end_bytes() > first.end_bytes())
+      part.end_bytes() > first.end_bytes()) {
     return;
+  }
   hasher_.add(source_.view({first.input, start, part.end_bytes() - start}));
   hashed_bytes_ += part.end_bytes() - start;
 }

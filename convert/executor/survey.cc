@@ -29,8 +29,9 @@ class Survey {
 
     state_.is_finished = !has_journal && is_same_copy && !state_.replaces;
     for (size_t i = 0; i < plan_.files.size(); ++i) {
-      if (plan_.files[i].is_selected && state_.files[i] != FileState::kPublished)
+      if (plan_.files[i].is_selected && state_.files[i] != FileState::kPublished) {
         state_.is_finished = false;
+      }
     }
     return std::move(state_);
   }

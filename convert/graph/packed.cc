@@ -146,8 +146,9 @@ class Packed : public Tensor {
     const uint64_t runs_per_group = group() / kRunWeights;
     if (runs_per_group == 1) return;
     const uint64_t skipped = part.first_weight % group() / kRunWeights;
-    for (size_t run = scales.size(); run-- > 0;)
+    for (size_t run = scales.size(); run-- > 0;) {
       scales[run] = scales[(skipped + run) / runs_per_group];
+    }
   }
 
   NibbleKind kind_;

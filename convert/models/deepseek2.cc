@@ -95,8 +95,9 @@ void map_tensors(TensorMap& map) {
   map.drop("multi-token prediction", [&](std::string_view name) {
     constexpr std::string_view kPrefix = "model.layers.";
     uint64_t layer = 0;
-    if (name.starts_with(kPrefix))
+    if (name.starts_with(kPrefix)) {
       std::from_chars(name.begin() + kPrefix.size(), name.end(), layer);
+    }
     // Layers beyond those that the config announces mean that it is another model's config.
     return layer >= layers && layer < layers + config.count("num_nextn_predict_layers", 1);
   });

@@ -54,8 +54,9 @@ void describe(const ModelConfig& config, Model& model) {
   }
   config.allow_only("scale_attn_weights", "true");
   config.allow_only("scale_attn_by_inverse_layer_idx", "false");
-  if (config.size("n_embd") % config.size("n_head") != 0)
+  if (config.size("n_embd") % config.size("n_head") != 0) {
     config.refuse("n_head", "a divisor of n_embd");
+  }
   model.set_count("block_count", config.size("n_layer"));
   model.set_count("context_length", config.size("n_positions"));
   model.set_count("embedding_length", config.size("n_embd"));

@@ -28,8 +28,9 @@ void describe_yarn(const ModelConfig& config, const ModelConfig& scaling, bool s
                    Model& model) {
   scaling.allow_only("truncate", "true");
   if (scaling.has("attention_factor")) scaling.refuse_unsupported("attention_factor");
-  if (scaling.real("extrapolation_factor", 1) != 1)
+  if (scaling.real("extrapolation_factor", 1) != 1) {
     scaling.refuse_unsupported("extrapolation_factor");
+  }
   model.set_count(
       "rope.scaling.original_context_length",
       scaling.size("original_max_position_embeddings", config.size("max_position_embeddings")));
@@ -78,8 +79,9 @@ void describe_rope(const ModelConfig& config, uint64_t dimensions, bool scales_s
   if (config.has(place) && !config[place].is_object()) config.refuse(place, "an object");
   const ModelConfig scaling = config.section(place);
   for (const ModelConfig* holder : {&config, &scaling}) {
-    if (holder->real("partial_rotary_factor", 1) != 1)
+    if (holder->real("partial_rotary_factor", 1) != 1) {
       holder->refuse_unsupported("partial_rotary_factor");
+    }
   }
   const double base = scaling.positive("rope_theta", config.positive("rope_theta", 10000));
   model.set_count("rope.dimension_count", dimensions);

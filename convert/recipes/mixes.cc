@@ -66,8 +66,8 @@ const Codec& mixed_type(const NamedTensor& named, const Mix& mix, const ModelTra
   return model.is_70b && is_value && base == kQ4_K ? kQ5_K : base;
 }
 
-const Codec& type_that_fits(const Codec& wanted, uint64_t columns) {
-  if (columns % wanted.block_weights == 0) return wanted;
+// For rows that do not divide into the wanted type's blocks.
+const Codec& fallback_for(const Codec& wanted, uint64_t columns) {
   if (columns % 32 != 0) return kF16;
   if (wanted == kQ4_K) return kQ5_0;
   return wanted == kQ5_K ? kQ5_1 : kQ8_0;
@@ -93,8 +93,9 @@ const Mix& mix_named(std::string_view name) {
         name, known, [](uint8_t a, uint8_t b) { return std::tolower(a) == std::tolower(b); });
   };
   for (const Mix& mix : kMixes) {
-    if (is_called(mix.name) || (mix.name.ends_with("_K_M") && is_called(mix.base->name)))
+    if (is_called(mix.name) || (mix.name.ends_with("_K_M") && is_called(mix.base->name))) {
       return mix;
+    }
   }
   fail_usage("\"{}\" is not a supported type; choose one of {}", name, mix_names());
 }
@@ -118,7 +119,9 @@ Recipe choose_types(const Model& model, const Mix& mix, bool is_pure) {
     } else if (!is_pure && !mix.base->is_float()) {
       wanted = &mixed_type(named, mix, traits);
     }
-    const Codec& chosen = type_that_fits(*wanted, named.tensor->columns());
+    const uint64_t columns = named.tensor->columns();
+    const Codec& chosen =
+        columns % wanted->block_weights == 0 ? *wanted : fallback_for(*wanted, columns);
     if (chosen != *wanted) ++fallbacks[{wanted->name, chosen.name}];
     recipe.types.push_back(&chosen);
   }

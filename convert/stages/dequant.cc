@@ -91,8 +91,9 @@ void correct_config(Json& config, const Codec* dtype) {
 void use_built_in_class(Json& config, Plan& plan) {
   const std::string& own_class = config["auto_map"]["AutoConfig"].text();
   const std::string own_file = own_class.substr(0, own_class.rfind('.')) + ".py";
-  if (config["model_type"].text() != "kimi_k2" || plan.source->companion(own_file) != nullptr)
+  if (config["model_type"].text() != "kimi_k2" || plan.source->companion(own_file) != nullptr) {
     return;
+  }
   *config.find("model_type") = {Json::Kind::kString, "deepseek_v3"};
   plan.notes.emplace_back(
       "model_type becomes deepseek_v3, since the source has no code for kimi_k2");

@@ -67,8 +67,9 @@ Plan plan_extract(const Weights& weights, const std::string& folder,
     for (uint32_t expert = 0; expert < geometry.experts_per_layer; ++expert) {
       PlannedFile& file = plan.add_file(join_path(kExpertFolder, expert_file_name(layer, expert)));
       file.is_selected = contains(layers, layer) && contains(experts, expert);
-      for (const std::string& name : layout.weight_names(layer, expert))
+      for (const std::string& name : layout.weight_names(layer, expert)) {
         add_planes(plan, weights, name);
+      }
       if (file.size_bytes == geometry.file_bytes) continue;
       fail_input(
           "{}: calls for experts of {} bytes, but expert {} of layer {} has {}; use the config "

@@ -66,8 +66,9 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
       choose_splits(model.metadata, tensors, options.split_max_bytes);
   const size_t count = starts.size() - 1;
   const std::string whole = file_name(path);
-  if (count > UINT16_MAX)
+  if (count > UINT16_MAX) {
     fail_usage("{}: would need {} splits; raise --split-max-size", path, count);
+  }
   if (SplitName::parse(whole)) {
     fail_usage("{}: is the name of one split; leave out the numbers, which are added as needed",
                path);

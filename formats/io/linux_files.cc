@@ -146,8 +146,9 @@ class LinuxFile final : public File {
 
   void stream_in(uint64_t offset, MutableBytes into) const override {
     if (!is_in_memory_ && stream(offset, into, ::pread, "read",
-                                 [&](uint64_t at, MutableBytes edge) { read(at, edge); }))
+                                 [&](uint64_t at, MutableBytes edge) { read(at, edge); })) {
       return;
+    }
     read(offset, into);
     ::posix_fadvise(cached_.get(), static_cast<off_t>(offset), static_cast<off_t>(into.size()),
                     POSIX_FADV_DONTNEED);

@@ -48,8 +48,9 @@ std::optional<std::string> unspell_bytes(std::string_view spelled) {
       if (character >> 5 != 6 || ++i == spelled.size()) return std::nullopt;
       character = (character & 0x1F) << 6 | (spelled[i] & 0x3F);
     }
-    if (character >= kByteOfCharacter.size() || kByteOfCharacter[character] < 0)
+    if (character >= kByteOfCharacter.size() || kByteOfCharacter[character] < 0) {
       return std::nullopt;
+    }
     bytes += static_cast<char>(kByteOfCharacter[character]);
   }
   return bytes;

@@ -61,8 +61,9 @@ std::map<std::string, std::string> read_chat_templates(const Checkpoint& checkpo
   const Json separate = checkpoint.companion_json("chat_template.json");
   for (const Json* entry : {&separate["chat_template"], &settings["chat_template"]}) {
     if (entry->is_string()) templates["default"] = entry->text();
-    for (const Json& named : entry->items())
+    for (const Json& named : entry->items()) {
       templates[named["name"].text()] = named["template"].text();
+    }
   }
   for (const InputFile* input : checkpoint.companions()) {
     const std::string name = file_name(input->name);
@@ -102,8 +103,9 @@ Vocabulary read_vocabulary(const Checkpoint& checkpoint, uint64_t token_count,
                            const std::string& pre_tokenizer) {
   Vocabulary vocabulary{.pre_tokenizer = pre_tokenizer};
   vocabulary.types.assign(token_count, kUnusedToken);
-  for (uint64_t id = 0; id < token_count; ++id)
+  for (uint64_t id = 0; id < token_count; ++id) {
     vocabulary.tokens.push_back(fmt::format("[PAD{}]", id));
+  }
 
   const InputFile* tiktoken = checkpoint.companion("tiktoken.model");
   const InputFile* input = tiktoken != nullptr ? tiktoken : checkpoint.companion("tokenizer.json");

@@ -85,8 +85,9 @@ class CpuBackend final : public Backend {
       for (const float value : x) squares += (value - mean) * (value - mean);
       const double scale = 1 / std::sqrt(squares / width + epsilon);
       float* y = out.at(token, head);
-      for (size_t i = 0; i < x.size(); ++i)
+      for (size_t i = 0; i < x.size(); ++i) {
         y[i] = static_cast<float>((x[i] - mean) * scale) * gains[i];
+      }
     });
   }
 
@@ -136,8 +137,9 @@ class CpuBackend final : public Backend {
       softmax(scores, scale);
       float* mixed = out.at(token, head);
       std::fill_n(mixed, out.width, 0);
-      for (size_t i = 0; i < visible; ++i)
+      for (size_t i = 0; i < visible; ++i) {
         add_scaled(values.at(i, key_head), scores[i], out.width, mixed);
+      }
     });
   }
 
@@ -157,8 +159,9 @@ class CpuBackend final : public Backend {
       const Activations states = allocate(tokens.size(), in.width);
       const Activations gate = allocate(tokens.size(), width);
       const Activations up = allocate(tokens.size(), width);
-      for (size_t i = 0; i < tokens.size(); ++i)
+      for (size_t i = 0; i < tokens.size(); ++i) {
         std::copy_n(in.at(tokens[i].first), in.width, states.at(i));
+      }
       multiply_from(expert, *experts.gate, states, gate);
       multiply_from(expert, *experts.up, states, up);
       swiglu(gate, up);

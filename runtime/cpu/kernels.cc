@@ -41,18 +41,22 @@ template <size_t kInputs>
 HWY_INLINE void dot_rows(Vectors inputs, Vectors rows, size_t width, float* out,
                          size_t out_stride) {
   size_t j = 0;
-  for (; j + 4 <= rows.count; j += 4)
+  for (; j + 4 <= rows.count; j += 4) {
     dot_block<kInputs, 4>(inputs, from(rows, j), width, out + j, out_stride);
-  for (; j < rows.count; ++j)
+  }
+  for (; j < rows.count; ++j) {
     dot_block<kInputs, 1>(inputs, from(rows, j), width, out + j, out_stride);
+  }
 }
 
 void dot_all_kernel(Vectors inputs, Vectors rows, size_t width, float* out, size_t out_stride) {
   size_t i = 0;
-  for (; i + 3 <= inputs.count; i += 3)
+  for (; i + 3 <= inputs.count; i += 3) {
     dot_rows<3>(from(inputs, i), rows, width, out + i * out_stride, out_stride);
-  for (; i < inputs.count; ++i)
+  }
+  for (; i < inputs.count; ++i) {
     dot_rows<1>(from(inputs, i), rows, width, out + i * out_stride, out_stride);
+  }
 }
 
 void add_scaled_kernel(const float* addend, float factor, size_t width, float* sum) {

@@ -111,8 +111,9 @@ std::vector<Token> Tokenizer::encode_prompt(std::string_view text) const {
       (tokens.empty() || (vocabulary_.adds_bos && tokens.front() != bos->second))) {
     tokens.insert(tokens.begin(), bos->second);
   }
-  if (tokens.empty())
+  if (tokens.empty()) {
     fail_usage("{}: has no BOS token to start from; give a prompt with -p", origin_);
+  }
   return tokens;
 }
 

@@ -86,8 +86,9 @@ void race(const Ggml& ggml, const Codec& codec, std::span<const float> weights, 
 }
 
 void race_all(const std::vector<std::string>& arguments) {
-  if (arguments.size() < 4)
+  if (arguments.size() < 4) {
     fail_usage("usage: encoder_race LIBGGML_BASE WEIGHTS_F32 COLUMNS ROUNDS [TYPE...]");
+  }
   const Ggml ggml(arguments[0]);
   const std::unique_ptr<File> file = system_files().open(arguments[1], Access::kRead);
   std::vector<float> weights(file->status().size_bytes / sizeof(float));

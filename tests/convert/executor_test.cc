@@ -74,8 +74,9 @@ class Executor : public ScratchTest {
 
   void fail_on(std::string_view operation, const std::string& path_part, size_t spared = 0) {
     files_.before = [=](std::string_view actual, const std::string& where) mutable {
-      if (actual == operation && where.find(path_part) != std::string::npos && spared-- == 0)
+      if (actual == operation && where.find(path_part) != std::string::npos && spared-- == 0) {
         fail_resource("fault");
+      }
     };
   }
 
@@ -132,8 +133,9 @@ TEST_F(Executor, NeverLetsOldAndNewLoadAsAMixture) {
 TEST_F(Executor, SyncsDataBeforeRecordingItAndRecordsBeforeRenaming) {
   std::vector<std::string> steps;
   files_.before = [&](std::string_view operation, const std::string& where) {
-    if (where.find("a.gguf") != std::string::npos)
+    if (where.find("a.gguf") != std::string::npos) {
       steps.push_back(fmt::format("{} {}", operation, file_name(where)));
+    }
   };
   quantize(data_path("kimi-k2"), path("a.gguf"), {}, {.commit_interval = 1h}, files_);
   steps.erase(steps.begin(), std::ranges::find(steps, "sync .kconv-tmp-a.gguf"));
@@ -228,8 +230,9 @@ TEST_F(Executor, DryRunChangesNothingAndGivesExactSizes) {
   EXPECT_FALSE(exists(path("work")));
   convert();
   uint64_t total = 0;
-  for (const std::string& name : list_tree(path("work/out")))
+  for (const std::string& name : list_tree(path("work/out"))) {
     total += read_file(path("work/out/" + name)).size();
+  }
   EXPECT_EQ(planned.total_bytes, total);
   EXPECT_GE(planned.needed_bytes, total + read_file(path("work/out.kconv")).size());
 }

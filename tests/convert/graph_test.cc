@@ -81,8 +81,9 @@ TEST_F(Graph, AnyTileEqualsThatPartOfTheWhole) {
   }
   for (const char* fixture : {"ct-int4-g32", "ct-int4-g128-f16", "ct-int4-g64-f32", "ct-mxfp4"}) {
     const TensorPtr tensor = packed(fixture);
-    for (const Codec* codec : {&kF32, &kBF16, &tensor->exact_codec()})
+    for (const Codec* codec : {&kF32, &kBF16, &tensor->exact_codec()}) {
       expect_tiles_agree(*stack({tensor, tensor}), *codec);
+    }
     expect_tiles_agree(*transpose(pick_rows(tensor, tensor->rows(), std::vector<uint64_t>(40, 2),
                                             {40, tensor->columns()})),
                        kF32);

@@ -105,8 +105,9 @@ class Quantize : public ScratchTest {
   std::map<std::string, std::string_view> types_for(const QuantizeOptions& options) {
     quantize(data_path("kimi-k2"), path("t.gguf"), options, {.force = true});
     std::map<std::string, std::string_view> types;
-    for (const GgufTensor& tensor : read_gguf(system_files(), path("t.gguf")).tensors)
+    for (const GgufTensor& tensor : read_gguf(system_files(), path("t.gguf")).tensors) {
       types[tensor.name] = tensor.codec->name;
+    }
     return types;
   }
 

@@ -105,8 +105,9 @@ TEST_F(Records, JournalAdmitsOneWriter) {
 TEST_F(Records, ManifestKeepsAwkwardNamesAndManyPieces) {
   const std::string name = "a\tb\nc%41 é";
   ManifestWriter writer(system_files(), path("m"), {.stage = "s", .files = {{name, 9000, true}}});
-  for (uint64_t i = 0; i < 9000; ++i)
+  for (uint64_t i = 0; i < 9000; ++i) {
     writer.add_piece({0, i, 1, name, "F32", {1, 2}, {{3, i}, {5, 6}, 7}});
+  }
   EXPECT_FALSE(exists(path("m")));
   writer.commit();
 

@@ -142,8 +142,9 @@ void expect_nearest_even(const Codec& codec, int mantissa_bits, int bias, uint16
     const float middle = low + (value_of_bits(bits + 1, mantissa_bits, bias) - low) / 2;
     inputs.insert(inputs.end(), {low, -low, std::nextafter(middle, 0.0F), middle,
                                  std::nextafter(middle, INFINITY)});
-    for (const int nearest : {+bits, bits | 0x8000, +bits, bits + bits % 2, bits + 1})
+    for (const int nearest : {+bits, bits | 0x8000, +bits, bits + bits % 2, bits + 1}) {
       expected.push_back(nearest);
+    }
   }
   inputs.push_back(codec.limit);
   expected.push_back(largest);

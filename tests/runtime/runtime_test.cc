@@ -84,8 +84,9 @@ TEST_F(TinyK2, CachedStepsMatchTransformers) {
   const std::unique_ptr<Backend> backend = make_cpu_backend(0);
   Sequence sequence(loaded.model(), *backend, 76);
   std::vector<float> logits = sequence.feed(golden_ids("input_ids"));
-  for (const Token token : golden_ids("greedy_ids"))
+  for (const Token token : golden_ids("greedy_ids")) {
     std::ranges::copy(sequence.feed({&token, 1}), std::back_inserter(logits));
+  }
   EXPECT_LT(
       largest_difference(std::span(logits).first(size_t{24} * 768), golden_logits("greedy_logits")),
       1e-3);
@@ -131,8 +132,9 @@ TEST_F(TinyK2, TokenizesAsTiktokenDoes) {
     }
     std::string printed;
     const std::string awkward = "<think>\xFF\xE4 é" + std::string(50'000, 'a');
-    for (const Token token : tokenizer.encode(awkward + "<|im_end|>"))
+    for (const Token token : tokenizer.encode(awkward + "<|im_end|>")) {
       printed += tokenizer.bytes_of(token);
+    }
     EXPECT_TRUE(printed == awkward);
   }
 }

@@ -34,8 +34,9 @@ TEST(Progress, ShowsRateAndTimeLeftWithinTheTerminal) {
   EXPECT_EQ(progress_line(progress, 1e8, 0),
             "writing  25% 250 GB of 1.00 TB, 100 MB/s, 2 h 05 min left");
   EXPECT_THAT(progress_line(progress, 1e8, 81), HasSubstr("[==      ]"));
-  for (size_t columns = 1; columns < 200; ++columns)
+  for (size_t columns = 1; columns < 200; ++columns) {
     EXPECT_LE(progress_line(progress, 1e8, columns).size(), columns);
+  }
 }
 
 class CommandLine : public ScratchTest {
@@ -164,8 +165,9 @@ TEST_F(CommandLine, ReportsAFullDiskAndResumes) {
       R"({"t":{"dtype":"BF16","shape":[1000000,2000000],"data_offsets":[0,4000000000000]}})");
   write_file(path("huge.safetensors"), header);
   truncate_file(path("huge.safetensors"), header.size() + 4'000'000'000'000);
-  if (system_files().free_bytes(path()) > 4'000'000'000'000)
+  if (system_files().free_bytes(path()) > 4'000'000'000'000) {
     GTEST_SKIP() << "this disk has room for 4 TB";
+  }
   expect_one_line(run({"kconv", "dequant", path("huge.safetensors"), path("out")}), 4,
                   "free some space");
 }
@@ -231,8 +233,9 @@ class Signals : public CommandLine {
  protected:
   Signals() {
     RawTensors tensors;
-    for (uint32_t i = 0; i < 1200; ++i)
+    for (uint32_t i = 0; i < 1200; ++i) {
       tensors[fmt::format("t{:04}", i)] = noise_tensor({100, 200 + i % 7});
+    }
     write_tensors(path("source/model.safetensors"), tensors);
   }
 

@@ -37,8 +37,9 @@ TEST_F(Verify, NamesEachMissingWrongSizedAndStrayFile) {
   const auto expected =
       ElementsAre("missing store/experts/L1-E2.bin", "wrong_size store/experts/L5-E31.bin",
                   "stray store/experts/L1-E02.bin");
-  for (const char* name : {"store", "store/", "store/experts", "store.kconv"})
+  for (const char* name : {"store", "store/", "store/experts", "store.kconv"}) {
     EXPECT_THAT(problems(name), expected) << name;
+  }
   EXPECT_THAT(problems("store", {.checksums = true}), expected);
   EXPECT_THAT(problems("store", by_config), expected);
 }

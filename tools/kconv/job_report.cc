@@ -34,8 +34,9 @@ std::vector<std::string> notes_for(const Plan& plan, const JobReport& report) {
         fmt::format("{} could not be held exactly in Q4_0's F16, and took the nearest value",
                     format_plural(report.inexact_scales, "scale")));
   }
-  if (report.needed_bytes > report.free_bytes)
+  if (report.needed_bytes > report.free_bytes) {
     notes.emplace_back("the output does not fit in the free space");
+  }
   return notes;
 }
 
@@ -45,8 +46,9 @@ std::string format_files(const std::vector<FileSummary>& files) {
   for (const FileSummary& file : std::span(files).first(std::min(files.size(), kMostListed))) {
     rows.push_back({file.path, format_count(file.size_bytes)});
   }
-  if (files.size() > kMostListed)
+  if (files.size() > kMostListed) {
     rows.push_back({fmt::format("and {} more", format_count(files.size() - kMostListed))});
+  }
   return format_table("<>", rows);
 }
 

@@ -13,8 +13,9 @@ namespace {
 
 std::string preset_names() {
   std::string names;
-  for (const ExpertPreset& preset : kExpertPresets)
+  for (const ExpertPreset& preset : kExpertPresets) {
     names += fmt::format("{}{}", names.empty() ? "" : ", ", preset.name);
+  }
   return names;
 }
 
@@ -28,8 +29,9 @@ ExpertGeometry preset_named(const std::string& name) {
 ExpertGeometry geometry_in(std::string path) {
   FileSystem& files = system_files();
   if (files.status(path).value_or(FileStatus{}).is_directory) path = join_path(path, kConfigName);
-  if (!files.status(path))
+  if (!files.status(path)) {
     fail_input("{}: no such file; give --config the model's config.json", path);
+  }
   const Json config = Json::parse(read_whole(files, path), path);
   return expert_geometry({config, path});
 }

@@ -63,8 +63,9 @@ class Logits final : public ModelCommand {
       fail_usage("{}: is the same file as the input {}; choose another output", output_,
                  input->path);
     }
-    if (!existing->is_regular)
+    if (!existing->is_regular) {
       fail_usage("{}: exists and is not an ordinary file; choose another output", output_);
+    }
     if (!force_ && existing->size_bytes != 0 && !holds_only_logits()) {
       fail_usage("{}: already exists; add --force to replace it, or choose another output",
                  output_);

@@ -53,7 +53,10 @@ std::string format_size(uint64_t bytes) {
   if (bytes < 1000) return fmt::format("{} B", bytes);
   auto value = static_cast<double>(bytes) / 1000;
   std::string_view prefixes = "kMGTPE";
-  for (; value >= 999.5; value /= 1000) prefixes.remove_prefix(1);
+  while (value >= 999.5) {
+    value /= 1000;
+    prefixes.remove_prefix(1);
+  }
   const int decimals = (value < 99.95 ? 1 : 0) + (value < 9.995 ? 1 : 0);
   return fmt::format("{:.{}f} {}B", value, decimals, prefixes.front());
 }
