@@ -1,6 +1,7 @@
 // Everything that a job will write, decided before any of it is.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <string>
 #include <utility>
@@ -59,8 +60,9 @@ struct Plan {
   std::vector<PlannedFile> files;
   std::vector<Section> sections;
   std::vector<Piece> pieces;
-  // Files that a loader would take in place of ours, and that therefore cannot stay.
-  std::vector<std::string> shadows;
+  // Picks the names in the root that a loader could take for ours, and that therefore cannot stay
+  // unless they are ours. May be empty.
+  std::function<bool(std::string_view)> is_confusable;
   TypeTotals totals;  // of the selected files
   std::vector<DroppedTensors> dropped;
   std::vector<std::string> notes;

@@ -12,8 +12,10 @@ namespace {
 constexpr std::string_view kTemplateFolder = "additional_chat_templates";
 
 bool is_companion(std::string_view name) {
-  static constexpr std::array<std::string_view, 10> kEndings{
-      ".json", ".txt", ".model", ".jinja", ".py", ".md", ".tiktoken", ".spm", ".vocab", ".bpe"};
+  // Not every ".txt": people keep logs beside a model, and a growing log would change the plan.
+  static constexpr std::array<std::string_view, 12> kEndings{
+      ".json", "merges.txt", "vocab.txt", "dict.txt", ".model", ".jinja",
+      ".py",   ".md",        ".tiktoken", ".spm",     ".vocab", ".bpe"};
   static constexpr std::array<std::string_view, 4> kBeginnings{"LICENSE", "LICENCE", "NOTICE",
                                                                "COPYING"};
   if (name.starts_with('.') || name == kConfigName || name.find(".index.") != std::string::npos) {

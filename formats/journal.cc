@@ -40,7 +40,7 @@ Journal::~Journal() {
 
 std::optional<JournalHead> Journal::read(
     const std::function<void(uint64_t, const PieceDigest&)>& piece_done,
-    const std::function<void(uint64_t)>& file_published) const {
+    const std::function<void(uint64_t, uint64_t)>& file_published) const {
   if (!file_) return std::nullopt;
   RecordReader log(*file_, path_);
   if (!log.expect_format(kFormat, kVersion)) return std::nullopt;
@@ -50,14 +50,15 @@ std::optional<JournalHead> Journal::read(
     if (tag == "done") {
       piece_done(log.number(1), {log.hash(2), log.hash(3), log.number(4)});
     } else if (tag == "published") {
-      file_published(log.number(1));
+      file_published(log.number(1), log.number(2));
     } else if (tag == "file") {
       head.files.push_back(log.inner_path(1));
     } else if (tag == "source") {
       head.sources.push_back(SourceStamp::read(log));
     } else if (tag == "plan") {
-      head.plan = log.hash(1);
-      head.may_replace = log.text(2) == "replace";
+      head.stage = log.text(1);
+      head.plan = log.hash(2);
+      head.may_replace = log.text(3) == "replace";
     }
   }
   return head;
@@ -68,7 +69,7 @@ void Journal::restart(const JournalHead& head) {
   require(replacement_->try_lock());
   log_ = std::make_unique<RecordWriter>(*replacement_);
   log_->add(kFormat, kVersion);
-  log_->add("plan", head.plan, head.may_replace ? "replace" : "keep");
+  log_->add("plan", head.stage, head.plan, head.may_replace ? "replace" : "keep");
   for (const SourceStamp& source : head.sources) source.write(*log_);
   for (const std::string& file : head.files) log_->add("file", file);
 }
@@ -77,7 +78,9 @@ void Journal::add_piece(uint64_t piece, const PieceDigest& digest) {
   log_->add("done", piece, digest.output, digest.source, digest.inexact_scales);
 }
 
-void Journal::add_published(uint64_t file) { log_->add("published", file); }
+void Journal::add_published(uint64_t file, uint64_t modified_ns) {
+  log_->add("published", file, modified_ns);
+}
 
 void Journal::commit() {
   log_->flush();

@@ -14,6 +14,7 @@ namespace kconv {
 std::string journal_path_for(const std::string& manifest_path);
 
 struct JournalHead {
+  std::string stage;
   Hash plan;
   bool may_replace = false;  // the job was started with --force
   std::vector<SourceStamp> sources;
@@ -34,12 +35,12 @@ class Journal {
   // What an earlier run left, if anything. The callbacks get each record after the head.
   std::optional<JournalHead> read(
       const std::function<void(uint64_t, const PieceDigest&)>& piece_done,
-      const std::function<void(uint64_t)>& file_published) const;
+      const std::function<void(uint64_t, uint64_t)>& file_published) const;
 
   // Starts a new journal, which takes the old one's place on the first commit().
   void restart(const JournalHead& head);
   void add_piece(uint64_t piece, const PieceDigest& digest);
-  void add_published(uint64_t file);
+  void add_published(uint64_t file, uint64_t modified_ns);
   // Makes the records so far durable.
   void commit();
   void remove();

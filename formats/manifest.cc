@@ -1,5 +1,7 @@
 #include "formats/manifest.h"
 
+#include <array>
+
 #include "formats/gguf.h"
 #include "formats/io/path.h"
 
@@ -13,6 +15,12 @@ constexpr uint64_t kVersion = 1;
 
 std::string manifest_path_for(const std::string& artifact) {
   return named_path(artifact) + ".kconv";
+}
+
+bool starts_as_manifest(const File& file) {
+  std::array<uint8_t, kFormat.size()> start{};
+  if (file.status().size_bytes >= start.size()) file.read(0, start);
+  return text_of(start) == kFormat;
 }
 
 SourceStamp SourceStamp::of(const InputFile& input) {
@@ -47,7 +55,7 @@ ManifestWriter::ManifestWriter(FileSystem& files, std::string path, const Manife
   for (const auto& [name, value] : head.options) log_.add("option", name, value);
   for (const SourceStamp& source : head.sources) source.write(log_);
   for (const ManifestFile& file : head.files) {
-    log_.add(file.is_entry ? "entry" : "file", file.path, file.size_bytes);
+    log_.add(file.is_entry ? "entry" : "file", file.path, file.size_bytes, file.modified_ns);
   }
   log_.add("body");
   log_.flush();
@@ -81,7 +89,7 @@ ManifestReader::ManifestReader(FileSystem& files, const std::string& path)
     const std::string_view tag = log_.tag();
     if (tag == "body") return;
     if (tag == "file" || tag == "entry") {
-      head_.files.push_back({log_.inner_path(1), log_.number(2), tag == "entry"});
+      head_.files.push_back({log_.inner_path(1), log_.number(2), tag == "entry", log_.number(3)});
     } else if (tag == "plan") {
       head_.stage = log_.text(1);
       head_.plan = log_.hash(2);

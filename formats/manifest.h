@@ -14,6 +14,7 @@
 namespace kconv {
 
 std::string manifest_path_for(const std::string& artifact);
+bool starts_as_manifest(const File& file);
 
 // While these are equal, a source file is taken to be unchanged. Otherwise its bytes decide.
 struct SourceStamp {
@@ -39,6 +40,7 @@ struct ManifestFile {
   std::string path;  // relative to the artifact if it is a folder, otherwise to its folder
   uint64_t size_bytes;
   bool is_entry;  // a loader opens it first
+  uint64_t modified_ns = 0;
 };
 
 struct ManifestPiece {

@@ -39,11 +39,17 @@ std::optional<std::string> find_snapshot(FileSystem& files, std::string id) {
 std::optional<std::string> find_split(FileSystem& files, const std::string& path) {
   const std::optional<FileStatus> folder = files.status(parent_path(path));
   if (!path.ends_with(".gguf") || !folder || !folder->is_directory) return std::nullopt;
+  std::optional<SplitName> found;
   for (const std::string& name : files.open_directory(parent_path(path))->names()) {
     const std::optional<SplitName> split = SplitName::parse(name);
-    if (split && split->whole() == file_name(path)) return join_path(parent_path(path), name);
+    if (!split || split->whole() != file_name(path)) continue;
+    if (found && found->count != split->count) {
+      fail_input("{}: has two sets of splits, of {} and of {}; name one split", path, found->count,
+                 split->count);
+    }
+    found = split;
   }
-  return std::nullopt;
+  return found ? std::optional(join_path(parent_path(path), found->path())) : std::nullopt;
 }
 
 bool has_gguf_magic(FileSystem& files, const std::string& path) {

@@ -1,6 +1,7 @@
 // Decides what an artifact is to be compared with.
 #include "verify/verify.h"
 
+#include <algorithm>
 #include <array>
 
 #include "formats/checkpoint.h"
@@ -25,6 +26,9 @@ bool has_record(FileSystem& files, const std::string& manifest) {
 std::string artifact_meant(FileSystem& files, const std::string& typed) {
   std::string path = named_path(typed);
   if (has_record(files, manifest_path_for(path))) return path;
+  if (const std::string target = files.follow_links(path);
+      has_record(files, manifest_path_for(target)))
+    return target;
   if (path.ends_with(kManifestEnding)) return path.substr(0, path.size() - kManifestEnding.size());
   if (const std::optional<SplitName> split = SplitName::parse(path)) {
     const bool had_ending = !has_record(files, manifest_path_for(split->prefix));
@@ -59,16 +63,29 @@ Verdict check_geometry(FileSystem& files, const std::string& typed, const Expert
   return verdict;
 }
 
-Verdict check_manifest(FileSystem& files, const std::string& artifact,
+// A file that was named, or that a loader would find under the artifact's name, but is not listed.
+void report_if_unlisted(FileSystem& files, const std::string& path, const ManifestHead& head,
+                        Verdict& verdict) {
+  const std::string name = file_name(files.follow_links(path));
+  const bool is_listed = std::ranges::any_of(head.files, [&](const ManifestFile& file) {
+    return file.path == name || file.path == file_name(path);
+  });
+  if (!is_listed && files.status(path)) {
+    verdict.problems.push_back(
+        {ProblemKind::kStray, path, path + ": is not part of this artifact"});
+  }
+}
+
+Verdict check_manifest(FileSystem& files, const std::string& typed, const std::string& artifact,
                        const std::string& manifest_path, const VerifyOptions& options) {
   Verdict verdict{.basis = "manifest"};
   // While a job is under way the manifest, if there is one, is of what came before.
   const std::string journal = journal_path_for(manifest_path);
   if (files.status(journal).value_or(FileStatus{}).size_bytes != 0) {
-    verdict.problems.push_back(
-        {ProblemKind::kUnfinished, artifact,
-         fmt::format("{}: is unfinished, as {} shows; run the command that began it again",
-                     artifact, journal)});
+    verdict.problems.push_back({ProblemKind::kUnfinished, artifact,
+                                fmt::format("{}: is unfinished, as {} shows; run the command that "
+                                            "began it again, or delete that journal to abandon it",
+                                            artifact, journal)});
     return verdict;
   }
   ManifestReader manifest(files, manifest_path);
@@ -77,6 +94,10 @@ Verdict check_manifest(FileSystem& files, const std::string& artifact,
   const std::string root = head.is_folder ? artifact : parent_path(artifact);
   const std::vector<bool> passed =
       check_sizes(files, root, head.files, head.is_folder, options, verdict);
+  if (!head.is_folder) {
+    report_if_unlisted(files, artifact, head, verdict);
+    if (SplitName::parse(typed)) report_if_unlisted(files, typed, head, verdict);
+  }
   if (head.files.size() < head.planned_files) {
     verdict.problems.push_back(
         {ProblemKind::kUnfinished, artifact,
@@ -106,6 +127,10 @@ Verdict check_headers(FileSystem& files, const std::string& typed, const std::st
         "{}: has no manifest and is not a checkpoint; for a folder of experts, add --preset or "
         "--config",
         typed);
+  }
+  if (!location.is_gguf && files.status(location.path).value_or(FileStatus{}).is_regular &&
+      !location.path.ends_with(".safetensors") && !location.path.ends_with(".json")) {
+    fail_usage("{}: is not a GGUF or a checkpoint; name the artifact that it belongs to", typed);
   }
   Verdict verdict{.basis = "headers"};
   verdict.notes.push_back(fmt::format("there is no manifest at {}", manifest_path));
@@ -139,7 +164,7 @@ Verdict verify_artifact(FileSystem& files, const std::string& typed, const Verif
   const std::string artifact = artifact_meant(files, typed);
   const std::string manifest =
       options.manifest.empty() ? manifest_path_for(artifact) : options.manifest;
-  if (has_record(files, manifest)) return check_manifest(files, artifact, manifest, options);
+  if (has_record(files, manifest)) return check_manifest(files, typed, artifact, manifest, options);
   if (!options.manifest.empty()) fail_input("{}: no such manifest; check the path", manifest);
   return check_headers(files, typed, manifest, options);
 }

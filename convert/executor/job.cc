@@ -64,7 +64,7 @@ void write_manifest(const JobContext& job, const JobState& state) {
   for (size_t i = 0; i < plan.files.size(); ++i) {
     if (state.files[i] != FileState::kPublished) continue;
     const PlannedFile& file = *published.emplace_back(&plan.files[i]);
-    head.files.push_back({file.path, file.size_bytes, file.is_entry});
+    head.files.push_back({file.path, file.size_bytes, file.is_entry, state.modified_ns[i]});
   }
 
   ManifestWriter manifest(job.files, job.paths.manifest(), head);
@@ -116,6 +116,10 @@ JobReport run_job(FileSystem& files, const Plan& plan, const JobOptions& options
                    .free_bytes = space.free_bytes,
                    .minimum_memory_bytes = job.budget.minimum_bytes,
                    .was_finished = state.is_finished};
+  for (const std::string& name : state.stale_files) {
+    if (files.status(paths.final_path(name)))
+      report.removed_files.push_back(paths.final_path(name));
+  }
 
   if (!options.is_dry_run && !state.is_finished) {
     if (space.spare_bytes() < 0) {

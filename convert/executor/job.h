@@ -31,7 +31,8 @@ struct JobReport {
   uint64_t free_bytes = 0;
   uint64_t minimum_memory_bytes = 0;
   uint64_t inexact_scales = 0;
-  bool was_finished = false;  // there was nothing to do
+  bool was_finished = false;               // there was nothing to do
+  std::vector<std::string> removed_files;  // of the artifact that this one replaces
 };
 
 // A failure or a stop leaves a journal, from which the same call continues.

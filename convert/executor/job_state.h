@@ -30,6 +30,8 @@ enum class FileState : uint8_t {
 struct JobState {
   std::vector<std::optional<PieceDigest>> digests;  // of the pieces that are durable
   std::vector<FileState> files;
+  // Of published files. While it and the size are unchanged, a file is taken to be as written.
+  std::vector<uint64_t> modified_ns;
   // Files of an earlier artifact that this one has no use for.
   std::vector<std::string> stale_files;
   bool may_replace = false;

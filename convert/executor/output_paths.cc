@@ -12,7 +12,16 @@ OutputPaths::OutputPaths(FileSystem& files, const Plan& plan, const std::string&
     : plan_(plan),
       root_(plan.root()),
       manifest_(manifest.empty() ? manifest_path_for(plan.artifact) : manifest) {
+  // Temporaries belong to one journal, and a job with another manifest must not touch them.
+  if (const std::string place = relative_path(manifest_, root_);
+      place != relative_path(manifest_path_for(plan.artifact), root_)) {
+    temporary_suffix_ = "." + hash_of(bytes_of(place)).hex().substr(0, 8);
+  }
   const std::optional<FileStatus> root = files.status(root_);
+  if (root && root->is_directory && plan.is_confusable) {
+    confusables_ = files.open_directory(root_)->names();
+    std::erase_if(confusables_, std::not_fn(plan.is_confusable));
+  }
   for (const PlannedFile& file : plan.files) {
     const auto [entry, is_new] = is_other_mount_.emplace(parent_path(file.path), false);
     if (!is_new) continue;
@@ -27,10 +36,11 @@ std::string OutputPaths::final_path(std::string_view name) const { return join_p
 
 std::string OutputPaths::temporary_path(std::string_view name) const {
   const auto folder = is_other_mount_.find(parent_path(name));
-  if (folder != is_other_mount_.end() && folder->second) return temporary_beside(final_path(name));
+  if (folder != is_other_mount_.end() && folder->second)
+    return temporary_beside(final_path(name)) + temporary_suffix_;
   std::string flat(name);
   std::replace(flat.begin(), flat.end(), '/', '%');
-  return temporary_beside(final_path(flat));
+  return temporary_beside(final_path(flat)) + temporary_suffix_;
 }
 
 const InputFile* OutputPaths::input_at(const FileStatus& status) const {
@@ -53,6 +63,25 @@ void OutputPaths::check_path(FileSystem& files, const std::string& path) const {
   }
 }
 
+void OutputPaths::check_manifest(FileSystem& files) const {
+  const std::string name = relative_path(manifest_, root_);
+  const bool is_taken = std::ranges::any_of(plan_.files, [&](const PlannedFile& file) {
+    return file.path == name || file.path == journal_path_for(name) ||
+           parent_path(file.path) == name;
+  });
+  if (is_taken || manifest_.ends_with('/') || name == "." || file_name(name) == "..") {
+    fail_usage(
+        "{}: is a folder or one of the files to be written; name another file with --manifest",
+        manifest_);
+  }
+  // Only the usual name marks a file as ours to replace.
+  if (!temporary_suffix_.empty() &&
+      files.status(manifest_).value_or(FileStatus{}).size_bytes != 0 &&
+      !starts_as_manifest(*files.open(manifest_, Access::kRead))) {
+    fail_usage("{}: exists and is not a manifest; name another file with --manifest", manifest_);
+  }
+}
+
 void OutputPaths::check_safe(FileSystem& files) const {
   std::vector<std::string> folders{parent_path(manifest_)};
   for (const auto& [folder, is_other_mount] : is_other_mount_) {
@@ -68,15 +97,12 @@ void OutputPaths::check_safe(FileSystem& files) const {
     check_path(files, path);
     check_path(files, temporary_beside(path));
   }
-  const std::string manifest_name = relative_path(manifest_, root_);
   for (const PlannedFile& file : plan_.files) {
-    if (file.path == manifest_name || file.path == journal_path_for(manifest_name)) {
-      fail_usage("{}: is one of the files to be written; choose another --manifest", manifest_);
-    }
     check_path(files, final_path(file.path));
     check_path(files, temporary_path(file.path));
   }
-  for (const std::string& shadow : plan_.shadows) check_path(files, final_path(shadow));
+  for (const std::string& name : confusables_) check_path(files, final_path(name));
+  check_manifest(files);
 }
 
 }  // namespace kconv

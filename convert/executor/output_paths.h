@@ -20,17 +20,23 @@ class OutputPaths {
   // work.
   std::string temporary_path(std::string_view name) const;
 
+  // The existing files that a loader could take for part of the artifact.
+  const std::vector<std::string>& confusables() const { return confusables_; }
+
   bool is_input(const FileStatus& status) const;
   // Refuses the job if anything that it may write is an input, or is not an ordinary file.
   void check_safe(FileSystem& files) const;
 
  private:
+  void check_manifest(FileSystem& files) const;
   void check_path(FileSystem& files, const std::string& path) const;
   const InputFile* input_at(const FileStatus& status) const;
 
   const Plan& plan_;
   std::string root_;
   std::string manifest_;
+  std::string temporary_suffix_;
+  std::vector<std::string> confusables_;
   std::map<std::string, bool> is_other_mount_;  // by folder within the root
 };
 

@@ -15,7 +15,8 @@ constexpr size_t kMostOpenFiles = 128;
 
 OutputSet::OutputSet(const JobContext& job, JobState& state, Journal& journal)
     : job_(job), state_(state), journal_(journal) {
-  JournalHead head{job.identity, state.may_replace, source_stamps(job.plan), state.stale_files};
+  JournalHead head{job.plan.stage, job.identity, state.may_replace, source_stamps(job.plan),
+                   state.stale_files};
   std::set<std::string> folders;
   for (size_t i = 0; i < state.files.size(); ++i) {
     const PlannedFile& file = job.plan.files[i];
@@ -38,7 +39,7 @@ OutputSet::OutputSet(const JobContext& job, JobState& state, Journal& journal)
     if (const std::optional<PieceDigest>& digest = state.digests[i]) journal.add_piece(i, *digest);
   }
   for (size_t i = 0; i < state.files.size(); ++i) {
-    if (state.files[i] == FileState::kPublished) journal.add_published(i);
+    if (state.files[i] == FileState::kPublished) journal.add_published(i, state.modified_ns[i]);
   }
   journal.commit();
   for (const std::string& folder : folders) job.files.make_directories(folder);
@@ -70,7 +71,7 @@ void OutputSet::write(uint32_t file, uint32_t first_piece, Bytes data,
 }
 
 void OutputSet::check_source_unchanged() const {
-  for (const auto& input : job_.plan.source->inputs()) {
+  for (const InputFile* input : job_.plan.source->shards()) {
     const FileStatus now = input->file->status();
     if (now.size_bytes != input->status.size_bytes ||
         now.modified_ns != input->status.modified_ns) {
@@ -122,7 +123,9 @@ void OutputSet::publish(const std::vector<uint32_t>& files) {
   }
   for (const std::string& folder : folders) job_.files.sync_directory(folder);
   for (const uint32_t index : files) {
-    journal_.add_published(index);
+    const std::string path = job_.paths.final_path(job_.plan.files[index].path);
+    state_.modified_ns[index] = job_.files.status(path).value_or(FileStatus{}).modified_ns;
+    journal_.add_published(index, state_.modified_ns[index]);
     state_.files[index] = FileState::kPublished;
   }
   journal_.commit();

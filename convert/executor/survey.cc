@@ -15,6 +15,7 @@ class Survey {
  public:
   explicit Survey(const JobContext& job) : job_(job), plan_(job.plan) {
     state_.may_replace = job.options.force;
+    state_.modified_ns.resize(plan_.files.size());
     forget_everything();
     for (size_t i = 0; i < plan_.files.size(); ++i) file_named_.emplace(plan_.files[i].path, i);
   }
@@ -27,7 +28,7 @@ class Survey {
     for (size_t i = 0; i < plan_.files.size(); ++i) examine_file(i);
     find_stale_files();
 
-    state_.is_finished = !has_journal && is_same_copy && !state_.replaces;
+    state_.is_finished = !has_journal && is_same_copy && !has_touched_files_ && !state_.replaces;
     for (size_t i = 0; i < plan_.files.size(); ++i) {
       if (plan_.files[i].is_selected && state_.files[i] != FileState::kPublished) {
         state_.is_finished = false;
@@ -55,8 +56,8 @@ class Survey {
         [&](uint64_t piece, const PieceDigest& digest) {
           if (piece < plan_.pieces.size()) state_.digests[piece] = digest;
         },
-        [&](uint64_t file) {
-          if (file < plan_.files.size()) state_.files[file] = FileState::kPublished;
+        [&](uint64_t file, uint64_t modified_ns) {
+          if (file < plan_.files.size()) set_published(file, modified_ns);
         });
     if (!head) return false;
     old_files_.insert(head->files.begin(), head->files.end());
@@ -64,15 +65,60 @@ class Survey {
     if (resumes_) {
       state_.may_replace |= head->may_replace;
       recorded_stamps_ = head->sources;
-    } else if (job_.options.force) {
-      forget_everything();
-    } else {
-      fail_usage(
-          "{}: holds an unfinished job with other options or another source; run that command "
-          "again to finish it, or add --force to start over",
-          plan_.artifact);
+      return true;
+    }
+    forget_everything();
+    if (std::ranges::any_of(head->files,
+                            [&](const std::string& name) { return has_any_of(name); })) {
+      refuse_other_plan(
+          head->stage, head->sources,
+          fmt::format("holds an unfinished job, recorded in {},", job_.paths.journal()));
     }
     return true;
+  }
+
+  void set_published(size_t file, uint64_t modified_ns) {
+    state_.files[file] = FileState::kPublished;
+    state_.modified_ns[file] = modified_ns;
+  }
+
+  bool has_any_of(const std::string& name) const {
+    return job_.files.status(job_.paths.final_path(name)) ||
+           job_.files.status(job_.paths.temporary_path(name));
+  }
+
+  // Returns only if --force allows the other plan's files to be replaced.
+  void refuse_other_plan(const std::string& stage, const std::vector<SourceStamp>& sources,
+                         const std::string& what) const {
+    if (stage != plan_.stage) {
+      fail_usage("{}: holds the output of \"kconv {}\"; delete it, or choose another output",
+                 plan_.artifact, stage);
+    }
+    if (job_.options.force) return;
+    std::string difference;
+    for (const SourceStamp& now : source_stamps(plan_)) {
+      const auto then = std::ranges::find(sources, now.name, &SourceStamp::name);
+      if (difference.empty() && (then == sources.end() || then->size_bytes != now.size_bytes)) {
+        difference = fmt::format(" (its {} is new or different)", now.name);
+      }
+    }
+    fail_usage(
+        "{}: {} with other options or another source{}; repeat that command, add --force to start "
+        "over, or choose another output",
+        plan_.artifact, what, difference);
+  }
+
+  // With a manifest in a place of the user's choice, nothing else ties it to this output.
+  void refuse_if_of_another_artifact(const ManifestHead& head) const {
+    const std::string named = join_path(parent_path(job_.paths.manifest()), head.artifact);
+    const bool is_elsewhere = relative_path(named, plan_.artifact) != ".";
+    const std::string entry = head.is_folder || head.files.empty()
+                                  ? named
+                                  : join_path(parent_path(named), head.files.front().path);
+    if (!job_.options.manifest.empty() && is_elsewhere && job_.files.status(entry)) {
+      fail_usage("{}: is the manifest of {}; name another file with --manifest",
+                 job_.paths.manifest(), named);
+    }
   }
 
   // After another plan's unfinished job the manifest says which files are ours, but not what is in
@@ -82,20 +128,16 @@ class Survey {
     try {
       ManifestReader manifest(job_.files, job_.paths.manifest());
       ManifestHead head = manifest.head();
+      refuse_if_of_another_artifact(head);
       head.follow_rename(plan_.artifact);
       if (head.is_folder == plan_.is_folder) {
         for (const ManifestFile& file : head.files) old_files_.insert(file.path);
       }
       if (head.plan == job_.identity && is_current) {
         adopt(manifest, head);
-      } else if (!job_.options.force &&
-                 std::ranges::any_of(head.files, [&](const ManifestFile& file) {
-                   return job_.files.status(job_.paths.final_path(file.path)).has_value();
-                 })) {
-        fail_usage(
-            "{}: was made with other options or from another source; add --force to replace it, "
-            "or choose another output",
-            plan_.artifact);
+      } else if (std::ranges::any_of(
+                     head.files, [&](const ManifestFile& file) { return has_any_of(file.path); })) {
+        refuse_other_plan(head.stage, head.sources, "was made");
       }
     } catch (const Error& error) {
       if (!job_.options.force || error.kind() != ErrorKind::kInput) throw;
@@ -112,7 +154,7 @@ class Survey {
       const bool is_kept = found != file_named_.end() &&
                            !(job_.options.force && plan_.files[found->second].is_selected);
       planned.push_back(is_kept ? std::optional(found->second) : std::nullopt);
-      if (is_kept) state_.files[found->second] = FileState::kPublished;
+      if (is_kept) set_published(found->second, file.modified_ns);
     }
     manifest.for_each_piece([&](const ManifestPiece& recorded) {
       const std::optional<size_t>& file = planned[recorded.file];
@@ -169,7 +211,8 @@ class Survey {
     forget_everything();
   }
 
-  bool holds_recorded_bytes(const PlannedFile& file) const {
+  bool holds_recorded_bytes(const PlannedFile& file) {
+    const uint64_t total_bytes = selected_bytes(plan_);
     const std::unique_ptr<File> existing =
         job_.files.open(job_.paths.final_path(file.path), Access::kRead);
     const StreamBuffer buffer(job_.budget.output_bytes + kStreamAlignment);
@@ -178,6 +221,8 @@ class Survey {
       const Piece& piece = plan_.pieces[i];
       const MutableBytes bytes = buffer.for_transfer(piece.offset_bytes, piece.size_bytes);
       existing->stream_in(piece.offset_bytes, bytes);
+      compared_bytes_ = std::min(compared_bytes_ + bytes.size(), total_bytes);
+      job_.options.supervision.report({"comparing the output", compared_bytes_, total_bytes});
       if (hash_of(bytes) != state_.digests[i].value_or(PieceDigest{}).output) return false;
     }
     return true;
@@ -188,13 +233,18 @@ class Survey {
     const std::string path = job_.paths.final_path(file.path);
     const std::optional<FileStatus> existing = job_.files.status(path);
     const bool has_size = existing && existing->size_bytes == file.size_bytes;
+    const uint64_t modified_ns = existing.value_or(FileStatus{}).modified_ns;
     FileState& state = state_.files[index];
 
     if (state == FileState::kPublished && state_.is_filled(file)) {
-      if (has_size || !file.is_selected) return;
+      if (!file.is_selected || (has_size && modified_ns == state_.modified_ns[index])) return;
+      if (has_size && holds_recorded_bytes(file)) {
+        has_touched_files_ = true;
+        set_published(index, modified_ns);
+        return;
+      }
       if (existing && !job_.options.force) {
-        fail_usage("{}: has {} bytes, not the {} that were written; delete it and run this again",
-                   path, existing->size_bytes, file.size_bytes);
+        fail_usage("{}: has changed since it was written; delete it and run this again", path);
       }
       forget_file(index);
     } else if (const auto temporary = resumes_
@@ -203,7 +253,7 @@ class Survey {
                temporary && temporary->size_bytes == file.size_bytes && file.is_selected) {
       state = FileState::kStarted;
     } else if (resumes_ && has_size && state_.is_filled(file) && holds_recorded_bytes(file)) {
-      state = FileState::kPublished;  // the job died between the rename and its record
+      set_published(index, modified_ns);  // the job died between the rename and its record
       return;
     } else {
       forget_file(index);
@@ -213,8 +263,8 @@ class Survey {
       replace(path);
     } else if (existing && old_files_.contains(file.path)) {
       fail_usage(
-          "{}: is of another source, and would be left among the new files; replace the whole "
-          "store, or choose another output",
+          "{}: is of another source or an interrupted --force, and would stay among the new files; "
+          "replace the whole store, or choose another output",
           path);
     }
   }
@@ -227,7 +277,7 @@ class Survey {
   }
 
   void find_stale_files() {
-    old_files_.insert(plan_.shadows.begin(), plan_.shadows.end());
+    old_files_.insert(job_.paths.confusables().begin(), job_.paths.confusables().end());
     for (const std::string& name : old_files_) {
       if (file_named_.contains(name)) continue;
       const std::string path = job_.paths.final_path(name);
@@ -243,6 +293,8 @@ class Survey {
   std::unordered_map<std::string_view, size_t> file_named_;
   JobState state_;
   bool resumes_ = false;
+  bool has_touched_files_ = false;  // with new times, but the same bytes
+  uint64_t compared_bytes_ = 0;
   std::vector<SourceStamp> recorded_stamps_;
   std::set<std::string> old_files_;  // what an earlier run wrote or meant to
 };

@@ -104,6 +104,11 @@ void add_small_file(Plan& plan, std::string_view name, TensorPtr bytes) {
   plan.add_bytes("contents", std::move(bytes));
 }
 
+bool is_shard_name(std::string_view name) {
+  return name == kSingleShardName ||
+         (name.starts_with("model-0") && name.ends_with(".safetensors"));
+}
+
 void check_complete(const Weights& weights) {
   const ModelConfig config = config_of(weights.checkpoint());
   if (const Architecture* architecture = find_architecture(config)) {
@@ -124,7 +129,7 @@ Plan plan_dequant(const Weights& weights, const std::string& folder,
             .is_folder = true,
             .options = {{"dtype", std::string(options.dtype != nullptr ? options.dtype->name : "")},
                         {"max-shard-size", std::to_string(options.max_shard_bytes)}},
-            .shadows = {std::string(kSingleShardName)},
+            .is_confusable = is_shard_name,
             .dropped = weights.dropped()};
 
   std::vector<Section> sections;

@@ -73,7 +73,10 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
     fail_usage("{}: is the name of one split; leave out the numbers, which are added as needed",
                path);
   }
-  if (count > 1) plan.shadows.push_back(whole);
+  plan.is_confusable = [whole](std::string_view other) {
+    const std::optional<SplitName> split = SplitName::parse(other);
+    return other == whole || (split && split->prefix == SplitName::of(whole, 1, 1).prefix);
+  };
 
   for (uint32_t split = 0; split < count; ++split) {
     GgufMetadata metadata = std::exchange(model.metadata, GgufMetadata());

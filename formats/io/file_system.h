@@ -78,6 +78,8 @@ class FileSystem {
   virtual std::unique_ptr<Directory> open_directory(const std::string& path) = 0;
   // Follows symbolic links. Empty if there is no such path.
   virtual std::optional<FileStatus> status(const std::string& path) = 0;
+  // Where the path leads if it is a symbolic link, whether or not anything is there.
+  virtual std::string follow_links(const std::string& path) = 0;
   virtual bool is_writable(const std::string& directory) = 0;
   virtual bool is_in_memory(const std::string& path) = 0;
   virtual uint64_t free_bytes(const std::string& path) = 0;

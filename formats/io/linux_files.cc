@@ -14,6 +14,7 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <climits>
 #include <mutex>
 #include <shared_mutex>
 #include <system_error>
@@ -336,6 +337,19 @@ class LinuxFiles final : public FileSystem {
     const std::optional<FileStatus> found = status_at(AT_FDCWD, path.c_str());
     if (!found && !means_absent(errno)) fail_system(path, "examine");
     return found;
+  }
+
+  std::string follow_links(const std::string& path) override {
+    constexpr int kMostLinks = 40;
+    std::string current = named_path(path);
+    std::array<char, PATH_MAX> target;
+    for (int links = 0; links < kMostLinks; ++links) {
+      const ssize_t size = ::readlink(current.c_str(), target.data(), target.size());
+      if (size < 0) return current;
+      current =
+          named_path(join_path(parent_path(current), {target.data(), static_cast<size_t>(size)}));
+    }
+    fail_system(path, "examine", ELOOP);
   }
 
   bool is_writable(const std::string& directory) override {

@@ -10,8 +10,11 @@ std::string_view without_trailing_slashes(std::string_view path) {
   return path;
 }
 
-std::filesystem::path normal_absolute(std::string_view path) {
-  return std::filesystem::absolute(path).lexically_normal();
+std::filesystem::path real_absolute(std::string_view path) {
+  const std::filesystem::path absolute = std::filesystem::absolute(path);
+  std::error_code error;
+  const std::filesystem::path real = std::filesystem::weakly_canonical(absolute, error);
+  return error ? absolute.lexically_normal() : real;
 }
 
 }  // namespace
@@ -39,11 +42,11 @@ std::string file_name(std::string_view path) {
 std::string named_path(std::string_view path) {
   const std::string name = file_name(path);
   if (name != "." && name != "..") return std::string(without_trailing_slashes(path));
-  return std::string(without_trailing_slashes(normal_absolute(path).string()));
+  return std::string(without_trailing_slashes(real_absolute(path).string()));
 }
 
 std::string relative_path(std::string_view path, std::string_view from_directory) {
-  return normal_absolute(path).lexically_relative(normal_absolute(from_directory)).string();
+  return real_absolute(path).lexically_relative(real_absolute(from_directory)).string();
 }
 
 bool stays_inside(std::string_view path) {

@@ -1,4 +1,4 @@
-// Path arithmetic on plain strings. Nothing here looks at the disk.
+// Path arithmetic on plain strings. Only named_path() and relative_path() follow symbolic links.
 #pragma once
 
 #include <string>

@@ -269,7 +269,7 @@ TEST_F(Executor, KnowsACopyOfTheSourceFromAFineTune) {
 TEST_F(Executor, RefusesAnotherPlanWithoutForce) {
   fail_on("rename", "model-00003");
   failure_of(ErrorKind::kResource, [&] { convert(); });
-  EXPECT_THAT(usage_error({}, kTwoShards), HasSubstr("unfinished job with other options"));
+  EXPECT_THAT(usage_error({}, kTwoShards), HasSubstr("holds an unfinished job"));
   convert({.force = true}, kTwoShards);
   expect_finished(unbroken(kTwoShards));
   EXPECT_THAT(usage_error(), HasSubstr("made with other options"));
@@ -325,6 +325,71 @@ TEST_F(Executor, KeepsTheManifestWhereItIsTold) {
   EXPECT_TRUE(convert({.manifest = manifest}).was_finished);
   EXPECT_TRUE(verify_artifact(files_, path("work/out"), {.checksums = true, .manifest = manifest})
                   .problems.empty());
+}
+
+TEST_F(Executor, DoesNotShareTemporariesBetweenManifests) {
+  fail_on("rename", "model-00001");
+  failure_of(ErrorKind::kResource, [&] { convert({.commit_interval = 1h}); });
+  fail_on("stream", "model-00001");
+  failure_of(ErrorKind::kResource,
+             [&] { convert({.manifest = path("m"), .commit_interval = 1h}); });
+  files_.before = nullptr;
+  convert({.force = true});
+  EXPECT_EQ(published(), unbroken());
+}
+
+TEST_F(Executor, RefusesAManifestPathThatHasAnotherUse) {
+  write_file(path("notes"), "mine");
+  dequant(path("source"), path("other"), {}, {.manifest = path("m")});
+  for (const char* name : {"notes", "m", "work/out", "work", "new/", "work/out/config.json"}) {
+    EXPECT_THAT(usage_error({.force = true, .manifest = path(name)}),
+                HasSubstr("name another file with --manifest"))
+        << name;
+  }
+}
+
+TEST_F(Executor, ReadsAFinishedFileThatWasTouched) {
+  const std::string shard = "/model-00001-of-00003.safetensors";
+  convert();
+  patch_file(path("work/out") + shard, 0, "");
+  const JobReport report = convert();
+  EXPECT_EQ(report.resumed_bytes, report.total_bytes);
+  EXPECT_TRUE(convert().was_finished);
+  unbroken(kThreeShards, "tuned");
+  move_path(path("unbroken") + shard, path("work/out") + shard);
+  EXPECT_THAT(usage_error(), HasSubstr("has changed since it was written"));
+}
+
+TEST_F(Executor, IgnoresALogThatGrowsBesideTheSource) {
+  write_file(path("source/log.txt"), "");
+  files_.before = [&](std::string_view, const std::string&) {
+    write_file(path("source/log.txt"), read_file(path("source/log.txt")) + ".");
+  };
+  convert();
+  EXPECT_TRUE(convert().was_finished);
+}
+
+TEST_F(Executor, ForgetsAJobWhoseFilesWereDeleted) {
+  fail_on("sync", "model-00001");
+  failure_of(ErrorKind::kResource, [&] { convert(); });
+  remove_path(path("work/out"));
+  convert({}, kTwoShards);
+  expect_finished(unbroken(kTwoShards));
+}
+
+TEST_F(Executor, NeverReplacesAnotherKindOfArtifact) {
+  extract(data_path("kimi-k2"), path("work/out"));
+  EXPECT_THAT(usage_error({.force = true}), HasSubstr("holds the output of \"kconv extract\""));
+}
+
+TEST_F(Executor, RemovesOldSplitsThatHaveNoManifest) {
+  const std::string out = path("work/a.gguf");
+  quantize(data_path("kimi-k2"), out, {.split_max_bytes = 3'000'000});
+  remove_path(out + ".kconv");
+  EXPECT_THAT(failure_of(ErrorKind::kUsage, [&] { quantize(data_path("kimi-k2"), out); }),
+              HasSubstr("already exists"));
+  EXPECT_EQ(quantize(data_path("kimi-k2"), out, {}, {.force = true}).removed_files.size(), 3);
+  EXPECT_THAT(list_tree(path("work")), ElementsAre("a.gguf", "a.gguf.kconv"));
 }
 
 TEST_F(Executor, KeepsTemporariesOutOfAnExpertFolderUnlessItIsAMountPoint) {

@@ -33,7 +33,7 @@ TEST_F(Dequant, MatchesEveryHashOfTheTinyK2) {
 
 TEST_F(Dequant, CorrectsTheConfigAndCopiesCompanions) {
   const std::string source = copy_of("kimi-k2");
-  write_file(source + "/empty.txt", "");
+  write_file(source + "/empty.md", "");
   write_file(source + "/quantize_config.json", "{}");
   dequant(source, path("out"), {.dtype = &kF16});
   const Json config = json_file(path("out/config.json"));
@@ -41,7 +41,7 @@ TEST_F(Dequant, CorrectsTheConfigAndCopiesCompanions) {
   EXPECT_EQ(config["torch_dtype"].text(), "float16");
   EXPECT_EQ(config["model_type"].text(), "deepseek_v3");
   EXPECT_EQ(config["rms_norm_eps"].text(), "1e-05");
-  for (const char* name : {"/tiktoken.model", "/chat_template.jinja", "/empty.txt"}) {
+  for (const char* name : {"/tiktoken.model", "/chat_template.jinja", "/empty.md"}) {
     EXPECT_EQ(read_file(path("out") + name), read_file(source + name));
   }
   EXPECT_FALSE(exists(path("out/quantize_config.json")));

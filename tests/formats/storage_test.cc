@@ -64,7 +64,7 @@ class Records : public ScratchTest {
     std::vector<uint64_t> pieces;
     Journal(system_files(), path("j"), false)
         .read([&](uint64_t piece, const PieceDigest&) { pieces.push_back(piece); },
-              [](uint64_t) {});
+              [](uint64_t, uint64_t) {});
     return pieces;
   }
 };
@@ -132,7 +132,7 @@ TEST_F(Records, ManifestFromALaterVersionOrWithAnEscapingPathIsRefused) {
     const std::unique_ptr<File> file = system_files().open(path("m"), Access::kCreate);
     RecordWriter log(*file);
     log.add("kconv-manifest", version);
-    log.add("file", file_name, uint64_t{1});
+    log.add("file", file_name, uint64_t{1}, uint64_t{0});
     log.add("body");
     log.flush();
     return failure_of(ErrorKind::kInput,

@@ -24,6 +24,7 @@ class WatchedFiles final : public FileSystem {
     return real_.open_directory(path);
   }
   std::optional<FileStatus> status(const std::string& path) override;
+  std::string follow_links(const std::string& path) override { return real_.follow_links(path); }
   bool is_writable(const std::string& directory) override {
     return !pretends_read_only && real_.is_writable(directory);
   }

@@ -151,6 +151,13 @@ TEST_F(CommandLine, RefusesAnOutputThatIsAnInput) {
   EXPECT_EQ(hash_tree(source), hash_tree(k2_));
 }
 
+TEST_F(CommandLine, WritesWhereALinkLeads) {
+  link_file("far/a.gguf", path("link.gguf"), true);
+  EXPECT_EQ(run({"kconv", "quantize", k2_, path("link.gguf")}).status, 0);
+  EXPECT_THAT(list_tree(path("far")), ElementsAre("a.gguf", "a.gguf.kconv"));
+  EXPECT_EQ(run({"kconv", "verify", path("link.gguf"), "--checksums"}).status, 0);
+}
+
 TEST_F(CommandLine, ReportsAFullDiskAndResumes) {
   const std::vector<std::string> command{"kconv", "quantize", k2_, path("a.gguf")};
   expect_one_line(Process(command, "ulimit -f 1000").wait(), 4, "cannot reserve");
@@ -188,6 +195,7 @@ TEST_F(CommandLine, UsageErrorsExitTwo) {
       {{"kconv", "dequant", k2_, path("o"), "--dtype", "int8"}, "--dtype: \"int8\""},
       {{"kconv", "quantize", k2_, path("o"), "--type", "Q9"}, "choose one of native, F32"},
       {{"kconv", "extract", k2_, path("o"), "--layers", "2-1"}, "--layers"},
+      {{"kconv", "quantize", k2_, path("o/")}, "names a folder"},
       {{"kconv", "inspect", k2_, "--unknown"}, "--unknown"},
       {{"kconv", "verify", path()}, "add --preset or --config"},
       {{"krun", "-p", "x"}, "--model is required"},
@@ -247,7 +255,7 @@ class Signals : public CommandLine {
   uint64_t journalled_pieces() const {
     uint64_t count = 0;
     Journal(system_files(), path("out.kconv.journal"), false)
-        .read([&](uint64_t, const PieceDigest&) { ++count; }, [](uint64_t) {});
+        .read([&](uint64_t, const PieceDigest&) { ++count; }, [](uint64_t, uint64_t) {});
     return count;
   }
 

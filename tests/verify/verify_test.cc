@@ -58,6 +58,14 @@ TEST_F(Verify, NamesTheTensorThatABadChecksumBelongsTo) {
                           "bad_checksum a-00003-of-00003.gguf blk.2.ffn_down_exps.weight"));
 }
 
+TEST_F(Verify, DoesNotVouchForAFileThatTheManifestLacks) {
+  quantize(data_path("kimi-k2"), path("a.gguf"), {.split_max_bytes = 3'000'000});
+  write_file(path("a-00002-of-00004.gguf"), "junk");
+  EXPECT_THAT(problems("a-00002-of-00004.gguf"), ElementsAre("stray a-00002-of-00004.gguf"));
+  write_file(path("a.gguf"), "junk");
+  EXPECT_THAT(problems("a.gguf"), ElementsAre("stray a.gguf"));
+}
+
 TEST_F(Verify, FollowsAnArtifactThatMovedWithItsManifest) {
   quantize(data_path("kimi-k2"), path("here/a.gguf"));
   dequant(data_path("kimi-k2"), path("here/b"));

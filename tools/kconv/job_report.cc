@@ -34,6 +34,11 @@ std::vector<std::string> notes_for(const Plan& plan, const JobReport& report) {
         fmt::format("{} could not be held exactly in Q4_0's F16, and took the nearest value",
                     format_plural(report.inexact_scales, "scale")));
   }
+  if (!report.removed_files.empty()) {
+    notes.push_back(fmt::format("this removes {} of the old artifact, from {} on",
+                                format_plural(report.removed_files.size(), "file"),
+                                report.removed_files.front()));
+  }
   if (report.needed_bytes > report.free_bytes) {
     notes.emplace_back("the output does not fit in the free space");
   }

@@ -1,5 +1,6 @@
 #include "tools/kconv/writing_command.h"
 
+#include "formats/io/path.h"
 #include "formats/model_location.h"
 #include "quant/error.h"
 #include "tools/kconv/job_report.h"
@@ -55,7 +56,12 @@ int WritingCommand::run() {
         location.path);
   }
   const Checkpoint checkpoint(system_files(), location.path);
-  const Plan planned = plan(Weights(checkpoint), output_);
+  // Under two names, one output would have two journals and two locks.
+  const std::string output = system_files().follow_links(output_);
+  const Plan planned = plan(Weights(checkpoint), output);
+  if (!planned.is_folder && (output_.ends_with('/') || file_name(output_) == ".")) {
+    fail_usage("{}: names a folder; name the file to write", output_);
+  }
   const JobReport report = execute(planned);
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   print_job_report(planned, report, {job_.is_dry_run, lists_tensors_, is_json_, elapsed.count()});

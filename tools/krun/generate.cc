@@ -1,6 +1,7 @@
 #include <array>
 #include <random>
 
+#include "quant/error.h"
 #include "runtime/generation.h"
 #include "tools/krun/commands.h"
 #include "tools/krun/model_command.h"
@@ -37,6 +38,10 @@ class Generate final : public ModelCommand {
     const LoadedModel loaded = open_model();
     const Tokenizer tokenizer(loaded.vocabulary(), loaded.model().metadata.origin());
     const std::vector<Token> prompt = tokenizer.encode_prompt(text);
+    if (context_ != 0 && context_ < prompt.size()) {
+      fail_usage("--ctx-size: {} has no room for the prompt's {} tokens; raise it", context_,
+                 prompt.size());
+    }
     const size_t expected =
         options_.max_tokens == kUnlimited ? kRoomWithoutLimit : options_.max_tokens;
     Sequence sequence(loaded.model(), *backend,

@@ -1,3 +1,4 @@
+#include "formats/io/path.h"
 #include "formats/safetensors.h"
 #include "quant/error.h"
 #include "runtime/sequence.h"
@@ -57,6 +58,9 @@ class Logits final : public ModelCommand {
   // Earlier logits are cheap to make again, so only they are replaced without --force.
   void check_output(const LoadedModel& loaded) const {
     const std::optional<FileStatus> existing = system_files().status(output_);
+    if (!existing && !system_files().is_writable(parent_path(output_))) {
+      fail_resource("{}: cannot be created; check that its folder exists and is writable", output_);
+    }
     if (!existing) return;
     for (const auto& input : loaded.inputs()) {
       if (!input->status.same_file(*existing)) continue;
