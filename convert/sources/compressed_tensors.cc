@@ -28,8 +28,9 @@ Scheme read_scheme(const Json& weights, const std::string& format, const std::st
   if (!is_mxfp4 && format != "pack-quantized") {
     refuse_setting(origin, fmt::format("the format \"{}\"", format));
   }
-  if (const uint64_t bits = weights["num_bits"].count().value_or(8); bits != 4) {
-    refuse_setting(origin, fmt::format("{}-bit weights", bits));
+  if (const Json& bits = weights["num_bits"]; bits.number() != 4) {
+    refuse_setting(origin,
+                   "num_bits " + (bits.is_null() ? "8" : JsonWriter().value(bits).finish()));
   }
   if ((weights["type"].text() == "float") != is_mxfp4) {
     refuse_setting(origin, fmt::format("\"{}\" weights in this format", weights["type"].text()));
@@ -47,7 +48,7 @@ Scheme read_scheme(const Json& weights, const std::string& format, const std::st
   }
   const uint64_t group = weights["group_size"].count().value_or(0);
   if (group == 0 || group % kRunWeights != 0 || (is_mxfp4 && group != kRunWeights)) {
-    refuse_setting(origin, fmt::format("the group size \"{}\"", weights["group_size"].text()));
+    refuse_setting(origin, "group_size " + JsonWriter().value(weights["group_size"]).finish());
   }
   return {is_mxfp4 ? NibbleKind::kE2M1 : NibbleKind::kInt4, group};
 }

@@ -49,6 +49,10 @@ std::vector<std::string> read_ranks(const InputFile& input) {
     }
     tokens.push_back(std::move(bytes));
   }
+  if (tokens.size() < 256) {
+    fail_input("{}: has {} tokens, too few for one of each byte; download this file again",
+               input.path, tokens.size());
+  }
   return tokens;
 }
 

@@ -224,6 +224,11 @@ TEST_F(Quantize, RefusesSettingsThatGgufCannotExpress) {
   }
 }
 
+TEST_F(Quantize, RefusesAnEmptyVocabulary) {
+  write_file(copy_of("kimi-k2") + "/tiktoken.model", "");
+  EXPECT_THAT(refusal(path("source")), HasSubstr("tiktoken.model: has 0 tokens"));
+}
+
 using Extract = ScratchTest;
 
 TEST_F(Extract, MatchesEveryHashOfTheTinyK3) {
