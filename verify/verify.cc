@@ -27,8 +27,9 @@ std::string artifact_meant(FileSystem& files, const std::string& typed) {
   std::string path = named_path(typed);
   if (has_record(files, manifest_path_for(path))) return path;
   if (const std::string target = files.follow_links(path);
-      has_record(files, manifest_path_for(target)))
+      has_record(files, manifest_path_for(target))) {
     return target;
+  }
   if (path.ends_with(kManifestEnding)) return path.substr(0, path.size() - kManifestEnding.size());
   if (const std::optional<SplitName> split = SplitName::parse(path)) {
     const bool had_ending = !has_record(files, manifest_path_for(split->prefix));

@@ -132,18 +132,21 @@ class Lane {
   PieceDigest pass_through(const Section& section, std::span<const Chunk> chunks, Bytes padding,
                            SourceHasher& source) const {
     const bool is_copy = section.tensor->is_stored_as(*section.codec) && padding.empty();
+    // Floats are checked as they are read, but plain bytes need no reading.
+    const bool is_verbatim = is_copy && *section.codec == kRawBytes;
     ReadContext context{source_};
     Hasher output;
     const Scratch space(kChunkWeights);
     std::vector<Extent> reads;
     for (const Chunk& chunk : chunks) {
       reads.clear();
-      if (!is_copy) section.tensor->list_reads(chunk.tile, reads);
-      if (!reads.empty()) source.advance_through(reads.front());
+      section.tensor->list_reads(chunk.tile, reads);
+      if (!is_copy && !reads.empty()) source.advance_through(reads.front());
       const MutableBytes staged = space.bytes().first(chunk.out.size());
-      read_as(*section.tensor, chunk.tile, *section.codec, context, staged);
-      output.add(staged);
-      copy_uncached(staged, chunk.out);
+      if (!is_verbatim) read_as(*section.tensor, chunk.tile, *section.codec, context, staged);
+      const Bytes made = is_verbatim ? source_.view(reads.front()) : staged;
+      output.add(made);
+      copy_uncached(made, chunk.out);
     }
     output.add(padding);
     return {output.result(), is_copy ? output.result() : source.finish(), context.inexact_scales};

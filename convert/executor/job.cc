@@ -117,8 +117,9 @@ JobReport run_job(FileSystem& files, const Plan& plan, const JobOptions& options
                    .minimum_memory_bytes = job.budget.minimum_bytes,
                    .was_finished = state.is_finished};
   for (const std::string& name : state.stale_files) {
-    if (files.status(paths.final_path(name)))
+    if (files.status(paths.final_path(name))) {
       report.removed_files.push_back(paths.final_path(name));
+    }
   }
 
   if (!options.is_dry_run && !state.is_finished) {

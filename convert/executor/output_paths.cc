@@ -36,8 +36,9 @@ std::string OutputPaths::final_path(std::string_view name) const { return join_p
 
 std::string OutputPaths::temporary_path(std::string_view name) const {
   const auto folder = is_other_mount_.find(parent_path(name));
-  if (folder != is_other_mount_.end() && folder->second)
+  if (folder != is_other_mount_.end() && folder->second) {
     return temporary_beside(final_path(name)) + temporary_suffix_;
+  }
   std::string flat(name);
   std::replace(flat.begin(), flat.end(), '/', '%');
   return temporary_beside(final_path(flat)) + temporary_suffix_;
