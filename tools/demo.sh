@@ -27,7 +27,7 @@ for artifact in bf16 native.gguf q4_k_m.gguf store; do
   show kconv verify "$artifact" --checksums
 done
 
-printf '\nThe weights are random, so the text is nonsense. The first three should agree.\n'
+printf '\nThe weights are random, so the text is nonsense. native.gguf gives exactly the\ntext of the source; the other two round the weights, and may part from it.\n'
 for model in tiny-k2 bf16 native.gguf q4_k_m.gguf; do
   show krun -m "$model" -p Hello, -n 12
 done
