@@ -51,12 +51,21 @@ void Plan::add_section(Section section, uint64_t alignment) {
 }
 
 void Plan::add_tensor(Section section, uint64_t alignment) {
-  totals.add(section.type(), section.shape(), section.size_bytes());
+  if (files.back().is_selected) totals.add(section.type(), section.shape(), section.size_bytes());
   add_section(std::move(section), alignment);
 }
 
 void Plan::add_bytes(std::string name, TensorPtr bytes) {
   add_section({std::move(name), std::move(bytes), &kRawBytes, nullptr, false});
+}
+
+void Plan::add_copy(std::string path) {
+  PlannedFile copy = files.back();
+  copy.path = std::move(path);
+  for (uint32_t i = copy.first_piece; i < copy.end_piece; ++i) pieces.push_back(pieces[i]);
+  copy.first_piece = copy.end_piece;
+  copy.end_piece = static_cast<uint32_t>(pieces.size());
+  files.push_back(std::move(copy));
 }
 
 Hash parameters_hash(const Plan& plan, const Piece& piece) {
@@ -73,7 +82,7 @@ Hash plan_identity(const Plan& plan) {
   for (const PlannedFile& file : plan.files) {
     // The name of a single file is the user's choice, and no part of what is in it.
     hasher.add_field(plan.is_folder ? file.path : "");
-    hasher.add_field(file.size_bytes);
+    hasher.add_field(file.length_bytes());
     for (const Piece& piece : plan.pieces_of(file)) {
       const Hash parameters = parameters_hash(plan, piece);
       for (const uint64_t field : {piece.offset_bytes, parameters.high, parameters.low}) {

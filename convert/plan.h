@@ -9,7 +9,7 @@
 
 #include "convert/sources/weights.h"
 #include "convert/type_totals.h"
-#include "formats/hash.h"
+#include "formats/manifest.h"
 
 namespace kconv {
 
@@ -40,14 +40,18 @@ struct Piece {
 };
 
 struct PlannedFile {
-  std::string path;  // relative to the plan's root
-  uint64_t size_bytes = 0;
+  std::string path;         // relative to the plan's root, with each home as a folder of it
+  uint64_t size_bytes = 0;  // of its pieces
   uint32_t first_piece = 0;
   uint32_t end_piece = 0;
   uint32_t first_section = 0;
   uint32_t end_section = 0;
-  bool is_entry = false;    // a loader opens it first
-  bool is_selected = true;  // this run is to write it
+  bool is_entry = false;                       // a loader opens it first
+  bool is_selected = true;                     // this run is to write it
+  uint64_t hole_bytes = 0;                     // after the pieces
+  const InputFile* attributes_from = nullptr;  // whose permissions and time it takes
+
+  uint64_t length_bytes() const { return size_bytes + hole_bytes; }
 };
 
 struct Plan {
@@ -57,11 +61,16 @@ struct Plan {
   bool is_folder = false;
   std::vector<std::pair<std::string, std::string>> options;
 
+  std::optional<ExpertGeometry> experts;
+  std::vector<Home> homes;
+  // Each old file gives way as soon as its replacement is whole, and no --force is needed.
+  bool is_in_place = false;
+
   std::vector<PlannedFile> files;
   std::vector<Section> sections;
   std::vector<Piece> pieces;
-  // Picks the names in the root that a loader could take for ours, and that therefore cannot stay
-  // unless they are ours. May be empty.
+  // Picks the paths, in the root and the homes, that a loader could take for ours, and that
+  // therefore cannot stay unless they are ours. May be empty.
   std::function<bool(std::string_view)> is_confusable;
   TypeTotals totals;  // of the selected files
   std::vector<DroppedTensors> dropped;
@@ -69,6 +78,7 @@ struct Plan {
 
   // The artifact if it is a folder, otherwise the folder that holds it.
   std::string root() const;
+  std::string real_path(std::string_view path) const { return path_within(root(), homes, path); }
   std::span<const Piece> pieces_of(const PlannedFile& file) const {
     return std::span(pieces).subspan(file.first_piece, file.end_piece - file.first_piece);
   }
@@ -79,10 +89,12 @@ struct Plan {
   // Starts a file. Sections go to the end of the latest one, padded to a multiple of `alignment`.
   PlannedFile& add_file(std::string path);
   void add_section(Section section, uint64_t alignment = 1);
-  // The same, and counts it in the totals.
+  // The same, and counts it in the totals if the file is selected.
   void add_tensor(Section section, uint64_t alignment = 1);
   // A section that is not a tensor.
   void add_bytes(std::string name, TensorPtr bytes);
+  // A file with the bytes of the latest one, made from the same reading of the source.
+  void add_copy(std::string path);
 };
 
 // How a piece follows from its source bytes.

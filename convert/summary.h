@@ -20,6 +20,7 @@ struct TensorSummary {
 struct FileSummary {
   std::string path;
   uint64_t size_bytes;
+  uint64_t hole_bytes = 0;  // part of the size
 };
 
 struct ModelSummary {

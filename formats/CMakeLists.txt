@@ -1,1 +1,2 @@
-kconv_layer(formats PUBLIC kconv_quant PRIVATE simdjson::simdjson PkgConfig::xxhash)
+kconv_layer(formats PUBLIC kconv_quant
+  PRIVATE simdjson::simdjson PkgConfig::xxhash PkgConfig::isal OpenSSL::Crypto)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "formats/inventory.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 
@@ -36,21 +37,46 @@ std::vector<std::string> sorted_names(FileSystem& files, const std::string& fold
 }  // namespace
 
 Checkpoint::Checkpoint(FileSystem& files, const std::string& path) {
-  const std::optional<FileStatus> status = files.status(path);
-  const bool is_folder = status && status->is_directory;
-  folder_ = is_folder ? path : parent_path(path);
-  if (files.status(join_path(folder_, kConfigName))) {
-    const InputFile& input = add_input(files, inputs_, folder_, std::string(kConfigName));
-    config_ = Json::parse(read_whole(*input.file), input.path);
-    // Without a config the folder could be anything, and its other files are none of our business.
-    open_companions(files);
-  }
-  const std::string entry = is_folder ? choose_entry(files) : file_name(path);
+  const bool names_folder = is_folder(files, path);
+  folder_ = names_folder ? path : parent_path(path);
+  open_config(files);
+  const std::string entry = names_folder ? choose_entry(files) : file_name(path);
   if (entry.ends_with(".json")) {
     open_indexed(files, entry);
   } else {
     open_shards(files, {entry});
   }
+}
+
+Checkpoint::Checkpoint(FileSystem& files, std::string meta_folder, std::string tensor_folder)
+    : folder_(std::move(meta_folder)), tensor_folder_(std::move(tensor_folder)) {
+  open_config(files);
+  inventory_ = companion(kInventoryName);
+  if (inventory_ == nullptr) {
+    fail_input("{}: lacks {} or {}; name the folder that \"kconv extract --out-meta\" wrote",
+               folder_, kConfigName, kInventoryName);
+  }
+  tensors_ = read_inventory(*inventory_);
+  const std::vector<std::string> names = sorted_names(files, tensor_folder_);
+  for (StoredTensor& tensor : tensors_) {
+    if (!std::ranges::binary_search(names, tensor.name)) continue;
+    const InputFile& input = add_input(files, inputs_, tensor_folder_, tensor.name);
+    if (input.status.size_bytes != tensor.data.size_bytes) {
+      fail_input("{}: has {} bytes, expected {}; extract the resident tensors again", input.path,
+                 input.status.size_bytes, tensor.data.size_bytes);
+    }
+    tensor.data = {&input, 0, tensor.data.size_bytes};
+    shards_.push_back(&input);
+  }
+  index_names();
+}
+
+void Checkpoint::open_config(FileSystem& files) {
+  // Without a config the folder could be anything, and its other files are none of our business.
+  if (!files.status(join_path(folder_, kConfigName))) return;
+  const InputFile& input = add_input(files, inputs_, folder_, std::string(kConfigName));
+  config_ = Json::parse(read_whole(*input.file), input.path);
+  open_companions(files);
 }
 
 // The same order as transformers. Folders hold other safetensors files too, so never glob.
@@ -116,7 +142,14 @@ void Checkpoint::open_indexed(FileSystem& files, const std::string& index_name) 
 void Checkpoint::open_shards(FileSystem& files, const std::vector<std::string>& names) {
   std::vector<std::string> missing;
   for (const std::string& name : names) {
-    if (!files.status(join_path(folder_, name))) missing.push_back(join_path(folder_, name));
+    const std::string path = join_path(folder_, name);
+    if (files.status(path + ".incomplete")) {
+      fail_input(
+          "{0}: is still being downloaded, as {0}.incomplete shows; finish the download, or delete "
+          "that file",
+          path);
+    }
+    if (!files.status(path)) missing.push_back(path);
   }
   if (!missing.empty()) {
     fail_input("{}: shard is missing ({} of {} missing in all); finish the download",
@@ -126,7 +159,10 @@ void Checkpoint::open_shards(FileSystem& files, const std::vector<std::string>& 
     shards_.push_back(&add_input(files, inputs_, folder_, name));
     read_safetensors_header(*shards_.back(), tensors_);
   }
+  index_names();
+}
 
+void Checkpoint::index_names() {
   by_name_.reserve(tensors_.size());
   for (const StoredTensor& tensor : tensors_) by_name_.push_back(&tensor);
   std::stable_sort(by_name_.begin(), by_name_.end(),

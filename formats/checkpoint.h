@@ -21,6 +21,9 @@ class Checkpoint {
  public:
   // `path` is a folder, a safetensors file or an index.
   Checkpoint(FileSystem& files, const std::string& path);
+  // What "extract --out-meta --out-resident" kept of one. Each tensor that has a file in
+  // `tensor_folder` is a shard of its own, and the others have no data.
+  Checkpoint(FileSystem& files, std::string meta_folder, std::string tensor_folder);
   Checkpoint(const Checkpoint&) = delete;
   Checkpoint& operator=(const Checkpoint&) = delete;
 
@@ -30,6 +33,9 @@ class Checkpoint {
   // By shard name, then in header order.
   const std::vector<StoredTensor>& tensors() const { return tensors_; }
   const StoredTensor* find(std::string_view name) const;
+  bool has_data(const Extent& extent) const { return extent.input != inventory_; }
+  // Empty for a checkpoint in shards.
+  const std::string& tensor_folder() const { return tensor_folder_; }
 
   // Shards, index, config and companions.
   const InputFiles& inputs() const { return inputs_; }
@@ -44,9 +50,13 @@ class Checkpoint {
   std::string choose_entry(FileSystem& files) const;
   void open_indexed(FileSystem& files, const std::string& index_name);
   void open_shards(FileSystem& files, const std::vector<std::string>& names);
+  void open_config(FileSystem& files);
   void open_companions(FileSystem& files);
+  void index_names();
 
   std::string folder_;
+  std::string tensor_folder_;
+  const InputFile* inventory_ = nullptr;
   Json config_;
   InputFiles inputs_;
   std::vector<const InputFile*> shards_;

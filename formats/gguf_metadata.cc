@@ -9,14 +9,14 @@ namespace {
 
 constexpr size_t kArrayHeadBytes = 4 + 8;
 
-std::string array_head(GgufType type, uint64_t count) {
+}  // namespace
+
+std::string GgufMetadata::array_head(GgufType type, uint64_t count) {
   std::string head;
   append_scalar(head, static_cast<uint32_t>(type));
   append_scalar(head, count);
   return head;
 }
-
-}  // namespace
 
 size_t gguf_scalar_bytes(GgufType type) {
   static constexpr std::array<size_t, 13> kBytes{1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
@@ -46,12 +46,6 @@ void GgufMetadata::set_string(std::string_view key, std::string_view value) {
 void GgufMetadata::set_strings(std::string_view key, std::span<const std::string> values) {
   std::string encoded = array_head(GgufType::kString, values.size());
   for (const std::string& value : values) append_string(encoded, value);
-  set({std::string(key), GgufType::kArray, std::move(encoded)});
-}
-
-void GgufMetadata::set_i32s(std::string_view key, std::span<const int32_t> values) {
-  std::string encoded = array_head(GgufType::kI32, values.size());
-  for (const int32_t value : values) append_scalar(encoded, value);
   set({std::string(key), GgufType::kArray, std::move(encoded)});
 }
 

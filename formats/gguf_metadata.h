@@ -55,12 +55,22 @@ class GgufMetadata {
   void set(Entry entry);
   void set_u16(std::string_view key, uint16_t value) { set_scalar(key, GgufType::kU16, value); }
   void set_u32(std::string_view key, uint32_t value) { set_scalar(key, GgufType::kU32, value); }
+  void set_u64(std::string_view key, uint64_t value) { set_scalar(key, GgufType::kU64, value); }
   void set_i32(std::string_view key, int32_t value) { set_scalar(key, GgufType::kI32, value); }
   void set_f32(std::string_view key, float value) { set_scalar(key, GgufType::kFloat32, value); }
   void set_bool(std::string_view key, bool value) { set_scalar(key, GgufType::kBool, value); }
   void set_string(std::string_view key, std::string_view value);
   void set_strings(std::string_view key, std::span<const std::string> values);
-  void set_i32s(std::string_view key, std::span<const int32_t> values);
+  void set_i32s(std::string_view key, std::span<const int32_t> values) {
+    set_array(key, GgufType::kI32, values);
+  }
+  void set_u32s(std::string_view key, std::span<const uint32_t> values) {
+    set_array(key, GgufType::kU32, values);
+  }
+
+  void set_bools(std::string_view key, const std::vector<bool>& values) {
+    set_array<uint8_t>(key, GgufType::kBool, std::vector<uint8_t>(values.begin(), values.end()));
+  }
 
   // A key that is absent with no fallback, or that has another type, is an input error.
   uint64_t count(std::string_view key, std::optional<uint64_t> fallback = {}) const;
@@ -78,6 +88,13 @@ class GgufMetadata {
     append_scalar(encoded, value);
     set({std::string(key), type, std::move(encoded)});
   }
+  template <class T>
+  void set_array(std::string_view key, GgufType type, std::span<const T> values) {
+    std::string encoded = array_head(type, values.size());
+    for (const T value : values) append_scalar(encoded, value);
+    set({std::string(key), GgufType::kArray, std::move(encoded)});
+  }
+  static std::string array_head(GgufType type, uint64_t count);
   const Entry* find(std::string_view key) const;
   std::string_view encoded(std::string_view key, GgufType type, std::string_view kind) const;
   std::string_view elements(std::string_view key, GgufType type, std::string_view kind) const;

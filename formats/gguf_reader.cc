@@ -4,6 +4,7 @@
 
 #include "formats/gguf.h"
 #include "formats/io/path.h"
+#include "formats/spine.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -33,7 +34,8 @@ class HeaderParser {
 
     const size_t first = tensors.size();
     for (uint64_t i = 0; i < tensor_count; ++i) tensors.push_back(parse_tensor());
-    place(std::span(tensors).subspan(first), metadata.count("general.alignment", kGgufAlignment));
+    place(std::span(tensors).subspan(first), metadata.count("general.alignment", kGgufAlignment),
+          is_spine(metadata));
     return metadata;
   }
 
@@ -102,7 +104,8 @@ class HeaderParser {
     return tensor;
   }
 
-  void place(std::span<GgufTensor> tensors, uint64_t alignment) {
+  // A compact spine ends before its virtual tensors.
+  void place(std::span<GgufTensor> tensors, uint64_t alignment, bool is_of_spine) {
     if (!std::has_single_bit(alignment) || alignment > UINT32_MAX) {
       refuse(input_.path, fmt::format("has the invalid alignment {}", alignment));
     }
@@ -115,7 +118,7 @@ class HeaderParser {
       }
       next += round_up(tensor.data.size_bytes, alignment);
       tensor.data.offset_bytes += data_start;
-      if (tensor.data.end_bytes() > file_.size()) {
+      if (tensor.data.end_bytes() > file_.size() && !(is_of_spine && is_virtual(tensor.name))) {
         refuse(input_.path,
                fmt::format("is truncated: tensor \"{}\" ends at byte {}, but the file has {} bytes",
                            tensor.name, tensor.data.end_bytes(), file_.size()));

@@ -15,6 +15,10 @@ std::string journal_path_for(const std::string& manifest_path) {
   return manifest_path + ".journal";
 }
 
+bool is_unfinished(FileSystem& files, const std::string& manifest_path) {
+  return files.status(journal_path_for(manifest_path)).value_or(FileStatus{}).size_bytes != 0;
+}
+
 Journal::Journal(FileSystem& files, std::string path, bool is_writable)
     : files_(files), path_(std::move(path)), is_writable_(is_writable) {
   if (!is_writable) {
@@ -58,7 +62,8 @@ std::optional<JournalHead> Journal::read(
     } else if (tag == "plan") {
       head.stage = log.text(1);
       head.plan = log.hash(2);
-      head.may_replace = log.text(3) == "replace";
+      head.may_replace = log.text(3) != "keep";
+      head.is_in_place = log.text(3) == "in-place";
     }
   }
   return head;
@@ -69,7 +74,8 @@ void Journal::restart(const JournalHead& head) {
   require(replacement_->try_lock());
   log_ = std::make_unique<RecordWriter>(*replacement_);
   log_->add(kFormat, kVersion);
-  log_->add("plan", head.stage, head.plan, head.may_replace ? "replace" : "keep");
+  const std::string_view manner = head.may_replace ? "replace" : "keep";
+  log_->add("plan", head.stage, head.plan, head.is_in_place ? "in-place" : manner);
   for (const SourceStamp& source : head.sources) source.write(*log_);
   for (const std::string& file : head.files) log_->add("file", file);
 }

@@ -17,9 +17,13 @@ struct JournalHead {
   std::string stage;
   Hash plan;
   bool may_replace = false;  // the job was started with --force
+  bool is_in_place = false;  // its new files stand among old ones until it ends
   std::vector<SourceStamp> sources;
   std::vector<std::string> files;  // every file that the job has written or may write
 };
+
+// Whether a job that this manifest is to record has begun and not ended.
+bool is_unfinished(FileSystem& files, const std::string& manifest_path);
 
 // A job's journal, locked for as long as this object lives. Pieces and files are numbered as in the
 // plan. Not thread-safe.

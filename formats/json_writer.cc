@@ -6,15 +6,22 @@
 
 namespace kconv {
 
+JsonWriter JsonWriter::like_python(size_t indent) {
+  JsonWriter writer(indent == 0 ? 0 : SIZE_MAX);
+  writer.indent_ = indent;
+  writer.is_like_python_ = true;
+  return writer;
+}
+
 void JsonWriter::break_line(size_t level) {
   if (closers_.size() > indented_levels_) return;
   text_ += '\n';
-  text_.append(2 * level, ' ');
+  text_.append(indent_ * level, ' ');
 }
 
 void JsonWriter::separate() {
   if (!follows_key_ && !closers_.empty()) {
-    if (!is_first_) text_ += ',';
+    if (!is_first_) text_ += is_like_python_ && indent_ == 0 ? ", " : ",";
     break_line(closers_.size());
   }
   follows_key_ = false;
@@ -48,9 +55,29 @@ JsonWriter& JsonWriter::end() {
 
 JsonWriter& JsonWriter::key(std::string_view name) {
   value(name);
-  text_ += closers_.size() > indented_levels_ ? ":" : ": ";
+  text_ += closers_.size() > indented_levels_ && !is_like_python_ ? ":" : ": ";
   follows_key_ = true;
   return *this;
+}
+
+void JsonWriter::add_character(std::string_view character) {
+  constexpr std::string_view kEscaped = "\"\\\n\r\t\b\f";
+  const auto lead = static_cast<uint8_t>(character.front());
+  if (lead >= 0x20 && lead != '"' && lead != '\\' && (lead < 0x7F || !is_like_python_)) {
+    text_ += character;
+    return;
+  }
+  if (const size_t which = kEscaped.find(character.front()); which != std::string_view::npos) {
+    text_ += {'\\', "\"\\nrtbf"[which]};
+    return;
+  }
+  uint32_t code = character.size() == 1 ? lead : lead & (0x7FU >> character.size());
+  for (const char next : character.substr(1)) code = code << 6 | (next & 0x3F);
+  if (code > 0xFFFF) {
+    text_ += fmt::format("\\u{:04x}", 0xD800 + ((code - 0x10000) >> 10));
+    code = 0xDC00 + (code & 0x3FF);
+  }
+  text_ += fmt::format("\\u{:04x}", code);
 }
 
 JsonWriter& JsonWriter::value(std::string_view text) {
@@ -66,14 +93,7 @@ JsonWriter& JsonWriter::value(std::string_view text) {
       ++i;
       continue;
     }
-    if (byte == '"' || byte == '\\') text_ += '\\';
-    if (byte == '\n') {
-      text_ += "\\n";
-    } else if (byte < 0x20) {
-      text_ += fmt::format("\\u{:04x}", byte);
-    } else {
-      text_ += character;
-    }
+    add_character(character);
     i += length;
   }
   text_ += '"';

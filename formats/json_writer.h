@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "formats/json.h"
 
@@ -14,6 +15,9 @@ class JsonWriter {
  public:
   // Containers nested deeper than `indented_levels` go on one line.
   explicit JsonWriter(size_t indented_levels = 0) : indented_levels_(indented_levels) {}
+
+  // Spells the text as Python's json.dumps does, on one line or with `indent` spaces to a level.
+  static JsonWriter like_python(size_t indent = 0);
 
   JsonWriter& begin_object() { return begin('{', '}'); }
   JsonWriter& begin_array() { return begin('[', ']'); }
@@ -37,6 +41,8 @@ class JsonWriter {
     return key(name).value(content);
   }
 
+  // The text since the last call, for a document that is put together in parts.
+  std::string take() { return std::exchange(text_, {}); }
   // Closes whatever is still open.
   std::string finish();
 
@@ -45,9 +51,12 @@ class JsonWriter {
   JsonWriter& token(std::string_view spelling);
   JsonWriter& real(double number);
   void separate();
+  void add_character(std::string_view character);
   void break_line(size_t level);
 
   size_t indented_levels_;
+  size_t indent_ = 2;
+  bool is_like_python_ = false;
   std::string text_;
   std::string closers_;
   bool is_first_ = true;

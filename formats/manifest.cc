@@ -1,26 +1,83 @@
 #include "formats/manifest.h"
 
-#include <array>
+#include <algorithm>
 
 #include "formats/gguf.h"
 #include "formats/io/path.h"
+#include "formats/journal.h"
 
 namespace kconv {
 namespace {
 
 constexpr std::string_view kFormat = "kconv-manifest";
+constexpr std::string_view kLinkFormat = "kconv-home";
 constexpr uint64_t kVersion = 1;
+
+bool starts_with(const File& file, std::string_view format) {
+  std::string start(format.size(), '\0');
+  if (file.status().size_bytes >= start.size()) file.read(0, writable_bytes(std::span(start)));
+  return start == format;
+}
+
+// Another place is recorded in two ways: the relative path holds if both were moved together, and
+// the absolute one if only the record was.
+template <class... Fields>
+void add_place(RecordWriter& log, const std::string& log_path, const std::string& place,
+               const Fields&... fields) {
+  log.add(fields..., relative_path(place, parent_path(log_path)), absolute_path(place));
+}
+
+std::string read_place(FileSystem& files, const RecordReader& log, const std::string& log_path,
+                       size_t field) {
+  const std::string near = join_path(parent_path(log_path), log.text(field));
+  const std::string far = log.text(field + 1);
+  const bool is_near = files.status(near) || files.status(journal_path_for(near));
+  return is_near && !same_place(near, far) ? absolute_path(near) : far;
+}
+
+ExpertGeometry read_geometry(const RecordReader& log) {
+  const auto count = [&](size_t field) { return static_cast<uint32_t>(log.number(field)); };
+  const ExpertGeometry geometry{count(1), count(2), count(3), log.number(4)};
+  if (!geometry.is_plausible()) log.refuse();
+  return geometry;
+}
 
 }  // namespace
 
 std::string manifest_path_for(const std::string& artifact) {
-  return named_path(artifact) + ".kconv";
+  return named_path(artifact) + std::string(kManifestEnding);
 }
 
-bool starts_as_manifest(const File& file) {
-  std::array<uint8_t, kFormat.size()> start{};
-  if (file.status().size_bytes >= start.size()) file.read(0, start);
-  return text_of(start) == kFormat;
+bool starts_as_manifest(const File& file) { return starts_with(file, kFormat); }
+
+std::string path_within(const std::string& root, std::span<const Home> homes,
+                        std::string_view name) {
+  for (const Home& home : homes) {
+    const std::string_view first = name.substr(0, name.find('/'));
+    if (!home.path.empty() && first == home.name)
+      return home.path + std::string(name.substr(first.size()));
+  }
+  return join_path(root, name);
+}
+
+void write_home_link(FileSystem& files, const std::string& link, const std::string& manifest) {
+  const std::unique_ptr<File> file = files.open(temporary_beside(link), Access::kCreate);
+  RecordWriter log(*file);
+  log.add(kLinkFormat, kVersion);
+  add_place(log, link, manifest, "manifest");
+  log.flush();
+  file->sync();
+  files.rename(temporary_beside(link), link);
+  files.sync_directory(parent_path(link));
+}
+
+std::optional<std::string> read_home_link(FileSystem& files, const std::string& link) {
+  if (!files.status(link).value_or(FileStatus{}).is_regular) return std::nullopt;
+  const std::unique_ptr<File> file = files.open(link, Access::kRead);
+  if (!starts_with(*file, kLinkFormat)) return std::nullopt;
+  RecordReader log(*file, link);
+  if (!log.expect_format(kLinkFormat, kVersion) || !log.next()) log.refuse();
+  return read_place(files, log, link, 1);
 }
 
 SourceStamp SourceStamp::of(const InputFile& input) {
@@ -39,8 +96,14 @@ void SourceStamp::write(RecordWriter& log) const {
 void ManifestHead::follow_rename(const std::string& artifact_path) {
   if (is_folder) return;
   const std::string name = file_name(artifact_path);
+  const std::string old_name = file_name(artifact);
   for (uint32_t i = 0; i < files.size(); ++i) {
-    files[i].path = files.size() == 1 ? name : SplitName::of(name, i + 1, files.size()).path();
+    std::string& path = files[i].path;
+    if (SplitName::parse(path)) {
+      path = SplitName::of(name, i + 1, files.size()).path();
+    } else if (path.starts_with(old_name)) {
+      path.replace(0, old_name.size(), name);
+    }
   }
 }
 
@@ -54,8 +117,18 @@ ManifestWriter::ManifestWriter(FileSystem& files, std::string path, const Manife
   log_.add("artifact", head.is_folder ? "folder" : "file", head.artifact);
   for (const auto& [name, value] : head.options) log_.add("option", name, value);
   for (const SourceStamp& source : head.sources) source.write(log_);
+  log_.add("model", head.model);
+  if (const std::optional<ExpertGeometry>& experts = head.experts) {
+    log_.add("experts", experts->first_layer, experts->end_layer, experts->experts_per_layer,
+             experts->file_bytes);
+  }
+  for (const Home& home : head.homes) {
+    home.path.empty() ? log_.add("folder", home.name)
+                      : add_place(log_, path_, home.path, "home", home.name);
+  }
   for (const ManifestFile& file : head.files) {
-    log_.add(file.is_entry ? "entry" : "file", file.path, file.size_bytes, file.modified_ns);
+    log_.add(file.is_entry ? "entry" : "file", file.path, file.size_bytes, file.modified_ns,
+             file.hole_bytes);
   }
   log_.add("body");
   log_.flush();
@@ -87,9 +160,13 @@ ManifestReader::ManifestReader(FileSystem& files, const std::string& path)
   if (!log_.expect_format(kFormat, kVersion)) log_.refuse();
   while (log_.next()) {
     const std::string_view tag = log_.tag();
-    if (tag == "body") return;
+    if (tag == "body") {
+      if (head_.experts && head_.homes.empty()) break;
+      return;
+    }
     if (tag == "file" || tag == "entry") {
-      head_.files.push_back({log_.inner_path(1), log_.number(2), tag == "entry", log_.number(3)});
+      head_.files.push_back(
+          {log_.inner_path(1), log_.number(2), tag == "entry", log_.number(3), log_.number(4)});
     } else if (tag == "plan") {
       head_.stage = log_.text(1);
       head_.plan = log_.hash(2);
@@ -101,6 +178,13 @@ ManifestReader::ManifestReader(FileSystem& files, const std::string& path)
       head_.options.emplace_back(log_.text(1), log_.text(2));
     } else if (tag == "source") {
       head_.sources.push_back(SourceStamp::read(log_));
+    } else if (tag == "model") {
+      head_.model = log_.hash(1);
+    } else if (tag == "experts") {
+      head_.experts = read_geometry(log_);
+    } else if (tag == "folder" || tag == "home") {
+      head_.homes.push_back(
+          {log_.inner_path(1), tag == "home" ? read_place(files, log_, path, 2) : ""});
     }
   }
   log_.refuse();

@@ -7,11 +7,14 @@
 #include <utility>
 #include <vector>
 
+#include "formats/expert_store.h"
 #include "formats/io/input_file.h"
 #include "formats/record_log.h"
 #include "formats/safetensors.h"
 
 namespace kconv {
+
+inline constexpr std::string_view kManifestEnding = ".kconv";
 
 std::string manifest_path_for(const std::string& artifact);
 bool starts_as_manifest(const File& file);
@@ -36,11 +39,27 @@ struct PieceDigest {
   uint64_t inexact_scales = 0;
 };
 
+// A folder of expert files. It may lie outside its artifact, on another drive.
+struct Home {
+  std::string name;  // the folder that its files' paths start with, or "."
+  std::string path;  // empty if it is that folder of the artifact
+};
+
+// Where the file or folder called `name` within an artifact really is.
+std::string path_within(const std::string& root, std::span<const Home> homes,
+                        std::string_view name);
+
+// A home outside its artifact has, in place of a manifest, a link to the artifact's.
+void write_home_link(FileSystem& files, const std::string& link, const std::string& manifest);
+// Empty unless there is such a link at the path.
+std::optional<std::string> read_home_link(FileSystem& files, const std::string& link);
+
 struct ManifestFile {
   std::string path;  // relative to the artifact if it is a folder, otherwise to its folder
   uint64_t size_bytes;
   bool is_entry;  // a loader opens it first
   uint64_t modified_ns = 0;
+  uint64_t hole_bytes = 0;  // at the end, and part of the size
 };
 
 struct ManifestPiece {
@@ -62,6 +81,9 @@ struct ManifestHead {
   uint64_t planned_files = 0;  // more than are listed, if runs have selected only some
   std::vector<std::pair<std::string, std::string>> options;
   std::vector<SourceStamp> sources;
+  Hash model;  // of the source's config
+  std::optional<ExpertGeometry> experts;
+  std::vector<Home> homes;
   std::vector<ManifestFile> files;
 
   // A file and its manifest may have been renamed together. Makes the paths follow.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "formats/checkpoint.h"
+#include "formats/expert_store.h"
 #include "formats/gguf.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
@@ -62,6 +64,10 @@ bool has_gguf_magic(FileSystem& files, const std::string& path) {
 }  // namespace
 
 ModelLocation locate_model(FileSystem& files, const std::string& typed) {
+  if (const std::string spine = join_path(typed, kSpineName);
+      files.status(spine) && !files.status(join_path(typed, kConfigName))) {
+    return {spine, true};
+  }
   if (const std::optional<FileStatus> status = files.status(typed)) {
     return {typed,
             !status->is_directory && (typed.ends_with(".gguf") || has_gguf_magic(files, typed))};

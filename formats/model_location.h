@@ -11,8 +11,8 @@ struct ModelLocation {
   bool is_gguf = false;
 };
 
-// Resolves what a user typed: a path, the name that a split GGUF was asked for under, or the id of
-// a repository in the local Hugging Face cache.
+// Resolves what a user typed: a path, a store that holds a spine, the name that a split GGUF was
+// asked for under, or the id of a repository in the local Hugging Face cache.
 ModelLocation locate_model(FileSystem& files, const std::string& typed);
 
 }  // namespace kconv

@@ -50,31 +50,6 @@ std::optional<Shape> counts_in(const Json& array) {
   return counts;
 }
 
-StoredTensor parse_entry(const InputFile& input, uint64_t data_start, std::string_view name,
-                         const Json& entry) {
-  const Dtype* dtype = find_dtype(entry["dtype"].text());
-  std::optional<Shape> shape = counts_in(entry["shape"]);
-  const std::optional<Shape> offsets = counts_in(entry["data_offsets"]);
-  if (dtype == nullptr) {
-    refuse(input,
-           fmt::format(R"(tensor "{}" has the unknown dtype "{}")", name, entry["dtype"].text()));
-  }
-  if (!shape || !offsets || offsets->size() != 2 || offsets->front() > offsets->back() ||
-      offsets->back() > INT64_MAX) {
-    refuse(input, fmt::format("tensor \"{}\" has a malformed shape or data_offsets", name));
-  }
-  const uint64_t size_bytes = offsets->back() - offsets->front();
-  const std::optional<uint64_t> count = checked_element_count(*shape);
-  if (!count || *count * dtype->bits % 8 != 0 || *count * dtype->bits / 8 != size_bytes) {
-    refuse(input, fmt::format("tensor \"{}\" is {} {}, which does not make its {} bytes", name,
-                              dtype->name, to_string(*shape), size_bytes));
-  }
-  return {std::string(name),
-          dtype,
-          std::move(*shape),
-          {&input, data_start + offsets->front(), size_bytes}};
-}
-
 void check_coverage(const InputFile& input, uint64_t data_start,
                     std::span<const StoredTensor> tensors) {
   std::vector<const StoredTensor*> by_offset;
@@ -112,6 +87,31 @@ const Dtype* find_dtype(std::string_view name) {
   return nullptr;
 }
 
+StoredTensor parse_tensor_entry(const InputFile& input, uint64_t data_start, std::string_view name,
+                                const Json& entry, std::string_view offsets_key) {
+  const Dtype* dtype = find_dtype(entry["dtype"].text());
+  std::optional<Shape> shape = counts_in(entry["shape"]);
+  const std::optional<Shape> offsets = counts_in(entry[offsets_key]);
+  if (dtype == nullptr) {
+    refuse(input,
+           fmt::format(R"(tensor "{}" has the unknown dtype "{}")", name, entry["dtype"].text()));
+  }
+  if (!shape || !offsets || offsets->size() != 2 || offsets->front() > offsets->back() ||
+      offsets->back() > INT64_MAX) {
+    refuse(input, fmt::format("tensor \"{}\" has a malformed shape or {}", name, offsets_key));
+  }
+  const uint64_t size_bytes = offsets->back() - offsets->front();
+  const std::optional<uint64_t> count = checked_element_count(*shape);
+  if (!count || *count * dtype->bits % 8 != 0 || *count * dtype->bits / 8 != size_bytes) {
+    refuse(input, fmt::format("tensor \"{}\" is {} {}, which does not make its {} bytes", name,
+                              dtype->name, to_string(*shape), size_bytes));
+  }
+  return {std::string(name),
+          dtype,
+          std::move(*shape),
+          {&input, data_start + offsets->front(), size_bytes}};
+}
+
 void read_safetensors_header(const InputFile& input, std::vector<StoredTensor>& tensors) {
   const uint64_t file_bytes = input.status.size_bytes;
   uint64_t header_bytes = 0;
@@ -130,12 +130,12 @@ void read_safetensors_header(const InputFile& input, std::vector<StoredTensor>& 
   input.file->read(8, writable_bytes(std::span(header)));
 
   const size_t first = tensors.size();
-  Json::parse_members(header, input.path + " (header)", "",
-                      [&](std::string_view name, const Json& entry) {
-                        if (name != "__metadata__") {
-                          tensors.push_back(parse_entry(input, data_start, name, entry));
-                        }
-                      });
+  Json::parse_members(
+      header, input.path + " (header)", "", [&](std::string_view name, const Json& entry) {
+        if (name != "__metadata__") {
+          tensors.push_back(parse_tensor_entry(input, data_start, name, entry, "data_offsets"));
+        }
+      });
   check_coverage(input, data_start, std::span(tensors).subspan(first));
 }
 

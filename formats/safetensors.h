@@ -27,6 +27,10 @@ struct StoredTensor {
   Extent data;
 };
 
+// One member of a header, whose offsets count from `data_start`.
+StoredTensor parse_tensor_entry(const InputFile& input, uint64_t data_start, std::string_view name,
+                                const Json& entry, std::string_view offsets_key);
+
 // Appends the file's tensors in header order, after checking that they cover its data exactly.
 void read_safetensors_header(const InputFile& input, std::vector<StoredTensor>& tensors);
 

@@ -99,6 +99,9 @@ inline constexpr const Codec& kQ4_K = codec_named("Q4_K");
 inline constexpr const Codec& kQ5_K = codec_named("Q5_K");
 inline constexpr const Codec& kQ6_K = codec_named("Q6_K");
 inline constexpr const Codec& kMXFP4 = codec_named("MXFP4");
+// Q8_0 as a spine has it. Its revisions count from 101, to tell its pieces from the others'.
+inline constexpr Codec kSpineQ8_0{"Q8_0",           8,           32, 34, decode_q8_0,
+                                  encode_q8_0_even, kQ8_0.limit, 101};
 // Bytes that are copied without being interpreted.
 inline constexpr const Codec& kRawBytes = codec_named("I8");
 

@@ -109,7 +109,9 @@ void from_q8_0(Bytes in, std::span<float> out) {
   }
 }
 
-void to_q8_0(std::span<const float> in, MutableBytes out) {
+// `ToCodes::apply(weights, d)` divides by d and rounds.
+template <class ToCodes>
+HWY_INLINE void encode_q8_0_blocks(std::span<const float> in, MutableBytes out) {
   const hn::Rebind<int8_t, FloatTag> signed_octets;
   for (size_t b = 0; b < in.size() / 32; ++b) {
     const float* weights = &in[b * 32];
@@ -120,15 +122,35 @@ void to_q8_0(std::span<const float> in, MutableBytes out) {
     }
     const float d = hn::GetLane(hn::MaxOfLanes(kFloats, peaks)) / 127;
     store(block, to_f16(d));
-    const Floats inverse = ratio(splat(1), splat(d));
     for (size_t i = 0; i < 32; i += hn::Lanes(kFloats)) {
-      const Floats scaled = hn::Mul(hn::LoadU(kFloats, weights + i), inverse);
-      // With the float just below one half, truncation rounds exact halves outward and no others.
-      const Floats nudged = hn::Add(scaled, hn::CopySign(splat(0x1.FFFFFEp-2F), scaled));
-      store_lanes(hn::DemoteTo(signed_octets, hn::ConvertTo(kInts, nudged)), signed_octets,
-                  block + 2 + i);
+      const auto codes = ToCodes::apply(hn::LoadU(kFloats, weights + i), d);
+      store_lanes(hn::DemoteTo(signed_octets, codes), signed_octets, block + 2 + i);
     }
   }
+}
+
+struct HalvesOutward {
+  static HWY_INLINE auto apply(Floats weights, float d) {
+    const Floats scaled = hn::Mul(weights, ratio(splat(1), splat(d)));
+    // With the float just below one half, truncation rounds exact halves outward and no others.
+    return hn::ConvertTo(kInts, hn::Add(scaled, hn::CopySign(splat(0x1.FFFFFEp-2F), scaled)));
+  }
+};
+
+struct HalvesToEven {
+  static HWY_INLINE auto apply(Floats weights, float d) {
+    // The inverse of a tiny d is infinite: zeros then stay zero, and the rest saturate.
+    const Floats scaled =
+        hn::IfThenZeroElse(hn::Eq(weights, splat(0)), hn::Mul(weights, splat(d == 0 ? 0 : 1 / d)));
+    return hn::NearestInt(hn::Min(hn::Max(scaled, splat(-128)), splat(127)));
+  }
+};
+
+void to_q8_0(std::span<const float> in, MutableBytes out) {
+  encode_q8_0_blocks<HalvesOutward>(in, out);
+}
+void to_q8_0_even(std::span<const float> in, MutableBytes out) {
+  encode_q8_0_blocks<HalvesToEven>(in, out);
 }
 
 }  // namespace kconv::HWY_NAMESPACE
@@ -143,5 +165,10 @@ KCONV_DISPATCH_CODEC(q4_1)
 KCONV_DISPATCH_CODEC(q5_0)
 KCONV_DISPATCH_CODEC(q5_1)
 KCONV_DISPATCH_CODEC(q8_0)
+
+HWY_EXPORT(to_q8_0_even);
+void encode_q8_0_even(std::span<const float> in, MutableBytes out) {
+  HWY_DYNAMIC_DISPATCH(to_q8_0_even)(in, out);
+}
 }  // namespace kconv
 #endif

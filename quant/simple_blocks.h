@@ -19,5 +19,7 @@ void encode_q5_0(std::span<const float> in, MutableBytes out);
 void encode_q5_1(std::span<const float> in, MutableBytes out);
 // The conventional rule, without a search: largest magnitude / 127, halves away from zero.
 void encode_q8_0(std::span<const float> in, MutableBytes out);
+// The same with halves to even, as numpy rounds.
+void encode_q8_0_even(std::span<const float> in, MutableBytes out);
 
 }  // namespace kconv

@@ -8,6 +8,8 @@
 
 namespace kconv {
 
+class ExpertCache;
+
 using Token = uint32_t;
 
 // F32 values in a backend's memory, as `tokens` by `heads` vectors of `width`. Owns nothing, and
@@ -30,6 +32,7 @@ struct View {
   View part(size_t first, size_t count) const {
     return {data + first, tokens, count, token_stride, heads, head_stride};
   }
+  View head(size_t index) const { return {at(0, index), tokens, width, token_stride}; }
   // Cuts each token's one vector into equal heads.
   View split(size_t count) const {
     return {data, tokens, width / count, token_stride, count, width / count};
@@ -54,17 +57,52 @@ struct Rotation {
   float magnitude = 1;
 };
 
+// What a gated feed-forward layer makes of its two projections: silu(gate) * up or, with caps,
+// Kimi K3's SiTU, which is cap(gate) * sigmoid(gate) * cap(up) for cap(x) = c * tanh(x / c).
+struct Gating {
+  float gate_cap = 0;  // 0 for SwiGLU
+  float up_cap = 0;
+};
+
 // Scores are sigmoids of the router's output. A token takes the best experts by score plus bias,
 // from the groups whose two best are best, and weighs them by score alone.
 struct RoutedExperts {
   WeightPtr router;
   WeightPtr bias;
-  WeightPtr gate, up, down;  // [experts, outputs, inputs]
+  // The experts are either these, as [experts, outputs, inputs], or a layer of a store's.
+  WeightPtr gate, up, down;
+  ExpertCache* cache = nullptr;
+  uint32_t layer = 0;
+  size_t width = 0;  // of gate's and up's outputs
+  Gating gating;
   size_t used = 0;
   size_t groups = 1;
   size_t used_groups = 1;
   bool normalizes = true;
   float scale = 1;
+};
+
+// The experts that some tokens chose, in whatever form the backend keeps them.
+class Routing {
+ public:
+  virtual ~Routing() = default;
+};
+
+// Kimi Delta Attention (arXiv:2510.26692), with K3's bounded decay. All have the same heads.
+struct DeltaInputs {
+  View queries, keys, values;  // the first two are yet to be scaled to unit length
+  // A key channel keeps exp(lowest_log_decay * sigmoid(-rate * decay)) of its state at each step.
+  View decays;
+  const DeviceWeight& rates;  // one for each head
+  float lowest_log_decay;
+  View strengths;  // one for each head; its sigmoid is how much of a value is written
+};
+
+// Sparse attention: a token sees only the `count` keys with the largest sum, over the heads, of
+// weight * max(0, query . key). Ties go to the earlier key.
+struct KeyChoice {
+  View queries, weights, keys;
+  size_t count;
 };
 
 // Operations take effect in the order called. Not thread-safe.
@@ -78,6 +116,7 @@ class Backend {
   // `from` has one head.
   virtual void download(View from, std::span<float> to) = 0;
   virtual void copy(View from, View to) = 0;
+  virtual void clear(View values) = 0;
 
   virtual void look_up(const DeviceWeight& table, std::span<const Token> rows, View out) = 0;
   // A weight of three dimensions has a matrix for each head.
@@ -88,14 +127,26 @@ class Backend {
   virtual void normalize(View in, const DeviceWeight& gain, float epsilon, bool centres,
                          View out) = 0;
   virtual void gelu(View values) = 0;
-  // gate = silu(gate) * up
-  virtual void swiglu(View gate, View up) = 0;
+  // Leaves the result in `gate`.
+  virtual void apply_gating(const Gating& gating, View gate, View up) = 0;
+  // values *= sigmoid(gate)
+  virtual void scale_by_sigmoid(View gate, View values) = 0;
+  // Averages each token's heads, by the softmax of scorer . head / rms(head).
+  virtual void mix_streams(View streams, const DeviceWeight& scorer, float epsilon, View out) = 0;
+  // A causal convolution of each channel, and then SiLU, in place. The taps are [channels, rows of
+  // `history` + 1]. `history` holds the inputs that came before, and is moved on.
+  virtual void convolve(const DeviceWeight& taps, View history, View values) = 0;
+  // `state` has, for each head, a token of [key channels, value channels], and is moved on.
+  virtual void apply_delta_rule(const DeltaInputs& in, View state, View out) = 0;
   virtual void rotate(const Rotation& rotation, size_t first_position, View values) = 0;
   // Causal. The queries belong to the last tokens of the keys, and runs of query heads share a key
-  // head.
-  virtual void attend(View queries, View keys, View values, float scale, View out) = 0;
+  // head. `choice` may be null.
+  virtual void attend(View queries, View keys, View values, float scale, const KeyChoice* choice,
+                      View out) = 0;
+  // A store's experts start to load now, so other work should come between this and add_experts().
+  virtual std::unique_ptr<Routing> route(const RoutedExperts& experts, View in) = 0;
   // Adds the chosen experts' weighted outputs to `sum`.
-  virtual void add_experts(const RoutedExperts& experts, View in, View sum) = 0;
+  virtual void add_experts(const RoutedExperts& experts, Routing& routing, View in, View sum) = 0;
 };
 
 }  // namespace kconv

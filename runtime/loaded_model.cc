@@ -2,26 +2,37 @@
 
 #include "convert/graph/leaves.h"
 #include "formats/model_location.h"
+#include "quant/error.h"
 
 namespace kconv {
 
-LoadedModel::LoadedModel(FileSystem& files, const std::string& typed) {
+LoadedModel::LoadedModel(FileSystem& files, const std::string& typed, const StoreOptions& store) {
   const ModelLocation location = locate_model(files, typed);
+  if (location.is_gguf) gguf_ = read_gguf(files, location.path);
+  const bool is_store = is_spine(gguf_.metadata);
+  if (!is_store && !(store.homes.empty() && store.indexer.empty())) {
+    fail_usage("{}: is not a spine; leave out --experts and --indexer", location.path);
+  }
   if (!location.is_gguf) {
     checkpoint_ = std::make_unique<Checkpoint>(files, location.path);
     model_ = build_model(Weights(*checkpoint_));
     return;
   }
-  gguf_ = read_gguf(files, location.path);
-  model_.metadata = std::move(gguf_.metadata);
+  model_.metadata = gguf_.metadata;
   for (const GgufTensor& tensor : gguf_.tensors) {
+    if (is_store && is_virtual(tensor.name)) continue;
     model_.tensors.push_back(
         {tensor.name, stored_tensor(tensor.name, *tensor.codec, tensor.shape, tensor.data)});
   }
+  if (!is_store) return;
+  experts_ = open_experts(files, gguf_, store);
+  indexer_ = attach_indexer(files, experts_->spine(), store, gguf_.inputs, model_);
+  notes_ = model_.notes;
+  translate_spine(model_);
 }
 
 Vocabulary LoadedModel::vocabulary() const {
-  if (!checkpoint_) return read_vocabulary(model_.metadata);
+  if (!checkpoint_) return read_vocabulary(gguf_.metadata);
   return read_vocabulary(*checkpoint_, model_.find("token_embd.weight")->rows());
 }
 

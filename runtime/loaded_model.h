@@ -1,25 +1,31 @@
 #pragma once
 
-#include "convert/models/architecture.h"
-#include "formats/gguf.h"
-#include "formats/vocabulary/vocabulary.h"
+#include "runtime/store/open_store.h"
 
 namespace kconv {
 
-// A checkpoint or a GGUF, open, and seen the same way: GGUF's keys and names over lazy tensors.
+// A checkpoint, a GGUF or a store, open, and seen the same way: llama.cpp's keys and names over
+// lazy tensors. Only a store's experts are apart, in its cache.
 class LoadedModel {
  public:
   // `typed` is anything that locate_model() takes.
-  LoadedModel(FileSystem& files, const std::string& typed);
+  LoadedModel(FileSystem& files, const std::string& typed, const StoreOptions& store = {});
 
   const Model& model() const { return model_; }
   const InputFiles& inputs() const { return checkpoint_ ? checkpoint_->inputs() : gguf_.inputs; }
   Vocabulary vocabulary() const;
+  // Null unless it is a store.
+  ExpertCache* experts() const { return experts_.get(); }
+  // About parts that were not found.
+  const std::vector<std::string>& notes() const { return notes_; }
 
  private:
   std::unique_ptr<Checkpoint> checkpoint_;
   GgufModel gguf_;
+  std::vector<IndexerTensor> indexer_;
+  std::unique_ptr<ExpertCache> experts_;
   Model model_;
+  std::vector<std::string> notes_;
 };
 
 }  // namespace kconv

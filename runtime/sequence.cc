@@ -16,12 +16,12 @@ size_t Sequence::trained_context(const Model& model) {
   return std::min<uint64_t>(model.metadata.count(model.key("context_length")), INT32_MAX);
 }
 
-Sequence::Sequence(const Model& model, Backend& backend, size_t context)
-    : origin_(model.metadata.origin()),
+Sequence::Sequence(const LoadedModel& loaded, Backend& backend, size_t context)
+    : origin_(loaded.model().metadata.origin()),
       backend_(backend),
-      context_(std::min(context, trained_context(model))),
-      network_(make_network(model, backend, context_)),
-      vocabulary_size_(model.find("token_embd.weight")->rows()) {}
+      context_(std::min(context, trained_context(loaded.model()))),
+      network_(make_network(loaded.model(), loaded.experts(), backend, context_)),
+      vocabulary_size_(loaded.model().find("token_embd.weight")->rows()) {}
 
 std::vector<float> Sequence::feed(std::span<const Token> tokens, Logits wanted) {
   if (tokens.size() > room()) {

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "runtime/loaded_model.h"
 #include "runtime/models/network.h"
 
 namespace kconv {
@@ -13,8 +14,8 @@ class Sequence {
 
   static size_t trained_context(const Model& model);
 
-  // Has room for `context` tokens. `backend` and the model's files must outlive it.
-  Sequence(const Model& model, Backend& backend, size_t context);
+  // Has room for `context` tokens. The model and the backend must outlive it.
+  Sequence(const LoadedModel& loaded, Backend& backend, size_t context);
 
   size_t vocabulary_size() const { return vocabulary_size_; }
   size_t room() const { return context_ - position_; }

@@ -1,6 +1,5 @@
 find_package(benchmark REQUIRED)
 find_package(GTest REQUIRED)
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
 file(GLOB sources CONFIGURE_DEPENDS support/*.cc */*_test.cc)
 add_executable(kconv_tests ${sources})

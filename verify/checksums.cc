@@ -33,7 +33,7 @@ class Checker {
         supervision_(options.supervision),
         total_bytes_(total_bytes),
         verdict_(verdict),
-        buffers_(std::clamp<size_t>(resolve_threads(options.threads), 4, 16)) {}
+        buffers_(checking_lanes(options)) {}
 
   void add(const ManifestPiece& piece) {
     const bool joins =
@@ -51,7 +51,8 @@ class Checker {
         [&] { supervision_.report({"checking", done_bytes_, total_bytes_}); });
     for (const Task& task : tasks_) {
       for (size_t i = 0; i < task.pieces.size(); ++i) {
-        if (task.is_wrong[i]) report(task.pieces[i]);
+        if (task.is_wrong[i])
+          report_bad_piece(path_of(task.pieces[i]), task.pieces[i], verdict_.problems);
       }
     }
     tasks_.clear();
@@ -76,24 +77,6 @@ class Checker {
     done_bytes_ += size;
   }
 
-  // One line for a tensor, however many of its pieces differ.
-  void report(const ManifestPiece& piece) {
-    const std::string path = path_of(piece);
-    const bool is_tensor = !piece.type.empty();
-    const std::string tensor = is_tensor ? piece.tensor : "";
-    if (!verdict_.problems.empty() && verdict_.problems.back().path == path &&
-        verdict_.problems.back().tensor == tensor) {
-      return;
-    }
-    const std::string what =
-        is_tensor ? fmt::format("tensor \"{}\"", tensor) : "its " + piece.tensor;
-    verdict_.problems.push_back(
-        {ProblemKind::kBadChecksum, path,
-         fmt::format("{}: wrong checksum for {}, first in bytes {} to {}", path, what,
-                     piece.offset_bytes, piece.offset_bytes + piece.size_bytes),
-         tensor});
-  }
-
   FileSystem& files_;
   const std::string& root_;
   const ManifestHead& head_;
@@ -107,12 +90,29 @@ class Checker {
 
 }  // namespace
 
+size_t checking_lanes(const VerifyOptions& options) {
+  return std::clamp<size_t>(resolve_threads(options.threads), 4, 16);
+}
+
+void report_bad_piece(const std::string& path, const ManifestPiece& piece,
+                      std::vector<Problem>& problems) {
+  const bool is_tensor = !piece.type.empty();
+  const std::string tensor = is_tensor ? piece.tensor : "";
+  if (!problems.empty() && problems.back().path == path && problems.back().tensor == tensor) return;
+  const std::string what = is_tensor ? fmt::format("tensor \"{}\"", tensor) : "its " + piece.tensor;
+  problems.push_back(
+      problem_with(ProblemKind::kBadChecksum, path,
+                   fmt::format("wrong checksum for {}, first in bytes {} to {}", what,
+                               piece.offset_bytes, piece.offset_bytes + piece.size_bytes)));
+  problems.back().tensor = tensor;
+}
+
 void check_checksums(FileSystem& files, const std::string& root, const ManifestHead& head,
                      ManifestReader& manifest, const std::vector<bool>& readable,
                      const VerifyOptions& options, Verdict& verdict) {
   uint64_t total_bytes = 0;
   for (size_t i = 0; i < head.files.size(); ++i) {
-    total_bytes += readable[i] ? head.files[i].size_bytes : 0;
+    total_bytes += readable[i] ? head.files[i].size_bytes - head.files[i].hole_bytes : 0;
   }
   Checker checker(files, root, head, options, total_bytes, verdict);
   manifest.for_each_piece([&](const ManifestPiece& piece) {

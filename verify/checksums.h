@@ -5,6 +5,13 @@
 
 namespace kconv {
 
+// How many transfers to keep in flight.
+size_t checking_lanes(const VerifyOptions& options);
+
+// Adds one line for a tensor, however many of its pieces differ.
+void report_bad_piece(const std::string& path, const ManifestPiece& piece,
+                      std::vector<Problem>& problems);
+
 // Hashes every piece of the files that are `readable`, and reports each tensor that differs.
 void check_checksums(FileSystem& files, const std::string& root, const ManifestHead& head,
                      ManifestReader& manifest, const std::vector<bool>& readable,

@@ -12,111 +12,94 @@ namespace kconv {
 namespace {
 
 constexpr size_t kFilesPerTask = 512;
-constexpr uint64_t kAbsent = UINT64_MAX;
 
-struct Folder {
-  std::string path;
-  std::unique_ptr<Directory> directory;  // null if there is no such folder
-  std::vector<std::string_view> present;
-  std::vector<std::string> listing;
-};
-
-// A run of the expected files that lie in one folder.
-struct Task {
-  Folder* folder;
-  size_t first;
-  size_t end;
-};
-
-std::string_view folder_of(std::string_view path) {
-  const size_t slash = path.rfind('/');
-  return slash == std::string_view::npos ? "." : path.substr(0, slash);
-}
-
-// Shares the path's terminator.
-const char* last_name(const std::string& path) { return path.c_str() + (path.rfind('/') + 1); }
-
-void report_strays(Folder& folder, const std::string& own_manifest, Verdict& verdict) {
-  if (folder.listing.size() == folder.present.size()) return;
-  const std::unordered_set<std::string_view> known(folder.present.begin(), folder.present.end());
-  std::erase_if(folder.listing, [&](const std::string& name) {
+std::vector<Problem> strays_among(std::vector<std::string> listing, const Directory& directory,
+                                  const std::string& folder, std::span<const std::string> names,
+                                  const VerifyOptions& options) {
+  const std::unordered_set<std::string_view> known(names.begin(), names.end());
+  std::erase_if(listing, [&](const std::string& name) {
     // Folders beside the files, such as lost+found or a hub client's cache, confuse no loader.
-    return known.contains(name) || name == own_manifest ||
-           folder.directory->status(name.c_str()).value_or(FileStatus{}).is_directory;
+    const auto is_folder_here = [&](const std::string& other) {
+      return directory.status(other.c_str()).value_or(FileStatus{}).is_directory;
+    };
+    return known.contains(name) || name == file_name(options.manifest) || is_folder_here(name) ||
+           (name.ends_with(kManifestEnding) && is_folder_here(name.substr(0, name.rfind('.'))));
   });
-  std::sort(folder.listing.begin(), folder.listing.end());
-  for (const std::string& name : folder.listing) {
-    const std::string path = join_path(folder.path, name);
-    verdict.problems.push_back(
-        {ProblemKind::kStray, path, path + ": is not part of this artifact"});
+  std::sort(listing.begin(), listing.end());
+  std::vector<Problem> strays;
+  strays.reserve(listing.size());
+  for (const std::string& name : listing) {
+    strays.push_back(
+        problem_with(ProblemKind::kStray, join_path(folder, name), "is not part of this artifact"));
   }
+  return strays;
 }
 
 }  // namespace
 
-std::vector<bool> check_sizes(FileSystem& files, const std::string& root,
-                              std::span<const ManifestFile> expected, bool owns_root,
-                              const VerifyOptions& options, Verdict& verdict) {
-  std::map<std::string_view, Folder> folders;
-  std::vector<Folder*> listed;
-  std::vector<Task> tasks;
-  for (size_t first = 0; first < expected.size(); first = tasks.back().end) {
-    const std::string_view name = folder_of(expected[first].path);
-    Folder& folder = folders[name];
-    if (folder.path.empty()) {
-      folder.path = join_path(root, name);
-      if (files.status(folder.path).value_or(FileStatus{}).is_directory) {
-        folder.directory = files.open_directory(folder.path);
-        if (owns_root) listed.push_back(&folder);
-      }
-    }
-    size_t end = first + 1;
-    while (end < std::min(first + kFilesPerTask, expected.size()) &&
-           folder_of(expected[end].path) == name) {
-      ++end;
-    }
-    tasks.push_back({&folder, first, end});
-  }
-
-  // Listings come first, because each is one long task.
-  std::vector<uint64_t> sizes(expected.size(), kAbsent);
-  const auto examine = [&](size_t, size_t index) {
-    if (index < listed.size()) {
-      listed[index]->listing = listed[index]->directory->names();
+FolderSizes examine_folder(FileSystem& files, const std::string& folder,
+                           std::span<const std::string> names, bool lists,
+                           const VerifyOptions& options) {
+  FolderSizes found{std::vector(names.size(), FolderSizes::kAbsent)};
+  if (!is_folder(files, folder)) return found;
+  std::vector<std::string> listing;
+  // The listing comes first, because it is one long task.
+  const auto examine = [&](size_t, size_t task) {
+    // Threads that shared one descriptor would fight over its reference count.
+    const std::unique_ptr<Directory> directory = files.open_directory(folder);
+    if (task == 0) {
+      if (lists) listing = directory->names();
       return;
     }
-    const Task& task = tasks[index - listed.size()];
-    if (!task.folder->directory) return;
-    // Threads that shared one descriptor would fight over its reference count.
-    const std::unique_ptr<Directory> directory = files.open_directory(task.folder->path);
-    for (size_t i = task.first; i < task.end; ++i) {
-      const std::optional<FileStatus> status = directory->status(last_name(expected[i].path));
-      if (status && status->is_regular) sizes[i] = status->size_bytes;
+    for (size_t i = (task - 1) * kFilesPerTask; i < std::min(task * kFilesPerTask, names.size());
+         ++i) {
+      const std::optional<FileStatus> status = directory->status(names[i].c_str());
+      if (status && status->is_regular) found.sizes[i] = status->size_bytes;
     }
   };
   // Twice the cores, since with a cold cache the lanes wait on the disk.
-  run_lanes(2 * resolve_threads(options.threads), listed.size() + tasks.size(), options.supervision,
-            examine, [] {});
-  for (const Task& task : tasks) {
-    for (size_t i = task.first; i < task.end; ++i) {
-      if (sizes[i] != kAbsent) task.folder->present.emplace_back(last_name(expected[i].path));
-    }
+  run_lanes(2 * resolve_threads(options.threads), 1 + divide_up(names.size(), kFilesPerTask),
+            options.supervision, examine, [] {});
+  if (lists &&
+      listing.size() + std::ranges::count(found.sizes, FolderSizes::kAbsent) != names.size()) {
+    found.strays =
+        strays_among(std::move(listing), *files.open_directory(folder), folder, names, options);
   }
+  return found;
+}
 
-  std::vector<bool> passed(expected.size());
+Problem size_problem(const std::string& path, uint64_t found_bytes, uint64_t expected_bytes) {
+  if (found_bytes == FolderSizes::kAbsent)
+    return problem_with(ProblemKind::kMissing, path, "is missing");
+  return problem_with(ProblemKind::kWrongSize, path,
+                      fmt::format("has {} bytes, expected {}", found_bytes, expected_bytes));
+}
+
+std::vector<bool> check_sizes(FileSystem& files, const std::string& root,
+                              std::span<const ManifestFile> expected,
+                              const std::vector<bool>& wanted, bool owns_root,
+                              const VerifyOptions& options, Verdict& verdict) {
+  std::map<std::string, std::vector<size_t>> by_folder;
   for (size_t i = 0; i < expected.size(); ++i) {
-    ++verdict.file_count;
-    verdict.size_bytes += expected[i].size_bytes;
-    passed[i] = sizes[i] == expected[i].size_bytes;
-    if (passed[i]) continue;
-    const std::string path = join_path(root, expected[i].path);
-    verdict.problems.push_back(sizes[i] == kAbsent
-                                   ? Problem{ProblemKind::kMissing, path, path + ": is missing"}
-                                   : Problem{ProblemKind::kWrongSize, path,
-                                             fmt::format("{}: has {} bytes, expected {}", path,
-                                                         sizes[i], expected[i].size_bytes)});
+    if (wanted[i]) by_folder[parent_path(expected[i].path)].push_back(i);
   }
-  for (Folder* folder : listed) report_strays(*folder, file_name(options.manifest), verdict);
+  std::vector<bool> passed(expected.size());
+  for (const auto& [folder, members] : by_folder) {
+    std::vector<std::string> names;
+    for (const size_t i : members) names.push_back(file_name(expected[i].path));
+    const FolderSizes found =
+        examine_folder(files, join_path(root, folder), names, owns_root, options);
+    for (size_t i = 0; i < members.size(); ++i) {
+      const ManifestFile& file = expected[members[i]];
+      ++verdict.file_count;
+      verdict.size_bytes += file.size_bytes - file.hole_bytes;
+      passed[members[i]] = found.sizes[i] == file.size_bytes;
+      if (!passed[members[i]])
+        verdict.problems.push_back(
+            size_problem(join_path(root, file.path), found.sizes[i], file.size_bytes));
+    }
+    verdict.problems.insert(verdict.problems.end(), found.strays.begin(), found.strays.end());
+  }
   return passed;
 }
 

@@ -12,11 +12,10 @@
 #include "quant/error.h"
 #include "verify/checksums.h"
 #include "verify/sizes.h"
+#include "verify/store.h"
 
 namespace kconv {
 namespace {
-
-constexpr std::string_view kManifestEnding = ".kconv";
 
 bool has_record(FileSystem& files, const std::string& manifest) {
   return files.status(manifest) || files.status(journal_path_for(manifest));
@@ -36,32 +35,14 @@ std::string artifact_meant(FileSystem& files, const std::string& typed) {
     return had_ending ? split->whole() : split->prefix;
   }
   const std::string store = named_path(parent_path(path));
-  const bool is_part = file_name(path) == kExpertFolder || file_name(path) == kIndexName;
+  if (const std::string prefix = path.substr(0, path.rfind('.'));
+      path.ends_with(".bin") && has_record(files, manifest_path_for(prefix))) {
+    return prefix;
+  }
+  const std::string name = file_name(path);
+  const bool is_part = name == kExpertFolder || name == kIndexName || name == kSpineName ||
+                       name.starts_with(kIndexerPrefix);
   return is_part && has_record(files, manifest_path_for(store)) ? store : path;
-}
-
-Verdict check_geometry(FileSystem& files, const std::string& typed, const ExpertGeometry& geometry,
-                       const VerifyOptions& options) {
-  if (options.checksums) {
-    fail_usage(
-        "{}: a geometry gives sizes but no checksums; leave out --preset and --config to use the "
-        "manifest",
-        typed);
-  }
-  if (!files.status(typed).value_or(FileStatus{}).is_directory) {
-    fail_input("{}: is not a folder; name the folder that holds the expert files", typed);
-  }
-  const std::string inner = join_path(typed, kExpertFolder);
-  std::vector<ManifestFile> expected;
-  expected.reserve(size_t{geometry.end_layer - geometry.first_layer} * geometry.experts_per_layer);
-  for (uint32_t layer = geometry.first_layer; layer < geometry.end_layer; ++layer) {
-    for (uint32_t expert = 0; expert < geometry.experts_per_layer; ++expert) {
-      expected.push_back({expert_file_name(layer, expert), geometry.file_bytes, false});
-    }
-  }
-  Verdict verdict{.basis = "geometry"};
-  check_sizes(files, files.status(inner) ? inner : typed, expected, true, options, verdict);
-  return verdict;
 }
 
 // A file that was named, or that a loader would find under the artifact's name, but is not listed.
@@ -73,37 +54,23 @@ void report_if_unlisted(FileSystem& files, const std::string& path, const Manife
   });
   if (!is_listed && files.status(path)) {
     verdict.problems.push_back(
-        {ProblemKind::kStray, path, path + ": is not part of this artifact"});
+        problem_with(ProblemKind::kStray, path, "is not part of this artifact"));
   }
 }
 
 Verdict check_manifest(FileSystem& files, const std::string& typed, const std::string& artifact,
                        const std::string& manifest_path, const VerifyOptions& options) {
   Verdict verdict{.basis = "manifest"};
-  // While a job is under way the manifest, if there is one, is of what came before.
-  const std::string journal = journal_path_for(manifest_path);
-  if (files.status(journal).value_or(FileStatus{}).size_bytes != 0) {
-    verdict.problems.push_back({ProblemKind::kUnfinished, artifact,
-                                fmt::format("{}: is unfinished, as {} shows; run the command that "
-                                            "began it again, or delete that journal to abandon it",
-                                            artifact, journal)});
-    return verdict;
-  }
   ManifestReader manifest(files, manifest_path);
   ManifestHead head = manifest.head();
   head.follow_rename(artifact);
   const std::string root = head.is_folder ? artifact : parent_path(artifact);
   const std::vector<bool> passed =
-      check_sizes(files, root, head.files, head.is_folder, options, verdict);
+      check_sizes(files, root, head.files, std::vector(head.files.size(), true), head.is_folder,
+                  options, verdict);
   if (!head.is_folder) {
     report_if_unlisted(files, artifact, head, verdict);
     if (SplitName::parse(typed)) report_if_unlisted(files, typed, head, verdict);
-  }
-  if (head.files.size() < head.planned_files) {
-    verdict.problems.push_back(
-        {ProblemKind::kUnfinished, artifact,
-         fmt::format("{}: has only {} of its {} files; extract the other layers and experts",
-                     artifact, head.files.size(), head.planned_files)});
   }
   if (options.checksums) check_checksums(files, root, head, manifest, passed, options, verdict);
   return verdict;
@@ -122,8 +89,8 @@ Verdict check_headers(FileSystem& files, const std::string& typed, const std::st
   const auto holds = [&](std::string_view name) {
     return files.status(join_path(location.path, name)).has_value();
   };
-  if (files.status(location.path).value_or(FileStatus{}).is_directory && !holds(kIndexName) &&
-      !holds(kSingleShardName) && !holds(kConfigName)) {
+  if (is_folder(files, location.path) && !holds(kIndexName) && !holds(kSingleShardName) &&
+      !holds(kConfigName)) {
     fail_usage(
         "{}: has no manifest and is not a checkpoint; for a folder of experts, add --preset or "
         "--config",
@@ -155,18 +122,41 @@ Verdict check_headers(FileSystem& files, const std::string& typed, const std::st
 }  // namespace
 
 std::string_view name_of(ProblemKind kind) {
-  static constexpr std::array<std::string_view, 6> kNames{
-      "missing", "wrong_size", "stray", "bad_checksum", "malformed", "unfinished"};
+  static constexpr std::array<std::string_view, 8> kNames{
+      "missing",   "wrong_size", "stray", "bad_checksum",
+      "malformed", "unfinished", "mixed", "unlisted"};
   return kNames.at(static_cast<size_t>(kind));
 }
 
+Problem problem_with(ProblemKind kind, const std::string& path, std::string_view cause) {
+  return {kind, path, fmt::format("{}: {}", path, cause)};
+}
+
+Problem unfinished_job(const std::string& artifact, const std::string& manifest) {
+  return problem_with(ProblemKind::kUnfinished, artifact,
+                      fmt::format("is unfinished, as {} shows; run the command that began it "
+                                  "again, or delete that journal to abandon it",
+                                  journal_path_for(manifest)));
+}
+
 Verdict verify_artifact(FileSystem& files, const std::string& typed, const VerifyOptions& options) {
-  if (options.geometry) return check_geometry(files, typed, *options.geometry, options);
-  const std::string artifact = artifact_meant(files, typed);
+  const std::string artifact = options.geometry ? typed : artifact_meant(files, typed);
   const std::string manifest =
       options.manifest.empty() ? manifest_path_for(artifact) : options.manifest;
-  if (has_record(files, manifest)) return check_manifest(files, typed, artifact, manifest, options);
-  if (!options.manifest.empty()) fail_input("{}: no such manifest; check the path", manifest);
+  if (!options.manifest.empty() && !has_record(files, manifest))
+    fail_input("{}: no such manifest; check the path", manifest);
+  // While a job is under way the manifest, if there is one, is of what came before.
+  if (!options.geometry && is_unfinished(files, manifest))
+    return {.basis = "manifest", .problems = {unfinished_job(artifact, manifest)}};
+  if (const std::optional<StoreParts> parts = find_store_parts(files, artifact, options))
+    return verify_store(files, *parts, options);
+  if (options.needs_experts()) {
+    fail_usage(
+        "{}: is not a store, a spine or a folder of experts; leave out --experts and the CRC table",
+        typed);
+  }
+  if (files.status(manifest) && !read_home_link(files, manifest))
+    return check_manifest(files, typed, artifact, manifest, options);
   return check_headers(files, typed, manifest, options);
 }
 

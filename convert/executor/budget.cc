@@ -48,7 +48,14 @@ std::vector<Extent> reads_of(const Plan& plan, const Piece& piece) {
   return reads;
 }
 
-Budget divide_memory(FileSystem& files, const Plan& plan, size_t threads,
+uint64_t fixed_memory_bytes(std::span<const Plan> plans) {
+  uint64_t bytes = peak_resident_bytes() + kFixedBytes;
+  for (const Plan& plan : plans)
+    bytes += plan.pieces.size() * kBytesPerPiece + plan.files.size() * kBytesPerFile;
+  return bytes;
+}
+
+Budget divide_memory(FileSystem& files, const Plan& plan, size_t threads, uint64_t fixed_bytes,
                      uint64_t max_memory_bytes) {
   Budget budget{.source_bytes = kPieceBytes, .output_bytes = kPieceBytes};
   for (const Piece& piece : plan.pieces) {
@@ -56,18 +63,16 @@ Budget divide_memory(FileSystem& files, const Plan& plan, size_t threads,
         std::max(budget.source_bytes, SourceBuffer::footprint_bytes(reads_of(plan, piece)));
     budget.output_bytes = std::max<uint64_t>(budget.output_bytes, piece.size_bytes);
   }
-  const uint64_t fixed = peak_resident_bytes() + kFixedBytes + plan.pieces.size() * kBytesPerPiece +
-                         plan.files.size() * kBytesPerFile;
   const uint64_t lane = budget.source_bytes + budget.output_bytes + kThreadBytes;
-  budget.minimum_bytes = round_up(fixed + lane + kMarginBytes, kMiB);
-  if (max_memory_bytes < fixed + lane) {
+  budget.minimum_bytes = round_up(fixed_bytes + lane + kMarginBytes, kMiB);
+  if (max_memory_bytes < fixed_bytes + lane) {
     fail_usage(
         "{}: cannot be written within {} bytes of memory; raise --max-memory to at least {}MiB",
         plan.artifact, max_memory_bytes, budget.minimum_bytes / kMiB);
   }
 
   // The first lane computes too. More threads get at most half of what is left, and lanes the rest.
-  uint64_t spare = max_memory_bytes - fixed - lane;
+  uint64_t spare = max_memory_bytes - fixed_bytes - lane;
   budget.threads = std::min<uint64_t>(resolve_threads(threads), 1 + spare / 2 / kThreadBytes);
   spare -= (budget.threads - 1) * kThreadBytes;
   budget.lanes = std::min<uint64_t>(useful_lanes(files, plan, budget.threads), 1 + spare / lane);

@@ -16,8 +16,11 @@ struct Budget {
 
 std::vector<Extent> reads_of(const Plan& plan, const Piece& piece);
 
-// Counts what the process has held so far. A limit below the minimum is a usage error.
-Budget divide_memory(FileSystem& files, const Plan& plan, size_t threads,
+// What the process has held so far, and what the records of these plans will add.
+uint64_t fixed_memory_bytes(std::span<const Plan> plans);
+
+// A limit below the minimum is a usage error.
+Budget divide_memory(FileSystem& files, const Plan& plan, size_t threads, uint64_t fixed_bytes,
                      uint64_t max_memory_bytes);
 
 }  // namespace kconv

@@ -16,43 +16,52 @@ using SourcePosition = std::pair<uint32_t, uint64_t>;  // input file and offset
 
 // Consecutive pieces of one file, which are written in one transfer.
 struct Batch {
-  SourcePosition file_position;
+  // What is to be made. A file and its copies have the same sections.
+  struct Work {
+    SourcePosition file_position;
+    uint32_t first_section;
+    SourcePosition position;
+    uint32_t pieces_before;  // in the file
+    uint32_t piece_count;
+
+    auto operator<=>(const Work&) const = default;
+  };
+
+  Work work;
   uint32_t file;
-  SourcePosition position;
-  uint32_t first_piece;
-  uint32_t end_piece;
 
   auto operator<=>(const Batch&) const = default;
 };
 
-void add_batches(const JobContext& job, const JobState& state, uint32_t file,
+void add_batches(const JobContext& job, const JobState& state, uint32_t index,
                  std::vector<Batch>& batches) {
   constexpr SourcePosition kNowhere{UINT32_MAX, 0};
+  const PlannedFile& file = job.plan.files[index];
   const size_t first = batches.size();
   uint64_t source_bytes = 0;
   uint64_t output_bytes = 0;
   SourcePosition earliest = kNowhere;
-  for (uint32_t i = job.plan.files[file].first_piece; i < job.plan.files[file].end_piece; ++i) {
+  for (uint32_t i = file.first_piece; i < file.end_piece; ++i) {
     if (state.digests[i]) continue;
     const Piece& piece = job.plan.pieces[i];
     const std::vector<Extent> reads = reads_of(job.plan, piece);
     const uint64_t footprint = SourceBuffer::footprint_bytes(reads);
     source_bytes += footprint;
     output_bytes += piece.size_bytes;
-    if (batches.size() == first || batches.back().end_piece != i ||
-        source_bytes > job.budget.source_bytes || output_bytes > job.budget.output_bytes) {
-      batches.push_back({kNowhere, file, kNowhere, i, i});
+    if (batches.size() == first || state.digests[i - 1] || source_bytes > job.budget.source_bytes ||
+        output_bytes > job.budget.output_bytes) {
+      batches.push_back({{kNowhere, file.first_section, kNowhere, i - file.first_piece, 0}, index});
       source_bytes = footprint;
       output_bytes = piece.size_bytes;
     }
-    Batch& batch = batches.back();
-    ++batch.end_piece;
-    if (batch.position == kNowhere && !reads.empty()) {
-      batch.position = {reads.front().input->index, reads.front().offset_bytes};
-      earliest = std::min(earliest, batch.position);
+    Batch::Work& work = batches.back().work;
+    ++work.piece_count;
+    if (work.position == kNowhere && !reads.empty()) {
+      work.position = {reads.front().input->index, reads.front().offset_bytes};
+      earliest = std::min(earliest, work.position);
     }
   }
-  for (Batch& batch : std::span(batches).subspan(first)) batch.file_position = earliest;
+  for (Batch& batch : std::span(batches).subspan(first)) batch.work.file_position = earliest;
 }
 
 // In the source's order, but a file at a time, so that few are open and each is published early.
@@ -65,6 +74,15 @@ std::vector<Batch> make_batches(const JobContext& job, const JobState& state) {
   return batches;
 }
 
+std::vector<std::span<const Batch>> group_by_work(std::span<const Batch> batches) {
+  std::vector<std::span<const Batch>> groups;
+  for (size_t first = 0, end = 0; first < batches.size(); first = end) {
+    while (end < batches.size() && batches[end].work == batches[first].work) ++end;
+    groups.push_back(batches.subspan(first, end - first));
+  }
+  return groups;
+}
+
 class Lane {
  public:
   Lane(const JobContext& job, ComputePool& pool)
@@ -73,18 +91,22 @@ class Lane {
         source_(job.budget.source_bytes),
         output_(job.budget.output_bytes + kStreamAlignment) {}
 
-  // Returns the bytes written.
-  uint64_t carry(const Batch& batch, OutputSet& outputs) {
-    pieces_ =
-        std::span(plan_.pieces).subspan(batch.first_piece, batch.end_piece - batch.first_piece);
+  // The batches all have the same work. Returns the bytes written.
+  uint64_t carry(std::span<const Batch> batches, OutputSet& outputs) {
+    const Batch::Work& work = batches.front().work;
+    pieces_ = plan_.pieces_of(plan_.files[batches.front().file])
+                  .subspan(work.pieces_before, work.piece_count);
     const uint64_t start = pieces_.front().offset_bytes;
     bytes_ = output_.for_transfer(start,
                                   pieces_.back().offset_bytes + pieces_.back().size_bytes - start);
     read();
     digests_.assign(pieces_.size(), {});
     pool_.run(pieces_.size(), [&](size_t i) { digests_[i] = fill(pieces_[i], reads_[i]); });
-    outputs.write(batch.file, batch.first_piece, bytes_, digests_);
-    return bytes_.size();
+    for (const Batch& batch : batches) {
+      outputs.write(batch.file, plan_.files[batch.file].first_piece + work.pieces_before, bytes_,
+                    digests_);
+    }
+    return batches.size() * bytes_.size();
   }
 
  private:
@@ -169,14 +191,15 @@ class Lane {
 void fill_pieces(const JobContext& job, const JobState& state, OutputSet& outputs) {
   using Clock = std::chrono::steady_clock;
   const std::vector<Batch> batches = make_batches(job, state);
+  const std::vector<std::span<const Batch>> groups = group_by_work(batches);
   const uint64_t total_bytes = selected_bytes(job.plan);
   std::atomic<uint64_t> done_bytes = finished_bytes(job.plan, state);
   ComputePool pool(job.budget.threads, job.budget.lanes / 2);
   std::vector<std::unique_ptr<Lane>> lanes(job.budget.lanes);
 
-  const auto carry = [&](size_t lane, size_t batch) {
+  const auto carry = [&](size_t lane, size_t group) {
     if (!lanes[lane]) lanes[lane] = std::make_unique<Lane>(job, pool);
-    done_bytes += lanes[lane]->carry(batches[batch], outputs);
+    done_bytes += lanes[lane]->carry(groups[group], outputs);
   };
   Clock::time_point last_commit = Clock::now();
   const auto tick = [&] {
@@ -188,7 +211,7 @@ void fill_pieces(const JobContext& job, const JobState& state, OutputSet& output
 
   job.options.supervision.report({"writing", done_bytes, total_bytes});
   try {
-    run_lanes(lanes.size(), batches.size(), job.options.supervision, carry, tick);
+    run_lanes(lanes.size(), groups.size(), job.options.supervision, carry, tick);
   } catch (...) {
     // Keep what was finished. If that fails too, the first failure is the one to report.
     const std::exception_ptr first = std::current_exception();

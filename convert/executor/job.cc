@@ -1,8 +1,10 @@
 #include "convert/executor/job.h"
 
-#include <map>
+#include <deque>
 
 #include "convert/executor/filling.h"
+#include "convert/executor/home_links.h"
+#include "convert/executor/space.h"
 #include "convert/executor/survey.h"
 #include "formats/io/path.h"
 #include "formats/json_writer.h"
@@ -11,60 +13,25 @@
 namespace kconv {
 namespace {
 
-// Generous sizes of a piece's and a source tensor's records, in the journal and manifest together.
-constexpr uint64_t kRecordBytesPerPiece = 400;
-constexpr uint64_t kRecordBytesPerTensor = 160;
-
-struct Space {
-  std::string folder;
-  uint64_t needed_bytes = 0;
-  uint64_t free_bytes = 0;
-
-  int64_t spare_bytes() const {
-    return static_cast<int64_t>(std::min<uint64_t>(free_bytes, INT64_MAX) - needed_bytes);
-  }
-};
-
-// Of the filesystems that the job writes to, the one with the least to spare.
-Space tightest_space(const JobContext& job, const JobState& state) {
-  const Plan& plan = job.plan;
-  std::map<std::string, uint64_t> by_folder;
-  by_folder[parent_path(job.paths.manifest())] =
-      state.is_finished ? 0
-                        : plan.pieces.size() * kRecordBytesPerPiece +
-                              plan.source->tensors().size() * kRecordBytesPerTensor;
-  for (size_t i = 0; i < plan.files.size(); ++i) {
-    if (!plan.files[i].is_selected || state.files[i] == FileState::kPublished) continue;
-    const std::string temporary = job.paths.temporary_path(plan.files[i].path);
-    const uint64_t held = job.files.status(temporary).value_or(FileStatus{}).allocated_bytes;
-    const uint64_t size = round_up(plan.files[i].size_bytes, kStreamAlignment);
-    by_folder[parent_path(temporary)] += size - std::min(size, held);
-  }
-  std::map<uint64_t, Space> by_device;
-  for (const auto& [folder, bytes] : by_folder) {
-    const std::string existing = nearest_existing(job.files, folder);
-    Space& space = by_device[job.files.status(existing).value_or(FileStatus{}).device];
-    space = {existing, space.needed_bytes + bytes, job.files.free_bytes(existing)};
-  }
-  return std::ranges::min_element(by_device, {},
-                                  [](const auto& entry) { return entry.second.spare_bytes(); })
-      ->second;
-}
-
 void write_manifest(const JobContext& job, const JobState& state) {
   const Plan& plan = job.plan;
+  const std::string config = JsonWriter().value(plan.source->config()).finish();
   ManifestHead head{.stage = plan.stage,
                     .plan = job.identity,
                     .artifact = relative_path(plan.artifact, parent_path(job.paths.manifest())),
                     .is_folder = plan.is_folder,
                     .planned_files = plan.files.size(),
                     .options = plan.options,
-                    .sources = source_stamps(plan)};
+                    .sources = source_stamps(plan),
+                    .model = hash_of(bytes_of(config)),
+                    .experts = plan.experts,
+                    .homes = plan.homes};
   std::vector<const PlannedFile*> published;
   for (size_t i = 0; i < plan.files.size(); ++i) {
     if (state.files[i] != FileState::kPublished) continue;
     const PlannedFile& file = *published.emplace_back(&plan.files[i]);
-    head.files.push_back({file.path, file.size_bytes, file.is_entry, state.modified_ns[i]});
+    head.files.push_back(
+        {file.path, file.length_bytes(), file.is_entry, state.modified_ns[i], file.hole_bytes});
   }
 
   ManifestWriter manifest(job.files, job.paths.manifest(), head);
@@ -77,7 +44,7 @@ void write_manifest(const JobContext& job, const JobState& state) {
                           parameters_hash(plan, piece), state.digests[i].value_or(PieceDigest{})});
     }
   }
-  manifest.add_source_config(JsonWriter().value(plan.source->config()).finish());
+  manifest.add_source_config(config);
   for (const StoredTensor& tensor : plan.source->tensors()) manifest.add_source_tensor(tensor);
   manifest.commit();
 }
@@ -91,54 +58,99 @@ void check_manifest_place(FileSystem& files, const OutputPaths& paths) {
       paths.manifest(), folder);
 }
 
+// One plan, from its checks to its manifest. It holds the journal's lock throughout.
+class Job {
+ public:
+  Job(FileSystem& files, const Plan& plan, JobOptions options, uint64_t fixed_memory_bytes)
+      : options_(std::move(options)),
+        paths_(files, plan, options_.manifest),
+        context_(checked_context(files, plan, fixed_memory_bytes)),
+        journal_(files, paths_.journal(), !options_.is_dry_run),
+        state_(survey(context_, journal_)),
+        links_(context_, state_) {}
+
+  void add_needs(SpaceNeeds& needs) const { needs.add(context_, state_); }
+  void try_holes() const { check_holes(context_, state_); }
+
+  JobReport run(const Space& space) {
+    JobReport report{.manifest = paths_.manifest(),
+                     .total_bytes = selected_bytes(context_.plan),
+                     .resumed_bytes = finished_bytes(context_.plan, state_),
+                     .needed_bytes = space.needed_bytes,
+                     .free_bytes = space.free_bytes,
+                     .minimum_memory_bytes = context_.budget.minimum_bytes,
+                     .was_finished = state_.is_finished};
+    for (const std::string& name : state_.stale_files) {
+      if (context_.files.status(paths_.final_path(name)))
+        report.removed_files.push_back(paths_.final_path(name));
+    }
+    if (!options_.is_dry_run && !state_.is_finished) {
+      const auto start = std::chrono::steady_clock::now();
+      OutputSet outputs(context_, state_, journal_);
+      links_.write();
+      fill_pieces(context_, state_, outputs);
+      outputs.finish();
+      write_manifest(context_, state_);
+      journal_.remove();
+      report.seconds =
+          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    }
+    for (const std::optional<PieceDigest>& digest : state_.digests) {
+      if (digest) report.inexact_scales += digest->inexact_scales;
+    }
+    return report;
+  }
+
+ private:
+  JobContext checked_context(FileSystem& files, const Plan& plan,
+                             uint64_t fixed_memory_bytes) const {
+    paths_.check_safe(files);
+    check_manifest_place(files, paths_);
+    const Budget budget =
+        divide_memory(files, plan, options_.threads, fixed_memory_bytes, options_.max_memory_bytes);
+    options_.supervision.check();
+    if (!options_.is_dry_run) files.make_directories(parent_path(paths_.manifest()));
+    return {files, plan, options_, paths_, plan_identity(plan), budget};
+  }
+
+  JobOptions options_;
+  OutputPaths paths_;
+  JobContext context_;
+  Journal journal_;
+  JobState state_;
+  HomeLinks links_;
+};
+
 }  // namespace
 
-JobReport run_job(FileSystem& files, const Plan& plan, const JobOptions& options) {
-  const OutputPaths paths(files, plan, options.manifest);
-  paths.check_safe(files);
-  check_manifest_place(files, paths);
-  const JobContext job{files,
-                       plan,
-                       options,
-                       paths,
-                       plan_identity(plan),
-                       divide_memory(files, plan, options.threads, options.max_memory_bytes)};
-  options.supervision.check();
-
-  if (!options.is_dry_run) files.make_directories(parent_path(paths.manifest()));
-  Journal journal(files, paths.journal(), !options.is_dry_run);
-  JobState state = survey(job, journal);
-  const Space space = tightest_space(job, state);
-  JobReport report{.manifest = paths.manifest(),
-                   .total_bytes = selected_bytes(plan),
-                   .resumed_bytes = finished_bytes(plan, state),
-                   .needed_bytes = space.needed_bytes,
-                   .free_bytes = space.free_bytes,
-                   .minimum_memory_bytes = job.budget.minimum_bytes,
-                   .was_finished = state.is_finished};
-  for (const std::string& name : state.stale_files) {
-    if (files.status(paths.final_path(name))) {
-      report.removed_files.push_back(paths.final_path(name));
-    }
+std::vector<JobReport> run_jobs(FileSystem& files, std::span<const Plan> plans,
+                                const JobOptions& options) {
+  const uint64_t fixed_bytes = fixed_memory_bytes(plans);
+  std::deque<Job> jobs;
+  SpaceNeeds needs;
+  for (const Plan& plan : plans) {
+    JobOptions own = options;
+    if (&plan != &plans.back()) own.manifest.clear();
+    jobs.emplace_back(files, plan, std::move(own), fixed_bytes).add_needs(needs);
   }
-
-  if (!options.is_dry_run && !state.is_finished) {
+  const Space space = needs.tightest();
+  if (!options.is_dry_run) {
     if (space.spare_bytes() < 0) {
       fail_resource(
-          "{}: needs {} more bytes, but {} has only {} free; free some space, or choose "
-          "another output",
-          plan.artifact, space.needed_bytes, space.folder, space.free_bytes);
+          "{}: needs {} more bytes, but {} has only {} free; free some space, or choose another "
+          "output",
+          plans.back().artifact, space.needed_bytes, space.folder, space.free_bytes);
     }
-    OutputSet outputs(job, state, journal);
-    fill_pieces(job, state, outputs);
-    outputs.finish();
-    write_manifest(job, state);
-    journal.remove();
+    for (const Job& job : jobs) job.try_holes();
   }
-  for (const std::optional<PieceDigest>& digest : state.digests) {
-    if (digest) report.inexact_scales += digest->inexact_scales;
-  }
-  return report;
+  std::vector<JobReport> reports;
+  reports.reserve(jobs.size());
+  for (Job& job : jobs) reports.push_back(job.run(space));
+  return reports;
+}
+
+JobReport run_job(FileSystem& files, const Plan& plan, const JobOptions& options) {
+  return run_jobs(files, {&plan, 1}, options).front();
 }
 
 }  // namespace kconv

@@ -31,11 +31,16 @@ struct JobReport {
   uint64_t free_bytes = 0;
   uint64_t minimum_memory_bytes = 0;
   uint64_t inexact_scales = 0;
+  double seconds = 0;                      // of writing
   bool was_finished = false;               // there was nothing to do
   std::vector<std::string> removed_files;  // of the artifact that this one replaces
 };
 
 // A failure or a stop leaves a journal, from which the same call continues.
 JobReport run_job(FileSystem& files, const Plan& plan, const JobOptions& options);
+// One after another, but none begins until all have passed their checks. Space is counted for them
+// together, and a manifest in a place of the user's choice is the last one's.
+std::vector<JobReport> run_jobs(FileSystem& files, std::span<const Plan> plans,
+                                const JobOptions& options);
 
 }  // namespace kconv

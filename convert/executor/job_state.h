@@ -35,7 +35,8 @@ struct JobState {
   // Files of an earlier artifact that this one has no use for.
   std::vector<std::string> stale_files;
   bool may_replace = false;
-  // Old files are in the way, so none of the new ones is published until all are whole.
+  // Old files are in the way. Unless the plan works in place, none of the new ones is published
+  // until all are whole.
   bool replaces = false;
   // The manifest already says all of this, and there is nothing to do.
   bool is_finished = false;

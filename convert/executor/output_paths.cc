@@ -17,31 +17,44 @@ OutputPaths::OutputPaths(FileSystem& files, const Plan& plan, const std::string&
       place != relative_path(manifest_path_for(plan.artifact), root_)) {
     temporary_suffix_ = "." + hash_of(bytes_of(place)).hex().substr(0, 8);
   }
-  const std::optional<FileStatus> root = files.status(root_);
-  if (root && root->is_directory && plan.is_confusable) {
-    confusables_ = files.open_directory(root_)->names();
-    std::erase_if(confusables_, std::not_fn(plan.is_confusable));
-  }
-  for (const PlannedFile& file : plan.files) {
-    const auto [entry, is_new] = is_other_mount_.emplace(parent_path(file.path), false);
-    if (!is_new) continue;
-    const std::optional<FileStatus> folder = files.status(final_path(entry->first));
-    entry->second = root && folder && folder->mount != root->mount;
+  add_folder(files, ".");
+  for (const Home& home : plan.homes) add_folder(files, home.name);
+  for (const PlannedFile& file : plan.files) add_folder(files, parent_path(file.path));
+}
+
+void OutputPaths::add_folder(FileSystem& files, const std::string& name) {
+  if (temporary_prefixes_.contains(name)) return;
+  const std::string folder = named_path(final_path(name));
+  const std::string around = nearest_existing(files, parent_path(folder));
+  const std::optional<FileStatus> inner = files.status(folder);
+  const FileStatus outer = files.status(around).value_or(FileStatus{});
+  const bool is_home = std::ranges::count(plan_.homes, name, &Home::name) != 0;
+  const bool stays_outside =
+      (is_home || name != ".") && files.is_writable(around) &&
+      (!inner || (inner->mount == outer.mount && inner->device == outer.device));
+  temporary_prefixes_[name] = stays_outside ? temporary_beside(folder) + '%'
+                                            : join_path(final_path(name), kTemporaryPrefix);
+
+  if (!inner || !inner->is_directory || !plan_.is_confusable) return;
+  for (const std::string& entry : files.open_directory(folder)->names()) {
+    if (std::string path = join_path(name, entry); plan_.is_confusable(path))
+      confusables_.push_back(std::move(path));
   }
 }
 
 std::string OutputPaths::journal() const { return journal_path_for(manifest_); }
 
-std::string OutputPaths::final_path(std::string_view name) const { return join_path(root_, name); }
+std::string OutputPaths::final_path(std::string_view name) const {
+  return path_within(root_, plan_.homes, name);
+}
 
 std::string OutputPaths::temporary_path(std::string_view name) const {
-  const auto folder = is_other_mount_.find(parent_path(name));
-  if (folder != is_other_mount_.end() && folder->second) {
-    return temporary_beside(final_path(name)) + temporary_suffix_;
-  }
-  std::string flat(name);
-  std::replace(flat.begin(), flat.end(), '/', '%');
-  return temporary_beside(final_path(flat)) + temporary_suffix_;
+  const auto prefix = temporary_prefixes_.find(parent_path(name));
+  // Only a file of an earlier plan can be in a folder that this one lacks.
+  const std::string start = prefix != temporary_prefixes_.end()
+                                ? prefix->second
+                                : temporary_beside(final_path(parent_path(name))) + '%';
+  return start + file_name(name) + temporary_suffix_;
 }
 
 const InputFile* OutputPaths::input_at(const FileStatus& status) const {
@@ -75,6 +88,11 @@ void OutputPaths::check_manifest(FileSystem& files) const {
         "{}: is a folder or one of the files to be written; name another file with --manifest",
         manifest_);
   }
+  for (const Home& home : plan_.homes) {
+    if (!same_place(parent_path(manifest_), final_path(home.name))) continue;
+    fail_usage("{}: is in a folder that may hold only experts; name another file with --manifest",
+               manifest_);
+  }
   // Only the usual name marks a file as ours to replace.
   if (!temporary_suffix_.empty() &&
       files.status(manifest_).value_or(FileStatus{}).size_bytes != 0 &&
@@ -85,7 +103,7 @@ void OutputPaths::check_manifest(FileSystem& files) const {
 
 void OutputPaths::check_safe(FileSystem& files) const {
   std::vector<std::string> folders{parent_path(manifest_)};
-  for (const auto& [folder, is_other_mount] : is_other_mount_) {
+  for (const auto& [folder, prefix] : temporary_prefixes_) {
     folders.push_back(final_path(folder));
   }
   for (const std::string& folder : folders) {

@@ -16,8 +16,7 @@ class OutputPaths {
   const std::string& manifest() const { return manifest_; }
   std::string journal() const;
   std::string final_path(std::string_view name) const;
-  // In the root, so that an expert folder holds only experts, unless renaming from there cannot
-  // work.
+  // Outside any home, so that it holds only experts, unless renaming from there cannot work.
   std::string temporary_path(std::string_view name) const;
 
   // The existing files that a loader could take for part of the artifact.
@@ -26,10 +25,11 @@ class OutputPaths {
   bool is_input(const FileStatus& status) const;
   // Refuses the job if anything that it may write is an input, or is not an ordinary file.
   void check_safe(FileSystem& files) const;
+  void check_path(FileSystem& files, const std::string& path) const;
 
  private:
+  void add_folder(FileSystem& files, const std::string& name);
   void check_manifest(FileSystem& files) const;
-  void check_path(FileSystem& files, const std::string& path) const;
   const InputFile* input_at(const FileStatus& status) const;
 
   const Plan& plan_;
@@ -37,7 +37,7 @@ class OutputPaths {
   std::string manifest_;
   std::string temporary_suffix_;
   std::vector<std::string> confusables_;
-  std::map<std::string, bool> is_other_mount_;  // by folder within the root
+  std::map<std::string, std::string> temporary_prefixes_;  // by folder within the root
 };
 
 }  // namespace kconv

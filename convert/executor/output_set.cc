@@ -6,18 +6,13 @@
 #include "quant/error.h"
 
 namespace kconv {
-namespace {
-
-// Each takes two descriptors, and the usual limit is 1024.
-constexpr size_t kMostOpenFiles = 128;
-
-}  // namespace
-
 OutputSet::OutputSet(const JobContext& job, JobState& state, Journal& journal)
     : job_(job), state_(state), journal_(journal) {
-  JournalHead head{job.plan.stage, job.identity, state.may_replace, source_stamps(job.plan),
-                   state.stale_files};
-  std::set<std::string> folders;
+  JournalHead head{job.plan.stage,          job.identity,
+                   state.may_replace,       job.plan.is_in_place,
+                   source_stamps(job.plan), state.stale_files};
+  std::set<std::string> folders{job.plan.root()};
+  for (const Home& home : job.plan.homes) folders.insert(job.paths.final_path(home.name));
   for (size_t i = 0; i < state.files.size(); ++i) {
     const PlannedFile& file = job.plan.files[i];
     if (file.is_selected || state.files[i] == FileState::kPublished) {
@@ -53,6 +48,7 @@ std::shared_ptr<File> OutputSet::open(uint32_t file) {
   std::shared_ptr<File> opened = job_.files.open(job_.paths.temporary_path(planned.path),
                                                  is_new ? Access::kCreate : Access::kUpdate);
   if (is_new) opened->reserve(planned.size_bytes);
+  if (is_new && planned.hole_bytes != 0) opened->extend(planned.length_bytes());
   state_.files[file] = FileState::kStarted;
   open_files_.emplace(file, opened);
   return opened;
@@ -105,7 +101,8 @@ void OutputSet::commit() {
   std::vector<uint32_t> ready;
   for (const auto& [index, file] : touched) {
     if (!state_.is_filled(job_.plan.files[index])) continue;
-    if (!state_.replaces && !job_.plan.files[index].is_entry) ready.push_back(index);
+    const bool must_wait = state_.replaces && !job_.plan.is_in_place;
+    if (!must_wait && !job_.plan.files[index].is_entry) ready.push_back(index);
     const std::lock_guard lock(mutex_);
     open_files_.erase(index);
   }
@@ -115,9 +112,13 @@ void OutputSet::commit() {
 
 void OutputSet::publish(const std::vector<uint32_t>& files) {
   if (files.empty()) return;
+  withdraw_old_artifact();
   std::set<std::string> folders;
   for (const uint32_t index : files) {
     const std::string& name = job_.plan.files[index].path;
+    if (const InputFile* original = job_.plan.files[index].attributes_from) {
+      job_.files.copy_attributes(original->status, job_.paths.temporary_path(name));
+    }
     job_.files.rename(job_.paths.temporary_path(name), job_.paths.final_path(name));
     folders.insert(parent_path(job_.paths.final_path(name)));
   }
@@ -133,14 +134,20 @@ void OutputSet::publish(const std::vector<uint32_t>& files) {
 
 // Without its entry file the old set cannot load, so it never loads mixed with the new one.
 void OutputSet::withdraw_old_artifact() {
+  if (!state_.replaces || std::exchange(has_withdrawn_, true)) return;
   const Plan& plan = job_.plan;
   for (size_t i = 0; i < plan.files.size() && plan.files.size() > 1; ++i) {
     if (plan.files[i].is_entry && state_.files[i] != FileState::kPublished) {
       job_.files.remove(job_.paths.final_path(plan.files[i].path));
     }
   }
-  for (const std::string& name : state_.stale_files) job_.files.remove(job_.paths.final_path(name));
-  job_.files.sync_directory(plan.root());
+  std::set<std::string> folders{plan.root()};
+  for (const std::string& name : state_.stale_files) {
+    if (!job_.files.status(job_.paths.final_path(name))) continue;
+    job_.files.remove(job_.paths.final_path(name));
+    folders.insert(parent_path(job_.paths.final_path(name)));
+  }
+  for (const std::string& folder : folders) job_.files.sync_directory(folder);
 }
 
 void OutputSet::finish() {
@@ -153,7 +160,7 @@ void OutputSet::finish() {
     if (file.size_bytes == 0) open(i)->sync();
     (file.is_entry ? entries : others).push_back(i);
   }
-  if (state_.replaces) withdraw_old_artifact();
+  withdraw_old_artifact();
   publish(others);
   publish(entries);
 }

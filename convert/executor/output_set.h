@@ -7,6 +7,9 @@
 
 namespace kconv {
 
+// Reaching this many forces a commit. Each takes two descriptors, and the usual limit is 1024.
+inline constexpr size_t kMostOpenFiles = 128;
+
 // A job's files from temporary to final name. It keeps the order that makes a crash harmless: sync
 // the data, record it, rename, sync the folder, record that.
 class OutputSet {
@@ -39,6 +42,7 @@ class OutputSet {
 
   std::mutex commit_mutex_;  // guards the journal and the digests; taken before the other
   bool has_failed_ = false;
+  bool has_withdrawn_ = false;
   std::mutex mutex_;
   std::map<uint32_t, std::shared_ptr<File>> open_files_;
   std::vector<Written> uncommitted_;

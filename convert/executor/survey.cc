@@ -6,6 +6,7 @@
 
 #include "convert/executor/source_buffer.h"
 #include "formats/io/path.h"
+#include "formats/store_location.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -13,8 +14,9 @@ namespace {
 
 class Survey {
  public:
-  explicit Survey(const JobContext& job) : job_(job), plan_(job.plan) {
-    state_.may_replace = job.options.force;
+  explicit Survey(const JobContext& job)
+      : job_(job), plan_(job.plan), overrides_(job.options.force || job.plan.is_in_place) {
+    state_.may_replace = overrides_;
     state_.modified_ns.resize(plan_.files.size());
     forget_everything();
     for (size_t i = 0; i < plan_.files.size(); ++i) file_named_.emplace(plan_.files[i].path, i);
@@ -87,14 +89,14 @@ class Survey {
            job_.files.status(job_.paths.temporary_path(name));
   }
 
-  // Returns only if --force allows the other plan's files to be replaced.
+  // Returns only if the other plan's files may be replaced.
   void refuse_other_plan(const std::string& stage, const std::vector<SourceStamp>& sources,
                          const std::string& what) const {
     if (stage != plan_.stage) {
       fail_usage("{}: holds the output of \"kconv {}\"; delete it, or choose another output",
                  plan_.artifact, stage);
     }
-    if (job_.options.force) return;
+    if (overrides_) return;
     std::string difference;
     for (const SourceStamp& now : source_stamps(plan_)) {
       const auto then = std::ranges::find(sources, now.name, &SourceStamp::name);
@@ -125,6 +127,14 @@ class Survey {
   // them.
   void read_manifest(bool is_current) {
     if (!job_.files.status(job_.paths.manifest())) return;
+    if (const std::optional<std::string> owner =
+            read_home_link(job_.files, job_.paths.manifest())) {
+      if (overrides_ || !holds_experts(job_.files, plan_.artifact)) return;
+      fail_usage(
+          "{}: is one of the expert folders of {}; repeat that command, add --force to start over, "
+          "or choose another output",
+          plan_.artifact, *owner);
+    }
     try {
       ManifestReader manifest(job_.files, job_.paths.manifest());
       ManifestHead head = manifest.head();
@@ -140,13 +150,18 @@ class Survey {
         refuse_other_plan(head.stage, head.sources, "was made");
       }
     } catch (const Error& error) {
-      if (!job_.options.force || error.kind() != ErrorKind::kInput) throw;
+      if (!overrides_ || error.kind() != ErrorKind::kInput) throw;
       forget_everything();
     }
   }
 
   void adopt(ManifestReader& manifest, const ManifestHead& head) {
     recorded_stamps_ = head.sources;
+    has_touched_files_ =
+        !std::ranges::equal(head.homes, plan_.homes, [](const Home& a, const Home& b) {
+          return a.path == b.path ||
+                 (!a.path.empty() && !b.path.empty() && same_place(a.path, b.path));
+        });
     std::vector<std::optional<size_t>> planned;
     for (const ManifestFile& file : head.files) {
       const auto found = file_named_.find(file.path);
@@ -203,7 +218,7 @@ class Survey {
 
     const Piece* piece = changed;
     if (piece == nullptr) return;
-    if (!job_.options.force) {
+    if (!overrides_) {
       fail_usage("{} has changed since {} was written from it; add --force to start over",
                  plan_.sections[piece->section].tensor->origin(piece->tile.first_row),
                  plan_.artifact);
@@ -232,7 +247,7 @@ class Survey {
     const PlannedFile& file = plan_.files[index];
     const std::string path = job_.paths.final_path(file.path);
     const std::optional<FileStatus> existing = job_.files.status(path);
-    const bool has_size = existing && existing->size_bytes == file.size_bytes;
+    const bool has_size = existing && existing->size_bytes == file.length_bytes();
     const uint64_t modified_ns = existing.value_or(FileStatus{}).modified_ns;
     FileState& state = state_.files[index];
 
@@ -243,14 +258,14 @@ class Survey {
         set_published(index, modified_ns);
         return;
       }
-      if (existing && !job_.options.force) {
+      if (existing && !overrides_) {
         fail_usage("{}: has changed since it was written; delete it and run this again", path);
       }
       forget_file(index);
     } else if (const auto temporary = resumes_
                                           ? job_.files.status(job_.paths.temporary_path(file.path))
                                           : std::nullopt;
-               temporary && temporary->size_bytes == file.size_bytes && file.is_selected) {
+               temporary && temporary->size_bytes == file.length_bytes() && file.is_selected) {
       state = FileState::kStarted;
     } else if (resumes_ && has_size && state_.is_filled(file) && holds_recorded_bytes(file)) {
       set_published(index, modified_ns);  // the job died between the rename and its record
@@ -259,9 +274,9 @@ class Survey {
       forget_file(index);
     }
 
-    if (existing && file.is_selected) {
+    if (existing && (file.is_selected || (plan_.is_in_place && file.is_entry))) {
       replace(path);
-    } else if (existing && old_files_.contains(file.path)) {
+    } else if (existing && !plan_.is_in_place && old_files_.contains(file.path)) {
       fail_usage(
           "{}: is of another source or an interrupted --force, and would stay among the new files; "
           "replace the whole store, or choose another output",
@@ -290,10 +305,11 @@ class Survey {
 
   const JobContext& job_;
   const Plan& plan_;
+  bool overrides_;  // what would otherwise be refused for want of --force
   std::unordered_map<std::string_view, size_t> file_named_;
   JobState state_;
   bool resumes_ = false;
-  bool has_touched_files_ = false;  // with new times, but the same bytes
+  bool has_touched_files_ = false;  // with new times or places, but the same bytes
   uint64_t compared_bytes_ = 0;
   std::vector<SourceStamp> recorded_stamps_;
   std::set<std::string> old_files_;  // what an earlier run wrote or meant to

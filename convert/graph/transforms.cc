@@ -218,14 +218,18 @@ TensorPtr slice_groups(TensorPtr source, uint64_t groups, uint64_t first, uint64
 
 TensorPtr transpose(TensorPtr source) { return std::make_shared<Transposed>(std::move(source)); }
 
+TensorPtr reshape(TensorPtr source, Shape shape) {
+  return pick_rows(std::move(source), 1, {0}, std::move(shape));
+}
+
 TensorPtr as_column(TensorPtr vector) {
   const uint64_t size = vector->columns();
-  return transpose(pick_rows(std::move(vector), 1, {0}, {1, size}));
+  return transpose(reshape(std::move(vector), {1, size}));
 }
 
 TensorPtr as_row(TensorPtr column) {
   const uint64_t size = column->rows();
-  return pick_rows(transpose(std::move(column)), 1, {0}, {size});
+  return reshape(transpose(std::move(column)), {size});
 }
 
 TensorPtr stack(std::vector<TensorPtr> parts) { return std::make_shared<Stack>(std::move(parts)); }

@@ -91,8 +91,24 @@ ExpertGeometry expert_geometry(const ModelConfig& config) {
     fail_input("{}: describes no layer with routed experts; use the model's own config",
                config.origin());
   }
-  return {layout.first_layer, layout.end_layer, layout.experts_per_layer,
-          3 * packed_module_bytes(config.json(), config.origin(), layout.module_weights)};
+  const ExpertGeometry geometry{
+      layout.first_layer, layout.end_layer, layout.experts_per_layer,
+      3 * packed_module_bytes(config.json(), config.origin(), layout.module_weights)};
+  if (!geometry.is_plausible()) {
+    fail_input(
+        "{}: describes {} experts of {} bytes, which is not supported; use the model's own config",
+        config.origin(), geometry.count(), geometry.file_bytes);
+  }
+  return geometry;
+}
+
+void translate_spine(Model& model) {
+  for (const Architecture* row : kArchitectures) {
+    if (row->spine_dialect != nullptr &&
+        row->gguf_name == model.metadata.string("general.architecture")) {
+      row->spine_dialect->to_llama_cpp(model);
+    }
+  }
 }
 
 }  // namespace kconv

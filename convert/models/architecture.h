@@ -5,8 +5,8 @@
 #include <span>
 
 #include "convert/models/tensor_map.h"
-#include "formats/expert_store.h"
-#include "formats/gguf_metadata.h"
+#include "formats/spine.h"
+#include "formats/vocabulary/vocabulary.h"
 
 namespace kconv {
 
@@ -34,15 +34,31 @@ struct ExpertLayout {
   std::array<std::string, 3> (*weight_names)(uint32_t layer, uint32_t expert);
 };
 
+// What a spine says besides the model's settings.
+struct SpineLabels {
+  std::string name;
+  StoreKeys store;
+  Vocabulary vocabulary;
+};
+
+// For a model whose spine has the keys and tensors of another engine, and not llama.cpp's.
+struct SpineDialect {
+  std::string_view default_name;
+  // Writes every key but the architecture. `model` has the tensors that map_tensors() named.
+  void (*describe)(const ModelConfig& config, const SpineLabels& labels, Model& model);
+  void (*to_llama_cpp)(Model& model);
+};
+
 struct Architecture {
   std::span<const std::string_view> class_names;
   // Takes every tensor that the config calls for. Refuses no setting that leaves the tensors known.
   void (*map_tensors)(TensorMap& map);
-  // Both are empty if the model has no GGUF form here.
   std::string_view gguf_name;
-  void (*describe)(const ModelConfig& config, Model& model) = nullptr;
+  // Writes llama.cpp's keys, and leaves the tensors as llama.cpp has them.
+  void (*describe)(const ModelConfig& config, Model& model);
   // Null if it has no routed experts.
   ExpertLayout (*expert_layout)(const ModelConfig& config) = nullptr;
+  const SpineDialect* spine_dialect = nullptr;
 };
 
 extern const Architecture kGpt2;
@@ -60,5 +76,7 @@ const Architecture* find_architecture(const ModelConfig& config);
 Model build_model(const Weights& weights);
 const Architecture& architecture_with_experts(const ModelConfig& config);
 ExpertGeometry expert_geometry(const ModelConfig& config);
+// Gives a model that was read from a spine llama.cpp's keys and tensors.
+void translate_spine(Model& model);
 
 }  // namespace kconv

@@ -5,6 +5,9 @@
 
 namespace kconv {
 
+// The value of expert_gating_func.
+inline constexpr uint32_t kSigmoidGating = 2;
+
 // One layer's source prefix and its GGUF prefix, each with its final dot.
 struct LayerNames {
   std::string from;

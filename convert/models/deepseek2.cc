@@ -4,7 +4,7 @@
 #include <charconv>
 
 #include "convert/graph/transforms.h"
-#include "convert/models/decoder.h"
+#include "convert/models/latent_attention.h"
 #include "convert/models/rope.h"
 
 namespace kconv {
@@ -12,39 +12,13 @@ namespace {
 
 constexpr std::array<std::string_view, 1> kClassNames{"DeepseekV3ForCausalLM"};
 
-struct Attention {
-  explicit Attention(const ModelConfig& config)
-      : heads(config.size("num_attention_heads")),
-        query_rank(config.count("q_lora_rank", 0)),
-        latent(config.size("kv_lora_rank")),
-        unrotated(config.size("qk_nope_head_dim")),
-        rotated(config.size("qk_rope_head_dim")),
-        value(config.size("v_head_dim")) {}
-
-  uint64_t heads, query_rank, latent, unrotated, rotated, value;
-};
-
 void map_attention(TensorMap& map, const LayerNames& names) {
-  const Attention a(map.config());
-  const uint64_t hidden = map.config().size("hidden_size");
-  const uint64_t queries = a.heads * (a.unrotated + a.rotated);
-  const std::string from = names.from + "self_attn.";
-  const std::string to = names.to + "attn_";
-  if (a.query_rank == 0) {
-    map.rename(from + "q_proj", to + "q", {queries, hidden});
-  } else {
-    map.rename(from + "q_a_proj", to + "q_a", {a.query_rank, hidden});
-    map.rename(from + "q_a_layernorm", to + "q_a_norm", {a.query_rank});
-    map.rename(from + "q_b_proj", to + "q_b", {queries, a.query_rank});
+  const LatentSizes n = LatentSizes::of(map.config());
+  for (NamedTensor& half : split_expansion(map_latent_projections(map, names), n, names.to)) {
+    map.put(std::move(half.name), std::move(half.tensor));
   }
-  map.rename(from + "kv_a_proj_with_mqa", to + "kv_a_mqa", {a.latent + a.rotated, hidden});
-  map.rename(from + "kv_a_layernorm", to + "kv_a_norm", {a.latent});
-  // Split so that the keys' half can be applied to the query, and only the latent is cached.
-  const TensorPtr both =
-      map.take(from + "kv_b_proj.weight", {a.heads * (a.unrotated + a.value), a.latent});
-  map.put(to + "k_b.weight", transpose(slice_groups(both, a.heads, 0, a.unrotated)));
-  map.put(to + "v_b.weight", slice_groups(both, a.heads, a.unrotated, a.value));
-  map.rename(from + "o_proj", to + "output", {hidden, a.heads * a.value});
+  map.rename(names.from + "self_attn.o_proj", names.to + "attn_output",
+             {map.config().size("hidden_size"), n.heads * n.value});
 }
 
 void map_experts(TensorMap& map, const LayerNames& names) {
@@ -104,7 +78,6 @@ void map_tensors(TensorMap& map) {
 }
 
 void describe_experts(const ModelConfig& config, Model& model) {
-  constexpr uint32_t kSigmoidGating = 2;
   config.allow_only("moe_layer_freq", "1");
   config.allow_only("scoring_func", "sigmoid");
   config.allow_only("topk_method", "noaux_tc");
@@ -130,28 +103,17 @@ void describe_experts(const ModelConfig& config, Model& model) {
 }
 
 void describe(const ModelConfig& config, Model& model) {
-  const Attention a(config);
+  const LatentSizes n = LatentSizes::of(config);
   config.allow_only("rope_interleave", "true");
-  if (a.rotated % 2 != 0) config.refuse("qk_rope_head_dim", "an even number");
+  if (n.shared % 2 != 0) config.refuse("qk_rope_head_dim", "an even number");
   describe_decoder(config, model);
   model.set_count("attention.head_count_kv", 1);
-  model.set_count("attention.key_length", a.latent + a.rotated);
-  model.set_count("attention.value_length", a.latent);
-  model.set_count("attention.key_length_mla", a.unrotated + a.rotated);
-  model.set_count("attention.value_length_mla", a.value);
-  model.set_count("attention.q_lora_rank", a.query_rank);
-  model.set_count("attention.kv_lora_rank", a.latent);
+  describe_latent_attention(n, model);
   describe_experts(config, model);
-  describe_rope(config, a.rotated, true, model);
+  describe_rope(config, n.shared, true, model);
 
-  if (const double epsilon = config.positive("rms_norm_eps", 1e-6); epsilon != 1e-6) {
-    model.notes.push_back(fmt::format(
-        "llama.cpp uses epsilon {} in the two latent norms, where the model has 1e-06; no flag "
-        "changes that",
-        epsilon));
-  }
   const uint64_t layers = config.size("num_hidden_layers");
-  if (a.query_rank != 0 && (layers == 26 || layers == 27)) {
+  if (n.query_rank != 0 && (layers == 26 || layers == 27)) {
     model.notes.push_back(fmt::format(
         "llama.cpp takes a model of {} layers for DeepSeek-V2-Lite, and will not load this one",
         layers));

@@ -17,7 +17,7 @@ std::string origin_of(const Weight& weight) {
 TensorMap::TensorMap(const Weights& weights, const ModelConfig& config)
     : weights_(weights),
       config_(config),
-      is_accounted_(weights.all().size()),
+      fates_(weights.all().size()),
       dropped_(weights.dropped()) {}
 
 TensorPtr TensorMap::take(const std::string& source_name) {
@@ -31,7 +31,7 @@ TensorPtr TensorMap::take(const std::string& source_name) {
     fail_input("{} is {}, expected F32, F16 or BF16; use the model's own release",
                origin_of(*weight), weight->encoding);
   }
-  is_accounted_[weight - weights_.all().data()] = true;
+  fates_[index_of(*weight)] = Fate::kTaken;
   return weight->tensor;
 }
 
@@ -61,21 +61,21 @@ void TensorMap::rename_bias(const std::string& source_module, const std::string&
 }
 
 void TensorMap::drop(std::string_view rule, const std::function<bool(std::string_view)>& matches) {
-  for (size_t i = 0; i < is_accounted_.size(); ++i) {
-    if (is_accounted_[i] || !matches(weights_.all()[i].name)) continue;
-    is_accounted_[i] = true;
+  for (size_t i = 0; i < fates_.size(); ++i) {
+    if (fates_[i] != Fate::kUnknown || !matches(weights_.all()[i].name)) continue;
+    fates_[i] = Fate::kDropped;
     count_dropped(dropped_, rule);
   }
 }
 
 void TensorMap::refuse_unknown() const {
-  const auto first = std::find(is_accounted_.begin(), is_accounted_.end(), false);
-  if (first == is_accounted_.end()) return;
+  const auto first = std::find(fates_.begin(), fates_.end(), Fate::kUnknown);
+  if (first == fates_.end()) return;
   fail_input(
       "{} has no place in this architecture ({} such in all); check that the config belongs to "
       "these weights",
-      origin_of(weights_.all()[first - is_accounted_.begin()]),
-      std::count(first, is_accounted_.end(), false));
+      origin_of(weights_.all()[first - fates_.begin()]),
+      std::count(first, fates_.end(), Fate::kUnknown));
 }
 
 }  // namespace kconv

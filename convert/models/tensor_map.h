@@ -30,13 +30,18 @@ class TensorMap {
 
   // An input error if any tensor was neither taken nor dropped.
   void refuse_unknown() const;
+  bool is_taken(const Weight& weight) const { return fates_[index_of(weight)] == Fate::kTaken; }
   std::vector<NamedTensor>& tensors() { return tensors_; }
   const std::vector<DroppedTensors>& dropped() const { return dropped_; }
 
  private:
+  enum class Fate : uint8_t { kUnknown, kTaken, kDropped };
+
+  size_t index_of(const Weight& weight) const { return &weight - weights_.all().data(); }
+
   const Weights& weights_;
   const ModelConfig& config_;
-  std::vector<bool> is_accounted_;
+  std::vector<Fate> fates_;
   std::vector<NamedTensor> tensors_;
   std::vector<DroppedTensors> dropped_;
 };

@@ -39,10 +39,9 @@ struct ModelTraits {
   bool is_70b;
 };
 
-// llama.cpp computes with these in F32 only, or they are too small and sensitive to be worth less.
-bool stays_f32(const NamedTensor& named) {
-  const std::string_view role = TensorRole(named.name).role;
-  return named.tensor->shape().size() < 2 || role == "ffn_gate_inp" || role == "position_embd";
+// These choose which positions are attended to, so rounding them changes more than a sum.
+bool is_of_indexer(const NamedTensor& named) {
+  return TensorRole(named.name).role.starts_with("indexer.");
 }
 
 // The first and last eighths, and every third layer between.
@@ -87,6 +86,12 @@ uint32_t native_file_type(const Model& model, const std::vector<const Codec*>& t
 
 }  // namespace
 
+bool stays_f32(const NamedTensor& named) {
+  const std::string_view role = TensorRole(named.name).role;
+  return named.tensor->shape().size() < 2 || role == "ffn_gate_inp" || role == "position_embd" ||
+         role.find("_conv") != std::string_view::npos;
+}
+
 const Mix& mix_named(std::string_view name) {
   const auto is_called = [&](std::string_view known) {
     return std::ranges::equal(
@@ -114,7 +119,7 @@ Recipe choose_types(const Model& model, const Mix& mix, bool is_pure) {
     const Codec* wanted = mix.base;
     if (stays_f32(named)) {
       wanted = &kF32;
-    } else if (mix.base == nullptr) {
+    } else if (mix.base == nullptr || (!mix.base->is_float() && is_of_indexer(named))) {
       wanted = &named.tensor->exact_codec();
     } else if (!is_pure && !mix.base->is_float()) {
       wanted = &mixed_type(named, mix, traits);

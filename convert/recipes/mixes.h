@@ -26,6 +26,9 @@ inline constexpr std::array kMixes{
 const Mix& mix_named(std::string_view name);
 std::string mix_names();
 
+// Engines compute with these in F32 only, or they are too small and sensitive to be worth less.
+bool stays_f32(const NamedTensor& named);
+
 struct Recipe {
   std::vector<const Codec*> types;  // for each of the model's tensors
   uint32_t file_type;

@@ -113,7 +113,8 @@ Weight claim_module(const StoredTensor& codes, const std::string& weight_name,
           &codes,
           is_mxfp4 ? "MXFP4" : "INT4",
           codes.data.size_bytes + scales->data.size_bytes,
-          true};
+          true,
+          scales};
 }
 
 bool is_activation_parameter(std::string_view name) {

@@ -17,6 +17,7 @@ struct Weight {
   std::string_view encoding;   // a dtype, or the name of the packing
   uint64_t stored_bytes;
   bool is_packed = false;
+  const StoredTensor* scales = nullptr;  // if it is packed
 
   static Weight plain(const StoredTensor& tensor);
   const Shape& shape() const { return is_packed ? tensor->shape() : stored->shape; }

@@ -1,7 +1,11 @@
 #include "convert/stages/extract.h"
 
-#include "convert/models/architecture.h"
+#include <algorithm>
+
+#include "convert/stages/indexer.h"
+#include "convert/stages/spine.h"
 #include "formats/io/path.h"
+#include "formats/store_location.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -16,74 +20,164 @@ IndexRange checked_range(const std::optional<IndexRange>& asked, IndexRange whol
   return asked.value_or(whole);
 }
 
-bool contains(IndexRange range, uint64_t index) {
-  return index >= range.first && index <= range.last;
+// Experts, and what the reference tools leave among them.
+bool is_confusable_in_home(std::string_view path) {
+  std::string name = file_name(path);
+  if (name.ends_with(".part") || name.ends_with(".recode-tmp")) name.erase(name.rfind('.'));
+  return ExpertId::parse(name) || name == ".k31-replace-done";
 }
 
-void add_planes(Plan& plan, const Weights& weights, const std::string& weight_name) {
-  const Weight* weight = weights.find(weight_name);
-  if (weight == nullptr || !weight->is_packed) {
-    fail_input(
-        "{}: has no packed tensor \"{}\", and expert files hold packed weights; use the model's "
-        "INT4 or MXFP4 release",
-        weights.checkpoint().folder(), weight_name);
+// Also the records of parts that were written by themselves, which would answer for the new files.
+bool is_confusable_in_store(std::string_view path) {
+  if (path.find('/') != std::string_view::npos) return is_confusable_in_home(path);
+  const auto is = [&](std::string_view part, std::string_view ending) {
+    return path.starts_with(part) && path.substr(part.size()) == ending;
+  };
+  for (const std::string_view part : {kExpertFolder, kSpineName, kIndexerPrefix}) {
+    if (is(part, ".kconv") || is(part, ".kconv.journal")) return true;
   }
-  if (plan.files.back().is_selected) {
-    plan.totals.add(weight->encoding, weight->shape(), weight->stored_bytes);
+  return is(kIndexerPrefix, ".bin") || is(kIndexerPrefix, ".json") ||
+         is(kSpineName, kCompactNoteEnding);
+}
+
+// `first_name` is what the artifact calls its first home.
+void add_homes(Plan& plan, const Placement& placement, std::string_view first_name) {
+  for (const std::string& folder : placement.folders()) {
+    const std::string name = plan.homes.empty() ? std::string(first_name)
+                                                : fmt::format("experts-{}", plan.homes.size() + 1);
+    plan.homes.push_back(
+        {name, same_place(folder, join_path(plan.artifact, name)) ? "" : absolute_path(folder)});
   }
-  for (NamedTensor& plane : weight->tensor->planes()) {
-    const StoredTensor* stored = weights.checkpoint().find(plane.name);
-    const Codec* codec = &plane.tensor->exact_codec();
-    plan.add_section({std::move(plane.name), std::move(plane.tensor), codec, stored});
+}
+
+void add_expert(Plan& plan, const StoreSource& source, size_t index) {
+  for (const Weight* weight : source.expert(index)) {
+    if (plan.files.back().is_selected)
+      plan.totals.add(weight->encoding, weight->shape(), weight->stored_bytes);
+    for (NamedTensor& plane : weight->tensor->planes()) {
+      const StoredTensor* stored =
+          plane.name == weight->scales->name ? weight->scales : weight->stored;
+      const Codec* codec = &plane.tensor->exact_codec();
+      plan.add_section({std::move(plane.name), std::move(plane.tensor), codec, stored});
+    }
+  }
+}
+
+void add_experts(Plan& plan, const StoreSource& source, const Placement& placement,
+                 const Selection& selection) {
+  const ExpertGeometry& geometry = source.geometry();
+  plan.experts = geometry;
+  size_t file_count = 0;
+  for (size_t index = 0; index < geometry.count(); ++index)
+    file_count += placement.copy_count(index);
+  plan.files.reserve(plan.files.size() + file_count);
+  plan.sections.reserve(plan.sections.size() + 6 * geometry.count());
+  plan.pieces.reserve(plan.pieces.size() + 6 * file_count);
+  size_t homeless = 0;
+  for (size_t index = 0; index < geometry.count(); ++index) {
+    const ExpertId id = geometry.at(index);
+    homeless += placement.copy_count(index) == 0 && selection.contains(id) ? 1 : 0;
+    for (size_t home = 0, copies = 0; home < plan.homes.size(); ++home) {
+      if (!placement.goes_to(index, home)) continue;
+      std::string path = join_path(plan.homes[home].name, id.file_name());
+      if (copies++ > 0) {
+        plan.add_copy(std::move(path));
+        continue;
+      }
+      plan.add_file(std::move(path)).is_selected = selection.contains(id);
+      add_expert(plan, source, index);
+    }
+  }
+  if (homeless == 0) return;
+  plan.notes.push_back(
+      fmt::format("{} of the experts had no home in these folders, and stayed unwritten; add "
+                  "--out-experts to give them one",
+                  homeless));
+}
+
+// Whether this run has all the experts, or the last that the manifest's runs lacked.
+bool completes_store(FileSystem& files, const std::string& manifest, const ExpertGeometry& geometry,
+                     const Selection& selection) {
+  std::vector<bool> is_done(geometry.count());
+  for (size_t i = 0; i < is_done.size(); ++i) is_done[i] = selection.contains(geometry.at(i));
+  const auto is_whole = [&] { return std::ranges::count(is_done, false) == 0; };
+  if (is_whole() || !files.status(manifest) ||
+      !starts_as_manifest(*files.open(manifest, Access::kRead)))
+    return is_whole();
+  const ManifestReader reader(files, manifest);
+  for (const ManifestFile& file : reader.head().files) {
+    if (file.is_entry) return false;
+    if (const std::optional<size_t> index = geometry.index_of(file_name(file.path)))
+      is_done[*index] = true;
+  }
+  return is_whole();
+}
+
+// A store that was moved stays finished, and keeps the paths that its spine records.
+void keep_recorded_folders(FileSystem& files, const Plan& plan, const std::string& manifest,
+                           SpineOptions& spine) {
+  if (!files.status(manifest) || !starts_as_manifest(*files.open(manifest, Access::kRead)) ||
+      !holds_experts(files, spine.primary_folder)) {
+    return;
+  }
+  const ManifestReader reader(files, manifest);
+  if (reader.head().homes.size() != plan.homes.size()) return;
+  for (const auto& [name, value] : reader.head().options) {
+    if (name == "primary-experts") spine.primary_folder = value;
+    if (name == "dir-b-experts") spine.second_folder = value;
   }
 }
 
 }  // namespace
 
-Plan plan_extract(const Weights& weights, const std::string& folder,
-                  const ExtractOptions& options) {
-  const ModelConfig config = config_of(weights.checkpoint());
-  const Architecture& architecture = architecture_with_experts(config);
-  const ExpertGeometry geometry = expert_geometry(config);
-  const ExpertLayout layout = architecture.expert_layout(config);
-  const IndexRange layers =
-      checked_range(options.layers, {geometry.first_layer, geometry.end_layer - 1U}, "--layers");
-  const IndexRange experts =
-      checked_range(options.experts, {0, geometry.experts_per_layer - 1U}, "--expert-range");
-  TensorMap map(weights, config);
-  architecture.map_tensors(map);
-  map.refuse_unknown();
+Selection::Selection(const ExpertGeometry& geometry, std::optional<IndexRange> layers,
+                     std::optional<IndexRange> experts)
+    : layers_(checked_range(layers, {geometry.first_layer, geometry.end_layer - 1U}, "--layers")),
+      experts_(checked_range(experts, {0, geometry.experts_per_layer - 1U}, "--expert-range")) {}
 
-  Plan plan{.stage = "extract",
-            .source = &weights.checkpoint(),
-            .artifact = named_path(folder),
-            .is_folder = true,
-            .dropped = map.dropped()};
-  const uint64_t file_count =
-      uint64_t{geometry.end_layer - geometry.first_layer} * geometry.experts_per_layer;
-  plan.sections.reserve(6 * file_count);
-  plan.pieces.reserve(6 * file_count);
-  for (uint32_t layer = geometry.first_layer; layer < geometry.end_layer; ++layer) {
-    for (uint32_t expert = 0; expert < geometry.experts_per_layer; ++expert) {
-      PlannedFile& file = plan.add_file(join_path(kExpertFolder, expert_file_name(layer, expert)));
-      file.is_selected = contains(layers, layer) && contains(experts, expert);
-      for (const std::string& name : layout.weight_names(layer, expert)) {
-        add_planes(plan, weights, name);
-      }
-      if (file.size_bytes == geometry.file_bytes) continue;
-      fail_input(
-          "{}: calls for experts of {} bytes, but expert {} of layer {} has {}; use the config "
-          "that "
-          "came with these weights",
-          config.origin(), geometry.file_bytes, expert, layer, file.size_bytes);
-    }
-  }
-  uint64_t others = weights.all().size() - 3 * file_count;
-  for (size_t i = 0; i < plan.dropped.size(); ++i) {
-    others -=
-        plan.dropped[i].count - (i < weights.dropped().size() ? weights.dropped()[i].count : 0);
-  }
-  count_dropped(plan.dropped, "not a routed expert", others);
+bool Selection::contains(ExpertId id) const {
+  return id.layer >= layers_.first && id.layer <= layers_.last && id.expert >= experts_.first &&
+         id.expert <= experts_.last;
+}
+
+Plan plan_experts(FileSystem& files, const StoreSource& source, const ExtractOptions& options) {
+  const Selection selection(source.geometry(), options.layers, options.experts);
+  const Placement placement(files, source.geometry(), options.placement);
+  Plan plan = source.start_plan("extract --out-experts", placement.folders().front(), true);
+  plan.is_in_place = !options.placement.replaced_folders.empty();
+  plan.is_confusable = is_confusable_in_home;
+  add_homes(plan, placement, ".");
+  add_experts(plan, source, placement, selection);
+  return plan;
+}
+
+Plan plan_store(FileSystem& files, const StoreSource& source, const std::string& folder,
+                const ExtractOptions& options) {
+  Plan plan = source.start_plan("extract", folder, true);
+  plan.is_in_place = !options.placement.replaced_folders.empty();
+  plan.is_confusable = is_confusable_in_store;
+  PlacementOptions places = options.placement;
+  if (places.out_folders.empty() && !plan.is_in_place)
+    places.out_folders = {join_path(plan.artifact, kExpertFolder)};
+  Placement placement(files, source.geometry(), places);
+  placement.house_the_homeless();
+  add_homes(plan, placement, kExpertFolder);
+
+  const Selection selection(source.geometry(), options.layers, options.experts);
+  const std::string manifest =
+      options.manifest.empty() ? manifest_path_for(plan.artifact) : options.manifest;
+  const bool is_whole = completes_store(files, manifest, source.geometry(), selection);
+  const std::vector<std::string>& folders = placement.folders();
+  SpineOptions spine{
+      .primary_folder = absolute_path(folders[0]),
+      .second_folder = folders.size() > 1 ? absolute_path(folders[1]) : "",
+      .name = options.name.empty() && has_indexer(source) ? "Kimi K3.1 Pro" : options.name,
+      .is_compact = options.is_compact};
+  if (!options.placement.force && !plan.is_in_place)
+    keep_recorded_folders(files, plan, manifest, spine);
+  add_spine(plan, source, std::string(kSpineName), spine, is_whole);
+  if (has_indexer(source)) add_indexer(plan, source, std::string(kIndexerPrefix), is_whole);
+  add_experts(plan, source, placement, selection);
   return plan;
 }
 

@@ -2,7 +2,8 @@
 
 #include <optional>
 
-#include "convert/plan.h"
+#include "convert/stages/placement.h"
+#include "convert/stages/store_source.h"
 
 namespace kconv {
 
@@ -12,13 +13,35 @@ struct IndexRange {
   uint64_t last;
 };
 
-// These select files from the plan, which is always of the whole store.
+// Picks the files that one run writes. The plan is always of them all.
+class Selection {
+ public:
+  // A range outside the geometry is a usage error.
+  Selection(const ExpertGeometry& geometry, std::optional<IndexRange> layers,
+            std::optional<IndexRange> experts);
+  bool contains(ExpertId id) const;
+
+ private:
+  IndexRange layers_;
+  IndexRange experts_;
+};
+
 struct ExtractOptions {
   std::optional<IndexRange> layers;
   std::optional<IndexRange> experts;
+  PlacementOptions placement;
+  // Of a store's spine.
+  std::string name;
+  bool is_compact = false;
+  std::string manifest;  // where the job will keep it; empty for the usual place
 };
 
-// `folder`/experts, with one file for each routed expert.
-Plan plan_extract(const Weights& weights, const std::string& folder, const ExtractOptions& options);
+// The expert files alone. The artifact is their first folder.
+Plan plan_experts(FileSystem& files, const StoreSource& source, const ExtractOptions& options);
+
+// A whole store in `folder`: the experts, there unless the options name other folders, the spine,
+// and any indexer. Those two are selected in the run that completes the experts.
+Plan plan_store(FileSystem& files, const StoreSource& source, const std::string& folder,
+                const ExtractOptions& options);
 
 }  // namespace kconv

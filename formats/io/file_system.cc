@@ -14,6 +14,10 @@ std::string read_whole(FileSystem& files, const std::string& path) {
   return read_whole(*files.open(path, Access::kRead));
 }
 
+bool is_folder(FileSystem& files, const std::string& path) {
+  return files.status(path).value_or(FileStatus{}).is_directory;
+}
+
 std::string nearest_existing(FileSystem& files, std::string path) {
   while (!files.status(path) && parent_path(path) != path) path = parent_path(path);
   return path;

@@ -23,6 +23,7 @@ struct FileStatus {
   uint64_t device = 0;
   uint64_t inode = 0;
   uint64_t mount = 0;
+  uint32_t permissions = 0;
   bool is_regular = false;
   bool is_directory = false;
 
@@ -45,6 +46,8 @@ class File {
   virtual void stream_out(uint64_t offset, Bytes data) = 0;
   // Sets the size of a new file, and claims its space where the filesystem can.
   virtual void reserve(uint64_t size_bytes) = 0;
+  // Lengthens the file without claiming space, where the filesystem has holes.
+  virtual void extend(uint64_t size_bytes) = 0;
   virtual void sync() = 0;
   // Takes an exclusive lock that lasts until the file is closed. False if someone else holds it.
   virtual bool try_lock() = 0;
@@ -84,6 +87,8 @@ class FileSystem {
   virtual bool is_in_memory(const std::string& path) = 0;
   virtual uint64_t free_bytes(const std::string& path) = 0;
   virtual void make_directories(const std::string& path) = 0;
+  // Sets the permissions and the time of modification, where the filesystem keeps them.
+  virtual void copy_attributes(const FileStatus& from, const std::string& to) = 0;
   virtual void rename(const std::string& from, const std::string& to) = 0;
   // Does nothing if there is no such file.
   virtual void remove(const std::string& path) = 0;
@@ -94,6 +99,8 @@ FileSystem& system_files();
 
 std::string read_whole(const File& file);
 std::string read_whole(FileSystem& files, const std::string& path);
+
+bool is_folder(FileSystem& files, const std::string& path);
 
 // The longest leading part of `path` that exists.
 std::string nearest_existing(FileSystem& files, std::string path);

@@ -96,6 +96,7 @@ std::optional<FileStatus> status_at(int directory, const char* name, int flags =
                     .device = device,
                     .inode = found.stx_ino,
                     .mount = (found.stx_mask & STATX_MNT_ID) != 0 ? found.stx_mnt_id : device,
+                    .permissions = found.stx_mode & 0777U,
                     .is_regular = S_ISREG(found.stx_mode),
                     .is_directory = S_ISDIR(found.stx_mode)};
 }
@@ -174,6 +175,11 @@ class LinuxFile final : public File {
                                : TEMP_FAILURE_RETRY(::fallocate(cached_.get(), 0, 0, size));
     if (result != 0 && errno == EOPNOTSUPP) result = ::ftruncate(cached_.get(), size);
     if (result != 0) fail_system(path_, fmt::format("reserve {} bytes", size_bytes));
+  }
+
+  void extend(uint64_t size_bytes) override {
+    if (::ftruncate(cached_.get(), static_cast<off_t>(size_bytes)) == 0) return;
+    fail_system(path_, fmt::format("grow to {} bytes", size_bytes));
   }
 
   void sync() override {
@@ -370,6 +376,14 @@ class LinuxFiles final : public FileSystem {
     make_directories(parent_path(path));
     if (::mkdir(path.c_str(), 0777) != 0 && errno != EEXIST) fail_system(path, "create the folder");
     sync_directory(parent_path(path));
+  }
+
+  void copy_attributes(const FileStatus& from, const std::string& to) override {
+    constexpr int64_t kPerSecond = 1'000'000'000;
+    const std::array<timespec, 2> times{
+        {{0, UTIME_OMIT}, {from.modified_ns / kPerSecond, from.modified_ns % kPerSecond}}};
+    ::utimensat(AT_FDCWD, to.c_str(), times.data(), 0);
+    ::chmod(to.c_str(), from.permissions);
   }
 
   void rename(const std::string& from, const std::string& to) override {

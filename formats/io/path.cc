@@ -49,6 +49,14 @@ std::string relative_path(std::string_view path, std::string_view from_directory
   return real_absolute(path).lexically_relative(real_absolute(from_directory)).string();
 }
 
+bool same_place(std::string_view a, std::string_view b) { return relative_path(a, b) == "."; }
+
+std::string absolute_path(std::string_view path) {
+  const std::string plain = std::filesystem::absolute(path).lexically_normal();
+  // After a link, ".." is not the folder that the text suggests.
+  return named_path(same_place(plain, path) ? plain : real_absolute(path).string());
+}
+
 bool stays_inside(std::string_view path) {
   constexpr size_t kNowhere = std::string_view::npos;
   return !path.empty() && !path.starts_with('/') && path.find('\0') == kNowhere && path != ".." &&

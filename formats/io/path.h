@@ -1,4 +1,5 @@
-// Path arithmetic on plain strings. Only named_path() and relative_path() follow symbolic links.
+// Path arithmetic on plain strings. Only named_path(), relative_path() and same_place() follow
+// symbolic links.
 #pragma once
 
 #include <string>
@@ -16,6 +17,10 @@ std::string file_name(std::string_view path);
 // name that a sibling can be called after.
 std::string named_path(std::string_view path);
 std::string relative_path(std::string_view path, std::string_view from_directory);
+// Whether both lead to one place, whether or not anything is there.
+bool same_place(std::string_view a, std::string_view b);
+// Keeps symbolic links, which are how people give a drive a name that lasts.
+std::string absolute_path(std::string_view path);
 // True for a relative path that cannot leave the folder it is joined to.
 bool stays_inside(std::string_view path);
 std::string temporary_beside(std::string_view path);

@@ -75,7 +75,6 @@ std::vector<std::string> derive_merges(const std::vector<std::string>& tokens) {
 }  // namespace
 
 void read_tiktoken(const InputFile& input, Vocabulary& vocabulary) {
-  constexpr size_t kReservedTokens = 256;
   const std::vector<std::string> tokens = read_ranks(input);
   for (size_t id = 0; id < tokens.size(); ++id) {
     set_token(vocabulary, input.path, id, spell_bytes(tokens[id]), kNormalToken);

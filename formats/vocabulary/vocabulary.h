@@ -17,6 +17,9 @@ inline constexpr int32_t kControlToken = 3;      // not printed
 inline constexpr int32_t kUserDefinedToken = 4;  // printed, and always recognised in text
 inline constexpr int32_t kUnusedToken = 5;
 
+// In Kimi's vocabularies, this many special tokens follow the ranks.
+inline constexpr size_t kReservedTokens = 256;
+
 struct Vocabulary {
   std::string pre_tokenizer;
   // By id. Normal tokens are spelled by the byte map; the others are plain text.
@@ -37,5 +40,8 @@ Vocabulary read_vocabulary(const Checkpoint& checkpoint, uint64_t token_count,
 
 Vocabulary read_vocabulary(const GgufMetadata& metadata);
 void write_vocabulary(const Vocabulary& vocabulary, GgufMetadata& metadata);
+// ds4's form: plain bytes, and no merges. Another key goes between its two parts.
+void write_ds4_special_ids(const Vocabulary& vocabulary, GgufMetadata& metadata);
+void write_ds4_tokens(const Vocabulary& vocabulary, GgufMetadata& metadata);
 
 }  // namespace kconv

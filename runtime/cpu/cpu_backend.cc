@@ -8,9 +8,11 @@
 
 #include "convert/executor/lanes.h"
 #include "convert/graph/scratch.h"
+#include "runtime/cpu/attention.h"
 #include "runtime/cpu/cpu_weight.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/routing.h"
+#include "runtime/store/expert_cache.h"
 
 namespace kconv {
 namespace {
@@ -18,22 +20,24 @@ namespace {
 // Rows are decoded in tiles that stay in a core's cache while every token uses them.
 constexpr size_t kTileWeights = 16 * kKiB;
 
-void softmax(std::span<float> scores, float scale) {
-  const float peak = *std::max_element(scores.begin(), scores.end());
-  float total = 0;
-  for (float& score : scores) {
-    score = std::exp((score - peak) * scale);
-    total += score;
-  }
-  for (float& score : scores) score /= total;
-}
+// Each expert's tokens, and each token's weights in the order of the experts' numbers.
+struct CpuRouting final : Routing {
+  struct Choice {
+    size_t token;
+    size_t place;  // among all the tokens' weights
+  };
+
+  std::map<uint32_t, std::vector<Choice>> choices;
+  std::vector<float> weights;
+  std::unique_ptr<ExpertCache::Request> request;
+};
 
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(size_t threads) : pool_(threads) {}
 
   WeightPtr load(TensorPtr tensor) override {
-    return std::make_unique<CpuWeight>(std::move(tensor));
+    return std::make_unique<CpuWeight>(std::move(tensor), mapped_);
   }
 
   Activations allocate(size_t tokens, size_t width) override {
@@ -48,6 +52,12 @@ class CpuBackend final : public Backend {
   void copy(View from, View to) override {
     for_each_vector(from, [&](size_t token, size_t head) {
       std::copy_n(from.at(token, head), from.width, to.at(token, head));
+    });
+  }
+
+  void clear(View values) override {
+    for_each_vector(values, [&](size_t token, size_t head) {
+      std::fill_n(values.at(token, head), values.width, 0);
     });
   }
 
@@ -101,11 +111,55 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void swiglu(View gate, View up) override {
+  void apply_gating(const Gating& gating, View gate, View up) override {
+    const auto capped = [](float x, float cap) { return cap > 0 ? cap * std::tanh(x / cap) : x; };
     for_each_vector(gate, [&](size_t token, size_t head) {
       float* x = gate.at(token, head);
       const float* y = up.at(token, head);
-      for (size_t i = 0; i < gate.width; ++i) x[i] = x[i] / (1 + std::exp(-x[i])) * y[i];
+      for (size_t i = 0; i < gate.width; ++i) {
+        x[i] = capped(x[i], gating.gate_cap) * sigmoid(x[i]) * capped(y[i], gating.up_cap);
+      }
+    });
+  }
+
+  void scale_by_sigmoid(View gate, View values) override {
+    for_each_vector(values, [&](size_t token, size_t head) {
+      for (size_t i = 0; i < values.width; ++i)
+        values.at(token, head)[i] *= sigmoid(gate.at(token, head)[i]);
+    });
+  }
+
+  void mix_streams(View streams, const DeviceWeight& scorer, float epsilon, View out) override {
+    for_each_vector(out, [&](size_t token, size_t) {
+      std::vector<float> shares(streams.heads);
+      for (size_t i = 0; i < shares.size(); ++i) {
+        const float* stream = streams.at(token, i);
+        const float mean_square = dot(stream, stream, out.width) / static_cast<float>(out.width);
+        shares[i] = dot(CpuWeight::of(scorer).values().data(), stream, out.width) /
+                    std::sqrt(mean_square + epsilon);
+      }
+      softmax(shares, 1);
+      std::fill_n(out.at(token), out.width, 0);
+      for (size_t i = 0; i < shares.size(); ++i)
+        add_scaled(streams.at(token, i), shares[i], out.width, out.at(token));
+    });
+  }
+
+  void convolve(const DeviceWeight& taps, View history, View values) override {
+    constexpr size_t kChannels = 256;
+    pool_.run(divide_up(values.width, kChannels), [&](size_t task) {
+      const size_t first = task * kChannels;
+      const size_t count = std::min(kChannels, values.width - first);
+      const Scratch space(count * (history.tokens + 1));
+      convolve_channels(CpuWeight::of(taps).rows(first, count, space.floats()),
+                        history.part(first, count), values.part(first, count));
+    });
+  }
+
+  void apply_delta_rule(const DeltaInputs& in, View state, View out) override {
+    const std::span<const float> rates = CpuWeight::of(in.rates).values();
+    pool_.run(rates.size(), [&](size_t head) {
+      apply_delta_rule_to_head(in, head, rates[head], state.at(head), out);
     });
   }
 
@@ -126,50 +180,78 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void attend(View queries, View keys, View values, float scale, View out) override {
+  void attend(View queries, View keys, View values, float scale, const KeyChoice* choice,
+              View out) override {
+    const auto visible = [&](size_t token) { return keys.tokens - queries.tokens + token + 1; };
+    std::vector<std::vector<size_t>> chosen(queries.tokens);
+    if (choice != nullptr) {
+      pool_.run(queries.tokens, [&](size_t token) {
+        if (visible(token) > choice->count) chosen[token] = choose_keys(*choice, token);
+      });
+    }
     for_each_vector(queries, [&](size_t token, size_t head) {
-      const size_t visible = keys.tokens - queries.tokens + token + 1;
       const size_t key_head = head / (queries.heads / keys.heads);
-      const Scratch space(keys.tokens);
-      const std::span<float> scores = space.floats().first(visible);
-      dot_all({queries.at(token, head), 1, 0}, {keys.at(0, key_head), visible, keys.token_stride},
-              keys.width, scores.data(), 0);
-      softmax(scores, scale);
-      float* mixed = out.at(token, head);
-      std::fill_n(mixed, out.width, 0);
-      for (size_t i = 0; i < visible; ++i) {
-        add_scaled(values.at(i, key_head), scores[i], out.width, mixed);
-      }
+      attend_one(queries.at(token, head), keys.head(key_head).rows(0, visible(token)),
+                 values.head(key_head), chosen[token], scale, out.at(token, head));
     });
   }
 
-  // Each expert is decoded once, for all the tokens that chose it.
-  void add_experts(const RoutedExperts& experts, View in, View sum) override {
+  std::unique_ptr<Routing> route(const RoutedExperts& experts, View in) override {
     const std::span<const float> bias = CpuWeight::of(*experts.bias).values();
     const Activations scores = allocate(in.tokens, bias.size());
     multiply(*experts.router, in, scores);
-    std::map<size_t, std::vector<std::pair<size_t, float>>> tokens_of;
+    auto routing = std::make_unique<CpuRouting>();
     for (size_t token = 0; token < in.tokens; ++token) {
-      for (const Route& route : choose_experts(experts, {scores.at(token), bias.size()}, bias)) {
-        tokens_of[route.expert].emplace_back(token, route.weight);
+      std::vector<Route> routes = choose_experts(experts, {scores.at(token), bias.size()}, bias);
+      std::ranges::sort(routes, {}, &Route::expert);
+      for (const Route& route : routes) {
+        routing->choices[route.expert].push_back({token, routing->weights.size()});
+        routing->weights.push_back(route.weight);
       }
     }
-    const size_t width = CpuWeight::of(*experts.gate).matrix_rows();
-    for (const auto& [expert, tokens] : tokens_of) {
-      const Activations states = allocate(tokens.size(), in.width);
-      const Activations gate = allocate(tokens.size(), width);
-      const Activations up = allocate(tokens.size(), width);
-      for (size_t i = 0; i < tokens.size(); ++i) {
-        std::copy_n(in.at(tokens[i].first), in.width, states.at(i));
-      }
-      multiply_from(expert, *experts.gate, states, gate);
-      multiply_from(expert, *experts.up, states, up);
-      swiglu(gate, up);
-      multiply_from(expert, *experts.down, gate, states);
-      for (size_t i = 0; i < tokens.size(); ++i) {
-        add_scaled(states.at(i), tokens[i].second, sum.width, sum.at(tokens[i].first));
-      }
+    if (experts.cache != nullptr) {
+      std::vector<uint32_t> wanted;
+      wanted.reserve(routing->choices.size());
+      for (const auto& [expert, choices] : routing->choices) wanted.push_back(expert);
+      routing->request = experts.cache->request(experts.layer, wanted);
     }
+    return routing;
+  }
+
+  // Each expert is decoded once, for all the tokens that chose it. A store's come in any order, so
+  // the outputs wait, and are summed in one that does not depend on the cache.
+  void add_experts(const RoutedExperts& experts, Routing& opaque, View in, View sum) override {
+    auto& routing = static_cast<CpuRouting&>(opaque);
+    const Activations outputs = allocate(routing.weights.size(), in.width);
+    const auto apply = [&](uint32_t expert, size_t matrix, const DeviceWeight& gate,
+                           const DeviceWeight& down, const DeviceWeight& up) {
+      const std::vector<CpuRouting::Choice>& choices = routing.choices.at(expert);
+      const Activations states = allocate(choices.size(), in.width);
+      const Activations gated = allocate(choices.size(), experts.width);
+      const Activations lifted = allocate(choices.size(), experts.width);
+      for (size_t i = 0; i < choices.size(); ++i)
+        std::copy_n(in.at(choices[i].token), in.width, states.at(i));
+      multiply_from(matrix, gate, states, gated);
+      multiply_from(matrix, up, states, lifted);
+      apply_gating(experts.gating, gated, lifted);
+      multiply_from(matrix, down, gated, states);
+      for (size_t i = 0; i < choices.size(); ++i)
+        std::copy_n(states.at(i), in.width, outputs.at(choices[i].place));
+    };
+    if (routing.request) {
+      while (const LoadedExpert* next = routing.request->next()) {
+        apply(next->id().expert, 0, CpuWeight(next->gate(), *next), CpuWeight(next->down(), *next),
+              CpuWeight(next->up(), *next));
+      }
+    } else {
+      for (const auto& [expert, choices] : routing.choices)
+        apply(expert, expert, *experts.gate, *experts.down, *experts.up);
+    }
+    for_each_vector(sum, [&](size_t token, size_t) {
+      for (size_t place = token * experts.used; place < (token + 1) * experts.used; ++place) {
+        add_scaled(outputs.at(place), routing.weights[place], sum.width, sum.at(token));
+      }
+    });
   }
 
  private:
@@ -195,6 +277,7 @@ class CpuBackend final : public Backend {
     });
   }
 
+  MappedSource mapped_;
   ComputePool pool_;
 };
 

@@ -14,15 +14,15 @@ bool has_scattered_rows(const Tensor& tensor) {
 
 }  // namespace
 
-CpuWeight::CpuWeight(TensorPtr tensor) : tensor_(std::move(tensor)) {
+CpuWeight::CpuWeight(TensorPtr tensor, const ByteSource& source)
+    : tensor_(std::move(tensor)), source_(source) {
   if (tensor_->shape().size() > 1 && !has_scattered_rows(*tensor_)) return;
   kept_.resize(element_count(tensor_->shape()));
   decode(tensor_->whole(), kept_);
 }
 
 void CpuWeight::decode(const Tile& tile, std::span<float> out) const {
-  const MappedSource source;
-  ReadContext context{source};
+  ReadContext context{source_};
   tensor_->read(tile, kF32, context, writable_bytes(out.first(tile.weights())));
 }
 

@@ -10,14 +10,14 @@ namespace kconv {
 // tensors whose rows are not rows in the file, are decoded once and kept.
 class CpuWeight final : public DeviceWeight {
  public:
-  explicit CpuWeight(TensorPtr tensor);
+  // `source` must outlive the weight.
+  CpuWeight(TensorPtr tensor, const ByteSource& source);
 
   static const CpuWeight& of(const DeviceWeight& weight) {
     return static_cast<const CpuWeight&>(weight);
   }
 
   size_t columns() const { return tensor_->columns(); }
-  size_t matrix_rows() const { return tensor_->shape().at(tensor_->shape().size() - 2); }
   // Of a vector.
   std::span<const float> values() const { return kept_; }
   // Rows count through all of the tensor's matrices. The result may or may not lie in `space`.
@@ -27,6 +27,7 @@ class CpuWeight final : public DeviceWeight {
   void decode(const Tile& tile, std::span<float> out) const;
 
   TensorPtr tensor_;
+  const ByteSource& source_;
   std::vector<float> kept_;
 };
 

@@ -59,6 +59,14 @@ void dot_all_kernel(Vectors inputs, Vectors rows, size_t width, float* out, size
   }
 }
 
+void scale_by_kernel(float factor, size_t width, float* values) {
+  size_t k = 0;
+  for (; k + hn::Lanes(kFloats) <= width; k += hn::Lanes(kFloats)) {
+    hn::StoreU(hn::Mul(hn::LoadU(kFloats, values + k), splat(factor)), kFloats, values + k);
+  }
+  for (; k < width; ++k) values[k] *= factor;
+}
+
 void add_scaled_kernel(const float* addend, float factor, size_t width, float* sum) {
   size_t k = 0;
   for (; k + hn::Lanes(kFloats) <= width; k += hn::Lanes(kFloats)) {
@@ -76,10 +84,15 @@ HWY_AFTER_NAMESPACE();
 namespace kconv {
 
 HWY_EXPORT(dot_all_kernel);
+HWY_EXPORT(scale_by_kernel);
 HWY_EXPORT(add_scaled_kernel);
 
 void dot_all(Vectors inputs, Vectors rows, size_t width, float* out, size_t out_stride) {
   HWY_DYNAMIC_DISPATCH(dot_all_kernel)(inputs, rows, width, out, out_stride);
+}
+
+void scale_by(float factor, size_t width, float* values) {
+  HWY_DYNAMIC_DISPATCH(scale_by_kernel)(factor, width, values);
 }
 
 void add_scaled(const float* addend, float factor, size_t width, float* sum) {

@@ -5,10 +5,7 @@
 #include <numeric>
 
 namespace kconv {
-namespace {
 
-// The indices of the `count` largest values. NaN counts as the smallest, so that the order is
-// total.
 std::vector<size_t> largest(std::span<const float> values, size_t count) {
   const auto rank = [&](size_t i) {
     return std::pair(std::isnan(values[i]) ? INFINITY : -values[i], i);
@@ -20,8 +17,6 @@ std::vector<size_t> largest(std::span<const float> values, size_t count) {
   order.resize(count);
   return order;
 }
-
-}  // namespace
 
 std::vector<Route> choose_experts(const RoutedExperts& experts,
                                   std::span<const float> router_output,

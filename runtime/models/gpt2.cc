@@ -20,6 +20,7 @@ struct Sizes {
 };
 
 struct Layer {
+  Layer(Loader& loader, size_t layer, const Sizes& n) : Layer(loader, block_name(layer), n) {}
   Layer(Loader& loader, const std::string& block, const Sizes& n)
       : attention_norm(loader, block + "attn_norm", n.hidden, n.epsilon),
         qkv(loader, block + "attn_qkv", 3 * n.hidden, n.hidden),
@@ -71,7 +72,8 @@ class Gpt2 final : public Decoder {
     const Activations mixed = backend().allocate(in.tokens, n_.hidden);
     backend().attend(queries, seen.part(0, n_.hidden).split(n_.heads),
                      seen.part(n_.hidden, n_.hidden).split(n_.heads),
-                     1 / std::sqrt(static_cast<float>(queries.width)), mixed.split(n_.heads));
+                     1 / std::sqrt(static_cast<float>(queries.width)), nullptr,
+                     mixed.split(n_.heads));
     return layer.output(mixed);
   }
 

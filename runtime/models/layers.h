@@ -35,17 +35,27 @@ class Norm {
   WeightPtr bias_;
 };
 
-// down(silu(gate(x)) * up(x)). `suffix` follows ffn_gate and the others.
+// down(gating(gate(x), up(x))). `suffix` follows ffn_gate and the others.
 class GatedFeedForward {
  public:
   GatedFeedForward(Loader& loader, const std::string& block, const std::string& suffix,
-                   size_t width);
+                   size_t width, Gating gating = {});
   Activations operator()(View in) const;
 
  private:
   Backend* backend_;
+  Gating gating_;
   Linear gate_, up_, down_;
 };
+
+std::string block_name(size_t layer);
+
+// Empty if the layer is dense. The experts take and give vectors of `inputs`.
+std::optional<RoutedExperts> load_experts(Loader& loader, size_t layer, size_t inputs,
+                                          Gating gating = {});
+// The layer's dense network or, where there are experts, its shared ones.
+GatedFeedForward load_feed_forward(Loader& loader, size_t layer, bool has_experts,
+                                   Gating gating = {});
 
 // A decoder's two ends: tokens to states, and states to logits.
 class Decoder : public Network {
@@ -56,12 +66,12 @@ class Decoder : public Network {
   Decoder(Loader& loader, float epsilon);
   Activations embed(std::span<const Token> tokens) const;
 
-  // One `Layer(loader, "blk.N.", extra...)` for each block.
+  // One `Layer(loader, number, extra...)` for each block.
   template <class Layer, class... Extra>
   static std::vector<Layer> load_layers(Loader& loader, const Extra&... extra) {
     std::vector<Layer> layers;
     for (size_t i = 0; i < loader.size("block_count"); ++i) {
-      layers.emplace_back(loader, "blk." + std::to_string(i) + ".", extra...);
+      layers.emplace_back(loader, i, extra...);
     }
     return layers;
   }

@@ -22,6 +22,7 @@ struct Sizes {
 };
 
 struct Layer {
+  Layer(Loader& loader, size_t layer, const Sizes& n) : Layer(loader, block_name(layer), n) {}
   Layer(Loader& loader, const std::string& block, const Sizes& n)
       : attention_norm(loader, block + "attn_norm", n.hidden, n.epsilon),
         query(loader, block + "attn_q", n.heads * n.head, n.hidden),
@@ -72,7 +73,7 @@ class Llama final : public Decoder {
     const Activations mixed = backend().allocate(in.tokens, queries.width);
     backend().attend(queries.split(n_.heads), layer.keys.rows(0, seen).split(n_.key_heads),
                      layer.values.rows(0, seen).split(n_.key_heads),
-                     rotary_.score_scale / std::sqrt(static_cast<float>(n_.head)),
+                     rotary_.score_scale / std::sqrt(static_cast<float>(n_.head)), nullptr,
                      mixed.split(n_.heads));
     return layer.output(mixed);
   }

@@ -1,11 +1,20 @@
 #include "runtime/models/loader.h"
 
+#include <algorithm>
+
 #include "quant/error.h"
 
 namespace kconv {
+namespace {
 
-Loader::Loader(const Model& model, Backend& backend, size_t context)
-    : model_(model), backend_(backend), context_(context) {
+Shape squeezed(const Shape& shape) {
+  return {std::ranges::find_if(shape, [](uint64_t size) { return size != 1; }), shape.end()};
+}
+
+}  // namespace
+
+Loader::Loader(const Model& model, ExpertCache* experts, Backend& backend, size_t context)
+    : model_(model), experts_(experts), backend_(backend), context_(context) {
   for (const NamedTensor& named : model.tensors) tensors_[named.name] = {named.tensor};
 }
 
@@ -51,7 +60,8 @@ TensorPtr Loader::tensor(const std::string& name, const Shape& shape) {
                model_.metadata.origin(), name);
   }
   const TensorPtr& tensor = found->second.tensor;
-  if (tensor->shape() != shape) {
+  if (squeezed(tensor->shape()) != squeezed(shape) ||
+      (shape.size() == 1 && tensor->shape().size() != 1)) {
     fail_input(
         "{} has the shape {}, but the model's keys call for {}; convert the model again with kconv",
         tensor->origin(0), to_string(tensor->shape()), to_string(shape));

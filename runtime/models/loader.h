@@ -9,9 +9,11 @@ namespace kconv {
 // Gives a network its settings and weights, each checked. Keys lack the architecture's prefix.
 class Loader {
  public:
-  Loader(const Model& model, Backend& backend, size_t context);
+  Loader(const Model& model, ExpertCache* experts, Backend& backend, size_t context);
 
   Backend& backend() const { return backend_; }
+  // Null unless the experts are in a store.
+  ExpertCache* experts() const { return experts_; }
   size_t context() const { return context_; }
 
   uint64_t count(std::string_view key, std::optional<uint64_t> fallback = {}) const;
@@ -25,6 +27,7 @@ class Loader {
 
   bool has(std::string_view name) const { return tensors_.contains(name); }
   uint64_t vocabulary_size() const;
+  // Leading sizes of 1 do not count, since ggml's tools drop them.
   TensorPtr tensor(const std::string& name, const Shape& shape);
   WeightPtr weight(const std::string& name, const Shape& shape) {
     return backend_.load(tensor(name, shape));
@@ -39,6 +42,7 @@ class Loader {
   };
 
   const Model& model_;
+  ExpertCache* experts_;
   Backend& backend_;
   size_t context_;
   std::map<std::string, Entry, std::less<>> tensors_;
@@ -47,5 +51,6 @@ class Loader {
 std::unique_ptr<Network> make_gpt2(Loader& loader);
 std::unique_ptr<Network> make_llama(Loader& loader);
 std::unique_ptr<Network> make_deepseek2(Loader& loader);
+std::unique_ptr<Network> make_kimi_k3(Loader& loader);
 
 }  // namespace kconv

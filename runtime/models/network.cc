@@ -12,17 +12,20 @@ struct NetworkKind {
 };
 
 constexpr std::array kNetworks{NetworkKind{"gpt2", make_gpt2}, NetworkKind{"llama", make_llama},
-                               NetworkKind{"deepseek2", make_deepseek2}};
+                               NetworkKind{"deepseek2", make_deepseek2},
+                               NetworkKind{"kimi-k3", make_kimi_k3},
+                               NetworkKind{"kimi-k31", make_kimi_k3}};
 
 }  // namespace
 
-std::unique_ptr<Network> make_network(const Model& model, Backend& backend, size_t context) {
+std::unique_ptr<Network> make_network(const Model& model, ExpertCache* experts, Backend& backend,
+                                      size_t context) {
   const std::string_view architecture = model.metadata.string("general.architecture");
   std::string known;
   for (const NetworkKind& kind : kNetworks) {
     known += fmt::format("{}{}", known.empty() ? "" : ", ", kind.architecture);
     if (kind.architecture != architecture) continue;
-    Loader loader(model, backend, context);
+    Loader loader(model, experts, backend, context);
     std::unique_ptr<Network> network = kind.make(loader);
     loader.refuse_unused();
     return network;

@@ -15,8 +15,9 @@ class Network {
   virtual Activations logits(View states) = 0;
 };
 
-// Checks every tensor's shape. The cache has room for `context` tokens. `backend` and the model's
-// files must outlive the network.
-std::unique_ptr<Network> make_network(const Model& model, Backend& backend, size_t context);
+// Checks every tensor's shape. The cache has room for `context` tokens. `experts` is null if the
+// model holds its own. It, `backend` and the model's files must outlive the network.
+std::unique_ptr<Network> make_network(const Model& model, ExpertCache* experts, Backend& backend,
+                                      size_t context);
 
 }  // namespace kconv

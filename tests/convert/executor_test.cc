@@ -402,7 +402,7 @@ TEST_F(Executor, KeepsTemporariesOutOfAnExpertFolderUnlessItIsAMountPoint) {
   files_.pretended_mount_point = path("store/experts");
   extract(data_path("kimi-k2"), path("store"), {}, {}, files_);
   EXPECT_EQ(inside, 12);
-  EXPECT_EQ(list_tree(path("store")).size(), 24);
+  EXPECT_EQ(list_tree(path("store/experts")).size(), 24);
 }
 
 TEST_F(Executor, RefusesToReplacePartOfAStore) {

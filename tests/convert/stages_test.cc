@@ -229,57 +229,5 @@ TEST_F(Quantize, RefusesAnEmptyVocabulary) {
   EXPECT_THAT(refusal(path("source")), HasSubstr("tiktoken.model: has 0 tokens"));
 }
 
-using Extract = ScratchTest;
-
-TEST_F(Extract, MatchesEveryHashOfTheTinyK3) {
-  std::map<std::string, std::string> expected;
-  std::istringstream lines(read_file(data_path("kimi-k3/SHA256SUMS")));
-  for (std::string hash, name; lines >> hash >> name;) expected[name] = hash;
-  ASSERT_EQ(expected.size(), 160);
-  extract(data_path("kimi-k3"), path("out"));
-  EXPECT_EQ(hash_tree(path("out")), expected);
-}
-
-TEST_F(Extract, WritesK2sPlanesInOrderFromAnyShard) {
-  extract(data_path("kimi-k2"), path("out"));
-  const RawTensors source = read_tensors(data_path("kimi-k2"));
-  EXPECT_EQ(list_tree(path("out")).size(), 24);
-  for (const auto& [layer, expert] : {std::pair(1, 7), std::pair(2, 10)}) {
-    std::string expected;
-    for (const char* role : {"gate", "down", "up"}) {
-      const std::string module =
-          fmt::format("model.layers.{}.mlp.experts.{}.{}_proj.weight", layer, expert, role);
-      expected += source.at(module + "_packed").bytes + source.at(module + "_scale").bytes;
-    }
-    EXPECT_TRUE(read_file(path(fmt::format("out/experts/L{}-E{}.bin", layer, expert))) == expected);
-  }
-}
-
-TEST_F(Extract, SelectionsAddUp) {
-  const std::string source = data_path("kimi-k2");
-  extract(source, path("whole"));
-  extract(source, path("out"), {.layers = IndexRange{2, 2}, .experts = IndexRange{3, 4}});
-  EXPECT_THAT(list_tree(path("out")), ElementsAre("experts/L2-E3.bin", "experts/L2-E4.bin"));
-  extract(source, path("out"), {.layers = IndexRange{1, 1}});
-  EXPECT_EQ(extract(source, path("out")).resumed_bytes, 14 * 110'592);
-  EXPECT_EQ(hash_tree(path("out")), hash_tree(path("whole")));
-  EXPECT_THAT(failure_of(ErrorKind::kUsage,
-                         [&] { extract(source, path("out"), {.layers = IndexRange{0, 1}}); }),
-              HasSubstr("within 1-2"));
-}
-
-TEST_F(Extract, RefusesNanScalesAndUnpackedExperts) {
-  const std::string scales =
-      "language_model.model.layers.3.block_sparse_moe.experts.5.w2.weight_scale";
-  patch_tensor(copy_of("kimi-k3"), scales, "\xFF");
-  EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { extract(path("source"), path("a")); }),
-              HasSubstr(scales + "\" holds NaN"));
-  EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { dequant(path("source"), path("b")); }),
-              HasSubstr(scales + "\" holds NaN"));
-  dequant(data_path("kimi-k3"), path("plain"));
-  EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { extract(path("plain"), path("c")); }),
-              HasSubstr("packed weights"));
-}
-
 }  // namespace
 }  // namespace kconv

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs the judges and rivals, at pinned versions and outside the tree, and prints their folder.
+# With --kimi-k3, also builds a llama.cpp that is recent enough for that model, which takes minutes.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 
@@ -18,5 +19,9 @@ if [[ $(cat "$peers/kconv-pins" 2>/dev/null) != "$wanted" ]]; then
   "$conda" "$action" -y -q -p "$peers" --override-channels -c conda-forge "${from_conda[@]}" >&2
   "$peers/bin/python" -m pip install -q --root-user-action ignore -r "$here/requirements.txt" >&2
   echo "$wanted" >"$peers/kconv-pins"
+fi
+if [[ ${1:-} == --kimi-k3 ]]; then
+  CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_OPENMP=OFF" \
+    "$peers/bin/python" -m pip install -q --root-user-action ignore llama-cpp-python==0.3.38 >&2
 fi
 echo "$peers"

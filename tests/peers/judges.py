@@ -37,10 +37,10 @@ def transformers_logits(folder, ids):
         return load_whole(folder)(torch.tensor([ids])).logits[0].numpy()
 
 
-def krun_logits(model, ids):
+def krun_logits(model, ids, *flags):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "logits.safetensors"
-        run(KRUN, "logits", "-m", model, "--tokens", ",".join(map(str, ids)), "-o", path)
+        run(KRUN, "logits", "-m", model, "--tokens", ",".join(map(str, ids)), "-o", path, *flags)
         return load_file(path)["logits"]
 
 

@@ -31,6 +31,8 @@ K3_TRUE_SIZE = {
     "num_hidden_layers": 93,
     "intermediate_size": 33792,
     "num_experts": 896,
+    "num_experts_per_token": 16,
+    "attn_res_block_size": 12,
     "moe_intermediate_size": 3072,
     "routed_expert_hidden_size": 3584,
     "num_attention_heads": 96,
@@ -44,7 +46,15 @@ K3_TRUE_SIZE = {
         "num_heads": 96,
         "head_dim": 128,
         "short_conv_kernel_size": 4,
+        "gate_lower_bound": -5.0,
     },
+}
+# A dense layer, and one with experts for each kind of attention.
+K3_TRUE_WIDTH = K3_TRUE_SIZE | {
+    "vocab_size": 640,
+    "num_hidden_layers": 3,
+    "num_experts": 24,
+    "linear_attn_config": K3_TRUE_SIZE["linear_attn_config"] | {"full_attn_layers": [3]},
 }
 
 
@@ -145,8 +155,11 @@ def random_data(name, tensors, random):
     if name.endswith("_scale"):
         values = 0.002 + 0.004 * random.random(count, np.float32)
     else:
-        values = 0.02 * random.standard_normal(count, np.float32)
-    return values if dtype == "F32" else (values.view(np.uint32) >> 16).astype(np.uint16)
+        # Large matrices repeat after a prime number of values, which is much quicker to make.
+        values = 0.02 * random.standard_normal(min(count, 4_000_037), np.float32)
+        values += name.endswith("norm.weight")
+    bits = values if dtype == "F32" else (values.view(np.uint32) >> 16).astype(np.uint16)
+    return np.resize(bits, count)
 
 
 def write_shard(path, tensors, random):
@@ -166,7 +179,7 @@ def write_shard(path, tensors, random):
         file.truncate(8 + len(text) + end)
 
 
-def write_checkpoint(folder, config, shards, holes):
+def write_checkpoint(folder, config, shards, holes, vocabulary):
     folder.mkdir(parents=True)
     random = None if holes else np.random.default_rng(1)
     weight_map = {}
@@ -178,7 +191,7 @@ def write_checkpoint(folder, config, shards, holes):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
     (folder / "config.json").write_text(json.dumps(config))
     for name in ("tiktoken.model", "tokenizer_config.json"):
-        shutil.copy(DATA / "kimi-k2" / name, folder)
+        shutil.copyfile(vocabulary / name, folder / name)
     return folder
 
 
@@ -188,16 +201,29 @@ def write_k2(folder, holes=False, **sizes):
     embedding = [c["vocab_size"], c["hidden_size"]]
     ends = {"model.embed_tokens": embedding, "lm_head": embedding, "model.norm": embedding[1:]}
     layers = [k2_layer(c, layer) for layer in range(c["num_hidden_layers"])]
-    return write_checkpoint(folder, c, [*layers, weights("", ends)], holes)
+    return write_checkpoint(folder, c, [*layers, weights("", ends)], holes, DATA / "kimi-k2")
 
 
-def write_k3(folder, holes=False, **sizes):
-    """The same for Kimi K3, without its vision tower."""
-    config = json.loads((DATA / "kimi-k3/config.json").read_text())
+def k3_vision_shards():
+    projector = {"proj.0": [4096, 4096], "proj.2": [7168, 4096], "post_norm": [7168]}
+    tower = {"patch_embed.proj": [1024, 3, 14, 14], "patch_embed.pos_emb": [64, 64, 1024]}
+    tower["encoder.final_layernorm"] = [1024]
+    block = {"norm0": [1024], "norm1": [1024], "wqkv": [4608, 1024], "wo": [1024, 1536]}
+    block |= {"mlp.fc0": [4096, 1024], "mlp.fc1": [1024, 4096]}
+    for number in range(27):
+        tower |= {f"encoder.blocks.{number}.{name}": shape for name, shape in block.items()}
+    return [weights("mm_projector.", projector), weights("vision_tower.", tower)]
+
+
+def write_k3(folder, holes=False, like=DATA / "kimi-k3", **sizes):
+    """The same for Kimi K3, with the config and vocabulary in `like`, and any vision tower."""
+    config = json.loads((like / "config.json").read_text())
     c = config["text_config"] = config["text_config"] | sizes
     vocabulary, hidden = c["vocab_size"], c["hidden_size"]
     ends = {"model.embed_tokens": [vocabulary, hidden], "lm_head": [vocabulary, hidden]}
     ends |= {"model.norm": [hidden], "model.output_attn_res_norm": [hidden]}
     ends |= {"model.output_attn_res_proj": [1, hidden]}
-    layers = [k3_layer(c, layer) for layer in range(c["num_hidden_layers"])]
-    return write_checkpoint(folder, config, [*layers, weights("language_model.", ends)], holes)
+    shards = [k3_layer(c, layer) for layer in range(c["num_hidden_layers"])]
+    shards.append(weights("language_model.", ends))
+    shards += k3_vision_shards() if "vision_config" in config else []
+    return write_checkpoint(folder, config, shards, holes, like)

@@ -1,6 +1,7 @@
 """Kimi K2 and K3 at their real sizes, with holes for weights."""
 
 import base64
+import hashlib
 import json
 import math
 import shutil
@@ -22,6 +23,11 @@ KIMI_PATTERN = (
 )
 
 
+# The first is pinned by deltafin, and the second is from ds4's k3_spine_to_gguf.py.
+K3_INVENTORY_SHA256 = "b287e9659afbfd361b1485721a6703a5bc55bb8399ed074a1e5a29803958b425"
+K3_HEADER_SHA256 = "f5d0ceb891c3974a9882696160190645ff8086181568e1d4aa20c5e75de6d6e2"
+
+
 @pytest.fixture(scope="module")
 def k2(tmp_path_factory):
     return synthetic.write_k2(tmp_path_factory.mktemp("k2") / "k2", True, **synthetic.K2_TRUE_SIZE)
@@ -29,7 +35,12 @@ def k2(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def k3(tmp_path_factory):
-    return synthetic.write_k3(tmp_path_factory.mktemp("k3") / "k3", True, **synthetic.K3_TRUE_SIZE)
+    folder = synthetic.write_k3(tmp_path_factory.mktemp("k3") / "k3", True, **synthetic.K3_TRUE_SIZE)
+    tokens = [bytes([byte]) for byte in range(256)] + [b"%d" % n for n in range(10, 163_338)]
+    lines = [f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens)]
+    (folder / "tiktoken.model").write_text("".join(lines))
+    (folder / "tokenizer_config.json").write_text("{}")
+    return folder
 
 
 @pytest.mark.parametrize(
@@ -43,13 +54,16 @@ def test_k2_plans_have_the_sizes_of_llama_quantize(k2, mix, mebibytes, tmp_path)
     assert max(file["bytes"] for file in plan["files"]) <= 48e9
 
 
-@pytest.mark.parametrize("command", ["dequant", "extract"])
+@pytest.mark.parametrize("command", ["dequant", "quantize", "extract"])
 def test_k3_plans_fit_the_default_memory(k3, command, tmp_path):
     result = measure(KCONV, command, k3, tmp_path / "out", "--dry-run", "--json")
     plan = json.loads(result.output)
     assert result.peak_bytes < plan["minimum_memory_bytes"] < 2**30
     if command == "extract":
-        assert (len(plan["files"]), plan["total_bytes"]) == (82_432, 1_446_456_066_048)
+        experts = [file["bytes"] for file in plan["files"] if file["path"].endswith(".bin")]
+        assert (len(experts), sum(experts)) == (82_432, 1_446_456_066_048)
+        types = {row["type"]: (row["tensors"], row["bytes"]) for row in plan["types"]}
+        assert (types["F32"], types["Q8_0"]) == ((1299, 2_425_580_544), (1161, 59_645_831_168))
 
 
 def test_k3_is_written_within_the_least_memory_that_kconv_names(k3, tmp_path):
@@ -58,6 +72,30 @@ def test_k3_is_written_within_the_least_memory_that_kconv_names(k3, tmp_path):
     assert measure(*command, "--max-memory", least, "--threads", 64).peak_bytes < least
     report = run_json(KCONV, "verify", tmp_path / "out", "--preset", "kimi-k3", status=1)
     assert len(report["problems"]) == 82_432 - 40
+
+
+def test_k3s_real_headers_give_the_published_hashes(kimi_files, tmp_path):
+    source = synthetic.write_k3(tmp_path / "k3", True, kimi_files / "kimi-k3")
+    assert sum(path.stat().st_size for path in source.glob("*.safetensors")) == 1_560_936_091_448
+    parts = ["--out-meta", tmp_path / "meta", "--out-experts", tmp_path / "experts"]
+    few = ["--layers", "92", "--expert-range", "890-895"]
+    assert measure(KCONV, "extract", "--src", source, *parts, *few).peak_bytes < 2**30
+    inventory = (tmp_path / "meta/tensor_inventory_offsets.json").read_bytes()
+    assert hashlib.sha256(inventory).hexdigest() == K3_INVENTORY_SHA256
+
+    resident = tmp_path / "tensors"
+    resident.mkdir()
+    for name, entry in json.loads(inventory).items():
+        if name.startswith("language_model.") and ".experts." not in name:
+            with open(resident / name, "wb") as file:
+                file.truncate(entry["offsets"][1] - entry["offsets"][0])
+    for inputs in (["--src", source], ["--src", resident, "--meta", tmp_path / "meta"]):
+        output = ["--out", tmp_path / "spine.gguf", "--primary-experts", "experts"]
+        plan = run_json(KCONV, "spine", *inputs, *output, "--dry-run")
+        assert (plan["header_bytes"], plan["header_sha256"]) == (2_597_792, K3_HEADER_SHA256)
+        assert plan["total_bytes"] == 62_074_009_504
+        assert plan["files"][0]["bytes"] == 1_508_530_075_552
+        assert plan["minimum_memory_bytes"] < 2**30
 
 
 @pytest.mark.parametrize("command", [["dequant"], ["quantize", "--type", "Q4_K_M"]])

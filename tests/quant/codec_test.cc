@@ -87,6 +87,18 @@ TEST(Codecs, EncodeQ8AsTheGgufPackageDoes) {
   });
 }
 
+TEST(Codecs, RoundASpinesHalvesToEven) {
+  std::vector<float> weights{127, 0.5, 1.5, 2.5, -0.5, -1.5, -126.5, 2.51F};
+  weights.resize(64);
+  // The inverse of this block's scale is infinite.
+  weights[32] = 1e-38F;
+  weights[33] = -1e-39F;
+  std::string expected("\x00\x3C\x7F\x00\x02\x02\x00\xFE\x82\x03", 10);
+  expected.resize(68);
+  expected.replace(36, 2, "\x7F\x80");
+  on_every_target([&] { EXPECT_EQ(encoded(kSpineQ8_0, weights), expected); });
+}
+
 TEST(Codecs, HaveLessErrorThanGgmlOnGaussianWeights) {
   // ggml's own, without an importance matrix.
   const std::map<std::string_view, double> ggml_errors{

@@ -22,8 +22,7 @@ class TinyK2 : public ScratchTest {
   std::vector<float> logits_of(const std::string& model, size_t threads = 0) const {
     const LoadedModel loaded(system_files(), model);
     const std::unique_ptr<Backend> backend = make_cpu_backend(threads);
-    return Sequence(loaded.model(), *backend, 52)
-        .feed(golden_ids("input_ids"), Sequence::Logits::kAll);
+    return Sequence(loaded, *backend, 52).feed(golden_ids("input_ids"), Sequence::Logits::kAll);
   }
 
   std::string gguf(std::string_view type, const std::string& source = data_path("kimi-k2")) const {
@@ -37,7 +36,7 @@ class TinyK2 : public ScratchTest {
                                                          size_t context = 100) const {
     const LoadedModel loaded(system_files(), model);
     const std::unique_ptr<Backend> backend = make_cpu_backend(0);
-    Sequence sequence(loaded.model(), *backend, context);
+    Sequence sequence(loaded, *backend, context);
     std::vector<Token> tokens;
     const StopReason reason =
         generate(sequence, Tokenizer(loaded.vocabulary(), model), golden_ids("input_ids"), options,
@@ -63,6 +62,25 @@ TEST_F(TinyK2, NativeGivesExactlyThePackedCheckpointsLogits) {
   EXPECT_TRUE(logits_of(gguf("native"), 1) == packed);
 }
 
+TEST_F(TinyK2, RunsFromAStoreAsFromAGgufOfTheSameValues) {
+  extract(data_path("kimi-k2"), path("store"));
+  const GgufModel spine = read_gguf(system_files(), path("store/spine.gguf"));
+  quantize(data_path("kimi-k2"), path("native.gguf"));
+  const GgufModel native = read_gguf(system_files(), path("native.gguf"));
+  // The spine's own tensors, and the repacked experts in its hole.
+  std::vector<GgufTensor> tensors;
+  std::string data;
+  for (const GgufTensor& own : native.tensors) {
+    const GgufTensor& chosen = tensors.emplace_back(
+        is_virtual(own.name) ? own
+                             : *std::ranges::find(spine.tensors, own.name, &GgufTensor::name));
+    data += text_of(MappedSource().view(chosen.data));
+    data.resize(round_up(data.size(), kGgufAlignment));
+  }
+  write_file(path("whole.gguf"), gguf_header(native.metadata, tensors) + data);
+  EXPECT_TRUE(logits_of(path("store")) == logits_of(path("whole.gguf")));
+}
+
 TEST_F(TinyK2, QuantizedTypesMostlyAgreeOnTheTopToken) {
   const std::vector<float> golden = golden_logits();
   for (const auto& [type, least] :
@@ -82,7 +100,7 @@ TEST_F(TinyK2, QuantizedTypesMostlyAgreeOnTheTopToken) {
 TEST_F(TinyK2, CachedStepsMatchTransformers) {
   const LoadedModel loaded(system_files(), gguf("BF16"));
   const std::unique_ptr<Backend> backend = make_cpu_backend(0);
-  Sequence sequence(loaded.model(), *backend, 76);
+  Sequence sequence(loaded, *backend, 76);
   std::vector<float> logits = sequence.feed(golden_ids("input_ids"));
   for (const Token token : golden_ids("greedy_ids")) {
     std::ranges::copy(sequence.feed({&token, 1}), std::back_inserter(logits));

@@ -26,7 +26,7 @@ inline JobReport extract(const std::string& source, const std::string& out,
                          const ExtractOptions& options = {}, const JobOptions& job = {},
                          FileSystem& files = system_files()) {
   const Checkpoint checkpoint(files, source);
-  return run_job(files, plan_extract(Weights(checkpoint), out, options), job);
+  return run_job(files, plan_store(files, StoreSource(checkpoint), out, options), job);
 }
 
 }  // namespace kconv

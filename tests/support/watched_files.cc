@@ -18,6 +18,11 @@ class WatchedFile final : public File {
     after("stream").stream_out(offset, data);
   }
   void reserve(uint64_t size_bytes) override { after("reserve").reserve(size_bytes); }
+  void extend(uint64_t size_bytes) override {
+    File& file = after("extend");
+    files_.pretends_no_holes ? file.write(0, bytes_of(std::string(size_bytes, 'x')))
+                             : file.extend(size_bytes);
+  }
   void sync() override { after("sync").sync(); }
   bool try_lock() override { return real_->try_lock(); }
   Bytes map() const override { return real_->map(); }

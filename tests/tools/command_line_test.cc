@@ -206,7 +206,7 @@ TEST_F(CommandLine, UsageErrorsExitTwo) {
   for (const auto& [command, text] : cases) expect_one_line(run(command), 2, text);
   EXPECT_THAT(list_tree(path()), IsEmpty());
   expect_one_line(run({"krun", "-m", k2_, "--device", "cuda"}), 4, "--device cpu");
-  for (const char* command : {"inspect", "dequant", "quantize", "extract", "verify"}) {
+  for (const char* command : {"inspect", "dequant", "quantize", "extract", "spine", "verify"}) {
     EXPECT_THAT(run({"kconv", command, "--help"}).out,
                 HasSubstr(fmt::format("Example:\n  kconv {} ", command)));
   }

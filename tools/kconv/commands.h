@@ -8,6 +8,7 @@ std::unique_ptr<Command> inspect_command();
 std::unique_ptr<Command> dequant_command();
 std::unique_ptr<Command> quantize_command();
 std::unique_ptr<Command> extract_command();
+std::unique_ptr<Command> spine_command();
 std::unique_ptr<Command> verify_command();
 
 }  // namespace kconv

@@ -23,8 +23,9 @@ class Dequant final : public WritingCommand {
  public:
   Dequant()
       : WritingCommand({"dequant", "Unpack a checkpoint to plain safetensors",
-                        "dequant Kimi-K2-Thinking k2-bf16"},
-                       "OUT_DIR", "The folder to write") {
+                        "dequant Kimi-K2-Thinking k2-bf16"}) {
+    add_source("SRC", source_);
+    add_path("OUT_DIR", "The folder to write", output_);
     add({"--dtype", "TYPE",
          "bf16, f16 or f32, for plain tensors too (default: unpack to bf16, keep the rest)",
          [this](const std::string& text) { options_.dtype = &float_type_named(text); }});
@@ -32,11 +33,15 @@ class Dequant final : public WritingCommand {
     add_job_options();
   }
 
- private:
-  Plan plan(const Weights& weights, const std::string& output) const override {
-    return plan_dequant(weights, output, options_);
+  int run() override {
+    const std::unique_ptr<Checkpoint> source = open_checkpoint(source_);
+    const Plan plan = plan_dequant(Weights(*source), output_folder(output_), options_);
+    return write(plan);
   }
 
+ private:
+  std::string source_;
+  std::string output_;
   DequantOptions options_;
 };
 

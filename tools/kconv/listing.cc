@@ -43,7 +43,9 @@ void add_types(JsonWriter& document, const TypeTotals& totals) {
 void add_files(JsonWriter& document, const std::vector<FileSummary>& files) {
   document.key("files").begin_array();
   for (const FileSummary& file : files) {
-    document.begin_object().member("path", file.path).member("bytes", file.size_bytes).end();
+    document.begin_object().member("path", file.path).member("bytes", file.size_bytes);
+    if (file.hole_bytes != 0) document.member("written_bytes", file.size_bytes - file.hole_bytes);
+    document.end();
   }
   document.end();
 }

@@ -10,8 +10,9 @@ class Quantize final : public WritingCommand {
  public:
   Quantize()
       : WritingCommand({"quantize", "Convert a checkpoint to GGUF",
-                        "quantize Kimi-K2-Thinking k2.gguf --type native"},
-                       "OUT", "The GGUF to write; splits are named after it") {
+                        "quantize Kimi-K2-Thinking k2.gguf --type native"}) {
+    add_source("SRC", source_);
+    add_path("OUT", "The GGUF to write; splits are named after it", output_);
     add({"--type", "TYPE", mix_names() + " (default: native, which loses nothing)",
          [this](const std::string& text) { options_.mix = &mix_named(text); }});
     add_flag("--pure", "Use the type for every matrix, with no wider ones mixed in",
@@ -25,11 +26,15 @@ class Quantize final : public WritingCommand {
     add_job_options();
   }
 
- private:
-  Plan plan(const Weights& weights, const std::string& output) const override {
-    return plan_quantize(weights, output, options_);
+  int run() override {
+    const std::unique_ptr<Checkpoint> source = open_checkpoint(source_);
+    const Plan plan = plan_quantize(Weights(*source), output_file(output_), options_);
+    return write(plan);
   }
 
+ private:
+  std::string source_;
+  std::string output_;
   QuantizeOptions options_;
 };
 

@@ -1,12 +1,11 @@
 #include "verify/verify.h"
 
-#include "convert/models/architecture.h"
-#include "formats/io/path.h"
 #include "quant/error.h"
 #include "tools/kconv/commands.h"
 #include "tools/terminal/output.h"
 #include "tools/terminal/progress.h"
 #include "tools/terminal/units.h"
+#include "verify/store_parts.h"
 
 namespace kconv {
 namespace {
@@ -26,27 +25,25 @@ ExpertGeometry preset_named(const std::string& name) {
   fail_usage("\"{}\" is not a preset; choose one of {}, or use --config", name, preset_names());
 }
 
-ExpertGeometry geometry_in(std::string path) {
-  FileSystem& files = system_files();
-  if (files.status(path).value_or(FileStatus{}).is_directory) path = join_path(path, kConfigName);
-  if (!files.status(path)) {
-    fail_input("{}: no such file; give --config the model's config.json", path);
-  }
-  const Json config = Json::parse(read_whole(files, path), path);
-  return expert_geometry({config, path});
-}
-
 class Verify final : public Command {
  public:
   Verify()
       : Command({"verify", "Check an artifact's files, sizes and checksums",
                  "verify k2.gguf --checksums"}) {
-    add_path("ARTIFACT", "A GGUF, a checkpoint folder, an expert store or a folder of experts",
+    add_path("ARTIFACT",
+             "A GGUF, a checkpoint folder, an expert store, a spine or a folder of experts",
              artifact_);
     add_flag("--checksums", "Read every byte, and compare with the manifest", options_.checksums);
     add({"--preset", "NAME", "For a folder of experts with no manifest: " + preset_names(),
          [this](const std::string& text) { options_.geometry = preset_named(text); }});
     add_text("--config", "PATH", "The same, with the geometry from a model's config.json", config_);
+    add_paths("--experts", "More folders of experts; for a spine or a store, the folders to use",
+              options_.homes);
+    add_path("--crc-table", "Read every expert, and compare with this table in ds4's format",
+             options_.crc_table, false);
+    add_path("--write-crc-table", "Read every expert, and write that table if nothing is wrong",
+             options_.new_crc_table, false);
+    add_flag("--force", "Replace an older table", options_.force);
     add_text("--manifest", "PATH",
              "Where the manifest is (default: the artifact's name with .kconv)", options_.manifest);
     add_threads("--threads", options_.threads);
@@ -56,7 +53,7 @@ class Verify final : public Command {
   int run() override {
     if (!config_.empty()) {
       if (options_.geometry) fail_usage("--config: cannot be used with --preset; give one of them");
-      options_.geometry = geometry_in(config_);
+      options_.geometry = geometry_in_config(system_files(), config_);
     }
     const Verdict verdict = judge();
     print_notes(verdict.notes);
@@ -75,13 +72,21 @@ class Verify final : public Command {
   void print_text(const Verdict& verdict) const {
     std::string text;
     for (const Problem& problem : verdict.problems) text += printable(problem.message) + '\n';
+    for (const std::string& warning : verdict.warnings)
+      text += "warning: " + printable(warning) + '\n';
     text += printable(artifact_) + ": ";
     text += verdict.problems.empty()
                 ? fmt::format("ok, {} in {}", format_size(verdict.size_bytes),
                               format_plural(verdict.file_count, "file"))
                 : "FAILED, " + format_plural(verdict.problems.size(), "problem");
     if (verdict.has_read_contents) {
-      text += "; checked sizes and checksums against the manifest\n";
+      const bool by_manifest = verdict.basis == "manifest" && options_.checksums;
+      text += fmt::format("; checked sizes {}against the {}", by_manifest ? "and checksums " : "",
+                          verdict.basis);
+      if (!options_.crc_table.empty()) text += ", and the experts against the CRC table";
+      if (!options_.new_crc_table.empty() && verdict.problems.empty())
+        text += ", and wrote " + printable(options_.new_crc_table);
+      text += '\n';
     } else {
       text += fmt::format(
           "; checked sizes against the {}, and did not read the contents{}\n", verdict.basis,
@@ -101,7 +106,8 @@ class Verify final : public Command {
       if (!problem.tensor.empty()) document.member("tensor", problem.tensor);
       document.member("message", problem.message).end();
     }
-    print_document(document.end().member("notes", verdict.notes));
+    print_document(
+        document.end().member("warnings", verdict.warnings).member("notes", verdict.notes));
   }
 
   std::string artifact_;

@@ -3,24 +3,14 @@
 #include "formats/io/path.h"
 #include "formats/model_location.h"
 #include "quant/error.h"
-#include "tools/kconv/job_report.h"
-#include "tools/terminal/output.h"
 #include "tools/terminal/progress.h"
-#include "tools/terminal/units.h"
 
 namespace kconv {
 
-WritingCommand::WritingCommand(Description description, std::string output_name,
-                               std::string output_help)
-    : Command(description) {
-  add_path("SRC", "A checkpoint folder, safetensors file or index, or a cached repository's id",
-           source_);
-  add_path(std::move(output_name), std::move(output_help), output_);
-}
-
-void WritingCommand::add_size(std::string name, std::string help, uint64_t& value) {
-  add({std::move(name), "SIZE", std::move(help),
-       [&value](const std::string& text) { value = parse_size(text); }});
+void WritingCommand::add_source(std::string names, std::string& value, bool is_required) {
+  add_path(std::move(names),
+           "A checkpoint folder, safetensors file or index, or a cached repository's id", value,
+           is_required);
 }
 
 void WritingCommand::add_job_options() {
@@ -35,36 +25,50 @@ void WritingCommand::add_job_options() {
   add_flag("--json", "Print one JSON document", is_json_);
 }
 
-JobReport WritingCommand::execute(const Plan& plan) {
-  ProgressDisplay display;
-  JobOptions options = job_;
-  options.supervision = display.supervision();
-  try {
-    return run_job(system_files(), plan, options);
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kInterrupted) throw;
-    throw Error(error.kind(), plan.artifact + ": interrupted; run the same command to resume");
-  }
-}
-
-int WritingCommand::run() {
-  const auto start = std::chrono::steady_clock::now();
-  const ModelLocation location = locate_model(system_files(), source_);
+std::unique_ptr<Checkpoint> WritingCommand::open_checkpoint(const std::string& typed) {
+  const ModelLocation location = locate_model(system_files(), typed);
   if (location.is_gguf) {
     fail_input(
         "{}: is a GGUF, which cannot be converted further; name the model's safetensors checkpoint",
         location.path);
   }
-  const Checkpoint checkpoint(system_files(), location.path);
-  // Under two names, one output would have two journals and two locks.
-  const std::string output = system_files().follow_links(output_);
-  const Plan planned = plan(Weights(checkpoint), output);
-  if (!planned.is_folder && (output_.ends_with('/') || file_name(output_) == ".")) {
-    fail_usage("{}: names a folder; name the file to write", output_);
+  return std::make_unique<Checkpoint>(system_files(), location.path);
+}
+
+std::string WritingCommand::output_folder(const std::string& typed) {
+  return system_files().follow_links(typed);
+}
+
+std::string WritingCommand::output_file(const std::string& typed) {
+  if (typed.ends_with('/') || file_name(typed) == ".")
+    fail_usage("{}: names a folder; name the file to write", typed);
+  return system_files().follow_links(typed);
+}
+
+std::vector<JobReport> WritingCommand::execute(std::span<const Plan> plans) const {
+  if (plans.empty()) return {};
+  ProgressDisplay display;
+  JobOptions options = job_;
+  options.supervision = display.supervision();
+  try {
+    return run_jobs(system_files(), plans, options);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kInterrupted) throw;
+    throw Error(error.kind(),
+                plans.back().artifact + ": interrupted; run the same command to resume");
   }
-  const JobReport report = execute(planned);
-  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  print_job_report(planned, report, {job_.is_dry_run, lists_tensors_, is_json_, elapsed.count()});
+}
+
+void WritingCommand::report(std::span<const Plan> plans, std::span<const JobReport> reports,
+                            const Postscript& postscript) const {
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
+  print_job_report(plans, reports,
+                   {description().name, job_.is_dry_run, lists_tensors_, is_json_, elapsed.count()},
+                   postscript);
+}
+
+int WritingCommand::write(const Plan& plan) const {
+  report({&plan, 1}, execute({&plan, 1}));
   return 0;
 }
 

@@ -1,28 +1,36 @@
 #pragma once
 
-#include "convert/executor/job.h"
+#include "tools/kconv/job_report.h"
 #include "tools/terminal/command.h"
 
 namespace kconv {
 
-// A command that plans and then fills. Subclasses add only their own options and their stage.
+// A command that plans and then fills. Subclasses add only their own options and their stages.
 class WritingCommand : public Command {
- public:
-  int run() final;
-
  protected:
-  WritingCommand(Description description, std::string output_name, std::string output_help);
+  using Command::Command;
+
+  void add_source(std::string names, std::string& value, bool is_required = true);
   // Call this last, so that help lists the command's own options first.
   void add_job_options();
-  void add_size(std::string name, std::string help, uint64_t& value);
 
-  virtual Plan plan(const Weights& weights, const std::string& output) const = 0;
+  // `typed` is anything that locate_model() takes, but a GGUF.
+  static std::unique_ptr<Checkpoint> open_checkpoint(const std::string& typed);
+  // Under two names, one output would have two journals and two locks.
+  static std::string output_folder(const std::string& typed);
+  static std::string output_file(const std::string& typed);
+
+  std::vector<JobReport> execute(std::span<const Plan> plans) const;
+  void report(std::span<const Plan> plans, std::span<const JobReport> reports,
+              const Postscript& postscript = {}) const;
+  // Both, and the exit code.
+  int write(const Plan& plan) const;
+
+  JobOptions& job() { return job_; }
+  const JobOptions& job() const { return job_; }
 
  private:
-  JobReport execute(const Plan& plan);
-
-  std::string source_;
-  std::string output_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   JobOptions job_;
   bool lists_tensors_ = false;
   bool is_json_ = false;

@@ -44,8 +44,7 @@ class Generate final : public ModelCommand {
     }
     const size_t expected =
         options_.max_tokens == kUnlimited ? kRoomWithoutLimit : options_.max_tokens;
-    Sequence sequence(loaded.model(), *backend,
-                      context_ != 0 ? context_ : prompt.size() + expected);
+    Sequence sequence(loaded, *backend, context_ != 0 ? context_ : prompt.size() + expected);
 
     std::vector<uint64_t> ids;
     std::string continuation;
@@ -60,11 +59,13 @@ class Generate final : public ModelCommand {
       JsonWriter document = begin_document("generate", 1);
       document.member("prompt_ids", std::vector<uint64_t>(prompt.begin(), prompt.end()));
       document.member("ids", ids).member("text", continuation).member("seed", options_.seed);
+      add_statistics(document, loaded);
       print_document(document.member("stop", kReasons.at(static_cast<size_t>(reason))));
     } else {
       print_result((ids.empty() ? text : "") + '\n');
     }
     if (reason == StopReason::kContext) print_notes({"stopped because the context is full"});
+    print_statistics(loaded);
     return 0;
   }
 

@@ -38,7 +38,7 @@ class Logits final : public ModelCommand {
     const std::unique_ptr<Backend> backend = open_backend();
     const LoadedModel loaded = open_model();
     check_output(loaded);
-    Sequence sequence(loaded.model(), *backend, tokens_.size());
+    Sequence sequence(loaded, *backend, tokens_.size());
     std::vector<float> logits = sequence.feed(tokens_, Sequence::Logits::kAll);
 
     const Shape shape{tokens_.size(), sequence.vocabulary_size()};
@@ -49,8 +49,10 @@ class Logits final : public ModelCommand {
                 std::array<Bytes, 2>{bytes_of(start), writable_bytes(std::span(logits))});
     if (is_json()) {
       JsonWriter document = begin_document("logits", 1);
+      add_statistics(document, loaded);
       print_document(document.member("output", output_).member("shape", shape));
     }
+    print_statistics(loaded);
     return 0;
   }
 

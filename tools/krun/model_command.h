@@ -15,7 +15,10 @@ class ModelCommand : public Command {
   void add_text_options();
   void add_device_options();
 
-  LoadedModel open_model() const { return {system_files(), model_}; }
+  LoadedModel open_model() const;
+  // For a store, how its experts were served: a line on stderr, and a member of the open object.
+  static void print_statistics(const LoadedModel& loaded);
+  static void add_statistics(JsonWriter& document, const LoadedModel& loaded);
   std::unique_ptr<Backend> open_backend() const;
   // Empty if neither -p nor -f was given.
   std::optional<std::string> read_text() const;
@@ -26,6 +29,7 @@ class ModelCommand : public Command {
   std::optional<std::string> prompt_;
   std::string file_;
   std::string device_ = "auto";
+  StoreOptions store_;
   size_t threads_ = 0;
   bool is_json_ = false;
 };

@@ -7,6 +7,7 @@
 #include <CLI/Formatter.hpp>
 #include <csignal>
 
+#include "formats/io/file_system.h"
 #include "quant/error.h"
 #include "tools/terminal/output.h"
 #include "tools/terminal/units.h"
@@ -30,7 +31,12 @@ void declare(CLI::App& app, const Command& command, std::string_view program) {
         fail_usage("{}: {}", argument.names.substr(argument.names.rfind(',') + 1), error.what());
       }
     };
-    CLI::Option* option = app.add_option_function<std::string>(argument.names, take, argument.help);
+    const auto take_each = [take](const CLI::results_t& texts) {
+      for (const std::string& text : texts) take(text);
+      return true;
+    };
+    CLI::Option* option = app.add_option(argument.names, take_each, argument.help);
+    if (argument.is_repeatable) option->take_all();
     option->type_name(argument.names.starts_with('-') ? argument.value_name : "");
     // Those of the default command are checked after parsing, as they do not bind a subcommand.
     option->required(argument.is_required && !command.description().name.empty());
@@ -98,12 +104,29 @@ void Command::add_text(std::string names, std::string value_name, std::string he
        [&value](const std::string& text) { value = text; }});
 }
 
-void Command::add_path(std::string names, std::string help, std::string& value) {
+void Command::add_path(std::string names, std::string help, std::string& value, bool is_required) {
   const auto take = [&value](const std::string& text) {
     if (text.empty()) fail_usage("is empty; give a path");
     value = text;
   };
-  add({std::move(names), "PATH", std::move(help), take, true});
+  add({std::move(names), "PATH", std::move(help), take, is_required});
+}
+
+void Command::add_paths(std::string names, std::string help, std::vector<std::string>& values) {
+  const auto take = [&values](const std::string& text) {
+    const bool is_one = text.find(',') == std::string::npos || system_files().status(text);
+    if (text.find_first_not_of(',') == std::string::npos) fail_usage("is empty; give a path");
+    for (size_t at = 0, end = 0; at < text.size(); at = end + 1) {
+      end = is_one ? text.size() : std::min(text.find(',', at), text.size());
+      if (end != at) values.push_back(text.substr(at, end - at));
+    }
+  };
+  add({std::move(names), "PATHS", std::move(help), take, false, true});
+}
+
+void Command::add_size(std::string name, std::string help, uint64_t& value) {
+  add({std::move(name), "SIZE", std::move(help),
+       [&value](const std::string& text) { value = parse_size(text); }});
 }
 
 void Command::add_threads(std::string names, size_t& value) {

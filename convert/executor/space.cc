@@ -1,0 +1,97 @@
+#include "convert/executor/space.h"
+
+#include "convert/executor/output_set.h"
+#include "formats/io/path.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+// Generous sizes of a piece's and a source tensor's records, in the journal and manifest together.
+constexpr uint64_t kRecordBytesPerPiece = 400;
+constexpr uint64_t kRecordBytesPerTensor = 160;
+
+struct FolderNeeds {
+  uint64_t lasting_bytes = 0;
+  // Sizes that are needed twice, but only until a new file takes an old one's place.
+  std::vector<uint64_t> passing_bytes;
+};
+
+// A filesystem without holes writes out every zero, so the first try is a small one.
+bool has_holes(File& file, uint64_t length_bytes) {
+  const uint64_t trial_bytes = std::min(16 * kMiB, length_bytes);
+  file.extend(trial_bytes);
+  file.sync();
+  if (file.status().allocated_bytes > std::max(trial_bytes / 2, 64 * kKiB)) return false;
+  file.extend(length_bytes);
+  return true;
+}
+
+}  // namespace
+
+void SpaceNeeds::add(const JobContext& job, const JobState& state) {
+  const Plan& plan = job.plan;
+  const auto allocated = [&](const std::string& path) {
+    return job.files.status(path).value_or(FileStatus{}).allocated_bytes;
+  };
+  std::map<std::string, FolderNeeds> by_folder;
+  by_folder[parent_path(job.paths.manifest())].lasting_bytes =
+      state.is_finished ? 0
+                        : plan.pieces.size() * kRecordBytesPerPiece +
+                              plan.source->tensors().size() * kRecordBytesPerTensor;
+  for (size_t i = 0; i < plan.files.size(); ++i) {
+    const PlannedFile& file = plan.files[i];
+    if (!file.is_selected || state.files[i] == FileState::kPublished) continue;
+    const std::string temporary = job.paths.temporary_path(file.path);
+    uint64_t size = round_up(file.size_bytes, kStreamAlignment);
+    size -= std::min(size, allocated(temporary));
+    FolderNeeds& needs = by_folder[parent_path(temporary)];
+    const uint64_t freed =
+        plan.is_in_place ? std::min(size, allocated(job.paths.final_path(file.path))) : 0;
+    needs.lasting_bytes += size - freed;
+    if (freed != 0) needs.passing_bytes.push_back(freed);
+  }
+
+  for (auto& [folder, needs] : by_folder) {
+    const std::string existing = nearest_existing(job.files, folder);
+    Space& space = by_device_[job.files.status(existing).value_or(FileStatus{}).device];
+    space = {existing, space.needed_bytes + needs.lasting_bytes, job.files.free_bytes(existing)};
+    std::ranges::sort(needs.passing_bytes, std::greater());
+    needs.passing_bytes.resize(kMostOpenFiles + 2 * job.budget.lanes);
+    for (const uint64_t bytes : needs.passing_bytes) space.needed_bytes += bytes;
+  }
+}
+
+Space SpaceNeeds::tightest() const {
+  const auto spare = [](const auto& entry) { return entry.second.spare_bytes(); };
+  return std::ranges::min_element(by_device_, {}, spare)->second;
+}
+
+void check_holes(const JobContext& job, const JobState& state) {
+  for (size_t i = 0; i < job.plan.files.size(); ++i) {
+    const PlannedFile& file = job.plan.files[i];
+    if (file.hole_bytes == 0 || !file.is_selected || state.files[i] != FileState::kUnstarted)
+      continue;
+    const std::string temporary = job.paths.temporary_path(file.path);
+    const std::string trial = join_path(nearest_existing(job.files, parent_path(temporary)),
+                                        file_name(temporary) + ".trial");
+    std::string cause = "its filesystem has no holes";
+    bool is_possible = false;
+    {
+      const std::unique_ptr<File> opened = job.files.open(trial, Access::kCreate);
+      try {
+        is_possible = has_holes(*opened, file.length_bytes());
+      } catch (const Error&) {
+        cause = "its filesystem, or \"ulimit -f\", allows no file of that length";
+      }
+    }
+    job.files.remove(trial);
+    if (is_possible) continue;
+    fail_resource(
+        "{}: is to be {} bytes long and mostly a hole, but {}; write it to ext4, XFS, Btrfs or "
+        "ZFS, or add --compact",
+        job.paths.final_path(file.path), file.length_bytes(), cause);
+  }
+}
+
+}  // namespace kconv

@@ -1,0 +1,16 @@
+// Small tensors that are computed from others.
+#pragma once
+
+#include "convert/graph/tensor.h"
+
+namespace kconv {
+
+// These take vectors of plain floats, and give F32.
+TensorPtr elementwise_product(TensorPtr a, TensorPtr b);
+// -exp(x) of the first `size` elements.
+TensorPtr negated_exponential(TensorPtr vector, uint64_t size);
+
+// The digits of the SHA-256 of stored bytes. `name` must outlive the tensor.
+TensorPtr sha256_digits(std::string_view name, const Extent& data);
+
+}  // namespace kconv

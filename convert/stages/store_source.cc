@@ -1,0 +1,75 @@
+#include "convert/stages/store_source.h"
+
+#include "convert/graph/leaves.h"
+#include "formats/io/path.h"
+#include "quant/error.h"
+
+namespace kconv {
+
+StoreSource::StoreSource(const Checkpoint& checkpoint)
+    : config_(config_of(checkpoint)),
+      architecture_(architecture_with_experts(config_)),
+      geometry_(expert_geometry(config_)),
+      weights_(checkpoint) {
+  TensorMap map(weights_, config_);
+  architecture_.map_tensors(map);
+  map.refuse_unknown();
+  tensors_ = std::move(map.tensors());
+  dropped_ = map.dropped();
+  find_experts();
+
+  std::vector<bool> is_expert(weights_.all().size());
+  for (const Weight* weight : experts_) is_expert[weight - weights_.all().data()] = true;
+  for (size_t i = 0; i < is_expert.size(); ++i) {
+    if (!is_expert[i] && map.is_taken(weights_.all()[i])) residents_.push_back(&weights_.all()[i]);
+  }
+}
+
+void StoreSource::find_experts() {
+  const ExpertLayout layout = architecture_.expert_layout(config_);
+  experts_.reserve(3 * geometry_.count());
+  for (size_t i = 0; i < geometry_.count(); ++i) {
+    for (const std::string& name :
+         layout.weight_names(geometry_.at(i).layer, geometry_.at(i).expert)) {
+      const Weight* weight = weights_.find(name);
+      if (weight == nullptr || weight->scales == nullptr) {
+        fail_input(
+            "{}: has no packed tensor \"{}\", and expert files hold packed weights; use the "
+            "model's "
+            "INT4 or MXFP4 release",
+            checkpoint().folder(), name);
+      }
+      const StoredTensor& scales = *weight->scales;
+      const ExpertPacking packing{scales.dtype->codec != nullptr ? scales.dtype : find_dtype("U8"),
+                                  weight->shape().back() / scales.shape.back()};
+      if (experts_.empty()) packing_ = packing;
+      if (packing != packing_ || 3 * weight->stored_bytes != geometry_.file_bytes) {
+        fail_input(
+            "{} is packed differently from what the config and the other experts call for; use the "
+            "config that came with these weights",
+            origin_of(scales.name, scales.data));
+      }
+      experts_.push_back(weight);
+    }
+  }
+}
+
+Plan StoreSource::start_plan(std::string stage, const std::string& artifact, bool is_folder) const {
+  return {.stage = std::move(stage),
+          .source = &checkpoint(),
+          .artifact = named_path(artifact),
+          .is_folder = is_folder,
+          .dropped = dropped_};
+}
+
+void StoreSource::expect_data(const Tensor& tensor) const {
+  std::vector<Extent> reads;
+  tensor.list_reads(tensor.whole().with_rows(0, 1), reads);
+  for (const Extent& read : reads) {
+    if (checkpoint().has_data(read)) continue;
+    fail_input("{} has no file in {}; extract the resident tensors again", tensor.origin(0),
+               checkpoint().tensor_folder());
+  }
+}
+
+}  // namespace kconv

@@ -1,0 +1,30 @@
+// Finds the other parts of an expert store from one of them, also after the store was moved.
+#pragma once
+
+#include "formats/manifest.h"
+#include "formats/spine.h"
+
+namespace kconv {
+
+// The manifest that answers for a part of a store: its own, the one that it links to, or that of
+// the folder around it. So far only its journal may exist. Empty if there is none.
+std::optional<std::string> find_manifest(FileSystem& files, const std::string& part);
+
+// Where the artifact of a manifest in its usual place, or in one that the user chose, now is.
+std::string artifact_of(FileSystem& files, const std::string& manifest_path,
+                        const ManifestHead& head);
+std::vector<std::string> homes_of(const std::string& artifact, const ManifestHead& head);
+
+bool holds_experts(FileSystem& files, const std::string& folder);
+
+// A spine's expert folders. One that cannot be found is given as it is recorded.
+std::vector<std::string> find_homes(FileSystem& files, const std::string& spine_path,
+                                    const StoreKeys& keys);
+
+// No key tells Kimi K3.1's spine from K3's, and people keep both beside one indexer. This goes by
+// the spine's name, its file's name, and the manifests.
+bool is_of_k31(FileSystem& files, const std::string& spine_path, const Spine& spine);
+// Of the indexer that would be beside the spine.
+std::string indexer_prefix_for(const std::string& spine_path);
+
+}  // namespace kconv

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "runtime/models/layers.h"
+#include "runtime/models/rotary.h"
+
+namespace kconv {
+
+// Multi-head latent attention (arXiv:2405.04434), with Kimi K3's output gate and K3.1's indexer
+// where the model has them. Keys and values are never expanded: the queries move into the latent
+// space instead, and only the latent is cached.
+class LatentAttention {
+ public:
+  LatentAttention(Loader& loader, const std::string& block);
+
+  // `rotary` is null for a model without positions.
+  Activations operator()(View in, size_t position, const Rotary* rotary) const;
+
+ private:
+  struct Sizes {
+    explicit Sizes(const Loader& loader);
+    size_t own() const { return key - shared; }
+
+    size_t hidden, heads, query_rank, latent, key, shared, value;
+  };
+  struct LowRankQuery {
+    Linear down;
+    Norm norm;
+  };
+  // DeepSeek V3.2's lightning indexer, without its rotation.
+  struct Indexer {
+    Indexer(Loader& loader, const std::string& module, const Sizes& n);
+
+    size_t heads, width, count;
+    Linear query, key, weights;
+    Norm key_norm;
+    Activations cache;
+  };
+
+  Activations gather(View in, View low_rank, View queries, size_t position, float scale) const;
+
+  Backend* backend_;
+  Sizes n_;
+  std::optional<LowRankQuery> low_rank_;
+  Linear query_, compress_;
+  Norm latent_norm_;
+  WeightPtr query_to_latent_, latent_to_value_;
+  std::optional<Indexer> indexer_;
+  std::optional<Linear> gate_;
+  Linear output_;
+  Activations cache_;  // the latent, then the part of the key that all heads share
+};
+
+}  // namespace kconv

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <future>
+#include <mutex>
+#include <thread>
+
+#include "runtime/store/loaded_expert.h"
+
+namespace kconv {
+
+// Reads expert files past the page cache, on threads of its own, in the order asked. Each file is
+// cut into parts, so that even one keeps the disk's queue full.
+class ExpertReader {
+ public:
+  struct Totals {
+    uint64_t bytes = 0;
+    std::chrono::duration<double> busy_time{};  // while any read was waiting or under way
+  };
+
+  // A file is taken from the first of `homes` that has it.
+  ExpertReader(FileSystem& files, const ExpertGeometry& geometry, std::vector<std::string> homes);
+  ExpertReader(const ExpertReader&) = delete;
+  ExpertReader& operator=(const ExpertReader&) = delete;
+  ~ExpertReader();
+
+  // `into` must not be touched until the result is ready, which is also where errors go.
+  std::future<void> start(ExpertId id, LoadedExpert& into);
+  Totals totals() const;
+
+ private:
+  struct Transfer;
+  struct Part {
+    std::shared_ptr<Transfer> transfer;
+    uint64_t offset_bytes;
+  };
+
+  void work();
+  void open(Transfer& transfer) const;
+  uint64_t read(const Part& part) const;
+
+  FileSystem& files_;
+  ExpertGeometry geometry_;
+  std::vector<std::string> homes_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable has_work_;
+  std::deque<Part> waiting_;
+  size_t unfinished_transfers_ = 0;
+  bool is_closing_ = false;
+  std::chrono::steady_clock::time_point busy_since_;
+  Totals totals_;
+  std::vector<std::jthread> threads_;
+};
+
+}  // namespace kconv

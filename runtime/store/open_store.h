@@ -1,0 +1,26 @@
+// Makes a model of a spine and the files around it.
+#pragma once
+
+#include "convert/models/architecture.h"
+#include "formats/indexer_file.h"
+#include "runtime/store/expert_cache.h"
+
+namespace kconv {
+
+struct StoreOptions {
+  std::vector<std::string> homes;  // in place of those that the spine leads to
+  std::string indexer;             // empty to look beside the spine, or "none"
+  uint64_t cache_bytes = 4 * kGiB;
+};
+
+// Refuses a store whose experts are being replaced.
+std::unique_ptr<ExpertCache> open_experts(FileSystem& files, const GgufModel& spine,
+                                          const StoreOptions& options);
+
+// Adds K3.1's indexer, if there is one, to a model in ds4's dialect. Its files join `inputs`, and
+// the model's tensors refer to the result.
+std::vector<IndexerTensor> attach_indexer(FileSystem& files, const Spine& spine,
+                                          const StoreOptions& options, InputFiles& inputs,
+                                          Model& model);
+
+}  // namespace kconv

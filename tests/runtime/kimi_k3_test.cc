@@ -1,0 +1,172 @@
+#include "runtime/cpu/cpu_backend.h"
+#include "runtime/generation.h"
+#include "tests/support/stores.h"
+#include "tests/support/tensors.h"
+#include "tests/support/watched_files.h"
+
+namespace kconv {
+namespace {
+
+constexpr uint64_t kSlotBytes = 4096;
+
+class TinyK3 : public StoreTest {
+ protected:
+  std::vector<Token> ids(const std::string& name = "input_ids") const {
+    return golden_.at(name).as<Token>();
+  }
+
+  // `step` tokens at a time.
+  std::vector<float> logits_of(const LoadedModel& loaded, size_t step = 24,
+                               size_t threads = 0) const {
+    const std::unique_ptr<Backend> backend = make_cpu_backend(threads);
+    Sequence sequence(loaded, *backend, 24);
+    const std::vector<Token> tokens = ids();
+    std::vector<float> logits;
+    for (size_t at = 0; at < tokens.size(); at += step) {
+      std::ranges::copy(sequence.feed(std::span(tokens).subspan(at, step), Sequence::Logits::kAll),
+                        std::back_inserter(logits));
+    }
+    return logits;
+  }
+  std::vector<float> logits_of(const std::string& model, const StoreOptions& store = {}) const {
+    return logits_of(LoadedModel(system_files(), model, store));
+  }
+  float error_of(const std::vector<float>& logits, const std::string& golden) const {
+    return largest_difference(logits, golden_.at(golden).as<float>());
+  }
+  std::string failure(const std::string& model) const {
+    return failure_of(ErrorKind::kInput, [&] { logits_of(model); });
+  }
+
+  std::vector<Token> continuation(const std::string& model) const {
+    const LoadedModel loaded(system_files(), model);
+    const std::unique_ptr<Backend> backend = make_cpu_backend(0);
+    Sequence sequence(loaded, *backend, 40);
+    std::vector<Token> tokens;
+    generate(sequence, Tokenizer(loaded.vocabulary(), model), ids(), {.max_tokens = 16},
+             [&](Token token) { tokens.push_back(token); });
+    return tokens;
+  }
+
+  // The first expert that the prompt is routed to in layer 3.
+  std::string routed_file() const {
+    return fmt::format("experts/L3-E{}.bin", ids("layer.3.route_ids").front());
+  }
+
+ private:
+  RawTensors golden_ = read_tensors(data_path("kimi-k3/golden.safetensors"));
+};
+
+TEST_F(TinyK3, MatchesTheOfficialCodeFromTheCheckpointAndItsGguf) {
+  quantize(k3_, path("a.gguf"));
+  for (const std::string& model : {k3_, path("a.gguf")}) {
+    for (const size_t step : {24, 3, 1})
+      EXPECT_LT(error_of(logits_of(LoadedModel(system_files(), model), step), "logits"), 1e-3);
+    EXPECT_EQ(continuation(model), ids("greedy_ids"));
+  }
+}
+
+TEST_F(TinyK3, AttendsToWhatTheIndexerChooses) {
+  quantize(k31(), path("a.gguf"));
+  EXPECT_EQ(read_gguf(system_files(), path("a.gguf")).metadata.string("general.architecture"),
+            "kimi-k31");
+  for (const std::string& model : {k31(), path("a.gguf")}) {
+    for (const size_t step : {24, 6, 1})
+      EXPECT_LT(error_of(logits_of(LoadedModel(system_files(), model), step), "k31.logits"), 1e-3);
+  }
+}
+
+TEST_F(TinyK3, GivesTheSameLogitsFromAStoreWithAnyCache) {
+  extract(k3_, path("s"));
+  EXPECT_EQ(continuation(path("s")), ids("q8.greedy_ids"));
+  const std::vector<float> expected = logits_of(LoadedModel(system_files(), path("s")), 2);
+  EXPECT_LT(error_of(expected, "q8.logits"), 1e-3);
+  double last_rate = -1;
+  for (const uint64_t slots : {0, 7, 40, 160}) {
+    const LoadedModel loaded(system_files(), path("s/spine.gguf"),
+                             {.cache_bytes = slots * kSlotBytes});
+    EXPECT_TRUE(logits_of(loaded, 2, 1 + slots % 2) == expected) << slots;
+    const ExpertStatistics statistics = loaded.experts()->statistics();
+    EXPECT_LE(statistics.held_bytes, std::max<uint64_t>(slots, 1) * kSlotBytes);
+    EXPECT_EQ(statistics.read_bytes, (statistics.requests - statistics.hits) * 3264);
+    EXPECT_GE(statistics.hit_rate(), last_rate);
+    last_rate = statistics.hit_rate();
+  }
+  EXPECT_GT(last_rate, 0.5);
+}
+
+TEST_F(TinyK3, UsesAnIndexerOnlyWithItsOwnSpine) {
+  extract(k31(), path("s31"), {.name = "mine"});
+  const std::vector<float> sparse = logits_of(path("s31"));
+  const std::vector<float> dense = logits_of(path("s31"), {.indexer = "none"});
+  EXPECT_LT(error_of(dense, "q8.logits"), 1e-3);
+  constexpr size_t kUnaffected = size_t{8} * 640;
+  EXPECT_EQ(
+      largest_difference(std::span(sparse).first(kUnaffected), std::span(dense).first(kUnaffected)),
+      0);
+  // Q8_0 moves these logits by 0.2 rms, and leaving the indexer out by far more.
+  EXPECT_LT(error_of(sparse, "k31.logits"), error_of(dense, "k31.logits"));
+
+  write_unrecorded_store("s");
+  for (const std::string name : {"/k31-indexer.bin", "/k31-indexer.json"})
+    write_file(path("s" + name), read_file(path("s31" + name)));
+  EXPECT_TRUE(logits_of(path("s/k3-spine.gguf")) == dense);
+  EXPECT_THAT(LoadedModel(system_files(), path("s/k3-spine.gguf")).notes(),
+              ElementsAre(HasSubstr("is not used")));
+  EXPECT_TRUE(logits_of(path("s/k3-spine.gguf"), {.indexer = path("s/k31-indexer.bin")}) == sparse);
+  truncate_file(path("s31/k31-indexer.bin"), 50'000);
+  EXPECT_THAT(failure(path("s31")), HasSubstr("k31-indexer.bin: is truncated"));
+}
+
+TEST_F(TinyK3, FindsExpertsThatWereMovedOrSpread) {
+  extract(k3_, path("s"), {.is_compact = true});
+  move_path(path("s"), path("moved"));
+  EXPECT_LT(error_of(logits_of(path("moved/spine.gguf")), "q8.logits"), 1e-3);
+  move_path(path("moved/experts"), path("far"));
+  EXPECT_THAT(failure(path("moved")), HasSubstr("--experts"));
+  EXPECT_LT(error_of(logits_of(path("moved"), {.homes = {path("far")}}), "q8.logits"), 1e-3);
+  extract(k3_, path("t"), {.placement = {{path("a"), path("b"), path("c")}}});
+  EXPECT_LT(error_of(logits_of(path("t")), "q8.logits"), 1e-3);
+}
+
+TEST_F(TinyK3, NamesAnExpertThatIsDamagedShortOrMissing) {
+  extract(k3_, path("s"));
+  const std::string file = path("s/" + routed_file());
+  patch_file(file, 1024, "\xFF");
+  EXPECT_THAT(failure(path("s")), HasSubstr(file + ": tensor \"gate scales\" holds NaN"));
+  truncate_file(file, 3000);
+  EXPECT_THAT(failure(path("s")), HasSubstr(file + ": has 3000 bytes, expected 3264"));
+  remove_path(file);
+  EXPECT_THAT(failure(path("s")), HasSubstr(file + ": is missing"));
+}
+
+TEST_F(TinyK3, RefusesAStoreWhoseExpertsAreBeingReplaced) {
+  write_unrecorded_store("s");
+  WatchedFiles files;
+  files.before = [&](std::string_view operation, const std::string& where) {
+    if (operation == "rename" && where.ends_with("L3-E3.bin")) fail_resource("failed");
+  };
+  failure_of(ErrorKind::kResource, [&] {
+    extract_experts(successor(), {.placement = {.replaced_folders = {path("s/experts")}}}, {},
+                    files);
+  });
+  EXPECT_THAT(failure(path("s/k3-spine.gguf")), HasSubstr("holds old and new experts"));
+}
+
+TEST_F(TinyK3, TokenizesAlikeFromEveryForm) {
+  extract(k3_, path("s"));
+  quantize(k3_, path("a.gguf"));
+  const std::string text = "<|open|>the thin \xFF\xE4 café<|sep|>";
+  const std::vector<Token> expected =
+      Tokenizer(LoadedModel(system_files(), k3_).vocabulary(), "").encode(text);
+  EXPECT_EQ(expected.front(), 387);
+  for (const std::string& model : {path("s"), path("a.gguf")}) {
+    const Tokenizer tokenizer(LoadedModel(system_files(), model).vocabulary(), model);
+    EXPECT_EQ(tokenizer.encode(text), expected);
+    EXPECT_EQ(tokenizer.bytes_of(387), "");
+    EXPECT_TRUE(tokenizer.ends_generation(385) && tokenizer.ends_generation(386));
+  }
+}
+
+}  // namespace
+}  // namespace kconv

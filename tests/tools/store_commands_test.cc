@@ -1,0 +1,113 @@
+#include "tests/support/process.h"
+#include "tests/support/stores.h"
+
+namespace kconv {
+namespace {
+
+class StoreCommands : public StoreTest {
+ protected:
+  // In the scratch folder, with the words between spaces.
+  Outcome typed(std::string_view line) const {
+    std::vector<std::string> words;
+    for (size_t at = 0, end = 0; at < line.size(); at = end + 1) {
+      end = std::min(line.find(' ', at), line.size());
+      words.emplace_back(line.substr(at, end - at));
+    }
+    return Process(words, "cd " + path()).wait();
+  }
+  Outcome succeeds(std::string_view line) const {
+    Outcome outcome = typed(line);
+    EXPECT_EQ(outcome.status, 0) << line << ": " << outcome.err << outcome.out;
+    return outcome;
+  }
+};
+
+TEST_F(StoreCommands, TakeTheReferenceToolsFlags) {
+  k31();
+  succeeds(
+      "kconv extract --src k31 --out-experts experts --out-resident resident --out-meta meta "
+      "--workers 1 --layers 1-5 --expert-range 0-31");
+  const std::string spine =
+      "kconv spine --meta meta --src resident/tensors --primary-experts experts --dir-b-experts b "
+      "--name Mine --out ";
+  succeeds(spine + "a.gguf");
+  EXPECT_THAT(succeeds(spine + "b.gguf --compact").out, HasSubstr("truncate -s"));
+  EXPECT_EQ(hash_tree(path("experts")), reference("experts/"));
+  EXPECT_EQ(hash_tree(path())["k31-indexer.bin"], reference("")["k31-indexer.bin"]);
+  EXPECT_TRUE(read_file(path("a.gguf")).starts_with(read_file(path("b.gguf"))));
+  const Json plan = succeeds(spine + "c.gguf --dry-run --json").json();
+  EXPECT_EQ(
+      plan["header_sha256"].text(),
+      sha256(bytes_of(read_file(path("a.gguf"))).first(plan["header_bytes"].count().value_or(0))));
+  EXPECT_EQ(succeeds("kconv verify . --checksums --json").json()["file_count"].count(),
+            160 + 3 + 2 + 4 + 166);
+  EXPECT_THAT(succeeds("krun -m a.gguf -p Hi -n 2").err,
+              testing::MatchesRegex("krun: experts: hit rate .*/s; [^\n]*\n"));
+}
+
+TEST_F(StoreCommands, PrintCommandsThatRunTheStore) {
+  k31();
+  const Json report =
+      succeeds("kconv extract k31 out --out-experts a --out-experts b,c --json").json();
+  EXPECT_THAT(report["commands"]["ds4"].text(),
+              AllOf(HasSubstr("DS4_K3_DSA=" + path("out/k31-indexer.bin")),
+                    HasSubstr("./ds4 -m " + path("out/spine.gguf"))));
+  const std::string& krun = report["commands"]["krun"].text();
+  const Json text =
+      succeeds(krun.substr(0, krun.find(" -p ")) + " -p Hi -n 3 --expert-cache 0 --json").json();
+  EXPECT_EQ(text["ids"].items().size(), 3);
+  EXPECT_EQ(text["experts"]["hits"].count(), 0);
+  EXPECT_TRUE(succeeds("kconv extract " + data_path("kimi-k2") + " k2 --json")
+                  .json()["commands"]["ds4"]
+                  .is_null());
+}
+
+TEST_F(StoreCommands, CountHomesAndReplaceWithoutForce) {
+  write_unrecorded_store("s");
+  successor();
+  write_file(path("b/L1-E0.bin"), read_file(path("s/experts/L1-E0.bin")));
+  remove_path(path("s/experts/L1-E1.bin"));
+  const std::string replace = "kconv extract --src successor --replace-in s/experts,b";
+  const Hashes before = hash_tree(path());
+  EXPECT_EQ(
+      succeeds(replace + " --check-homes").out,
+      "check-homes: 160 experts; homes per expert: 0 home(s): 1, 1 home(s): 158, 2 home(s): 1\n");
+  EXPECT_EQ(hash_tree(path()), before);
+
+  EXPECT_THAT(succeeds(replace + " --done-file done --out-meta s/meta").err,
+              HasSubstr("1 of the experts had no home"));
+  EXPECT_THAT(read_file(path("done")), testing::StartsWith("L1-E0\nL1-E2\n"));
+  EXPECT_EQ(typed("kconv verify b").status, 1);
+  succeeds(replace + " --out-experts b");
+  EXPECT_EQ(list_tree(path("b")).size(), 160);
+  succeeds("kconv verify s/experts --checksums");
+}
+
+TEST_F(StoreCommands, RefuseWhatCannotWorkBeforeWritingAnything) {
+  copy_of("kimi-k3", "k3");
+  write_file(path("x/L1-E0.bin"), std::string(3264, '\0'));
+  const Hashes before = hash_tree(path());
+  for (const auto& [line, text] : std::initializer_list<std::pair<const char*, const char*>>{
+           {"kconv extract k3", "OUT_DIR is required"},
+           {"kconv extract --out-experts y", "SRC is required"},
+           {"kconv extract --src k3 --out-experts y --check-homes", "goes with --replace-in"},
+           {"kconv extract --src k3 --replace-in y", "y: is not a folder"},
+           {"kconv extract --src k3 --replace-in x --done-file x/done", "only experts"},
+           {"kconv extract --src k3 --replace-in x --done-file k3/config.json",
+            "not a list of experts"},
+           {"kconv extract --src k3 --out-meta m --out-experts x", "already exists"},
+           {"kconv extract --src k3 --out-meta y --out-experts y", "a folder of its own"},
+           {"kconv extract k3 y --out-experts y", "a folder of its own"},
+           {"kconv extract --src k3 --out-meta k3", "same file as the input"},
+           {"kconv spine --src x --out a.gguf --primary-experts x", "also give --meta"},
+           {"kconv verify k3 --crc-table sums", "is not a store"},
+           {"krun -m k3 --experts x", "is not a spine"}}) {
+    const Outcome outcome = typed(line);
+    EXPECT_EQ(outcome.status, 2) << line;
+    EXPECT_THAT(outcome.err, HasSubstr(text)) << line;
+  }
+  EXPECT_EQ(hash_tree(path()), before);
+}
+
+}  // namespace
+}  // namespace kconv

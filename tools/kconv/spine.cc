@@ -1,0 +1,109 @@
+#include "convert/stages/spine.h"
+
+#include "convert/stages/indexer.h"
+#include "formats/digests.h"
+#include "formats/io/path.h"
+#include "formats/store_location.h"
+#include "quant/error.h"
+#include "tools/kconv/commands.h"
+#include "tools/kconv/run_commands.h"
+#include "tools/kconv/writing_command.h"
+#include "tools/terminal/units.h"
+
+namespace kconv {
+namespace {
+
+// The header needs no weights, so a dry run can be compared with a published hash.
+void add_header_hash(const Plan& plan, Postscript& postscript) {
+  const Tensor& header = *plan.sections.front().tensor;
+  std::vector<uint8_t> bytes(header.columns());
+  const MappedSource source;
+  ReadContext context{source};
+  header.read(header.whole(), kRawBytes, context, bytes);
+  postscript.members.emplace_back(
+      [size = bytes.size(), hash = sha256_hex(bytes)](JsonWriter& document) {
+        document.member("header_bytes", size).member("header_sha256", hash);
+      });
+}
+
+class SpineCommand final : public WritingCommand {
+ public:
+  SpineCommand()
+      : WritingCommand({"spine", "Write the spine for a folder of experts",
+                        "spine --meta meta --src resident/tensors --out k3-spine.gguf "
+                        "--primary-experts experts"}) {
+    add_path("--src", "The resident tensors' folder, or a checkpoint", source_);
+    add_path("--meta", "The folder that \"extract --out-meta\" wrote; not needed with a checkpoint",
+             meta_, false);
+    add_path("--out", "The GGUF to write", output_);
+    add_path("--primary-experts", "The experts' folder, recorded as it is typed",
+             options_.primary_folder);
+    add_text("--dir-b-experts", "PATH", "A second folder of experts", options_.second_folder);
+    add_text("--name", "TEXT", "The model's name (default: Kimi K3, or another model's model_type)",
+             options_.name);
+    add_flag("--compact", "Leave off the hole, and write its size to OUT.sparse.json",
+             options_.is_compact);
+    add({"--layers", "N", "Keep only the tensors of the layers below N",
+         [this](const std::string& text) { options_.layers = parse_count(text, INT32_MAX); }});
+    add_flag("--skip-embed", "Leave out the embedding and the head", options_.skips_embedding);
+    add_job_options();
+  }
+
+  int run() override {
+    const std::unique_ptr<Checkpoint> checkpoint = open_source();
+    Postscript postscript;
+    RunnableStore store{output_file(output_)};
+    const std::vector<Plan> plans = plan(StoreSource(*checkpoint), store, postscript);
+    const std::vector<JobReport> reports = execute(plans);
+    add_header_hash(plans.back(), postscript);
+    if (!job().is_dry_run && is_whole()) add_run_commands(store, postscript);
+    report(plans, reports, postscript);
+    return 0;
+  }
+
+ private:
+  bool is_whole() const { return !options_.layers && !options_.skips_embedding; }
+
+  std::unique_ptr<Checkpoint> open_source() const {
+    FileSystem& files = system_files();
+    const auto holds = [&](std::string_view name) {
+      return files.status(join_path(source_, name)).has_value();
+    };
+    if (holds(kIndexName) || holds(kSingleShardName) || !is_folder(files, source_))
+      return open_checkpoint(source_);
+    if (meta_.empty())
+      fail_usage("{}: is not a checkpoint; with resident tensors, also give --meta", source_);
+    return std::make_unique<Checkpoint>(files, meta_,
+                                        holds("tensors") ? join_path(source_, "tensors") : source_);
+  }
+
+  // An indexer goes beside the spine, unless another tool has already put one there.
+  std::vector<Plan> plan(const StoreSource& source, RunnableStore& store,
+                         Postscript& postscript) const {
+    std::vector<Plan> plans;
+    if (has_indexer(source) && is_whole()) {
+      const std::string prefix = indexer_prefix_for(store.spine);
+      store.indexer = prefix + ".bin";
+      const bool is_ours = find_manifest(system_files(), prefix) == manifest_path_for(prefix);
+      if (is_ours || job().force || !system_files().status(store.indexer)) {
+        plans.push_back(plan_indexer(source, prefix));
+      } else {
+        postscript.notes.push_back(store.indexer +
+                                   " is left as it is; add --force to write it again");
+      }
+    }
+    plans.push_back(plan_spine(source, store.spine, options_));
+    return plans;
+  }
+
+  std::string source_;
+  std::string meta_;
+  std::string output_;
+  SpineOptions options_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> spine_command() { return std::make_unique<SpineCommand>(); }
+
+}  // namespace kconv

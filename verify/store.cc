@@ -1,0 +1,366 @@
+#include "verify/store.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "formats/io/path.h"
+#include "formats/journal.h"
+#include "formats/store_location.h"
+#include "quant/error.h"
+#include "verify/checksums.h"
+#include "verify/expert_contents.h"
+#include "verify/sizes.h"
+#include "verify/spine.h"
+
+namespace kconv {
+namespace {
+
+struct Record {
+  std::string path;
+  ManifestHead head;
+  std::string artifact;
+  std::vector<const ManifestFile*> experts;  // by number; null where it lists none
+  ExpertPieces pieces;                       // read when first wanted
+
+  std::string root() const { return head.is_folder ? artifact : parent_path(artifact); }
+  bool is_partial() const { return head.files.size() < head.planned_files; }
+};
+
+ExpertGeometry geometry_of(const CrcTable& table) {
+  if (table.records.empty()) return {};
+  ExpertGeometry geometry{table.records.begin()->first.layer,
+                          table.records.rbegin()->first.layer + 1, 0, table.file_bytes};
+  for (const auto& [id, crc] : table.records)
+    geometry.experts_per_layer = std::max(geometry.experts_per_layer, id.expert + 1);
+  return geometry;
+}
+
+class StoreCheck {
+ public:
+  StoreCheck(FileSystem& files, const StoreParts& parts, const VerifyOptions& options)
+      : files_(files), parts_(parts), options_(options) {}
+
+  Verdict run() {
+    if (!read_records()) return verdict_;
+    if (!options_.crc_table.empty()) table_ = CrcTable::read(files_, options_.crc_table);
+    choose_geometry();
+    check_request();
+    for (const StorePart& spine : parts_.spines) check_spine_part(spine);
+    for (const StorePart& other : parts_.others) {
+      other.manifest.empty() ? check_indexer(files_, other.path, verdict_)
+                             : check_recorded_files(other);
+    }
+    check_common_origin();
+    check_homes();
+    if (options_.checksums || table_ || !options_.new_crc_table.empty()) check_contents();
+    return verdict_;
+  }
+
+ private:
+  void report(ProblemKind kind, const std::string& path, std::string_view cause) {
+    verdict_.problems.push_back(problem_with(kind, path, cause));
+  }
+
+  Record* record_of(const StorePart& part) {
+    const auto found = std::ranges::find_if(records_, [&](const Record& record) {
+      return !part.manifest.empty() && same_place(record.path, part.manifest);
+    });
+    return found == records_.end() ? nullptr : &*found;
+  }
+
+  // False if a job is under way, since its manifest is then of what came before.
+  bool read_records() {
+    verdict_.basis = "geometry";
+    for (const std::vector<StorePart>* group : {&parts_.homes, &parts_.spines, &parts_.others}) {
+      for (const StorePart& part : *group) {
+        if (part.manifest.empty() || record_of(part) != nullptr) continue;
+        verdict_.basis = "manifest";
+        if (is_unfinished(files_, part.manifest)) {
+          verdict_.problems.push_back(unfinished_job(part.path, part.manifest));
+          return false;
+        }
+        Record& record = records_.emplace_back(
+            Record{part.manifest, ManifestReader(files_, part.manifest).head()});
+        record.artifact =
+            record.head.experts ? artifact_of(files_, record.path, record.head) : part.path;
+        record.head.follow_rename(record.artifact);
+      }
+    }
+    return true;
+  }
+
+  void choose_geometry() {
+    std::optional<ExpertGeometry> found = parts_.geometry;
+    for (const Record& record : records_) found = found ? found : record.head.experts;
+    if (!found && table_ && geometry_of(*table_).is_plausible()) found = geometry_of(*table_);
+    if (!found) {
+      fail_usage(
+          "{}: has no manifest, spine or meta/ that gives its geometry; add --preset or --config",
+          parts_.homes.front().path);
+    }
+    geometry_ = *found;
+    for (Record& record : records_) {
+      record.experts.resize(geometry_.count());
+      for (const ManifestFile& file : record.head.files) {
+        if (const std::optional<size_t> expert = geometry_.index_of(file_name(file.path)))
+          record.experts[*expert] = &file;
+      }
+    }
+  }
+
+  // Refuses now what would otherwise be refused after a terabyte of reading.
+  void check_request() const {
+    const std::string& first_home = parts_.homes.front().path;
+    if (options_.checksums && options_.geometry) {
+      fail_usage(
+          "{}: a geometry gives sizes but no checksums; leave out --preset and --config to use the "
+          "manifest",
+          first_home);
+    }
+    if (options_.checksums && records_.empty() && !table_) {
+      fail_input(
+          "{}: is missing, and holds the checksums; name it with --manifest, or use --crc-table",
+          manifest_path_for(first_home));
+    }
+    if (table_ && table_->file_bytes != geometry_.file_bytes) {
+      fail_input("{}: is for experts of {} bytes, and these have {}; use this model's table",
+                 options_.crc_table, table_->file_bytes, geometry_.file_bytes);
+    }
+    const std::string& path = options_.new_crc_table;
+    if (path.empty()) return;
+    if (!CrcTable::can_cover(geometry_))
+      fail_input("{}: cannot cover more than 128 layers of 1024 experts; use --checksums", path);
+    if (std::ranges::any_of(parts_.homes, [&](const StorePart& home) {
+          return same_place(home.path, parent_path(path));
+        })) {
+      fail_usage("{}: is in a folder that may hold only experts; choose another place", path);
+    }
+    const std::optional<FileStatus> existing = files_.status(path);
+    if (existing &&
+        !(existing->is_regular && CrcTable::starts_as_table(*files_.open(path, Access::kRead)))) {
+      fail_usage("{}: exists and is not a checksum table; choose another name", path);
+    }
+    if (existing && !options_.force)
+      fail_usage("{}: already exists; check it with --crc-table, or add --force to replace it",
+                 path);
+    if (!files_.is_writable(parent_path(path)))
+      fail_resource("{}: cannot be created; check that its folder exists and is writable", path);
+  }
+
+  // The part's files among those of its manifest: all, or those that are named after it.
+  // `lengthened_bytes` is another size that the first may have.
+  void check_recorded_files(const StorePart& part, std::optional<uint64_t> lengthened_bytes = {}) {
+    Record& record = *record_of(part);
+    std::vector<bool> wanted;
+    for (ManifestFile& file : record.head.files) {
+      wanted.push_back(!record.head.experts || file.path.starts_with(file_name(part.path)));
+      if (!file.is_entry || !lengthened_bytes || *lengthened_bytes < file.size_bytes) continue;
+      file.hole_bytes += *lengthened_bytes - file.size_bytes;
+      file.size_bytes = *lengthened_bytes;
+    }
+    const bool owns_root = record.head.is_folder && !record.head.experts;
+    const std::vector<bool> passed = check_sizes(files_, record.root(), record.head.files, wanted,
+                                                 owns_root, options_, verdict_);
+    if (!options_.checksums || std::ranges::count(passed, true) == 0) return;
+    ManifestReader manifest(files_, record.path);
+    check_checksums(files_, record.root(), record.head, manifest, passed, options_, verdict_);
+  }
+
+  void check_spine_part(const StorePart& part) {
+    const Record* record = record_of(part);
+    if (record != nullptr && record->is_partial() && !files_.status(part.path)) return;
+    Verdict own;
+    const std::optional<Spine> spine = check_spine(files_, part.path, own);
+    verdict_.warnings.insert(verdict_.warnings.end(), own.warnings.begin(), own.warnings.end());
+    const size_t before = verdict_.problems.size();
+    if (record != nullptr) {
+      const bool is_whole =
+          spine && files_.status(part.path).value_or(FileStatus{}).size_bytes == spine->full_bytes;
+      check_recorded_files(part, is_whole ? std::optional(spine->full_bytes) : std::nullopt);
+    } else if (spine) {
+      ++verdict_.file_count;
+      verdict_.size_bytes += spine->real_bytes;
+      if (options_.checksums)
+        verdict_.notes.push_back(part.path + " has no manifest, so its contents were not read");
+    }
+    if (verdict_.problems.size() == before)
+      verdict_.problems.insert(verdict_.problems.end(), own.problems.begin(), own.problems.end());
+    if (spine && spine->geometry != geometry_)
+      report(ProblemKind::kMixed, part.path, "describes other experts than the rest of this store");
+  }
+
+  const ExpertPieces& pieces_of(Record& record) {
+    if (record.pieces.empty()) record.pieces = read_expert_pieces(files_, record.path, geometry_);
+    return record.pieces;
+  }
+
+  // Two checkpoints with one config can be told apart only where their manifests overlap.
+  bool have_common_origin(Record& a, Record& b) {
+    if (a.head.model != b.head.model) return false;
+    const auto output = [](const ManifestPiece& piece) { return piece.digest.output; };
+    for (size_t i = 0; i < geometry_.count(); ++i) {
+      if (a.experts[i] != nullptr && b.experts[i] != nullptr &&
+          !std::ranges::equal(pieces_of(a)[i], pieces_of(b)[i], {}, output, output)) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  void check_common_origin() {
+    for (size_t i = 1; i < records_.size(); ++i) {
+      if (have_common_origin(records_.front(), records_[i])) continue;
+      report(
+          ProblemKind::kMixed, records_[i].artifact,
+          fmt::format("was made from another checkpoint than {}; write the older of the two again",
+                      records_.front().artifact));
+    }
+    for (const StorePart& home : parts_.homes) {
+      const Record* record = record_of(home);
+      const std::string link = manifest_path_for(home.path);
+      if (record == nullptr || !read_home_link(files_, link) ||
+          std::ranges::any_of(homes_of(record->artifact, record->head),
+                              [&](const std::string& listed) {
+                                return same_place(listed, home.path) || !is_folder(files_, listed);
+                              })) {
+        continue;
+      }
+      report(ProblemKind::kMixed, home.path,
+             fmt::format("was left out when {} was last written; replace its experts too, or "
+                         "delete {} if they are current",
+                         record->artifact, link));
+    }
+  }
+
+  // For an expert that no home has: where a manifest put it, or empty if none has got to it yet.
+  std::string expected_path(size_t expert) const {
+    for (const Record& record : records_) {
+      if (const ManifestFile* file = record.experts[expert];
+          file != nullptr && options_.homes.empty()) {
+        return path_within(record.root(), record.head.homes, file->path);
+      }
+    }
+    const auto is_to_come = [&](const Record& record) {
+      return record.is_partial() && record.experts[expert] == nullptr;
+    };
+    if (!records_.empty() && std::ranges::any_of(records_, is_to_come)) return "";
+    return join_path(parts_.homes.front().path, geometry_.at(expert).file_name());
+  }
+
+  void check_homes() {
+    std::vector<std::string> names;
+    names.reserve(geometry_.count());
+    for (size_t i = 0; i < geometry_.count(); ++i) names.push_back(geometry_.at(i).file_name());
+    std::vector<FolderSizes> found;
+    std::vector<const Record*> owners;
+    for (const StorePart& home : parts_.homes) {
+      found.push_back(examine_folder(files_, home.path, names, true, options_));
+      owners.push_back(record_of(home));
+    }
+    if (std::ranges::none_of(parts_.homes,
+                             [&](const StorePart& home) { return is_folder(files_, home.path); })) {
+      report(ProblemKind::kMissing, parts_.homes.front().path,
+             "is missing; name the folder of experts with --experts");
+      return;
+    }
+
+    bool is_incomplete = false;
+    for (size_t expert = 0; expert < names.size(); ++expert) {
+      const uint64_t before = verdict_.file_count;
+      for (size_t home = 0; home < found.size(); ++home) {
+        const uint64_t size = found[home].sizes[expert];
+        if (size == FolderSizes::kAbsent) continue;
+        add_copy({expert, &parts_.homes[home].path, size});
+        // After part of a replacement, a file that is not listed is an old one.
+        is_incomplete |= owners[home] != nullptr && owners[home]->is_partial() &&
+                         owners[home]->experts[expert] == nullptr;
+      }
+      if (verdict_.file_count != before) continue;
+      const std::string path = expected_path(expert);
+      is_incomplete |= path.empty();
+      if (!path.empty()) verdict_.problems.push_back(size_problem(path, FolderSizes::kAbsent, 0));
+    }
+    for (const FolderSizes& folder : found)
+      verdict_.problems.insert(verdict_.problems.end(), folder.strays.begin(), folder.strays.end());
+    for (const Record& record : records_) {
+      const bool lacks_spine = record.head.stage == "extract";
+      if (!record.is_partial() || !(is_incomplete || lacks_spine)) continue;
+      report(ProblemKind::kUnfinished, record.artifact,
+             fmt::format("has only {} of its {} files; extract the other layers and experts",
+                         record.head.files.size(), record.head.planned_files));
+    }
+  }
+
+  void add_copy(const ExpertCopy& copy) {
+    ++verdict_.file_count;
+    verdict_.size_bytes += copy.size_bytes;
+    if (geometry_.accepts_size(copy.size_bytes)) {
+      copies_.push_back(copy);
+      return;
+    }
+    verdict_.problems.push_back(
+        size_problem(join_path(*copy.home, geometry_.at(copy.expert).file_name()), copy.size_bytes,
+                     geometry_.file_bytes));
+  }
+
+  // A copy is compared with its own home's manifest if that lists it, and otherwise with any.
+  void find_recorded_pieces() {
+    size_t unrecorded = 0;
+    for (const StorePart& home : parts_.homes) {
+      std::vector<Record*> candidates;
+      if (Record* own = record_of(home)) candidates.push_back(own);
+      for (Record& record : records_) candidates.push_back(&record);
+      for (ExpertCopy& copy : copies_) {
+        if (copy.home != &home.path) continue;
+        const auto lists = std::ranges::find_if(candidates, [&](const Record* record) {
+          return record->experts[copy.expert] != nullptr;
+        });
+        if (lists != candidates.end()) copy.pieces = pieces_of(**lists)[copy.expert];
+        unrecorded += copy.pieces.empty() ? 1 : 0;
+      }
+    }
+    if (unrecorded != 0 && options_.checksums && !table_) {
+      verdict_.notes.push_back(fmt::format(
+          "no manifest has checksums for {} of the expert files; compare them with --crc-table",
+          unrecorded));
+    }
+  }
+
+  // A table is not made from experts that a manifest knows to be damaged.
+  void check_contents() {
+    if (options_.checksums || !options_.new_crc_table.empty()) find_recorded_pieces();
+    const CrcTable made = check_expert_contents(files_, geometry_, copies_,
+                                                table_ ? &*table_ : nullptr, options_, verdict_);
+    if (table_) {
+      for (const auto& [id, crc] : table_->records) {
+        if (geometry_.index_of(id)) continue;
+        report(ProblemKind::kMissing, join_path(parts_.homes.front().path, id.file_name()),
+               fmt::format("is in {}, but not in this model", options_.crc_table));
+      }
+    }
+    if (options_.new_crc_table.empty()) return;
+    if (verdict_.problems.empty()) {
+      made.write(files_, options_.new_crc_table);
+    } else {
+      verdict_.notes.push_back(options_.new_crc_table +
+                               " was not written, because of the problems");
+    }
+  }
+
+  FileSystem& files_;
+  const StoreParts& parts_;
+  const VerifyOptions& options_;
+  std::deque<Record> records_;
+  std::optional<CrcTable> table_;
+  ExpertGeometry geometry_{};
+  std::vector<ExpertCopy> copies_;
+  Verdict verdict_;
+};
+
+}  // namespace
+
+Verdict verify_store(FileSystem& files, const StoreParts& parts, const VerifyOptions& options) {
+  return StoreCheck(files, parts, options).run();
+}
+
+}  // namespace kconv

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "verify/store_parts.h"
+
+namespace kconv {
+
+// An expert may be in any of the homes, and in several. Each part is compared with the manifest
+// that answers for it, and otherwise with the geometry and its own header.
+Verdict verify_store(FileSystem& files, const StoreParts& parts, const VerifyOptions& options);
+
+}  // namespace kconv
