@@ -1,5 +1,7 @@
 #include "quant/nibble_planes.h"
 
+#include "quant/small_floats.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "quant/nibble_planes.cc"
 #include <hwy/foreach_target.h>
@@ -9,10 +11,16 @@
 HWY_BEFORE_NAMESPACE();
 namespace kconv::HWY_NAMESPACE {
 
+constexpr std::array<float, 16> kE2M1Values{0,     0.5,  1,  1.5,  2,  3,  4,  6,
+                                            -0.0F, -0.5, -1, -1.5, -2, -3, -4, -6};
+
 template <NibbleKind kKind>
 HWY_INLINE Floats value_of(Words code) {
   if constexpr (kKind == NibbleKind::kInt4) {
     return hn::ConvertTo(kFloats, hn::Sub(hn::BitCast(kInts, code), hn::Set(kInts, 8)));
+  } else if constexpr (hn::MaxLanes(kFloats) == kE2M1Values.size()) {
+    return hn::TableLookupLanes(hn::LoadU(kFloats, kE2M1Values.data()),
+                                hn::IndicesFromVec(kFloats, code));
   } else {
     // Placed at the top of an F32's mantissa, codes 1 to 7 count 0.75, 1, 1.5, 2, 3, 4, 6 from the
     // exponent of one half. Only code 1 needs mending, and code 0.
@@ -51,6 +59,16 @@ void unpack_f32(NibbleKind kind, Bytes codes, std::span<const float> scales, Mut
   } else {
     unpack<NibbleKind::kE2M1, false>(codes, scales, out);
   }
+}
+
+// A zero exponent stands for 2^-127, which as an F32 is subnormal.
+void widen_e8m0(Bytes exponents, std::span<float> out) {
+  size_t i = 0;
+  for (; i + hn::Lanes(kFloats) <= out.size(); i += hn::Lanes(kFloats)) {
+    const Words bits = hn::ShiftLeft<23>(hn::PromoteTo(kWords, hn::LoadU(kOctets, &exponents[i])));
+    hn::StoreU(hn::BitCast(kFloats, hn::Max(bits, hn::Set(kWords, 1U << 22))), kFloats, &out[i]);
+  }
+  for (; i < out.size(); ++i) out[i] = from_e8m0(exponents[i]);
 }
 
 void unpack_bf16(NibbleKind kind, Bytes codes, std::span<const float> scales, MutableBytes out) {
@@ -110,7 +128,12 @@ namespace kconv {
 
 HWY_EXPORT(unpack_f32);
 HWY_EXPORT(unpack_bf16);
+HWY_EXPORT(widen_e8m0);
 HWY_EXPORT(repack);
+
+void decode_e8m0(Bytes exponents, std::span<float> out) {
+  HWY_DYNAMIC_DISPATCH(widen_e8m0)(exponents, out);
+}
 
 void unpack_to_f32(NibbleKind kind, Bytes codes, std::span<const float> scales, MutableBytes out) {
   HWY_DYNAMIC_DISPATCH(unpack_f32)(kind, codes, scales, out);

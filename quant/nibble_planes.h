@@ -16,6 +16,9 @@ enum class NibbleKind : uint8_t {
   kE2M1,  // sign, two exponent bits, one mantissa bit
 };
 
+// None of the exponents may be 255, which is NaN.
+void decode_e8m0(Bytes exponents, std::span<float> out);
+
 // Each writes value * scale, with one scale per run.
 void unpack_to_f32(NibbleKind kind, Bytes codes, std::span<const float> scales, MutableBytes out);
 void unpack_to_bf16(NibbleKind kind, Bytes codes, std::span<const float> scales, MutableBytes out);

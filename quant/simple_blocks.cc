@@ -1,5 +1,6 @@
 #include "quant/simple_blocks.h"
 
+#include "quant/floats.h"
 #include "quant/small_floats.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -109,42 +110,72 @@ void from_q8_0(Bytes in, std::span<float> out) {
   }
 }
 
-// `ToCodes::apply(weights, d)` divides by d and rounds.
-template <class ToCodes>
-HWY_INLINE void encode_q8_0_blocks(std::span<const float> in, MutableBytes out) {
-  const hn::Rebind<int8_t, FloatTag> signed_octets;
-  for (size_t b = 0; b < in.size() / 32; ++b) {
-    const float* weights = &in[b * 32];
-    uint8_t* block = &out[b * kQ8_0Bytes];
-    Floats peaks = splat(0);
-    for (size_t i = 0; i < 32; i += hn::Lanes(kFloats)) {
+// The largest magnitude of each of `kBlocks` blocks, in order, each spread over an equal share of
+// the lanes. Merging neighbours takes a fifth of the shuffles of reducing each block by itself.
+template <size_t kBlocks>
+HWY_INLINE Floats block_peaks(const float* weights) {
+  if constexpr (kBlocks == 1) {
+    Floats peaks = hn::Abs(hn::LoadU(kFloats, weights));
+    for (size_t i = hn::Lanes(kFloats); i < 32; i += hn::Lanes(kFloats)) {
       peaks = hn::Max(peaks, hn::Abs(hn::LoadU(kFloats, weights + i)));
     }
-    const float d = hn::GetLane(hn::MaxOfLanes(kFloats, peaks)) / 127;
-    store(block, to_f16(d));
-    for (size_t i = 0; i < 32; i += hn::Lanes(kFloats)) {
-      const auto codes = ToCodes::apply(hn::LoadU(kFloats, weights + i), d);
-      store_lanes(hn::DemoteTo(signed_octets, codes), signed_octets, block + 2 + i);
-    }
+    return peaks;
+  } else {
+#if HWY_TARGET != HWY_SCALAR
+    const Floats early = block_peaks<kBlocks / 2>(weights);
+    const Floats late = block_peaks<kBlocks / 2>(weights + 32 * (kBlocks / 2));
+    return hn::Max(hn::ConcatEven(kFloats, late, early), hn::ConcatOdd(kFloats, late, early));
+#endif
   }
 }
 
 struct HalvesOutward {
-  static HWY_INLINE auto apply(Floats weights, float d) {
-    const Floats scaled = hn::Mul(weights, ratio(splat(1), splat(d)));
+  static HWY_INLINE Floats invert(Floats d) { return ratio(splat(1), d); }
+  static HWY_INLINE auto round(Floats weights, Floats inverse) {
+    const Floats scaled = hn::Mul(weights, inverse);
     // With the float just below one half, truncation rounds exact halves outward and no others.
     return hn::ConvertTo(kInts, hn::Add(scaled, hn::CopySign(splat(0x1.FFFFFEp-2F), scaled)));
   }
 };
 
 struct HalvesToEven {
-  static HWY_INLINE auto apply(Floats weights, float d) {
-    // The inverse of a tiny d is infinite: zeros then stay zero, and the rest saturate.
-    const Floats scaled =
-        hn::IfThenZeroElse(hn::Eq(weights, splat(0)), hn::Mul(weights, splat(d == 0 ? 0 : 1 / d)));
-    return hn::NearestInt(hn::Min(hn::Max(scaled, splat(-128)), splat(127)));
+  static HWY_INLINE Floats invert(Floats d) {
+    return hn::IfThenZeroElse(hn::Eq(d, splat(0)), hn::Div(splat(1), d));
+  }
+  // The inverse of a tiny d is infinite: zeros then stay zero, and the rest saturate.
+  static HWY_INLINE auto round(Floats weights, Floats inverse) {
+    return hn::NearestInt(hn::IfThenZeroElse(hn::Eq(weights, splat(0)), hn::Mul(weights, inverse)));
   }
 };
+
+// A block for each lane.
+constexpr size_t kQ8_0Batch = hn::MaxLanes(kFloats);
+
+template <class Rounding>
+void encode_q8_0_batch(const float* weights, uint8_t* out) {
+  const hn::Rebind<int8_t, FloatTag> signed_octets;
+  std::array<float, kQ8_0Batch> scales;
+  std::array<float, kQ8_0Batch> inverses;
+  const Floats d = hn::Div(block_peaks<kQ8_0Batch>(weights), splat(127));
+  hn::StoreU(d, kFloats, scales.data());
+  hn::StoreU(Rounding::invert(d), kFloats, inverses.data());
+  std::array<uint16_t, kQ8_0Batch> halves;
+  encode_f16(scales, writable_bytes(std::span<uint16_t>(halves)));
+  for (size_t b = 0; b < kQ8_0Batch; ++b) {
+    uint8_t* block = out + b * kQ8_0Bytes;
+    store(block, halves[b]);
+    for (size_t i = 0; i < 32; i += hn::Lanes(kFloats)) {
+      const auto codes =
+          Rounding::round(hn::LoadU(kFloats, weights + 32 * b + i), splat(inverses[b]));
+      store_lanes(hn::DemoteTo(signed_octets, codes), signed_octets, block + 2 + i);
+    }
+  }
+}
+
+template <class Rounding>
+HWY_INLINE void encode_q8_0_blocks(std::span<const float> in, MutableBytes out) {
+  for_each_batch<32 * kQ8_0Batch, kQ8_0Bytes * kQ8_0Batch>(in, out, encode_q8_0_batch<Rounding>);
+}
 
 void to_q8_0(std::span<const float> in, MutableBytes out) {
   encode_q8_0_blocks<HalvesOutward>(in, out);

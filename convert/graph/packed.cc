@@ -252,7 +252,7 @@ class Mxfp4 final : public Packed {
  private:
   void decode_scales(uint64_t first, Bytes stored, std::span<float> scales) const override {
     check_exponents(scale_tensor(), first, stored);
-    std::transform(stored.begin(), stored.end(), scales.begin(), from_e8m0);
+    decode_e8m0(stored, scales);
   }
 
   TensorPtr scale_plane() const override { return std::make_shared<Exponents>(scale_tensor()); }

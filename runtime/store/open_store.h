@@ -10,7 +10,7 @@ namespace kconv {
 struct StoreOptions {
   std::vector<std::string> homes;  // in place of those that the spine leads to
   std::string indexer;             // empty to look beside the spine, or "none"
-  uint64_t cache_bytes = 4 * kGiB;
+  uint64_t cache_bytes = kGiB;
 };
 
 // Refuses a store whose experts are being replaced.

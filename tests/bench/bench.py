@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import synthetic
-from programs import ENCODER_RACE, GGML, KCONV, download, measure, run
+from programs import ENCODER_RACE, GGML, KCONV, KERNEL_BENCH, KRUN, download, measure, run, run_json
 
 CONVERT_CHECKPOINT = """
 import sys, time
@@ -23,6 +23,14 @@ start = time.perf_counter()
 convert_checkpoint(sys.argv[1], sys.argv[2], CompressedTensorsDequantizer(sys.argv[1], plain), 2)
 print(time.perf_counter() - start)
 """
+
+
+# Without huge pages for its buffers, fio falls far short of the disk.
+FIO = (
+    *("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"),
+    *("fio", "--output-format=json", "--direct=1", "--ioengine=libaio", "--bs=8M"),
+    *("--iodepth=8", "--thread", "--scramble_buffers=0"),
+)
 
 
 def k2_experts(folder, layers, experts):
@@ -91,10 +99,7 @@ def fio_seconds(source, out, read_bytes, written_bytes):
     """Reads and writes at once, directly and deeply queued, ending with a sync."""
     shards = [path for path in source.glob("*.safetensors") if path.stat().st_size > 2**26]
     result = run(
-        # Without huge pages for its buffers, fio falls far short of the disk.
-        *("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"),
-        *("fio", "--output-format=json", "--direct=1", "--ioengine=libaio", "--bs=8M"),
-        *("--iodepth=8", "--thread", "--scramble_buffers=0"),
+        *FIO,
         *("--name=read", "--rw=read", "--file_service_type=sequential"),
         *("--filename=" + ":".join(map(str, shards)), f"--io_size={read_bytes}"),
         *("--name=write", "--rw=write", f"--filename={out}/fio", f"--size={written_bytes}"),
@@ -191,11 +196,132 @@ def bench_sizes(options):
         report("Sizes of 82,432 experts", ours, "a bare os.stat loop", least)
 
 
+def drop_from_cache(folder):
+    os.sync()
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def bench_store(options):
+    """Both start cold and end synced."""
+    with tempfile.TemporaryDirectory(dir=options.disk) as name:
+        scratch = Path(name)
+        sizes = synthetic.K3_TRUE_WIDTH | {"num_experts": 128, "first_k_dense_replace": 0}
+        source = synthetic.write_k3(scratch / "source", **sizes | {"num_hidden_layers": 2})
+        out, result = scratch / "out", scratch / "result"
+        written = run_json(KCONV, "extract", source, result)["total_bytes"]
+
+        def extract():
+            clear(out)
+            drop_from_cache(source)
+            return measure(KCONV, "extract", source, out / "store").seconds
+
+        def copy():
+            clear(out)
+            drop_from_cache(result)
+            return measure("sh", "-c", f"cp -r --reflink=never {result} {out} && sync").seconds
+
+        ours, theirs = alternate(options.rounds, extract, copy)
+        report(f"A K3 store of {written / 1e9:.1f} GB", ours, "cp of the result", theirs)
+
+
+def numpy_spine_seconds(weights):
+    """The spine's Q8_0 of BF16 bits, in batches that suit numpy, with no files."""
+    start = time.perf_counter()
+    for batch in np.split(weights.reshape(-1, 32), 1024):
+        values = (batch.astype(np.uint32) << 16).view(np.float32)
+        scales = np.abs(values).max(axis=1, keepdims=True) / np.float32(127)
+        blocks = np.empty((len(values), 34), np.uint8)
+        blocks[:, :2] = scales.astype(np.float16).view(np.uint8)
+        blocks[:, 2:] = (
+            np.rint(values * (1 / scales)).clip(-128, 127).astype(np.int8).view(np.uint8)
+        )
+    return time.perf_counter() - start
+
+
+def bench_spine(options):
+    with tempfile.TemporaryDirectory(dir=options.disk) as name:
+        sizes = synthetic.K3_TRUE_WIDTH | {"num_experts": 16}
+        source, out = synthetic.write_k3(Path(name) / "source", **sizes), Path(name) / "out"
+        words = [KCONV, "spine", "--src", source, "--out", out / "a.gguf", "--primary-experts", "x"]
+        count = run_json(*words, "--dry-run")["parameters"]
+        normal = 0.02 * np.random.default_rng(1).standard_normal(2**26, np.float32)
+        sample = (normal.view(np.uint32) >> 16).astype(np.uint16)
+
+        def spine():
+            clear(out)
+            return measure("taskset", "-c", "0", *words, "--threads", 1).seconds
+
+        def encoder():
+            choice = ["--benchmark_filter=spine/", "--benchmark_format=json"]
+            (result,) = json.loads(run(KERNEL_BENCH, *choice).stdout)["benchmarks"]
+            return count / (result["bytes_per_second"] / 4)
+
+        def numpy():
+            return numpy_spine_seconds(sample) * count / sample.size
+
+        alone, whole, theirs = alternate(options.rounds, encoder, spine, numpy)
+        for title, ours in (("encoding alone", alone), ("the whole command", whole)):
+            rates = [count / statistics.median(times) / 1e6 for times in (ours, theirs)]
+            work = f"A spine of {count / 1e9:.1f} G weights on one core, {title}"
+            report(work, ours, "numpy", theirs, ", {:.0f} and {:.0f} M weights/s".format(*rates))
+
+
+def bench_experts(options):
+    with tempfile.TemporaryDirectory(dir=options.disk) as name:
+        sizes = {"moe_intermediate_size": 3072, "routed_expert_hidden_size": 3584}
+        sizes |= {"num_experts": 64, "num_experts_per_token": 16}
+        store = Path(name) / "store"
+        run(KCONV, "extract", synthetic.write_k3(Path(name) / "source", **sizes), store)
+        experts = store / "experts"
+
+        def fio_rate():
+            result = run(
+                *FIO, "--name=read", "--rw=read", f"--opendir={experts}", "--bs=5712k",
+                "--file_service_type=sequential", "--readonly",
+            )  # fmt: skip
+            return json.loads(result.stdout[result.stdout.index("{") :])["jobs"][0]["read"][
+                "bw_bytes"
+            ]
+
+        def krun_rates(*flags):
+            start = time.perf_counter()
+            read = run_json(KRUN, "-m", store, "-p", "a", "-n", 12, *flags)["experts"]
+            return read["read_bytes_per_s"], read["read_bytes"] / (time.perf_counter() - start)
+
+        usual, small, theirs = alternate(
+            options.rounds, krun_rates, lambda: krun_rates("--expert-cache", "281M"), fio_rate
+        )
+        for cache, ours in (("the default cache", usual), ("a cache of 16", small)):
+            for title, rates in zip(
+                ("while reading", "overall"), zip(*ours, strict=True), strict=True
+            ):
+                share = statistics.median(a / b for a, b in zip(rates, theirs, strict=True))
+                print(
+                    f"Cold experts with {cache}, {title}: krun {statistics.median(rates) / 1e9:.2f}"
+                    f" GB/s, fio {statistics.median(theirs) / 1e9:.2f} GB/s: {share:.2f}x"
+                )
+
+
+def bench_planning(options):
+    with tempfile.TemporaryDirectory(dir=options.disk) as name:
+        source = synthetic.write_true_k3(Path(name) / "source")
+        words = [KCONV, "extract", source, Path(name) / "out", "--dry-run"]
+        (runs,) = alternate(options.rounds, lambda: measure(*words))
+        peak = max(result.peak_bytes for result in runs) >> 20
+        print(f"Planning Kimi K3's store: {spread([r.seconds for r in runs])}, peak {peak} MiB")
+
+
 BENCHMARKS = {
     "memory": bench_memory,
     "disk": bench_disk,
     "encoders": bench_encoders,
     "sizes": bench_sizes,
+    "store": bench_store,
+    "spine": bench_spine,
+    "experts": bench_experts,
+    "planning": bench_planning,
 }
 
 

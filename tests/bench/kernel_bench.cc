@@ -40,6 +40,23 @@ void run_benchmarks() {
           [&, size] { codec.decode(Bytes(codes).first(size), space); });
     }
   }
+  // From BF16 in main memory, with the checks that a conversion makes.
+  std::vector<uint8_t> source(kBF16.bytes_for(2048 * kWeights));
+  for (size_t at = 0; at < source.size(); at += kBF16.bytes_for(kWeights)) {
+    kBF16.encode(weights, std::span(source).subspan(at, kBF16.bytes_for(kWeights)));
+  }
+  std::vector<uint8_t> blocks(kSpineQ8_0.bytes_for(2048 * kWeights));
+  size_t turn = 0;
+  add("spine/Q8_0", [&] {
+    turn = (turn + 1) % 2048;
+    const Bytes stored =
+        Bytes(source).subspan(kBF16.bytes_for(turn * kWeights), kBF16.bytes_for(kWeights));
+    benchmark::DoNotOptimize(find_non_finite(kBF16, stored));
+    kBF16.decode(stored, space);
+    benchmark::DoNotOptimize(find_beyond(space, kSpineQ8_0.limit));
+    kSpineQ8_0.encode(space, std::span(blocks).subspan(kSpineQ8_0.bytes_for(turn * kWeights),
+                                                       kSpineQ8_0.bytes_for(kWeights)));
+  });
   const Bytes nibbles = Bytes(codes).first(kWeights / 2);
   const std::span scales = std::span(weights).first(kWeights / kRunWeights);
   add("unpack/INT4", [&] { unpack_to_bf16(NibbleKind::kInt4, nibbles, scales, out); });

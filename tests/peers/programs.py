@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 BIN = Path(os.environ.get("KCONV_BIN", Path(__file__).resolve().parents[2] / "build/bin"))
-KCONV, KRUN, ENCODER_RACE = BIN / "kconv", BIN / "krun", BIN / "encoder_race"
+KCONV, KRUN = BIN / "kconv", BIN / "krun"
+ENCODER_RACE, KERNEL_BENCH = BIN / "encoder_race", BIN / "kernel_bench"
 PEERS = Path(sys.prefix)
 GGML = PEERS / "lib/libggml-base.so"
 

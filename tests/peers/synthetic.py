@@ -1,5 +1,6 @@
 """Checkpoints in the layouts of Kimi K2 and K3, at any size, with random data or with holes."""
 
+import base64
 import json
 import math
 import shutil
@@ -227,3 +228,13 @@ def write_k3(folder, holes=False, like=DATA / "kimi-k3", **sizes):
     shards.append(weights("language_model.", ends))
     shards += k3_vision_shards() if "vision_config" in config else []
     return write_checkpoint(folder, config, shards, holes, like)
+
+
+def write_true_k3(folder):
+    """At full size, with holes for weights and numerals for a vocabulary."""
+    write_k3(folder, True, **K3_TRUE_SIZE)
+    tokens = [bytes([byte]) for byte in range(256)] + [b"%d" % n for n in range(10, 163_338)]
+    lines = [f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens)]
+    (folder / "tiktoken.model").write_text("".join(lines))
+    (folder / "tokenizer_config.json").write_text("{}")
+    return folder

@@ -5,12 +5,13 @@ import json
 import shutil
 import struct
 
+import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 import synthetic
-from judges import krun_logits, krun_tokens, quantize
+from judges import gguf_tensors, krun_logits, krun_tokens, quantize
 from programs import KCONV, run
 
 TINY = synthetic.DATA / "kimi-k3"
@@ -121,8 +122,12 @@ def test_llama_cpp_runs_the_gguf_as_krun_does(overlays, tmp_path):
     config["text_config"]["rms_norm_eps"] = 1e-6
     (source / "config.json").write_text(json.dumps(config))
     ours = krun_logits(source, IDS)
-    assert np.abs(llama_cpp_logits(quantize(source, tmp_path / "f32.gguf", "F32")) - ours).max() < 1e-3
+    exact, native = (quantize(source, tmp_path / f"{mix}.gguf", mix) for mix in ("F32", "native"))
+    assert np.abs(llama_cpp_logits(exact) - ours).max() < 1e-3
 
-    # With MXFP4 and BF16 weights llama.cpp also rounds the activations.
-    native = llama_cpp_logits(quantize(source, tmp_path / "native.gguf", "native"))
-    assert np.median(np.abs(native - ours)) < 0.05 * ours.std()
+    values = gguf_tensors(exact)
+    for name, tensor in gguf_tensors(native).items():
+        assert np.array_equal(gguf.dequantize(tensor.data, tensor.tensor_type), values[name].data)
+    # With MXFP4 and BF16 weights llama.cpp rounds the activations, and past 8 positions that
+    # changes what the indexer keeps.
+    assert np.median(np.abs(llama_cpp_logits(native) - ours)[:8]) < 0.05 * ours.std()

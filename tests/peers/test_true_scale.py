@@ -35,12 +35,7 @@ def k2(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def k3(tmp_path_factory):
-    folder = synthetic.write_k3(tmp_path_factory.mktemp("k3") / "k3", True, **synthetic.K3_TRUE_SIZE)
-    tokens = [bytes([byte]) for byte in range(256)] + [b"%d" % n for n in range(10, 163_338)]
-    lines = [f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens)]
-    (folder / "tiktoken.model").write_text("".join(lines))
-    (folder / "tokenizer_config.json").write_text("{}")
-    return folder
+    return synthetic.write_true_k3(tmp_path_factory.mktemp("k3") / "k3")
 
 
 @pytest.mark.parametrize(

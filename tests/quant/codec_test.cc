@@ -87,6 +87,20 @@ TEST(Codecs, EncodeQ8AsTheGgufPackageDoes) {
   });
 }
 
+TEST(Codecs, DecodeEveryE8m0Scale) {
+  std::vector<uint8_t> exponents(255);
+  std::vector<float> expected(255);
+  for (int i = 0; i < 255; ++i) {
+    exponents[i] = i;
+    expected[i] = std::ldexp(1.0F, i - 127);
+  }
+  on_every_target([&] {
+    std::vector<float> scales(255);
+    decode_e8m0(exponents, scales);
+    EXPECT_EQ(scales, expected);
+  });
+}
+
 TEST(Codecs, RoundASpinesHalvesToEven) {
   std::vector<float> weights{127, 0.5, 1.5, 2.5, -0.5, -1.5, -126.5, 2.51F};
   weights.resize(64);

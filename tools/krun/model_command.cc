@@ -34,7 +34,7 @@ void ModelCommand::add_device_options() {
       "For a spine, the folders of expert files (default: those that it records, or beside it)",
       store_.homes);
   add({"--expert-cache", "SIZE",
-       "For a spine, the most memory for experts; one is always held (default: 4GiB)",
+       "For a spine, the most memory for experts; one is always held (default: 1GiB)",
        [this](const std::string& text) {
          store_.cache_bytes = text == "0" ? 0 : parse_size(text);
        }});
