@@ -207,6 +207,8 @@ void describe(const ModelConfig& config, Model& model) {
     model.set_count(kIndexerTopKKey, config.section("dsa_config").size("index_topk"));
   }
   translate_kimi_k3(model);
+  // A template among the source's files takes this one's place.
+  model.metadata.set_string("tokenizer.chat_template", kKimiK3ChatTemplate);
 }
 
 void describe_spine(const ModelConfig& config, const SpineLabels& labels, Model& model) {

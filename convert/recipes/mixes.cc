@@ -89,7 +89,7 @@ uint32_t native_file_type(const Model& model, const std::vector<const Codec*>& t
 bool stays_f32(const NamedTensor& named) {
   const std::string_view role = TensorRole(named.name).role;
   return named.tensor->shape().size() < 2 || role == "ffn_gate_inp" || role == "position_embd" ||
-         role.find("_conv") != std::string_view::npos;
+         role == "indexer.proj" || role.find("_conv") != std::string_view::npos;
 }
 
 const Mix& mix_named(std::string_view name) {

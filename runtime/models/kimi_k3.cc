@@ -1,4 +1,4 @@
-// Kimi K3 and K3.1. The equations are in docs/kimi-k3.md.
+// Kimi K3 and K3.1. The equations are in docs/kimi-k3-model.md.
 #include "runtime/models/latent_attention.h"
 
 namespace kconv {

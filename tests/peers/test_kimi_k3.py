@@ -6,6 +6,7 @@ import shutil
 import struct
 
 import gguf
+import jinja2
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -73,6 +74,14 @@ def test_the_real_vocabulary_gives_the_known_tokens_from_every_form(kimi_files, 
     expected = " 163585 ".join(TOKENS.values())
     for model in (source, tmp_path / "store", quantize(source, tmp_path / "k3.gguf", "native")):
         assert " ".join(map(str, krun_tokens(model, "[EOS]".join(TOKENS)))) == expected
+
+    # One user turn with thinking off, as Moonshot's encoding_k3.py gives it.
+    turn = "163587 2778 6244 878 2482 1 163589 18699 163588 2778 163589 163586"
+    answer = "163587 2778 6244 878 69702 1 163589 163587 12092 163589"
+    template = gguf.GGUFReader(model).fields["tokenizer.chat_template"].contents()
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "add_generation_prompt": True}
+    prompt = jinja2.Template(template).render(**chat, thinking=False)
+    assert " ".join(map(str, krun_tokens(model, prompt))) == f"{turn} {answer}"
 
 
 def recode(path):
