@@ -61,6 +61,7 @@ struct Plan {
   bool is_folder = false;
   std::vector<std::pair<std::string, std::string>> options;
 
+  Origin origin;  // but for the config
   std::optional<ExpertGeometry> experts;
   std::vector<Home> homes;
   // Each old file gives way as soon as its replacement is whole, and no --force is needed.

@@ -26,8 +26,9 @@ static_assert(sizeof(Header) == 32 && sizeof(Record) == 16);
 // Zeros if the file is too short.
 Header header_of(const File& file) {
   Header header{};
-  if (file.status().size_bytes >= sizeof header)
+  if (file.status().size_bytes >= sizeof header) {
     file.read(0, writable_bytes(std::span(&header, 1)));
+  }
   return header;
 }
 

@@ -42,8 +42,9 @@ class Parser {
     std::vector<IndexerTensor> tensors;
     for (auto layers = scalar<uint32_t>(); layers > 0; --layers) {
       const auto layer = scalar<uint32_t>();
-      for (auto count = scalar<uint32_t>(); count > 0; --count)
+      for (auto count = scalar<uint32_t>(); count > 0; --count) {
         tensors.push_back({layer, tensor()});
+      }
     }
     expect(at_ == file_.size() && !tensors.empty());
     return tensors;
@@ -70,8 +71,9 @@ class Parser {
     const auto dtype = scalar<uint32_t>();
     expect(dtype < kDtypeNames.size());
     tensor.dtype = find_dtype(kDtypeNames[dtype]);
-    for (auto rank = scalar<uint32_t>(); rank > 0; --rank)
+    for (auto rank = scalar<uint32_t>(); rank > 0; --rank) {
       tensor.shape.push_back(scalar<uint64_t>());
+    }
     const auto size = scalar<uint64_t>();
     expect(size != 0 &&
            size == checked_element_count(tensor.shape).value_or(0) * tensor.dtype->bits / 8);
@@ -146,8 +148,9 @@ uint64_t read_indexer_top_k(const InputFile& input) {
   const Json& settings = description["config_dsa"];
   for (size_t i = 0; i < settings.keys().size(); ++i) {
     const uint64_t count = settings.items()[i].count().value_or(0);
-    if (settings.keys()[i].ends_with(".index_topk") && count != 0 && count <= INT32_MAX)
+    if (settings.keys()[i].ends_with(".index_topk") && count != 0 && count <= INT32_MAX) {
       return count;
+    }
   }
   fail_input("{}: does not give index_topk; extract the indexer again", input.path);
 }

@@ -14,8 +14,9 @@ std::vector<std::string> inventory_of(const Checkpoint& checkpoint) {
                           return tensor.data.input != shard;
                         }));
     uint64_t data_start = UINT64_MAX;
-    for (const StoredTensor& tensor : own)
+    for (const StoredTensor& tensor : own) {
       data_start = std::min(data_start, tensor.data.offset_bytes);
+    }
     for (const StoredTensor& tensor : own) {
       json.key(tensor.name).begin_object().member("dtype", tensor.dtype->name);
       json.member("shape", tensor.shape);

@@ -19,6 +19,11 @@ bool is_unfinished(FileSystem& files, const std::string& manifest_path) {
   return files.status(journal_path_for(manifest_path)).value_or(FileStatus{}).size_bytes != 0;
 }
 
+std::optional<JournalHead> unfinished_head(FileSystem& files, const std::string& manifest_path) {
+  const Journal journal(files, journal_path_for(manifest_path), false);
+  return journal.read([](uint64_t, const PieceDigest&) {}, [](uint64_t, uint64_t) {});
+}
+
 Journal::Journal(FileSystem& files, std::string path, bool is_writable)
     : files_(files), path_(std::move(path)), is_writable_(is_writable) {
   if (!is_writable) {

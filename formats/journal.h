@@ -25,6 +25,9 @@ struct JournalHead {
 // Whether a job that this manifest is to record has begun and not ended.
 bool is_unfinished(FileSystem& files, const std::string& manifest_path);
 
+// Of that job's journal. Empty if there is none.
+std::optional<JournalHead> unfinished_head(FileSystem& files, const std::string& manifest_path);
+
 // A job's journal, locked for as long as this object lives. Pieces and files are numbered as in the
 // plan. Not thread-safe.
 class Journal {

@@ -54,8 +54,9 @@ std::string path_within(const std::string& root, std::span<const Home> homes,
                         std::string_view name) {
   for (const Home& home : homes) {
     const std::string_view first = name.substr(0, name.find('/'));
-    if (!home.path.empty() && first == home.name)
+    if (!home.path.empty() && first == home.name) {
       return home.path + std::string(name.substr(first.size()));
+    }
   }
   return join_path(root, name);
 }
@@ -117,7 +118,7 @@ ManifestWriter::ManifestWriter(FileSystem& files, std::string path, const Manife
   log_.add("artifact", head.is_folder ? "folder" : "file", head.artifact);
   for (const auto& [name, value] : head.options) log_.add("option", name, value);
   for (const SourceStamp& source : head.sources) source.write(log_);
-  log_.add("model", head.model);
+  log_.add("origin", head.origin.config, head.origin.resident_sample, head.origin.expert_sample);
   if (const std::optional<ExpertGeometry>& experts = head.experts) {
     log_.add("experts", experts->first_layer, experts->end_layer, experts->experts_per_layer,
              experts->file_bytes);
@@ -178,8 +179,8 @@ ManifestReader::ManifestReader(FileSystem& files, const std::string& path)
       head_.options.emplace_back(log_.text(1), log_.text(2));
     } else if (tag == "source") {
       head_.sources.push_back(SourceStamp::read(log_));
-    } else if (tag == "model") {
-      head_.model = log_.hash(1);
+    } else if (tag == "origin") {
+      head_.origin = {log_.hash(1), log_.hash(2), log_.hash(3)};
     } else if (tag == "experts") {
       head_.experts = read_geometry(log_);
     } else if (tag == "folder" || tag == "home") {

@@ -39,6 +39,24 @@ struct PieceDigest {
   uint64_t inexact_scales = 0;
 };
 
+// Tells checkpoints apart without reading them, so that artifacts can be seen to belong together.
+// The samples are of weights, and are zero where they were not taken.
+struct Origin {
+  Hash config;
+  Hash resident_sample;
+  Hash expert_sample;
+
+  bool has_other_residents(const Origin& other) const {
+    return differ(resident_sample, other.resident_sample);
+  }
+  bool has_other_weights(const Origin& other) const {
+    return has_other_residents(other) || differ(expert_sample, other.expert_sample);
+  }
+
+ private:
+  static bool differ(const Hash& a, const Hash& b) { return a != b && a != Hash{} && b != Hash{}; }
+};
+
 // A folder of expert files. It may lie outside its artifact, on another drive.
 struct Home {
   std::string name;  // the folder that its files' paths start with, or "."
@@ -81,11 +99,12 @@ struct ManifestHead {
   uint64_t planned_files = 0;  // more than are listed, if runs have selected only some
   std::vector<std::pair<std::string, std::string>> options;
   std::vector<SourceStamp> sources;
-  Hash model;  // of the source's config
+  Origin origin;
   std::optional<ExpertGeometry> experts;
   std::vector<Home> homes;
   std::vector<ManifestFile> files;
 
+  bool is_partial() const { return files.size() < planned_files; }
   // A file and its manifest may have been renamed together. Makes the paths follow.
   void follow_rename(const std::string& artifact_path);
 };

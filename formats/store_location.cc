@@ -4,12 +4,16 @@
 
 #include "formats/io/path.h"
 #include "formats/journal.h"
+#include "quant/error.h"
 
 namespace kconv {
 namespace {
 
-bool is_recorded(FileSystem& files, const std::string& manifest) {
-  return files.status(manifest) || is_unfinished(files, manifest);
+std::optional<std::string> record_at(FileSystem& files, const std::string& path) {
+  if (is_unfinished(files, path)) return path;
+  std::string linked = read_home_link(files, path).value_or(path);
+  if (files.status(linked) || is_unfinished(files, linked)) return linked;
+  return std::nullopt;
 }
 
 std::string find_home(FileSystem& files, const std::string& spine_path, const std::string& recorded,
@@ -18,8 +22,10 @@ std::string find_home(FileSystem& files, const std::string& spine_path, const st
   const std::string beside = join_path(folder, file_name(recorded));
   std::vector<std::string> places{join_path(folder, recorded), recorded, beside};
   if (is_primary) places.push_back(join_path(folder, kExpertFolder));
-  // The recorded folder of a store that was copied is still there, with a spine of its own.
-  if (files.status(join_path(parent_path(recorded), file_name(spine_path)))) {
+  // Where a store was copied or moved from, there may be other experts by now.
+  const bool is_of_store =
+      file_name(spine_path) == kSpineName && file_name(recorded) == kExpertFolder && is_primary;
+  if (is_of_store || files.status(join_path(parent_path(recorded), file_name(spine_path)))) {
     places.insert(places.begin(), beside);
   }
   const auto found = std::ranges::find_if(
@@ -29,17 +35,29 @@ std::string find_home(FileSystem& files, const std::string& spine_path, const st
 
 }  // namespace
 
+std::string own_manifest_path(FileSystem& files, const std::string& part) {
+  return manifest_path_for(files.follow_links(part));
+}
+
 std::optional<std::string> find_manifest(FileSystem& files, const std::string& part) {
-  const std::string own = manifest_path_for(part);
-  if (is_unfinished(files, own)) return own;
-  if (const std::string linked = read_home_link(files, own).value_or(own);
-      is_recorded(files, linked)) {
-    return linked;
+  if (std::optional<std::string> own = record_at(files, own_manifest_path(files, part))) return own;
+  for (const std::string& path : {named_path(part), files.follow_links(part)}) {
+    const std::string name = file_name(path);
+    if (name != kExpertFolder && name != kSpineName && name != kIndexerPrefix) continue;
+    if (auto around = record_at(files, own_manifest_path(files, parent_path(path)))) return around;
   }
-  const std::string name = file_name(named_path(part));
-  const std::string around = manifest_path_for(parent_path(named_path(part)));
-  const bool is_inner = name == kExpertFolder || name == kSpineName || name == kIndexerPrefix;
-  return is_inner && is_recorded(files, around) ? std::optional(around) : std::nullopt;
+  return std::nullopt;
+}
+
+std::optional<FoundManifest> read_manifest_of(FileSystem& files, const std::string& part) {
+  try {
+    const std::optional<std::string> path = find_manifest(files, part);
+    if (!path || !files.status(*path)) return std::nullopt;
+    return FoundManifest{*path, ManifestReader(files, *path).head()};
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kInput) throw;
+    return std::nullopt;
+  }
 }
 
 std::string artifact_of(FileSystem& files, const std::string& manifest_path,
@@ -66,31 +84,29 @@ bool holds_experts(FileSystem& files, const std::string& folder) {
 
 std::vector<std::string> find_homes(FileSystem& files, const std::string& spine_path,
                                     const StoreKeys& keys) {
-  std::vector<std::string> homes{find_home(files, spine_path, keys.primary_folder, true)};
-  if (keys.second_folder.empty()) return homes;
-  homes.push_back(find_home(files, spine_path, keys.second_folder, false));
-
-  // A spine has room for two homes, and a manifest for any number.
-  const std::optional<std::string> manifest = find_manifest(files, spine_path);
-  if (manifest && files.status(*manifest)) {
-    const ManifestHead head = ManifestReader(files, *manifest).head();
-    const std::vector<std::string> all = homes_of(artifact_of(files, *manifest, head), head);
-    for (size_t i = homes.size(); i < all.size(); ++i) homes.push_back(all[i]);
+  std::vector<std::string> homes;
+  if (const std::optional<FoundManifest> found = read_manifest_of(files, spine_path)) {
+    homes = homes_of(artifact_of(files, found->path, found->head), found->head);
+  }
+  const std::array recorded{keys.primary_folder, keys.second_folder};
+  homes.resize(std::max<size_t>(homes.size(), keys.second_folder.empty() ? 1 : 2));
+  for (size_t i = 0; i < std::min(homes.size(), recorded.size()); ++i) {
+    if (!recorded[i].empty() && (homes[i].empty() || !holds_experts(files, homes[i]))) {
+      homes[i] = find_home(files, spine_path, recorded[i], i == 0);
+    }
   }
   return homes;
 }
 
 bool is_of_k31(FileSystem& files, const std::string& spine_path, const Spine& spine) {
-  if (spine.name.find("3.1") != std::string::npos || file_name(spine_path).starts_with("k31"))
+  if (spine.name.find("3.1") != std::string::npos || file_name(spine_path).starts_with("k31")) {
     return true;
-  const auto model_of = [&](const std::string& part) -> std::optional<Hash> {
-    const std::optional<std::string> manifest = find_manifest(files, part);
-    if (!manifest || !files.status(*manifest)) return std::nullopt;
-    return ManifestReader(files, *manifest).head().model;
-  };
+  }
   const std::string prefix = indexer_prefix_for(spine_path);
-  const std::optional<Hash> model = files.status(prefix + ".bin") ? model_of(prefix) : std::nullopt;
-  return model && model == model_of(spine_path);
+  if (!files.status(prefix + ".bin")) return false;
+  const std::optional<FoundManifest> own = read_manifest_of(files, spine_path);
+  const std::optional<FoundManifest> indexer = read_manifest_of(files, prefix);
+  return own && indexer && own->head.origin.config == indexer->head.origin.config;
 }
 
 std::string indexer_prefix_for(const std::string& spine_path) {

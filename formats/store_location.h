@@ -6,9 +6,20 @@
 
 namespace kconv {
 
+// A symbolic link has its records beside what it leads to, so that every name finds them.
+std::string own_manifest_path(FileSystem& files, const std::string& part);
+
 // The manifest that answers for a part of a store: its own, the one that it links to, or that of
 // the folder around it. So far only its journal may exist. Empty if there is none.
 std::optional<std::string> find_manifest(FileSystem& files, const std::string& part);
+
+struct FoundManifest {
+  std::string path;
+  ManifestHead head;
+};
+
+// For callers that can do without, and so empty also if it is damaged.
+std::optional<FoundManifest> read_manifest_of(FileSystem& files, const std::string& part);
 
 // Where the artifact of a manifest in its usual place, or in one that the user chose, now is.
 std::string artifact_of(FileSystem& files, const std::string& manifest_path,
@@ -17,7 +28,8 @@ std::vector<std::string> homes_of(const std::string& artifact, const ManifestHea
 
 bool holds_experts(FileSystem& files, const std::string& folder);
 
-// A spine's expert folders. One that cannot be found is given as it is recorded.
+// A spine's expert folders, from its store's manifest or else from its keys. One that cannot be
+// found is given as it is recorded.
 std::vector<std::string> find_homes(FileSystem& files, const std::string& spine_path,
                                     const StoreKeys& keys);
 

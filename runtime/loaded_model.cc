@@ -25,7 +25,7 @@ LoadedModel::LoadedModel(FileSystem& files, const std::string& typed, const Stor
         {tensor.name, stored_tensor(tensor.name, *tensor.codec, tensor.shape, tensor.data)});
   }
   if (!is_store) return;
-  experts_ = open_experts(files, gguf_, store);
+  experts_ = open_experts(files, gguf_, store, model_.notes);
   indexer_ = attach_indexer(files, experts_->spine(), store, gguf_.inputs, model_);
   notes_ = model_.notes;
   translate_spine(model_);

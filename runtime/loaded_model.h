@@ -16,7 +16,7 @@ class LoadedModel {
   Vocabulary vocabulary() const;
   // Null unless it is a store.
   ExpertCache* experts() const { return experts_.get(); }
-  // About parts that were not found.
+  // About a store's parts.
   const std::vector<std::string>& notes() const { return notes_; }
 
  private:

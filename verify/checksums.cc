@@ -51,8 +51,9 @@ class Checker {
         [&] { supervision_.report({"checking", done_bytes_, total_bytes_}); });
     for (const Task& task : tasks_) {
       for (size_t i = 0; i < task.pieces.size(); ++i) {
-        if (task.is_wrong[i])
+        if (task.is_wrong[i]) {
           report_bad_piece(path_of(task.pieces[i]), task.pieces[i], verdict_.problems);
+        }
       }
     }
     tasks_.clear();

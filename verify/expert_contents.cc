@@ -36,8 +36,9 @@ Finding examine(FileSystem& files, const std::string& path, const ExpertCopy& co
 std::optional<Problem> compare(const CrcTable& table, ExpertId id, const ExpertCrc& crc,
                                const std::string& path, const std::string& table_path) {
   const auto listed = table.records.find(id);
-  if (listed == table.records.end())
+  if (listed == table.records.end()) {
     return problem_with(ProblemKind::kUnlisted, path, "is not in " + table_path);
+  }
   if (listed->second == crc) return std::nullopt;
   return problem_with(
       ProblemKind::kBadChecksum, path,
@@ -74,8 +75,9 @@ CrcTable check_expert_contents(FileSystem& files, const ExpertGeometry& geometry
   std::atomic<uint64_t> done = 0;
   const auto check = [&](size_t lane, size_t i) {
     if (!images[lane]) images[lane] = std::make_unique<StreamBuffer>(geometry.file_bytes);
-    if (wants_crc || !copies[i].pieces.empty())
+    if (wants_crc || !copies[i].pieces.empty()) {
       findings[i] = examine(files, path_of(copies[i]), copies[i], images[lane]->bytes(), wants_crc);
+    }
     ++done;
   };
   run_lanes(images.size(), copies.size(), options.supervision, check, [&] {
@@ -88,8 +90,9 @@ CrcTable check_expert_contents(FileSystem& files, const ExpertGeometry& geometry
     auto& [problems, crc] = findings[i];
     const ExpertId id = geometry.at(copies[i].expert);
     if (crc && table != nullptr) {
-      if (auto problem = compare(*table, id, *crc, path_of(copies[i]), options.crc_table))
+      if (auto problem = compare(*table, id, *crc, path_of(copies[i]), options.crc_table)) {
         problems.push_back(*problem);
+      }
     } else if (crc && problems.empty() && made.records.contains(id) && made.records[id] != *crc) {
       problems.push_back(problem_with(ProblemKind::kMixed, path_of(copies[i]),
                                       "differs from the copy in an earlier folder"));

@@ -69,8 +69,9 @@ FolderSizes examine_folder(FileSystem& files, const std::string& folder,
 }
 
 Problem size_problem(const std::string& path, uint64_t found_bytes, uint64_t expected_bytes) {
-  if (found_bytes == FolderSizes::kAbsent)
+  if (found_bytes == FolderSizes::kAbsent) {
     return problem_with(ProblemKind::kMissing, path, "is missing");
+  }
   return problem_with(ProblemKind::kWrongSize, path,
                       fmt::format("has {} bytes, expected {}", found_bytes, expected_bytes));
 }
@@ -94,9 +95,10 @@ std::vector<bool> check_sizes(FileSystem& files, const std::string& root,
       ++verdict.file_count;
       verdict.size_bytes += file.size_bytes - file.hole_bytes;
       passed[members[i]] = found.sizes[i] == file.size_bytes;
-      if (!passed[members[i]])
+      if (!passed[members[i]]) {
         verdict.problems.push_back(
             size_problem(join_path(root, file.path), found.sizes[i], file.size_bytes));
+      }
     }
     verdict.problems.insert(verdict.problems.end(), found.strays.begin(), found.strays.end());
   }

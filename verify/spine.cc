@@ -32,8 +32,9 @@ std::optional<Spine> check_spine(FileSystem& files, const std::string& path, Ver
 
   const uint64_t hole_bytes = spine->full_bytes - spine->real_bytes;
   if (status->size_bytes == spine->full_bytes) {
-    if (hole_bytes < 256 * kKiB || status->allocated_bytes < spine->real_bytes + hole_bytes / 2)
+    if (hole_bytes < 256 * kKiB || status->allocated_bytes < spine->real_bytes + hole_bytes / 2) {
       return spine;
+    }
     verdict.warnings.push_back(
         fmt::format("{0}: is no longer sparse: a copy filled in its hole, which wastes {1} bytes; "
                     "free them with \"fallocate --dig-holes {0}\"",

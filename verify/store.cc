@@ -23,15 +23,15 @@ struct Record {
   ExpertPieces pieces;                       // read when first wanted
 
   std::string root() const { return head.is_folder ? artifact : parent_path(artifact); }
-  bool is_partial() const { return head.files.size() < head.planned_files; }
 };
 
 ExpertGeometry geometry_of(const CrcTable& table) {
   if (table.records.empty()) return {};
   ExpertGeometry geometry{table.records.begin()->first.layer,
                           table.records.rbegin()->first.layer + 1, 0, table.file_bytes};
-  for (const auto& [id, crc] : table.records)
+  for (const auto& [id, crc] : table.records) {
     geometry.experts_per_layer = std::max(geometry.experts_per_layer, id.expert + 1);
+  }
   return geometry;
 }
 
@@ -51,6 +51,7 @@ class StoreCheck {
                              : check_recorded_files(other);
     }
     check_common_origin();
+    check_links();
     check_homes();
     if (options_.checksums || table_ || !options_.new_crc_table.empty()) check_contents();
     return verdict_;
@@ -76,13 +77,16 @@ class StoreCheck {
         if (part.manifest.empty() || record_of(part) != nullptr) continue;
         verdict_.basis = "manifest";
         if (is_unfinished(files_, part.manifest)) {
-          verdict_.problems.push_back(unfinished_job(part.path, part.manifest));
+          verdict_.problems.push_back(unfinished_job(files_, part.path, part.manifest));
           return false;
         }
         Record& record = records_.emplace_back(
             Record{part.manifest, ManifestReader(files_, part.manifest).head()});
-        record.artifact =
-            record.head.experts ? artifact_of(files_, record.path, record.head) : part.path;
+        record.artifact = record.head.experts ? artifact_of(files_, record.path, record.head)
+                                              : files_.follow_links(part.path);
+        if (record.head.experts && record.path == options_.manifest) {
+          record.artifact = parts_.artifact;
+        }
         record.head.follow_rename(record.artifact);
       }
     }
@@ -102,8 +106,9 @@ class StoreCheck {
     for (Record& record : records_) {
       record.experts.resize(geometry_.count());
       for (const ManifestFile& file : record.head.files) {
-        if (const std::optional<size_t> expert = geometry_.index_of(file_name(file.path)))
+        if (const std::optional<size_t> expert = geometry_.index_of(file_name(file.path))) {
           record.experts[*expert] = &file;
+        }
       }
     }
   }
@@ -128,8 +133,9 @@ class StoreCheck {
     }
     const std::string& path = options_.new_crc_table;
     if (path.empty()) return;
-    if (!CrcTable::can_cover(geometry_))
+    if (!CrcTable::can_cover(geometry_)) {
       fail_input("{}: cannot cover more than 128 layers of 1024 experts; use --checksums", path);
+    }
     if (std::ranges::any_of(parts_.homes, [&](const StorePart& home) {
           return same_place(home.path, parent_path(path));
         })) {
@@ -140,11 +146,13 @@ class StoreCheck {
         !(existing->is_regular && CrcTable::starts_as_table(*files_.open(path, Access::kRead)))) {
       fail_usage("{}: exists and is not a checksum table; choose another name", path);
     }
-    if (existing && !options_.force)
+    if (existing && !options_.force) {
       fail_usage("{}: already exists; check it with --crc-table, or add --force to replace it",
                  path);
-    if (!files_.is_writable(parent_path(path)))
+    }
+    if (!files_.is_writable(parent_path(path))) {
       fail_resource("{}: cannot be created; check that its folder exists and is writable", path);
+    }
   }
 
   // The part's files among those of its manifest: all, or those that are named after it.
@@ -168,7 +176,7 @@ class StoreCheck {
 
   void check_spine_part(const StorePart& part) {
     const Record* record = record_of(part);
-    if (record != nullptr && record->is_partial() && !files_.status(part.path)) return;
+    if (record != nullptr && record->head.is_partial() && !files_.status(part.path)) return;
     Verdict own;
     const std::optional<Spine> spine = check_spine(files_, part.path, own);
     verdict_.warnings.insert(verdict_.warnings.end(), own.warnings.begin(), own.warnings.end());
@@ -180,13 +188,16 @@ class StoreCheck {
     } else if (spine) {
       ++verdict_.file_count;
       verdict_.size_bytes += spine->real_bytes;
-      if (options_.checksums)
+      if (options_.checksums) {
         verdict_.notes.push_back(part.path + " has no manifest, so its contents were not read");
+      }
     }
-    if (verdict_.problems.size() == before)
+    if (verdict_.problems.size() == before) {
       verdict_.problems.insert(verdict_.problems.end(), own.problems.begin(), own.problems.end());
-    if (spine && spine->geometry != geometry_)
+    }
+    if (spine && spine->geometry != geometry_) {
       report(ProblemKind::kMixed, part.path, "describes other experts than the rest of this store");
+    }
   }
 
   const ExpertPieces& pieces_of(Record& record) {
@@ -194,30 +205,30 @@ class StoreCheck {
     return record.pieces;
   }
 
-  // Two checkpoints with one config can be told apart only where their manifests overlap.
-  bool have_common_origin(Record& a, Record& b) {
-    if (a.head.model != b.head.model) return false;
-    const auto output = [](const ManifestPiece& piece) { return piece.digest.output; };
-    for (size_t i = 0; i < geometry_.count(); ++i) {
-      if (a.experts[i] != nullptr && b.experts[i] != nullptr &&
-          !std::ranges::equal(pieces_of(a)[i], pieces_of(b)[i], {}, output, output)) {
-        return false;
-      }
-    }
-    return true;
-  }
-
+  // A manifest whose experts have all been replaced still answers for its spine.
   void check_common_origin() {
+    const auto has_home = [&](const Record& record) {
+      return std::ranges::any_of(parts_.homes,
+                                 [&](const StorePart& home) { return record_of(home) == &record; });
+    };
     for (size_t i = 1; i < records_.size(); ++i) {
-      if (have_common_origin(records_.front(), records_[i])) continue;
+      const Origin& first = records_.front().head.origin;
+      const Origin& own = records_[i].head.origin;
+      if (!(has_home(records_[i]) ? own.has_other_weights(first)
+                                  : own.has_other_residents(first))) {
+        continue;
+      }
       report(
           ProblemKind::kMixed, records_[i].artifact,
           fmt::format("was made from another checkpoint than {}; write the older of the two again",
                       records_.front().artifact));
     }
+  }
+
+  void check_links() {
     for (const StorePart& home : parts_.homes) {
       const Record* record = record_of(home);
-      const std::string link = manifest_path_for(home.path);
+      const std::string link = own_manifest_path(files_, home.path);
       if (record == nullptr || !read_home_link(files_, link) ||
           std::ranges::any_of(homes_of(record->artifact, record->head),
                               [&](const std::string& listed) {
@@ -241,10 +252,20 @@ class StoreCheck {
       }
     }
     const auto is_to_come = [&](const Record& record) {
-      return record.is_partial() && record.experts[expert] == nullptr;
+      return record.head.is_partial() && record.experts[expert] == nullptr;
     };
     if (!records_.empty() && std::ranges::any_of(records_, is_to_come)) return "";
     return join_path(parts_.homes.front().path, geometry_.at(expert).file_name());
+  }
+
+  // After part of a replacement, a file is current only if a manifest of these weights lists it.
+  bool may_be_old(size_t expert, const Record& owner) const {
+    return owner.head.is_partial() && std::ranges::none_of(records_, [&](const Record& record) {
+             const bool has_spine = record.head.stage == "extract";
+             return record.experts[expert] != nullptr &&
+                    (&record == &owner ||
+                     (has_spine && !record.head.origin.has_other_weights(owner.head.origin)));
+           });
   }
 
   void check_homes() {
@@ -271,20 +292,19 @@ class StoreCheck {
         const uint64_t size = found[home].sizes[expert];
         if (size == FolderSizes::kAbsent) continue;
         add_copy({expert, &parts_.homes[home].path, size});
-        // After part of a replacement, a file that is not listed is an old one.
-        is_incomplete |= owners[home] != nullptr && owners[home]->is_partial() &&
-                         owners[home]->experts[expert] == nullptr;
+        is_incomplete |= owners[home] != nullptr && may_be_old(expert, *owners[home]);
       }
       if (verdict_.file_count != before) continue;
       const std::string path = expected_path(expert);
       is_incomplete |= path.empty();
       if (!path.empty()) verdict_.problems.push_back(size_problem(path, FolderSizes::kAbsent, 0));
     }
-    for (const FolderSizes& folder : found)
+    for (const FolderSizes& folder : found) {
       verdict_.problems.insert(verdict_.problems.end(), folder.strays.begin(), folder.strays.end());
+    }
     for (const Record& record : records_) {
       const bool lacks_spine = record.head.stage == "extract";
-      if (!record.is_partial() || !(is_incomplete || lacks_spine)) continue;
+      if (!record.head.is_partial() || !(is_incomplete || lacks_spine)) continue;
       report(ProblemKind::kUnfinished, record.artifact,
              fmt::format("has only {} of its {} files; extract the other layers and experts",
                          record.head.files.size(), record.head.planned_files));

@@ -30,8 +30,9 @@ class Finder {
   std::optional<StoreParts> find(const std::string& named) {
     parts_.geometry = options_.geometry;
     if (options_.geometry) {
-      if (!is_folder(files_, named))
+      if (!is_folder(files_, named)) {
         fail_input("{}: is not a folder; name the folder that holds the expert files", named);
+      }
       const std::string inner = join_path(named, kExpertFolder);
       add_homes({files_.status(inner) ? inner : named}, true);
       return parts_;
@@ -58,7 +59,10 @@ class Finder {
 
  private:
   StorePart part(const std::string& path) const {
-    return {path, options_.geometry ? "" : find_manifest(files_, path).value_or("")};
+    const std::optional<std::string> manifest = find_manifest(files_, path);
+    // A geometry takes the place of a manifest, but sizes cannot show what a journal does.
+    return {path,
+            manifest && (!options_.geometry || is_unfinished(files_, *manifest)) ? *manifest : ""};
   }
 
   bool has_home(const std::string& path) const {
@@ -70,8 +74,9 @@ class Finder {
   void add_homes(std::vector<std::string> found, bool was_named) {
     if (!was_named && !options_.homes.empty()) found.clear();
     for (const std::string& home : options_.homes) {
-      if (!is_folder(files_, home))
+      if (!is_folder(files_, home)) {
         fail_input("{}: is not a folder; give --experts the folder of expert files", home);
+      }
       found.push_back(home);
     }
     for (const std::string& home : found) {
@@ -80,8 +85,9 @@ class Finder {
   }
 
   void add_indexer(const std::string& spine_path, const Spine& spine) {
-    if (parts_.others.empty() && is_of_k31(files_, spine_path, spine))
+    if (parts_.others.empty() && is_of_k31(files_, spine_path, spine)) {
       parts_.others.push_back(part(indexer_prefix_for(spine_path)));
+    }
   }
 
   std::vector<std::pair<std::string, Spine>> spines_in(const std::string& folder) const {
@@ -90,16 +96,18 @@ class Finder {
     std::ranges::sort(names);
     for (const std::string& name : names) {
       if (!name.ends_with(".gguf") || name.starts_with('.')) continue;
-      if (auto spine = read_if_spine(files_, join_path(folder, name)))
+      if (auto spine = read_if_spine(files_, join_path(folder, name))) {
         found.emplace_back(join_path(folder, name), *spine);
+      }
     }
     return found;
   }
 
   void take_geometry_from_meta(const std::string& folder) {
     const std::string config = join_path(join_path(folder, kMetaFolder), kConfigName);
-    if (!parts_.geometry && files_.status(config))
+    if (!parts_.geometry && files_.status(config)) {
       parts_.geometry = geometry_in_config(files_, config);
+    }
   }
 
   StoreParts from_manifest(const std::string& named, const std::string& manifest,
@@ -109,6 +117,7 @@ class Finder {
         is_store && (file_name(named) == kSpineName || holds_experts(files_, named));
     const std::string artifact =
         options_.manifest.empty() || is_named_part ? artifact_of(files_, manifest, head) : named;
+    parts_.artifact = artifact;
     std::vector<std::string> homes = homes_of(artifact, head);
     const bool names_home = holds_experts(files_, named);
     if (names_home) homes.push_back(named);
@@ -130,8 +139,9 @@ class Finder {
     for (const auto& [path, spine] : spines_in(around)) {
       const std::vector<std::string> homes = find_homes(files_, path, spine.keys);
       if (std::ranges::none_of(homes,
-                               [&](const std::string& home) { return same_place(home, folder); }))
+                               [&](const std::string& home) { return same_place(home, folder); })) {
         continue;
+      }
       parts_.geometry = spine.geometry;
       add_homes(homes, true);
       return;
@@ -160,8 +170,9 @@ class Finder {
           std::ranges::count(spines, path, &std::pair<std::string, Spine>::first) != 0;
       const bool is_meant = path.ends_with(".gguf") && !name.starts_with('.') &&
                             name.find("spine") != std::string::npos;
-      if ((is_read || is_meant) && std::ranges::count(parts_.spines, path, &StorePart::path) == 0)
+      if ((is_read || is_meant) && std::ranges::count(parts_.spines, path, &StorePart::path) == 0) {
         parts_.spines.push_back(part(path));
+      }
     }
     for (const auto& [path, spine] : spines) add_indexer(path, spine);
     for (const std::string_view name : {kMetaFolder, kResidentFolder}) {
@@ -185,8 +196,9 @@ std::optional<StoreParts> find_store_parts(FileSystem& files, const std::string&
 
 ExpertGeometry geometry_in_config(FileSystem& files, std::string path) {
   if (is_folder(files, path)) path = join_path(path, kConfigName);
-  if (!files.status(path))
+  if (!files.status(path)) {
     fail_input("{}: no such file; give --config the model's config.json", path);
+  }
   const Json config = Json::parse(read_whole(files, path), path);
   return expert_geometry({config, path});
 }

@@ -15,6 +15,7 @@ struct StoreParts {
   std::vector<StorePart> spines;
   std::vector<StorePart> homes;
   std::vector<StorePart> others;  // the indexer's prefix, meta/ and resident/
+  std::string artifact;           // of the manifest that was found first, if that has experts
   // Empty if only a manifest gives it, or nothing does.
   std::optional<ExpertGeometry> geometry;
 };

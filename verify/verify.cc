@@ -132,31 +132,39 @@ Problem problem_with(ProblemKind kind, const std::string& path, std::string_view
   return {kind, path, fmt::format("{}: {}", path, cause)};
 }
 
-Problem unfinished_job(const std::string& artifact, const std::string& manifest) {
-  return problem_with(ProblemKind::kUnfinished, artifact,
-                      fmt::format("is unfinished, as {} shows; run the command that began it "
-                                  "again, or delete that journal to abandon it",
-                                  journal_path_for(manifest)));
+Problem unfinished_job(FileSystem& files, const std::string& artifact,
+                       const std::string& manifest) {
+  const bool is_in_place = unfinished_head(files, manifest).value_or(JournalHead{}).is_in_place;
+  return problem_with(
+      ProblemKind::kUnfinished, artifact,
+      fmt::format("is unfinished, as {} shows; run the command that began it again, {}",
+                  journal_path_for(manifest),
+                  is_in_place ? "since old and new files are mixed until then"
+                              : "or delete that journal to abandon it"));
 }
 
 Verdict verify_artifact(FileSystem& files, const std::string& typed, const VerifyOptions& options) {
   const std::string artifact = options.geometry ? typed : artifact_meant(files, typed);
   const std::string manifest =
       options.manifest.empty() ? manifest_path_for(artifact) : options.manifest;
-  if (!options.manifest.empty() && !has_record(files, manifest))
+  if (!options.manifest.empty() && !has_record(files, manifest)) {
     fail_input("{}: no such manifest; check the path", manifest);
+  }
   // While a job is under way the manifest, if there is one, is of what came before.
-  if (!options.geometry && is_unfinished(files, manifest))
-    return {.basis = "manifest", .problems = {unfinished_job(artifact, manifest)}};
-  if (const std::optional<StoreParts> parts = find_store_parts(files, artifact, options))
+  if (is_unfinished(files, manifest)) {
+    return {.basis = "manifest", .problems = {unfinished_job(files, artifact, manifest)}};
+  }
+  if (const std::optional<StoreParts> parts = find_store_parts(files, artifact, options)) {
     return verify_store(files, *parts, options);
+  }
   if (options.needs_experts()) {
     fail_usage(
         "{}: is not a store, a spine or a folder of experts; leave out --experts and the CRC table",
         typed);
   }
-  if (files.status(manifest) && !read_home_link(files, manifest))
+  if (files.status(manifest) && !read_home_link(files, manifest)) {
     return check_manifest(files, typed, artifact, manifest, options);
+  }
   return check_headers(files, typed, manifest, options);
 }
 

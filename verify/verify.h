@@ -34,7 +34,7 @@ struct Problem {
 // With `cause` after the path.
 Problem problem_with(ProblemKind kind, const std::string& path, std::string_view cause);
 
-Problem unfinished_job(const std::string& artifact, const std::string& manifest);
+Problem unfinished_job(FileSystem& files, const std::string& artifact, const std::string& manifest);
 
 struct Verdict {
   std::string_view basis;  // what the files were compared with: "manifest", "geometry" or "headers"

@@ -50,8 +50,9 @@ std::vector<Extent> reads_of(const Plan& plan, const Piece& piece) {
 
 uint64_t fixed_memory_bytes(std::span<const Plan> plans) {
   uint64_t bytes = peak_resident_bytes() + kFixedBytes;
-  for (const Plan& plan : plans)
+  for (const Plan& plan : plans) {
     bytes += plan.pieces.size() * kBytesPerPiece + plan.files.size() * kBytesPerFile;
+  }
   return bytes;
 }
 

@@ -6,14 +6,29 @@
 
 namespace kconv {
 
-HomeLinks::HomeLinks(const JobContext& job, const JobState& state) : job_(job) {
-  FileSystem& files = job.files;
+namespace {
+
+// A home within its artifact is found through that. Old files under a manifest in an unusual place
+// need a link as well, or nothing would show that they are being replaced.
+std::vector<std::string> folders_to_link(const JobContext& job) {
+  std::vector<std::string> folders;
   for (const Home& home : job.plan.homes) {
     const std::string folder = job.paths.final_path(home.name);
-    const std::string link = manifest_path_for(folder);
-    // A home within its artifact needs none, unless the manifest is elsewhere and old files are.
-    const bool is_needed = !home.path.empty() || (home.name == "." && job.plan.is_in_place);
-    if (!is_needed || same_place(link, job.paths.manifest()) ||
+    if (!home.path.empty() || job.files.follow_links(folder) != named_path(folder)) {
+      folders.push_back(folder);
+    }
+  }
+  if (job.plan.is_in_place && !job.plan.homes.empty()) folders.push_back(job.plan.artifact);
+  return folders;
+}
+
+}  // namespace
+
+HomeLinks::HomeLinks(const JobContext& job, const JobState& state) : job_(job) {
+  FileSystem& files = job.files;
+  for (const std::string& folder : folders_to_link(job)) {
+    const std::string link = own_manifest_path(files, folder);
+    if (same_place(link, job.paths.manifest()) ||
         !files.is_writable(nearest_existing(files, parent_path(link)))) {
       continue;
     }

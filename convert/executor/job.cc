@@ -16,16 +16,17 @@ namespace {
 void write_manifest(const JobContext& job, const JobState& state) {
   const Plan& plan = job.plan;
   const std::string config = JsonWriter().value(plan.source->config()).finish();
-  ManifestHead head{.stage = plan.stage,
-                    .plan = job.identity,
-                    .artifact = relative_path(plan.artifact, parent_path(job.paths.manifest())),
-                    .is_folder = plan.is_folder,
-                    .planned_files = plan.files.size(),
-                    .options = plan.options,
-                    .sources = source_stamps(plan),
-                    .model = hash_of(bytes_of(config)),
-                    .experts = plan.experts,
-                    .homes = plan.homes};
+  ManifestHead head{
+      .stage = plan.stage,
+      .plan = job.identity,
+      .artifact = relative_path(plan.artifact, parent_path(job.paths.manifest())),
+      .is_folder = plan.is_folder,
+      .planned_files = plan.files.size(),
+      .options = plan.options,
+      .sources = source_stamps(plan),
+      .origin = {hash_of(bytes_of(config)), plan.origin.resident_sample, plan.origin.expert_sample},
+      .experts = plan.experts,
+      .homes = plan.homes};
   std::vector<const PlannedFile*> published;
   for (size_t i = 0; i < plan.files.size(); ++i) {
     if (state.files[i] != FileState::kPublished) continue;
@@ -81,8 +82,9 @@ class Job {
                      .minimum_memory_bytes = context_.budget.minimum_bytes,
                      .was_finished = state_.is_finished};
     for (const std::string& name : state_.stale_files) {
-      if (context_.files.status(paths_.final_path(name)))
+      if (context_.files.status(paths_.final_path(name))) {
         report.removed_files.push_back(paths_.final_path(name));
+      }
     }
     if (!options_.is_dry_run && !state_.is_finished) {
       const auto start = std::chrono::steady_clock::now();

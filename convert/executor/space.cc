@@ -70,8 +70,9 @@ Space SpaceNeeds::tightest() const {
 void check_holes(const JobContext& job, const JobState& state) {
   for (size_t i = 0; i < job.plan.files.size(); ++i) {
     const PlannedFile& file = job.plan.files[i];
-    if (file.hole_bytes == 0 || !file.is_selected || state.files[i] != FileState::kUnstarted)
+    if (file.hole_bytes == 0 || !file.is_selected || state.files[i] != FileState::kUnstarted) {
       continue;
+    }
     const std::string temporary = job.paths.temporary_path(file.path);
     const std::string trial = join_path(nearest_existing(job.files, parent_path(temporary)),
                                         file_name(temporary) + ".trial");

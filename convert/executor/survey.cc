@@ -156,7 +156,7 @@ class Survey {
   }
 
   void adopt(ManifestReader& manifest, const ManifestHead& head) {
-    recorded_stamps_ = head.sources;
+    if (!head.origin.has_other_weights(plan_.origin)) recorded_stamps_ = head.sources;
     has_touched_files_ =
         !std::ranges::equal(head.homes, plan_.homes, [](const Home& a, const Home& b) {
           return a.path == b.path ||

@@ -40,8 +40,9 @@ void map_linear_attention(TensorMap& map, const LayerNames& names) {
   const uint64_t all = heads * head;
   const std::string from = names.from + "self_attn.";
   const std::string to = names.to + "kda_";
-  for (const char* role : {"q", "k", "v"})
+  for (const char* role : {"q", "k", "v"}) {
     map.rename(from + role + "_proj", to + role, {all, hidden});
+  }
   for (const char* role : {"q", "k", "v"}) {
     map.rename(from + role + "_conv1d", to + role + "_conv",
                {all, 1, settings.size("short_conv_kernel_size")});
@@ -150,8 +151,9 @@ void refuse_other_variants(const ModelConfig& config) {
        {"mla_use_nope", "mla_use_output_gate", "latent_moe_use_norm", "moe_renormalize"}) {
     config.allow_only(key, "true");
   }
-  for (const char* key : {"num_expert_group", "topk_group", "moe_layer_freq"})
+  for (const char* key : {"num_expert_group", "topk_group", "moe_layer_freq"}) {
     config.allow_only(key, "1");
+  }
   config.allow_only("num_nextn_predict_layers", "0");
   config.allow_only("num_key_value_heads", std::to_string(config.size("num_attention_heads")));
   config.section("linear_attn_config").allow_only("use_full_rank_gate", "true");
@@ -219,8 +221,9 @@ void describe_spine(const ModelConfig& config, const SpineLabels& labels, Model&
   labels.store.write(model.metadata);
   write_ds4_special_ids(labels.vocabulary, model.metadata);
   std::vector<uint32_t> kinds(config.size("num_hidden_layers"));
-  for (size_t layer = 0; layer < kinds.size(); ++layer)
+  for (size_t layer = 0; layer < kinds.size(); ++layer) {
     kinds[layer] = is_latent_layer(config, layer) ? 1 : 0;
+  }
   model.metadata.set_u32s(model.key("layer_types"), kinds);
   write_ds4_tokens(labels.vocabulary, model.metadata);
   std::erase_if(model.tensors, [](const NamedTensor& named) {

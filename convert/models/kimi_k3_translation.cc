@@ -103,8 +103,9 @@ class Translation {
   // For each layer, whether it has the tensor.
   std::vector<bool> layers_with(std::string_view role) const {
     std::vector<bool> found(std::min<uint64_t>(count("block_count"), from_.tensors.size()));
-    for (size_t i = 0; i < found.size(); ++i)
+    for (size_t i = 0; i < found.size(); ++i) {
       found[i] = from_.find(fmt::format("blk.{}.{}", i, role)) != nullptr;
+    }
     return found;
   }
 

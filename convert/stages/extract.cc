@@ -52,8 +52,9 @@ void add_homes(Plan& plan, const Placement& placement, std::string_view first_na
 
 void add_expert(Plan& plan, const StoreSource& source, size_t index) {
   for (const Weight* weight : source.expert(index)) {
-    if (plan.files.back().is_selected)
+    if (plan.files.back().is_selected) {
       plan.totals.add(weight->encoding, weight->shape(), weight->stored_bytes);
+    }
     for (NamedTensor& plane : weight->tensor->planes()) {
       const StoredTensor* stored =
           plane.name == weight->scales->name ? weight->scales : weight->stored;
@@ -68,8 +69,9 @@ void add_experts(Plan& plan, const StoreSource& source, const Placement& placeme
   const ExpertGeometry& geometry = source.geometry();
   plan.experts = geometry;
   size_t file_count = 0;
-  for (size_t index = 0; index < geometry.count(); ++index)
+  for (size_t index = 0; index < geometry.count(); ++index) {
     file_count += placement.copy_count(index);
+  }
   plan.files.reserve(plan.files.size() + file_count);
   plan.sections.reserve(plan.sections.size() + 6 * geometry.count());
   plan.pieces.reserve(plan.pieces.size() + 6 * file_count);
@@ -102,13 +104,15 @@ bool completes_store(FileSystem& files, const std::string& manifest, const Exper
   for (size_t i = 0; i < is_done.size(); ++i) is_done[i] = selection.contains(geometry.at(i));
   const auto is_whole = [&] { return std::ranges::count(is_done, false) == 0; };
   if (is_whole() || !files.status(manifest) ||
-      !starts_as_manifest(*files.open(manifest, Access::kRead)))
+      !starts_as_manifest(*files.open(manifest, Access::kRead))) {
     return is_whole();
+  }
   const ManifestReader reader(files, manifest);
   for (const ManifestFile& file : reader.head().files) {
     if (file.is_entry) return false;
-    if (const std::optional<size_t> index = geometry.index_of(file_name(file.path)))
+    if (const std::optional<size_t> index = geometry.index_of(file_name(file.path))) {
       is_done[*index] = true;
+    }
   }
   return is_whole();
 }
@@ -143,7 +147,8 @@ bool Selection::contains(ExpertId id) const {
 Plan plan_experts(FileSystem& files, const StoreSource& source, const ExtractOptions& options) {
   const Selection selection(source.geometry(), options.layers, options.experts);
   const Placement placement(files, source.geometry(), options.placement);
-  Plan plan = source.start_plan("extract --out-experts", placement.folders().front(), true);
+  Plan plan = source.start_plan("extract --out-experts",
+                                files.follow_links(placement.folders().front()), true);
   plan.is_in_place = !options.placement.replaced_folders.empty();
   plan.is_confusable = is_confusable_in_home;
   add_homes(plan, placement, ".");
@@ -157,11 +162,20 @@ Plan plan_store(FileSystem& files, const StoreSource& source, const std::string&
   plan.is_in_place = !options.placement.replaced_folders.empty();
   plan.is_confusable = is_confusable_in_store;
   PlacementOptions places = options.placement;
-  if (places.out_folders.empty() && !plan.is_in_place)
+  if (places.out_folders.empty() && !plan.is_in_place) {
     places.out_folders = {join_path(plan.artifact, kExpertFolder)};
+  }
   Placement placement(files, source.geometry(), places);
   placement.house_the_homeless();
   add_homes(plan, placement, kExpertFolder);
+  const std::string inner = join_path(plan.artifact, kExpertFolder);
+  const auto is_inner = [&](const std::string& home) { return same_place(home, inner); };
+  if (std::ranges::none_of(placement.folders(), is_inner) && holds_experts(files, inner)) {
+    fail_usage(
+        "{}: holds experts that would be taken for this store's; move or delete them, or name this "
+        "folder too",
+        inner);
+  }
 
   const Selection selection(source.geometry(), options.layers, options.experts);
   const std::string manifest =
@@ -173,8 +187,9 @@ Plan plan_store(FileSystem& files, const StoreSource& source, const std::string&
       .second_folder = folders.size() > 1 ? absolute_path(folders[1]) : "",
       .name = options.name.empty() && has_indexer(source) ? "Kimi K3.1 Pro" : options.name,
       .is_compact = options.is_compact};
-  if (!options.placement.force && !plan.is_in_place)
+  if (!options.placement.force && !plan.is_in_place) {
     keep_recorded_folders(files, plan, manifest, spine);
+  }
   add_spine(plan, source, std::string(kSpineName), spine, is_whole);
   if (has_indexer(source)) add_indexer(plan, source, std::string(kIndexerPrefix), is_whole);
   add_experts(plan, source, placement, selection);

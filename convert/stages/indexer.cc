@@ -57,8 +57,9 @@ void add_indexer(Plan& plan, const StoreSource& source, const std::string& prefi
   std::vector<std::string> parts = indexer_description(tensors, source.config().json());
   for (size_t i = 0; i < parts.size(); ++i) {
     plan.add_bytes("contents", literal_bytes(std::move(parts[i])));
-    if (i < weights.size())
+    if (i < weights.size()) {
       plan.add_bytes("contents", sha256_digits(weights[i]->stored->name, weights[i]->stored->data));
+    }
   }
 }
 

@@ -30,6 +30,11 @@ size_t Placement::add_folder(const std::string& folder) {
   constexpr size_t kMostFolders = 32;
   for (size_t i = 0; i < folders_.size(); ++i) {
     if (same_place(folders_[i], folder)) return i;
+    if (same_place(folders_[i], parent_path(folder)) ||
+        same_place(parent_path(folders_[i]), folder)) {
+      fail_usage("{}: holds, or lies in, the expert folder {}; name folders that are apart", folder,
+                 folders_[i]);
+    }
   }
   if (folders_.size() == kMostFolders) {
     fail_usage("{}: is one folder too many; spread the experts over at most {}", folder,

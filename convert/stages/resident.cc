@@ -23,8 +23,9 @@ Plan plan_meta(const StoreSource& source, const std::string& folder) {
                    stored_bytes(input->name, {input.get(), 0, input->status.size_bytes}));
   }
   plan.add_file(std::string(kInventoryName)).is_entry = true;
-  for (std::string& part : inventory_of(source.checkpoint()))
+  for (std::string& part : inventory_of(source.checkpoint())) {
     plan.add_bytes("contents", literal_bytes(std::move(part)));
+  }
   return plan;
 }
 

@@ -21,8 +21,9 @@ void describe_plain_spine(const StoreSource& source, const SpineLabels& labels, 
   labels.store.write(model.metadata);
   write_vocabulary(labels.vocabulary, model.metadata);
   for (NamedTensor& named : model.tensors) {
-    if (is_virtual(named.name))
+    if (is_virtual(named.name)) {
       named.name = named.name.substr(0, named.name.rfind('.')) + ".virtual";
+    }
   }
 }
 
@@ -72,8 +73,9 @@ void add_spine(Plan& plan, const StoreSource& source, const std::string& path,
   const Model model = spine_model(source, options);
   std::vector<GgufTensor> tensors;
   tensors.reserve(model.tensors.size());
-  for (const NamedTensor& named : model.tensors)
+  for (const NamedTensor& named : model.tensors) {
     tensors.push_back({named.name, &type_for(named), named.tensor->shape()});
+  }
 
   PlannedFile& file = plan.add_file(path);
   file.is_entry = true;

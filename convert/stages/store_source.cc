@@ -1,5 +1,7 @@
 #include "convert/stages/store_source.h"
 
+#include <algorithm>
+
 #include "convert/graph/leaves.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
@@ -23,6 +25,28 @@ StoreSource::StoreSource(const Checkpoint& checkpoint)
   for (size_t i = 0; i < is_expert.size(); ++i) {
     if (!is_expert[i] && map.is_taken(weights_.all()[i])) residents_.push_back(&weights_.all()[i]);
   }
+  // By name, and without an indexer, so that neither sharding nor that makes another origin.
+  std::vector<const Weight*> named = residents_;
+  std::erase_if(named, [](const Weight* weight) {
+    return weight->name.find(".indexer.") != std::string::npos;
+  });
+  std::ranges::sort(named, {}, &Weight::name);
+  origin_ = {.resident_sample = sample(named), .expert_sample = sample(experts_)};
+}
+
+// A few bytes from the middle of tensors that are evenly spread over the list.
+Hash StoreSource::sample(std::span<const Weight* const> weights) const {
+  constexpr size_t kMostTensors = 256;
+  Hasher hasher;
+  std::array<uint8_t, kKiB> space;
+  for (size_t i = 0; i < weights.size(); i += divide_up(weights.size(), kMostTensors)) {
+    const Extent& data = weights[i]->stored->data;
+    if (!checkpoint().has_data(data)) return {};
+    const MutableBytes bytes = std::span(space).first(std::min(space.size(), data.size_bytes));
+    data.input->file->read(data.offset_bytes + (data.size_bytes - bytes.size()) / 2, bytes);
+    hasher.add(bytes);
+  }
+  return hasher.result();
 }
 
 void StoreSource::find_experts() {
@@ -59,6 +83,7 @@ Plan StoreSource::start_plan(std::string stage, const std::string& artifact, boo
           .source = &checkpoint(),
           .artifact = named_path(artifact),
           .is_folder = is_folder,
+          .origin = origin_,
           .dropped = dropped_};
 }
 

@@ -35,6 +35,7 @@ class StoreSource {
 
  private:
   void find_experts();
+  Hash sample(std::span<const Weight* const> weights) const;
 
   ModelConfig config_;
   const Architecture& architecture_;
@@ -45,6 +46,7 @@ class StoreSource {
   std::vector<const Weight*> residents_;
   std::vector<NamedTensor> tensors_;
   std::vector<DroppedTensors> dropped_;
+  Origin origin_;
 };
 
 }  // namespace kconv

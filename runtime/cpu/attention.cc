@@ -46,9 +46,10 @@ void attend_one(const float* query, View keys, View values, std::span<const size
                 float scale, float* out) {
   const Scratch space(chosen.empty() ? keys.tokens : chosen.size());
   const std::span<float> scores = space.floats();
-  if (chosen.empty())
+  if (chosen.empty()) {
     dot_all({query, 1, 0}, {keys.data, keys.tokens, keys.token_stride}, keys.width, scores.data(),
             0);
+  }
   for (size_t i = 0; i < chosen.size(); ++i) scores[i] = dot(query, keys.at(chosen[i]), keys.width);
   softmax(scores, scale);
   std::fill_n(out, values.width, 0);

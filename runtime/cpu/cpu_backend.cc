@@ -124,8 +124,9 @@ class CpuBackend final : public Backend {
 
   void scale_by_sigmoid(View gate, View values) override {
     for_each_vector(values, [&](size_t token, size_t head) {
-      for (size_t i = 0; i < values.width; ++i)
+      for (size_t i = 0; i < values.width; ++i) {
         values.at(token, head)[i] *= sigmoid(gate.at(token, head)[i]);
+      }
     });
   }
 
@@ -140,8 +141,9 @@ class CpuBackend final : public Backend {
       }
       softmax(shares, 1);
       std::fill_n(out.at(token), out.width, 0);
-      for (size_t i = 0; i < shares.size(); ++i)
+      for (size_t i = 0; i < shares.size(); ++i) {
         add_scaled(streams.at(token, i), shares[i], out.width, out.at(token));
+      }
     });
   }
 
@@ -229,14 +231,16 @@ class CpuBackend final : public Backend {
       const Activations states = allocate(choices.size(), in.width);
       const Activations gated = allocate(choices.size(), experts.width);
       const Activations lifted = allocate(choices.size(), experts.width);
-      for (size_t i = 0; i < choices.size(); ++i)
+      for (size_t i = 0; i < choices.size(); ++i) {
         std::copy_n(in.at(choices[i].token), in.width, states.at(i));
+      }
       multiply_from(matrix, gate, states, gated);
       multiply_from(matrix, up, states, lifted);
       apply_gating(experts.gating, gated, lifted);
       multiply_from(matrix, down, gated, states);
-      for (size_t i = 0; i < choices.size(); ++i)
+      for (size_t i = 0; i < choices.size(); ++i) {
         std::copy_n(states.at(i), in.width, outputs.at(choices[i].place));
+      }
     };
     if (routing.request) {
       while (const LoadedExpert* next = routing.request->next()) {
@@ -244,8 +248,9 @@ class CpuBackend final : public Backend {
               CpuWeight(next->up(), *next));
       }
     } else {
-      for (const auto& [expert, choices] : routing.choices)
+      for (const auto& [expert, choices] : routing.choices) {
         apply(expert, expert, *experts.gate, *experts.down, *experts.up);
+      }
     }
     for_each_vector(sum, [&](size_t token, size_t) {
       for (size_t place = token * experts.used; place < (token + 1) * experts.used; ++place) {

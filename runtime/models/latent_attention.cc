@@ -48,8 +48,9 @@ LatentAttention::LatentAttention(Loader& loader, const std::string& block)
                  {loader, block + "attn_q_a_norm", n_.query_rank, kLatentEpsilon}};
   }
   if (loader.has(block + "indexer.attn_k.weight")) indexer_.emplace(loader, block + "indexer.", n_);
-  if (loader.has(block + "attn_gate.weight"))
+  if (loader.has(block + "attn_gate.weight")) {
     gate_.emplace(loader, block + "attn_gate", n_.heads * n_.value, n_.hidden);
+  }
 }
 
 Activations LatentAttention::operator()(View in, size_t position, const Rotary* rotary) const {
@@ -87,8 +88,9 @@ Activations LatentAttention::gather(View in, View low_rank, View queries, size_t
     backend_->attend(queries, seen, seen.part(0, n_.latent), scale, choice,
                      latents.split(n_.heads));
   };
-  if (indexer_)
+  if (indexer_) {
     indexer_->key_norm.apply(indexer_->key(in), indexer_->cache.rows(position, in.tokens));
+  }
   if (!indexer_ || seen.tokens <= indexer_->count) {
     attend(nullptr);
     return latents;

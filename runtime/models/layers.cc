@@ -96,8 +96,9 @@ std::optional<RoutedExperts> load_experts(Loader& loader, size_t layer, size_t i
 }
 
 GatedFeedForward load_feed_forward(Loader& loader, size_t layer, bool has_experts, Gating gating) {
-  if (!has_experts)
+  if (!has_experts) {
     return {loader, block_name(layer), "", loader.size("feed_forward_length"), gating};
+  }
   return {loader, block_name(layer), "_shexp",
           loader.size("expert_feed_forward_length") * loader.size("expert_shared_count"), gating};
 }

@@ -113,8 +113,9 @@ void ExpertReader::work() {
     lock.lock();
     totals_.bytes += bytes;
     if (!is_last) continue;
-    if (--unfinished_transfers_ == 0)
+    if (--unfinished_transfers_ == 0) {
       totals_.busy_time += std::chrono::steady_clock::now() - busy_since_;
+    }
     transfer.failure ? transfer.done.set_exception(transfer.failure) : transfer.done.set_value();
   }
 }

@@ -106,8 +106,9 @@ void Tokenizer::encode_part(std::string_view text, std::vector<Token>& tokens) c
 
 std::vector<Token> Tokenizer::encode(std::string_view text) const {
   std::vector<Token> tokens;
-  for (const std::string_view part : cuts_long_runs_ ? cut_long_runs(text) : std::vector{text})
+  for (const std::string_view part : cuts_long_runs_ ? cut_long_runs(text) : std::vector{text}) {
     encode_part(part, tokens);
+  }
   return tokens;
 }
 

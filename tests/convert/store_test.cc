@@ -26,8 +26,9 @@ class Extract : public StoreTest {
   // The operation fails once it has succeeded `count` times on a path that has `part`.
   void fail_after(size_t count, std::string_view operation, std::string_view part) {
     files_.before = [=](std::string_view now, const std::string& where) mutable {
-      if (now == operation && where.find(part) != std::string::npos && count-- == 0)
+      if (now == operation && where.find(part) != std::string::npos && count-- == 0) {
         fail_resource("{}: failed", where);
+      }
     };
   }
 

@@ -11,8 +11,9 @@ TEST(ExpertNames, HaveOneSpelling) {
     EXPECT_FALSE(ExpertId::parse(name)) << name;
     EXPECT_TRUE(starts_like_expert(name)) << name;
   }
-  for (const char* name : {"", "L", "L1-E", "L-1-E2.bin", "LICENSE", "L99999999999-E1.bin"})
+  for (const char* name : {"", "L", "L1-E", "L-1-E2.bin", "LICENSE", "L99999999999-E1.bin"}) {
     EXPECT_FALSE(starts_like_expert(name)) << name;
+  }
 }
 
 TEST(RecodedExperts, ExpandToTheirPlainBytes) {

@@ -60,8 +60,9 @@ class TinyK3 : public StoreTest {
 TEST_F(TinyK3, MatchesTheOfficialCodeFromTheCheckpointAndItsGguf) {
   quantize(k3_, path("a.gguf"));
   for (const std::string& model : {k3_, path("a.gguf")}) {
-    for (const size_t step : {24, 3, 1})
+    for (const size_t step : {24, 3, 1}) {
       EXPECT_LT(error_of(logits_of(LoadedModel(system_files(), model), step), "logits"), 1e-3);
+    }
     EXPECT_EQ(continuation(model), ids("greedy_ids"));
   }
 }
@@ -71,8 +72,9 @@ TEST_F(TinyK3, AttendsToWhatTheIndexerChooses) {
   EXPECT_EQ(read_gguf(system_files(), path("a.gguf")).metadata.string("general.architecture"),
             "kimi-k31");
   for (const std::string& model : {k31(), path("a.gguf")}) {
-    for (const size_t step : {24, 6, 1})
+    for (const size_t step : {24, 6, 1}) {
       EXPECT_LT(error_of(logits_of(LoadedModel(system_files(), model), step), "k31.logits"), 1e-3);
+    }
   }
 }
 
@@ -108,8 +110,9 @@ TEST_F(TinyK3, UsesAnIndexerOnlyWithItsOwnSpine) {
   EXPECT_LT(error_of(sparse, "k31.logits"), error_of(dense, "k31.logits"));
 
   write_unrecorded_store("s");
-  for (const std::string name : {"/k31-indexer.bin", "/k31-indexer.json"})
+  for (const std::string name : {"/k31-indexer.bin", "/k31-indexer.json"}) {
     write_file(path("s" + name), read_file(path("s31" + name)));
+  }
   EXPECT_TRUE(logits_of(path("s/k3-spine.gguf")) == dense);
   EXPECT_THAT(LoadedModel(system_files(), path("s/k3-spine.gguf")).notes(),
               ElementsAre(HasSubstr("is not used")));
@@ -150,7 +153,24 @@ TEST_F(TinyK3, RefusesAStoreWhoseExpertsAreBeingReplaced) {
     extract_experts(successor(), {.placement = {.replaced_folders = {path("s/experts")}}}, {},
                     files);
   });
-  EXPECT_THAT(failure(path("s/k3-spine.gguf")), HasSubstr("holds old and new experts"));
+  EXPECT_THAT(failure(path("s/k3-spine.gguf")), HasSubstr("may hold old and new experts"));
+  link_file(path("s/experts"), path("link"), true);
+  EXPECT_THAT(failure_of(ErrorKind::kInput,
+                         [&] { logits_of(path("s/k3-spine.gguf"), {.homes = {path("link")}}); }),
+              HasSubstr("may hold old and new experts"));
+}
+
+TEST_F(TinyK3, TakesNoExpertsOfAnotherCheckpoint) {
+  extract(k3_, path("s"));
+  move_path(path("s"), path("old"));
+  move_path(path("s.kconv"), path("old.kconv"));
+  extract_experts(successor(), {.placement = {{path("s/experts")}}});
+  EXPECT_LT(error_of(logits_of(path("old")), "q8.logits"), 1e-3);
+  EXPECT_THAT(failure_of(ErrorKind::kInput,
+                         [&] { logits_of(path("old"), {.homes = {path("s/experts")}}); }),
+              HasSubstr("another checkpoint"));
+  write_file(path("old.kconv"), "damaged");
+  EXPECT_LT(error_of(logits_of(path("old")), "q8.logits"), 1e-3);
 }
 
 TEST_F(TinyK3, TokenizesAlikeFromEveryForm) {

@@ -10,8 +10,9 @@ namespace kconv {
 std::string StoreTest::k31() const {
   if (exists(path("k31"))) return path("k31");
   copy_of("kimi-k3", "k31");
-  for (const std::string& name : list_tree(k3_ + "/k31-overlay"))
+  for (const std::string& name : list_tree(k3_ + "/k31-overlay")) {
     write_file(path("k31/" + name), read_file(k3_ + "/k31-overlay/" + name));
+  }
   return path("k31");
 }
 
@@ -20,7 +21,9 @@ std::string StoreTest::successor() const {
   move_path(k31(), path("successor"));
   edit_tensors(path("successor"), [](RawTensors& tensors) {
     for (auto& [name, tensor] : tensors) {
-      if (name.ends_with("w2.weight_packed")) tensor.bytes[0] ^= 8;
+      if (name.ends_with("w2.weight_packed") || name.ends_with("o_proj.weight")) {
+        tensor.bytes[tensor.bytes.size() / 2] ^= 8;
+      }
     }
   });
   return path("successor");
@@ -40,8 +43,9 @@ void StoreTest::write_unrecorded_store(const std::string& name) const {
   run_job(system_files(), plan_meta(StoreSource(checkpoint), path(name + "/meta")), {});
   extract_experts(k3_, {.placement = {{path(name + "/experts")}}});
   write_spine(k3_, path(name + "/k3-spine.gguf"), {.primary_folder = "experts"});
-  for (const char* part : {"/meta", "/experts", "/k3-spine.gguf"})
+  for (const char* part : {"/meta", "/experts", "/k3-spine.gguf"}) {
     remove_path(path(name + part + ".kconv"));
+  }
 }
 
 JobReport extract_experts(const std::string& source, const ExtractOptions& options,

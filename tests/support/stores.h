@@ -14,7 +14,7 @@ class StoreTest : public ScratchTest {
   const std::string k3_ = data_path("kimi-k3");
 
   std::string k31() const;
-  // K3.1 with other weights in every expert.
+  // K3.1 with other weights in every expert and every attention.
   std::string successor() const;
   // What the reference tools wrote in this folder, by name within it.
   static Hashes reference(const std::string& folder);

@@ -43,6 +43,10 @@ TEST_F(StoreCommands, TakeTheReferenceToolsFlags) {
             160 + 3 + 2 + 4 + 166);
   EXPECT_THAT(succeeds("krun -m a.gguf -p Hi -n 2").err,
               testing::MatchesRegex("krun: experts: hit rate .*/s; [^\n]*\n"));
+
+  patch_file(path("resident/tensors/language_model.lm_head.weight"), 8, "\1\1");
+  EXPECT_THAT(typed(spine + "c.gguf").err,
+              HasSubstr("wrong checksum for tensor \"language_model.lm_head.weight\""));
 }
 
 TEST_F(StoreCommands, PrintCommandsThatRunTheStore) {
@@ -86,6 +90,7 @@ TEST_F(StoreCommands, CountHomesAndReplaceWithoutForce) {
 TEST_F(StoreCommands, RefuseWhatCannotWorkBeforeWritingAnything) {
   copy_of("kimi-k3", "k3");
   write_file(path("x/L1-E0.bin"), std::string(3264, '\0'));
+  write_file(path("old/experts/L1-E0.bin"), "");
   const Hashes before = hash_tree(path());
   for (const auto& [line, text] : std::initializer_list<std::pair<const char*, const char*>>{
            {"kconv extract k3", "OUT_DIR is required"},
@@ -100,6 +105,9 @@ TEST_F(StoreCommands, RefuseWhatCannotWorkBeforeWritingAnything) {
            {"kconv extract k3 y --out-experts y", "a folder of its own"},
            {"kconv extract --src k3 --out-meta k3", "same file as the input"},
            {"kconv spine --src x --out a.gguf --primary-experts x", "also give --meta"},
+           {"kconv spine --src k3 --out x/a.gguf --primary-experts x", "only experts"},
+           {"kconv extract --src k3 --out-experts y,y/z", "folders that are apart"},
+           {"kconv extract k3 old --out-experts y --force", "would be taken for this store's"},
            {"kconv verify k3 --crc-table sums", "is not a store"},
            {"krun -m k3 --experts x", "is not a spine"}}) {
     const Outcome outcome = typed(line);

@@ -1,5 +1,6 @@
 #include "formats/crc_table.h"
 #include "tests/support/stores.h"
+#include "tests/support/tensors.h"
 #include "tests/support/watched_files.h"
 #include "verify/verify.h"
 
@@ -57,8 +58,9 @@ TEST_F(VerifyStore, FollowsExpertsFromHomeToHome) {
   move_path(path("c/L1-E2.bin"), path("a/L1-E2.bin"));
   write_file(path("b/L1-E0.bin"), read_file(path("a/L1-E0.bin")));
   const std::array names{"s", "s/spine.gguf", "a", "c"};
-  for (const char* name : names)
+  for (const char* name : names) {
     EXPECT_THAT(problems(name, {.checksums = true}), IsEmpty()) << name;
+  }
 
   patch_file(path("b/L1-E0.bin"), 7, "damage");
   patch_file(path("s/spine.gguf"), 500'000, "damage");
@@ -85,8 +87,9 @@ TEST_F(VerifyStore, AddsUpFoldersThatWereExtractedApart) {
 
 TEST_F(VerifyStore, ChecksACopyAndNotItsOriginal) {
   extract(k3_, path("old/s"));
-  for (const std::string& name : list_tree(path("old")))
+  for (const std::string& name : list_tree(path("old"))) {
     write_file(path("new/" + name), read_file(path("old/" + name)));
+  }
   EXPECT_THAT(problems("new/s", {.checksums = true}), IsEmpty());
   EXPECT_THAT(verdict("old/s").warnings, IsEmpty());
   EXPECT_THAT(verdict("new/s").warnings, ElementsAre(HasSubstr("a copy filled in its hole")));
@@ -131,8 +134,48 @@ TEST_F(VerifyStore, DetectsEveryStageOfAReplacementFromEveryPart) {
   EXPECT_THAT(problems("b", {.checksums = true}), IsEmpty());
   EXPECT_THAT(problems("s"), ElementsAre("mixed s"));
   extract(successor(), path("s"), options);
-  for (const char* name : {"s", "s/experts", "b"})
+  for (const char* name : {"s", "s/experts", "b"}) {
     EXPECT_THAT(problems(name, {.checksums = true}), IsEmpty()) << name;
+  }
+}
+
+TEST_F(VerifyStore, SeesAReplacementUnderEveryNameAndBasis) {
+  extract_experts(k3_, {.placement = {{path("drive/e")}}});
+  write_spine(k3_, path("s/spine.gguf"), {"experts"});
+  link_file(path("drive/e"), path("s/experts"), true);
+  WatchedFiles files;
+  files.before = [&](std::string_view operation, const std::string& where) {
+    if (operation == "rename" && where.ends_with("L3-E3.bin")) fail_resource("failed");
+  };
+  const ExtractOptions options{.placement = {.replaced_folders = {path("s/experts")}}};
+  failure_of(ErrorKind::kResource,
+             [&] { extract_experts(successor(), options, {.manifest = path("m")}, files); });
+  for (const char* name : {"s", "s/experts", "drive/e"}) {
+    EXPECT_THAT(problems(name), ElementsAre(testing::StartsWith("unfinished"))) << name;
+    EXPECT_THAT(problems(name, {.geometry = ExpertGeometry{1, 6, 32, 3264}}),
+                ElementsAre(testing::StartsWith("unfinished")))
+        << name;
+  }
+}
+
+TEST_F(VerifyStore, TellsAFineTuneFromItsBase) {
+  const std::string tuned = copy_of("kimi-k3");
+  patch_tensor(tuned, "language_model.model.norm.weight", "\x80\x3F\x80\x3F");
+  extract_experts(k3_, {.placement = {{path("e")}}});
+  write_spine(tuned, path("a.gguf"), {"e"});
+  EXPECT_THAT(problems("a.gguf"), ElementsAre("mixed a.gguf"));
+  extract_experts(tuned, {.placement = {.replaced_folders = {path("e")}}});
+  EXPECT_THAT(problems("a.gguf", {.checksums = true}), IsEmpty());
+}
+
+TEST_F(VerifyStore, AcceptsAStoreThatWasMendedInPartOrMovedFromItsManifest) {
+  extract(k3_, path("s"));
+  move_path(path("s"), path("t"));
+  EXPECT_THAT(problems("t", {.checksums = true, .manifest = path("s.kconv")}), IsEmpty());
+  move_path(path("t"), path("s"));
+  extract_experts(
+      k3_, {.layers = IndexRange{1, 1}, .placement = {.replaced_folders = {path("s/experts")}}});
+  EXPECT_THAT(problems("s", {.checksums = true}), IsEmpty());
 }
 
 TEST_F(VerifyStore, NoticesAHomeThatAReplacementLeftOut) {
@@ -150,9 +193,10 @@ TEST_F(VerifyStore, WritesAndChecksTheCrcTable) {
   for (uint32_t i = 0; i < 160; ++i) {
     const std::string file =
         read_file(path(fmt::format("s/experts/L{}-E{}.bin", 1 + i / 32, i % 32)));
-    for (const uint32_t field :
-         {1 + i / 32, i % 32, plain_crc32c(file.substr(0, 1632)), plain_crc32c(file.substr(1632))})
+    for (const uint32_t field : {1 + i / 32, i % 32, plain_crc32c(file.substr(0, 1632)),
+                                 plain_crc32c(file.substr(1632))}) {
       append_scalar(expected, field);
+    }
   }
   EXPECT_TRUE(read_file(path("sums")) == expected);
   EXPECT_THAT(

@@ -34,10 +34,11 @@ void check_apart(std::span<const Plan> plans) {
         is_clash |= !is_own_root && (same_place(plan.artifact, folder) ||
                                      same_place(parent_path(plan.artifact), folder));
       }
-      if (is_clash)
+      if (is_clash) {
         fail_usage(
             "{}: is, or lies in, the folder of another output; give each part a folder of its own",
             plan.artifact);
+      }
     }
   }
 }
@@ -117,8 +118,9 @@ class Extract final : public WritingCommand {
       fail_usage("{}: is for the spine; give OUT_DIR, or use \"kconv spine\"",
                  options_.is_compact ? "--compact" : "--name");
     }
-    if (!store_.empty() && !indexer_.empty())
+    if (!store_.empty() && !indexer_.empty()) {
       fail_usage("--out-indexer: is not needed, since OUT_DIR gets the indexer; leave it out");
+    }
     for (std::string* folder : {&store_, &meta_, &resident_}) {
       if (!folder->empty()) *folder = output_folder(*folder);
     }
@@ -152,8 +154,9 @@ class Extract final : public WritingCommand {
     RunnableStore store{plan.real_path(kSpineName)};
     const bool is_written = job().is_dry_run ? plan.files.front().is_selected
                                              : system_files().status(store.spine).has_value();
-    if (!is_written)
+    if (!is_written) {
       postscript.notes.emplace_back("the spine comes with the run that completes the experts");
+    }
     if (!is_written || job().is_dry_run) return;
     for (const Home& home : plan.homes) store.homes.push_back(plan.real_path(home.name));
     const std::string indexer = plan.real_path(fmt::format("{}.bin", kIndexerPrefix));

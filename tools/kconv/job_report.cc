@@ -60,8 +60,9 @@ void add_notes(std::span<const Plan> plans, const JobReport& report,
                                 format_plural(report.removed_files.size(), "file"),
                                 report.removed_files.front()));
   }
-  if (report.needed_bytes > report.free_bytes)
+  if (report.needed_bytes > report.free_bytes) {
     notes.emplace_back("the output does not fit in the free space");
+  }
 }
 
 std::string format_files(const std::vector<FileSummary>& files) {
@@ -71,8 +72,9 @@ std::string format_files(const std::vector<FileSummary>& files) {
     rows.push_back({file.path, format_count(file.size_bytes - file.hole_bytes)});
     if (file.hole_bytes != 0) rows.push_back({"  with its hole", format_count(file.size_bytes)});
   }
-  if (files.size() > kMostListed)
+  if (files.size() > kMostListed) {
     rows.push_back({fmt::format("and {} more", format_count(files.size() - kMostListed))});
+  }
   return format_table("<>", rows);
 }
 

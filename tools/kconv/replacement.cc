@@ -23,16 +23,19 @@ void add_home_counts(const ExpertGeometry& geometry, const ExtractOptions& optio
     ++total;
   }
   std::string counts;
-  for (const auto& [homes, experts] : experts_by_homes)
+  for (const auto& [homes, experts] : experts_by_homes) {
     counts += fmt::format("{}{} home(s): {}", counts.empty() ? "" : ", ", homes, experts);
+  }
   postscript.text += fmt::format("check-homes: {} experts; homes per expert: {}\n", total, counts);
-  if (experts_by_homes.contains(0))
+  if (experts_by_homes.contains(0)) {
     postscript.notes.push_back(
         fmt::format("these folders have no home for {} of the experts", experts_by_homes[0]));
+  }
   postscript.members.emplace_back([experts_by_homes](JsonWriter& document) {
     document.key("experts_by_homes").begin_object();
-    for (const auto& [homes, experts] : experts_by_homes)
+    for (const auto& [homes, experts] : experts_by_homes) {
       document.member(std::to_string(homes), experts);
+    }
     document.end();
   });
 }
@@ -48,10 +51,12 @@ void check_done_file(const std::string& path, const Plan& plan) {
   const bool is_list =
       existing && existing->is_regular && existing->size_bytes < 64 * kMiB &&
       read_whole(files, path).find_first_not_of("LE-0123456789\r\n") == std::string::npos;
-  if (existing && !is_list)
+  if (existing && !is_list) {
     fail_usage("{}: exists and is not a list of experts; name another --done-file", path);
-  if (!files.is_writable(parent_path(path)))
+  }
+  if (!files.is_writable(parent_path(path))) {
     fail_resource("{}: cannot be created; check that its folder exists and is writable", path);
+  }
 }
 
 void write_done_file(const std::string& path, const std::string& manifest) {

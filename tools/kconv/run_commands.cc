@@ -45,8 +45,9 @@ std::string ds4_command(const RunnableStore& store, const Spine& spine, Postscri
         "ds4 needs every expert in the first two folders, and takes further ones as copies; krun "
         "reads them all");
   }
-  if (!store.indexer.empty())
+  if (!store.indexer.empty()) {
     command += fmt::format("DS4_K3_DSA={} ", shell_word(absolute_path(store.indexer)));
+  }
   return command + fmt::format(
                        "./ds4 -m {} --cuda --ssd-streaming --ssd-streaming-cold "
                        "--ssd-streaming-cache-experts 16 --temp 0 -c 2048 {}",
@@ -63,14 +64,21 @@ void add_run_commands(const RunnableStore& store, Postscript& postscript) {
   }
   std::string& krun =
       commands.emplace_back("krun", "krun -m " + shell_word(absolute_path(store.spine))).second;
-  for (size_t i = 0; i < store.homes.size() && store.homes.size() > 2; ++i)
+  const bool finds_homes =
+      store.homes.empty() ||
+      std::ranges::equal(store.homes, find_homes(system_files(), store.spine, Spine(model).keys),
+                         same_place);
+  for (size_t i = 0; i < store.homes.size() && !finds_homes; ++i) {
     krun += " --experts " + shell_word(absolute_path(store.homes[i]));
-  if (!store.indexer.empty() && !is_of_k31(system_files(), store.spine, Spine(model)))
+  }
+  if (!store.indexer.empty() && !is_of_k31(system_files(), store.spine, Spine(model))) {
     krun += " --indexer " + shell_word(absolute_path(store.indexer));
+  }
   krun += fmt::format(" {}", kPrompt);
 
-  for (const auto& [engine, command] : commands)
+  for (const auto& [engine, command] : commands) {
     postscript.text += fmt::format("\nTo run it with {}:\n  {}\n", engine, printable(command));
+  }
   postscript.members.emplace_back([commands](JsonWriter& document) {
     document.key("commands").begin_object();
     for (const auto& [engine, command] : commands) document.member(engine, command);

@@ -3,12 +3,15 @@
 #include "convert/stages/indexer.h"
 #include "formats/digests.h"
 #include "formats/io/path.h"
+#include "formats/journal.h"
 #include "formats/store_location.h"
 #include "quant/error.h"
 #include "tools/kconv/commands.h"
 #include "tools/kconv/run_commands.h"
 #include "tools/kconv/writing_command.h"
+#include "tools/terminal/progress.h"
 #include "tools/terminal/units.h"
+#include "verify/verify.h"
 
 namespace kconv {
 namespace {
@@ -24,6 +27,33 @@ void add_header_hash(const Plan& plan, Postscript& postscript) {
       [size = bytes.size(), hash = sha256_hex(bytes)](JsonWriter& document) {
         document.member("header_bytes", size).member("header_sha256", hash);
       });
+}
+
+// The spine's checksums would vouch for whatever it is made from. As in a rerun, files are read
+// again only if their times have changed.
+void check_as_written(FileSystem& files, const std::string& folder) {
+  const std::string manifest = own_manifest_path(files, folder);
+  if (is_unfinished(files, manifest)) {
+    fail_input("{}: is unfinished, as {} shows; run the command that began it again", folder,
+               journal_path_for(manifest));
+  }
+  const std::optional<FoundManifest> found = read_manifest_of(files, folder);
+  const auto is_touched = [&](const ManifestFile& file) {
+    const std::optional<FileStatus> status = files.status(join_path(folder, file.path));
+    return status && static_cast<uint64_t>(status->modified_ns) != file.modified_ns;
+  };
+  if (!found || found->head.stage != "extract --out-resident" ||
+      std::ranges::none_of(found->head.files, is_touched)) {
+    return;
+  }
+  ProgressDisplay display;
+  for (const Problem& problem :
+       verify_artifact(files, folder, {.checksums = true, .supervision = display.supervision()})
+           .problems) {
+    if (problem.kind == ProblemKind::kBadChecksum) {
+      fail_input("{}; delete it and extract it again", problem.message);
+    }
+  }
 }
 
 class SpineCommand final : public WritingCommand {
@@ -53,6 +83,9 @@ class SpineCommand final : public WritingCommand {
     const std::unique_ptr<Checkpoint> checkpoint = open_source();
     Postscript postscript;
     RunnableStore store{output_file(output_)};
+    if (holds_experts(system_files(), parent_path(store.spine))) {
+      fail_usage("{}: is in a folder that may hold only experts; choose another place", output_);
+    }
     const std::vector<Plan> plans = plan(StoreSource(*checkpoint), store, postscript);
     const std::vector<JobReport> reports = execute(plans);
     add_header_hash(plans.back(), postscript);
@@ -69,12 +102,18 @@ class SpineCommand final : public WritingCommand {
     const auto holds = [&](std::string_view name) {
       return files.status(join_path(source_, name)).has_value();
     };
-    if (holds(kIndexName) || holds(kSingleShardName) || !is_folder(files, source_))
+    if (holds(kIndexName) || holds(kSingleShardName) || !is_folder(files, source_)) {
       return open_checkpoint(source_);
-    if (meta_.empty())
+    }
+    if (meta_.empty()) {
       fail_usage("{}: is not a checkpoint; with resident tensors, also give --meta", source_);
-    return std::make_unique<Checkpoint>(files, meta_,
-                                        holds("tensors") ? join_path(source_, "tensors") : source_);
+    }
+    const std::string tensors =
+        named_path(holds("tensors") ? join_path(source_, "tensors") : source_);
+    check_as_written(files, meta_);
+    check_as_written(files, tensors);
+    if (file_name(tensors) == "tensors") check_as_written(files, parent_path(tensors));
+    return std::make_unique<Checkpoint>(files, meta_, tensors);
   }
 
   // An indexer goes beside the spine, unless another tool has already put one there.

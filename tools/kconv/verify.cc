@@ -72,8 +72,9 @@ class Verify final : public Command {
   void print_text(const Verdict& verdict) const {
     std::string text;
     for (const Problem& problem : verdict.problems) text += printable(problem.message) + '\n';
-    for (const std::string& warning : verdict.warnings)
+    for (const std::string& warning : verdict.warnings) {
       text += "warning: " + printable(warning) + '\n';
+    }
     text += printable(artifact_) + ": ";
     text += verdict.problems.empty()
                 ? fmt::format("ok, {} in {}", format_size(verdict.size_bytes),
@@ -84,8 +85,9 @@ class Verify final : public Command {
       text += fmt::format("; checked sizes {}against the {}", by_manifest ? "and checksums " : "",
                           verdict.basis);
       if (!options_.crc_table.empty()) text += ", and the experts against the CRC table";
-      if (!options_.new_crc_table.empty() && verdict.problems.empty())
+      if (!options_.new_crc_table.empty() && verdict.problems.empty()) {
         text += ", and wrote " + printable(options_.new_crc_table);
+      }
       text += '\n';
     } else {
       text += fmt::format(

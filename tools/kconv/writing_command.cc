@@ -40,8 +40,9 @@ std::string WritingCommand::output_folder(const std::string& typed) {
 }
 
 std::string WritingCommand::output_file(const std::string& typed) {
-  if (typed.ends_with('/') || file_name(typed) == ".")
+  if (typed.ends_with('/') || file_name(typed) == ".") {
     fail_usage("{}: names a folder; name the file to write", typed);
+  }
   return system_files().follow_links(typed);
 }
 
