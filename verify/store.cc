@@ -1,29 +1,19 @@
 #include "verify/store.h"
 
 #include <algorithm>
-#include <deque>
 
 #include "formats/io/path.h"
 #include "formats/journal.h"
-#include "formats/store_location.h"
+
 #include "quant/error.h"
 #include "verify/checksums.h"
 #include "verify/expert_contents.h"
 #include "verify/sizes.h"
 #include "verify/spine.h"
+#include "verify/store_records.h"
 
 namespace kconv {
 namespace {
-
-struct Record {
-  std::string path;
-  ManifestHead head;
-  std::string artifact;
-  std::vector<const ManifestFile*> experts;  // by number; null where it lists none
-  ExpertPieces pieces;                       // read when first wanted
-
-  std::string root() const { return head.is_folder ? artifact : parent_path(artifact); }
-};
 
 ExpertGeometry geometry_of(const CrcTable& table) {
   if (table.records.empty()) return {};
@@ -38,10 +28,10 @@ ExpertGeometry geometry_of(const CrcTable& table) {
 class StoreCheck {
  public:
   StoreCheck(FileSystem& files, const StoreParts& parts, const VerifyOptions& options)
-      : files_(files), parts_(parts), options_(options) {}
+      : files_(files), parts_(parts), options_(options), records_(files, parts, options) {}
 
   Verdict run() {
-    if (!read_records()) return verdict_;
+    verdict_.basis = records_.all().empty() ? "geometry" : "manifest";
     if (!options_.crc_table.empty()) table_ = CrcTable::read(files_, options_.crc_table);
     choose_geometry();
     check_request();
@@ -50,8 +40,7 @@ class StoreCheck {
       other.manifest.empty() ? check_indexer(files_, other.path, verdict_)
                              : check_recorded_files(other);
     }
-    check_common_origin();
-    check_links();
+    records_.report_mixtures(verdict_);
     check_homes();
     if (options_.checksums || table_ || !options_.new_crc_table.empty()) check_contents();
     return verdict_;
@@ -62,40 +51,9 @@ class StoreCheck {
     verdict_.problems.push_back(problem_with(kind, path, cause));
   }
 
-  Record* record_of(const StorePart& part) {
-    const auto found = std::ranges::find_if(records_, [&](const Record& record) {
-      return !part.manifest.empty() && same_place(record.path, part.manifest);
-    });
-    return found == records_.end() ? nullptr : &*found;
-  }
-
-  // False if a job is under way, since its manifest is then of what came before.
-  bool read_records() {
-    verdict_.basis = "geometry";
-    for (const std::vector<StorePart>* group : {&parts_.homes, &parts_.spines, &parts_.others}) {
-      for (const StorePart& part : *group) {
-        if (part.manifest.empty() || record_of(part) != nullptr) continue;
-        verdict_.basis = "manifest";
-        if (is_unfinished(files_, part.manifest)) {
-          verdict_.problems.push_back(unfinished_job(files_, part.path, part.manifest));
-          return false;
-        }
-        Record& record = records_.emplace_back(
-            Record{part.manifest, ManifestReader(files_, part.manifest).head()});
-        record.artifact = record.head.experts ? artifact_of(files_, record.path, record.head)
-                                              : files_.follow_links(part.path);
-        if (record.head.experts && record.path == options_.manifest) {
-          record.artifact = parts_.artifact;
-        }
-        record.head.follow_rename(record.artifact);
-      }
-    }
-    return true;
-  }
-
   void choose_geometry() {
     std::optional<ExpertGeometry> found = parts_.geometry;
-    for (const Record& record : records_) found = found ? found : record.head.experts;
+    for (const Record& record : records_.all()) found = found ? found : record.head.experts;
     if (!found && table_ && geometry_of(*table_).is_plausible()) found = geometry_of(*table_);
     if (!found) {
       fail_usage(
@@ -103,14 +61,7 @@ class StoreCheck {
           parts_.homes.front().path);
     }
     geometry_ = *found;
-    for (Record& record : records_) {
-      record.experts.resize(geometry_.count());
-      for (const ManifestFile& file : record.head.files) {
-        if (const std::optional<size_t> expert = geometry_.index_of(file_name(file.path))) {
-          record.experts[*expert] = &file;
-        }
-      }
-    }
+    records_.number_experts(geometry_);
   }
 
   // Refuses now what would otherwise be refused after a terabyte of reading.
@@ -122,7 +73,7 @@ class StoreCheck {
           "manifest",
           first_home);
     }
-    if (options_.checksums && records_.empty() && !table_) {
+    if (options_.checksums && records_.all().empty() && !table_) {
       fail_input(
           "{}: is missing, and holds the checksums; name it with --manifest, or use --crc-table",
           manifest_path_for(first_home));
@@ -158,7 +109,7 @@ class StoreCheck {
   // The part's files among those of its manifest: all, or those that are named after it.
   // `lengthened_bytes` is another size that the first may have.
   void check_recorded_files(const StorePart& part, std::optional<uint64_t> lengthened_bytes = {}) {
-    Record& record = *record_of(part);
+    Record& record = *records_.of(part);
     std::vector<bool> wanted;
     for (ManifestFile& file : record.head.files) {
       wanted.push_back(!record.head.experts || file.path.starts_with(file_name(part.path)));
@@ -175,7 +126,7 @@ class StoreCheck {
   }
 
   void check_spine_part(const StorePart& part) {
-    const Record* record = record_of(part);
+    const Record* record = records_.of(part);
     if (record != nullptr && record->head.is_partial() && !files_.status(part.path)) return;
     Verdict own;
     const std::optional<Spine> spine = check_spine(files_, part.path, own);
@@ -200,74 +151,6 @@ class StoreCheck {
     }
   }
 
-  const ExpertPieces& pieces_of(Record& record) {
-    if (record.pieces.empty()) record.pieces = read_expert_pieces(files_, record.path, geometry_);
-    return record.pieces;
-  }
-
-  // A manifest whose experts have all been replaced still answers for its spine.
-  void check_common_origin() {
-    const auto has_home = [&](const Record& record) {
-      return std::ranges::any_of(parts_.homes,
-                                 [&](const StorePart& home) { return record_of(home) == &record; });
-    };
-    for (size_t i = 1; i < records_.size(); ++i) {
-      const Origin& first = records_.front().head.origin;
-      const Origin& own = records_[i].head.origin;
-      if (!(has_home(records_[i]) ? own.has_other_weights(first)
-                                  : own.has_other_residents(first))) {
-        continue;
-      }
-      report(
-          ProblemKind::kMixed, records_[i].artifact,
-          fmt::format("was made from another checkpoint than {}; write the older of the two again",
-                      records_.front().artifact));
-    }
-  }
-
-  void check_links() {
-    for (const StorePart& home : parts_.homes) {
-      const Record* record = record_of(home);
-      const std::string link = own_manifest_path(files_, home.path);
-      if (record == nullptr || !read_home_link(files_, link) ||
-          std::ranges::any_of(homes_of(record->artifact, record->head),
-                              [&](const std::string& listed) {
-                                return same_place(listed, home.path) || !is_folder(files_, listed);
-                              })) {
-        continue;
-      }
-      report(ProblemKind::kMixed, home.path,
-             fmt::format("was left out when {} was last written; replace its experts too, or "
-                         "delete {} if they are current",
-                         record->artifact, link));
-    }
-  }
-
-  // For an expert that no home has: where a manifest put it, or empty if none has got to it yet.
-  std::string expected_path(size_t expert) const {
-    for (const Record& record : records_) {
-      if (const ManifestFile* file = record.experts[expert];
-          file != nullptr && options_.homes.empty()) {
-        return path_within(record.root(), record.head.homes, file->path);
-      }
-    }
-    const auto is_to_come = [&](const Record& record) {
-      return record.head.is_partial() && record.experts[expert] == nullptr;
-    };
-    if (!records_.empty() && std::ranges::any_of(records_, is_to_come)) return "";
-    return join_path(parts_.homes.front().path, geometry_.at(expert).file_name());
-  }
-
-  // After part of a replacement, a file is current only if a manifest of these weights lists it.
-  bool may_be_old(size_t expert, const Record& owner) const {
-    return owner.head.is_partial() && std::ranges::none_of(records_, [&](const Record& record) {
-             const bool has_spine = record.head.stage == "extract";
-             return record.experts[expert] != nullptr &&
-                    (&record == &owner ||
-                     (has_spine && !record.head.origin.has_other_weights(owner.head.origin)));
-           });
-  }
-
   void check_homes() {
     std::vector<std::string> names;
     names.reserve(geometry_.count());
@@ -276,7 +159,7 @@ class StoreCheck {
     std::vector<const Record*> owners;
     for (const StorePart& home : parts_.homes) {
       found.push_back(examine_folder(files_, home.path, names, true, options_));
-      owners.push_back(record_of(home));
+      owners.push_back(records_.of(home));
     }
     if (std::ranges::none_of(parts_.homes,
                              [&](const StorePart& home) { return is_folder(files_, home.path); })) {
@@ -292,17 +175,17 @@ class StoreCheck {
         const uint64_t size = found[home].sizes[expert];
         if (size == FolderSizes::kAbsent) continue;
         add_copy({expert, &parts_.homes[home].path, size});
-        is_incomplete |= owners[home] != nullptr && may_be_old(expert, *owners[home]);
+        is_incomplete |= owners[home] != nullptr && records_.may_be_old(expert, *owners[home]);
       }
       if (verdict_.file_count != before) continue;
-      const std::string path = expected_path(expert);
+      const std::string path = records_.expected_path(expert);
       is_incomplete |= path.empty();
       if (!path.empty()) verdict_.problems.push_back(size_problem(path, FolderSizes::kAbsent, 0));
     }
     for (const FolderSizes& folder : found) {
       verdict_.problems.insert(verdict_.problems.end(), folder.strays.begin(), folder.strays.end());
     }
-    for (const Record& record : records_) {
+    for (const Record& record : records_.all()) {
       const bool lacks_spine = record.head.stage == "extract";
       if (!record.head.is_partial() || !(is_incomplete || lacks_spine)) continue;
       report(ProblemKind::kUnfinished, record.artifact,
@@ -323,19 +206,13 @@ class StoreCheck {
                      geometry_.file_bytes));
   }
 
-  // A copy is compared with its own home's manifest if that lists it, and otherwise with any.
   void find_recorded_pieces() {
     size_t unrecorded = 0;
     for (const StorePart& home : parts_.homes) {
-      std::vector<Record*> candidates;
-      if (Record* own = record_of(home)) candidates.push_back(own);
-      for (Record& record : records_) candidates.push_back(&record);
+      Record* owner = records_.of(home);
       for (ExpertCopy& copy : copies_) {
         if (copy.home != &home.path) continue;
-        const auto lists = std::ranges::find_if(candidates, [&](const Record* record) {
-          return record->experts[copy.expert] != nullptr;
-        });
-        if (lists != candidates.end()) copy.pieces = pieces_of(**lists)[copy.expert];
+        copy.pieces = records_.pieces_of(copy.expert, owner);
         unrecorded += copy.pieces.empty() ? 1 : 0;
       }
     }
@@ -370,7 +247,7 @@ class StoreCheck {
   FileSystem& files_;
   const StoreParts& parts_;
   const VerifyOptions& options_;
-  std::deque<Record> records_;
+  StoreRecords records_;
   std::optional<CrcTable> table_;
   ExpertGeometry geometry_{};
   std::vector<ExpertCopy> copies_;
@@ -380,6 +257,10 @@ class StoreCheck {
 }  // namespace
 
 Verdict verify_store(FileSystem& files, const StoreParts& parts, const VerifyOptions& options) {
+  for (const StorePart& part : parts.all()) {
+    if (part.manifest.empty() || !is_unfinished(files, part.manifest)) continue;
+    return {.basis = "manifest", .problems = {unfinished_job(files, part.path, part.manifest)}};
+  }
   return StoreCheck(files, parts, options).run();
 }
 

@@ -124,7 +124,12 @@ class Finder {
     add_homes(homes, names_home);
     if (is_store) {
       parts_.spines.push_back(part(join_path(artifact, kSpineName)));
-      parts_.others.push_back(part(join_path(artifact, kIndexerPrefix)));
+      const auto is_of_indexer = [](const ManifestFile& file) {
+        return file.path.starts_with(kIndexerPrefix);
+      };
+      if (std::ranges::any_of(head.files, is_of_indexer)) {
+        parts_.others.push_back(part(join_path(artifact, kIndexerPrefix)));
+      }
     }
     for (std::vector<StorePart>* group : {&parts_.spines, &parts_.homes, &parts_.others}) {
       for (StorePart& one : *group) one.manifest = one.manifest.empty() ? manifest : one.manifest;

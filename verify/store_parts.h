@@ -18,6 +18,14 @@ struct StoreParts {
   std::string artifact;           // of the manifest that was found first, if that has experts
   // Empty if only a manifest gives it, or nothing does.
   std::optional<ExpertGeometry> geometry;
+
+  // The homes first.
+  std::vector<StorePart> all() const {
+    std::vector<StorePart> parts = homes;
+    parts.insert(parts.end(), spines.begin(), spines.end());
+    parts.insert(parts.end(), others.begin(), others.end());
+    return parts;
+  }
 };
 
 // Empty if `named` is no part of a store.

@@ -178,6 +178,14 @@ TEST_F(VerifyStore, AcceptsAStoreThatWasMendedInPartOrMovedFromItsManifest) {
   EXPECT_THAT(problems("s", {.checksums = true}), IsEmpty());
 }
 
+TEST_F(VerifyStore, AcceptsAStoreWhosePartsWereAllReplacedOneByOne) {
+  extract(k3_, path("s"));
+  extract_experts(successor(), {.placement = {.replaced_folders = {path("s/experts")}}});
+  remove_path(path("s/spine.gguf"));
+  write_spine(successor(), path("s/spine.gguf"), {"experts"});
+  EXPECT_THAT(problems("s", {.checksums = true}), IsEmpty());
+}
+
 TEST_F(VerifyStore, NoticesAHomeThatAReplacementLeftOut) {
   extract_experts(k3_, {.placement = {{path("a"), path("b")}}});
   extract_experts(successor(), {.placement = {.replaced_folders = {path("a")}}});
