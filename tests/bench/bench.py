@@ -285,15 +285,18 @@ def bench_experts(options):
                 "bw_bytes"
             ]
 
-        def krun_rates(*flags):
+        def krun_rates(tokens, *flags):
             start = time.perf_counter()
-            read = run_json(KRUN, "-m", store, "-p", "a", "-n", 12, *flags)["experts"]
+            read = run_json(KRUN, "-m", store, "-p", "a", "-n", tokens, *flags)["experts"]
             return read["read_bytes_per_s"], read["read_bytes"] / (time.perf_counter() - start)
 
-        usual, small, theirs = alternate(
-            options.rounds, krun_rates, lambda: krun_rates("--expert-cache", "281M"), fio_rate
-        )
-        for cache, ours in (("the default cache", usual), ("a cache of 16", small)):
+        cases = {
+            "a cache of 16, 12 tokens": lambda: krun_rates(12, "--expert-cache", "281M"),
+            "the default cache, 12 tokens": lambda: krun_rates(12),
+            "the default cache, 72 tokens": lambda: krun_rates(72),
+        }
+        theirs, *results = alternate(options.rounds, fio_rate, *cases.values())
+        for cache, ours in zip(cases, results, strict=True):
             for title, rates in zip(
                 ("while reading", "overall"), zip(*ours, strict=True), strict=True
             ):
@@ -329,7 +332,7 @@ def main():
     parser = argparse.ArgumentParser(prog="tests/bench/run", description=__doc__)
     parser.add_argument("names", nargs="*", choices=list(BENCHMARKS), help="default: all")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--disk", default="/var/tmp", help="a folder with 17 GB free on the disk")
+    parser.add_argument("--disk", default="/var/tmp", help="a folder with 22 GB free on the disk")
     parser.add_argument("--memory", default="/dev/shm", help="a memory-backed folder, 7 GB free")
     options = parser.parse_args()
     for name in options.names or BENCHMARKS:
