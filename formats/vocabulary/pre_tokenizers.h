@@ -18,7 +18,6 @@ struct PreTokenizer {
   std::array<std::string_view, 2> patterns;
   Merging merging = Merging::kListed;
   bool adds_bos = false;  // when a GGUF does not say
-  bool cuts_long_runs = false;
 };
 
 inline constexpr std::string_view kDigitPattern = R"(\p{N})";
@@ -41,7 +40,7 @@ inline constexpr std::array kPreTokenizers{
     PreTokenizer{"smollm", {kDigitPattern, kGpt2Pattern}},
     PreTokenizer{"llama-bpe", {kLlama3Pattern}, Merging::kWholeThenListed, true},
     PreTokenizer{"smaug-bpe", {kLlama3Pattern}},
-    PreTokenizer{"kimi-k2", {kKimiPattern}, Merging::kByTokenRank, false, true},
+    PreTokenizer{"kimi-k2", {kKimiPattern}, Merging::kByTokenRank},
 };
 
 constexpr const PreTokenizer* find_pre_tokenizer(std::string_view name) {

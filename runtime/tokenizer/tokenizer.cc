@@ -5,7 +5,6 @@
 #include "formats/vocabulary/byte_map.h"
 #include "formats/vocabulary/pair_merging.h"
 #include "quant/error.h"
-#include "runtime/tokenizer/long_runs.h"
 
 namespace kconv {
 namespace {
@@ -23,7 +22,6 @@ Tokenizer::Tokenizer(Vocabulary vocabulary, std::string origin)
         origin_, vocabulary_.pre_tokenizer);
   }
   merging_ = known->merging;
-  cuts_long_runs_ = known->cuts_long_runs;
   for (const std::string_view expression : known->patterns) {
     if (!expression.empty()) patterns_.emplace_back(expression);
   }
@@ -87,7 +85,8 @@ void Tokenizer::encode_plain(std::string_view text, std::vector<Token>& tokens) 
   for (const std::string_view word : words) encode_word(word, tokens);
 }
 
-void Tokenizer::encode_part(std::string_view text, std::vector<Token>& tokens) const {
+std::vector<Token> Tokenizer::encode(std::string_view text) const {
+  std::vector<Token> tokens;
   for (size_t at = 0; at < text.size();) {
     const std::vector<Token>& candidates = added_by_first_byte_[static_cast<uint8_t>(text[at])];
     const auto added = std::ranges::find_if(
@@ -102,13 +101,6 @@ void Tokenizer::encode_part(std::string_view text, std::vector<Token>& tokens) c
     at = 0;
   }
   encode_plain(text, tokens);
-}
-
-std::vector<Token> Tokenizer::encode(std::string_view text) const {
-  std::vector<Token> tokens;
-  for (const std::string_view part : cuts_long_runs_ ? cut_long_runs(text) : std::vector{text}) {
-    encode_part(part, tokens);
-  }
   return tokens;
 }
 

@@ -27,7 +27,6 @@ class Tokenizer {
 
  private:
   void index_merges();
-  void encode_part(std::string_view text, std::vector<Token>& tokens) const;
   void encode_plain(std::string_view text, std::vector<Token>& tokens) const;
   void encode_word(std::string_view word, std::vector<Token>& tokens) const;
   std::optional<Token> find(std::string_view bytes) const;
@@ -35,7 +34,6 @@ class Tokenizer {
   Vocabulary vocabulary_;  // with its normal tokens as plain bytes
   std::string origin_;
   Merging merging_;
-  bool cuts_long_runs_;
   std::vector<Pattern> patterns_;
   std::unordered_map<std::string_view, Token> normal_tokens_;
   std::unordered_map<uint64_t, uint32_t> merge_ranks_;       // by the two tokens' ids

@@ -2,7 +2,6 @@
 #include "runtime/cpu/routing.h"
 #include "runtime/generation.h"
 #include "runtime/loaded_model.h"
-#include "runtime/tokenizer/long_runs.h"
 #include "tests/support/files.h"
 #include "tests/support/jobs.h"
 #include "tests/support/tensors.h"
@@ -156,22 +155,6 @@ TEST_F(TinyK2, TokenizesAsTiktokenDoes) {
     }
     EXPECT_TRUE(printed == awkward);
   }
-}
-
-TEST(LongRuns, AreCutWhereKimisTokenizerCutsThem) {
-  const auto repeated = [](std::string_view text, size_t count) {
-    std::string all;
-    while (count-- > 0) all += text;
-    return all;
-  };
-  const auto sizes = [](const std::string& text) {
-    std::vector<size_t> found;
-    for (const std::string_view part : cut_long_runs(text)) found.push_back(part.size());
-    return found;
-  };
-  EXPECT_THAT(sizes("a " + repeated("é", 50'001)), ElementsAre(50'002, 50'000, 2));
-  EXPECT_THAT(sizes(repeated("a", 25'000) + repeated("\u3000\n", 12'501)), ElementsAre(75'000, 4));
-  EXPECT_THAT(sizes(repeated("a ", 200'001)), ElementsAre(400'000, 2));
 }
 
 TEST(Routing, ChoosesWithinTheBestGroupsAndWeighsWithoutTheBias) {
