@@ -10,6 +10,7 @@
 #include "quant/floats.h"
 #include "quant/k_blocks.h"
 #include "quant/mxfp4.h"
+#include "quant/rows.h"
 #include "quant/simple_blocks.h"
 #include "quant/small_floats.h"
 
@@ -23,12 +24,19 @@ struct Codec {
   uint32_t block_weights;
   uint32_t block_bytes;
   void (*decode)(Bytes blocks, std::span<float> weights) = nullptr;
-  void (*encode)(std::span<const float> weights, MutableBytes blocks) = nullptr;
+  void (*encoder)(const Rows& rows, MutableBytes blocks) = nullptr;
   // The largest magnitude that `encode` accepts.
   float limit = 0;
   // Raised whenever `encode` changes its output, so that no job is resumed across the change.
   uint32_t revision = 1;
 
+  // `importance` is as in Rows.
+  void encode(std::span<const float> weights, MutableBytes blocks,
+              std::span<const float> importance = {}) const {
+    encoder({weights, importance}, blocks);
+  }
+  // Whether importance can change what encode() writes.
+  constexpr bool weighs_columns() const { return block_weights > 1 && gguf_id != 8; }
   constexpr uint64_t bytes_for(uint64_t weights) const {
     return weights / block_weights * block_bytes;
   }
@@ -37,17 +45,17 @@ struct Codec {
 };
 
 inline constexpr std::array kCodecs{
-    Codec{"F32", 0, 1, 4, decode_f32, encode_f32, 0x1.FFFFFEp127F},
-    Codec{"F16", 1, 1, 2, decode_f16, encode_f16, 0x1.FFDFFEp15F},
-    Codec{"BF16", 30, 1, 2, decode_bf16, encode_bf16, 0x1.FEFFFEp127F},
-    Codec{"Q4_0", 2, 32, 18, decode_q4_0, encode_q4_0, kLargestF16 * 7},
-    Codec{"Q4_1", 3, 32, 20, decode_q4_1, encode_q4_1, kLargestF16},
-    Codec{"Q5_0", 6, 32, 22, decode_q5_0, encode_q5_0, kLargestF16 * 15},
-    Codec{"Q5_1", 7, 32, 24, decode_q5_1, encode_q5_1, kLargestF16},
-    Codec{"Q8_0", 8, 32, 34, decode_q8_0, encode_q8_0, kLargestF16 * 127},
-    Codec{"Q4_K", 12, 256, 144, decode_q4_k, encode_q4_k, kLargestF16 * 63},
-    Codec{"Q5_K", 13, 256, 176, decode_q5_k, encode_q5_k, kLargestF16 * 63},
-    Codec{"Q6_K", 14, 256, 210, decode_q6_k, encode_q6_k, kLargestF16 * 127 * 31},
+    Codec{"F32", 0, 1, 4, decode_f32, unweighted<encode_f32>, 0x1.FFFFFEp127F},
+    Codec{"F16", 1, 1, 2, decode_f16, unweighted<encode_f16>, 0x1.FFDFFEp15F},
+    Codec{"BF16", 30, 1, 2, decode_bf16, unweighted<encode_bf16>, 0x1.FEFFFEp127F},
+    Codec{"Q4_0", 2, 32, 18, decode_q4_0, unweighted<encode_q4_0>, kLargestF16 * 7},
+    Codec{"Q4_1", 3, 32, 20, decode_q4_1, unweighted<encode_q4_1>, kLargestF16},
+    Codec{"Q5_0", 6, 32, 22, decode_q5_0, unweighted<encode_q5_0>, kLargestF16 * 15},
+    Codec{"Q5_1", 7, 32, 24, decode_q5_1, unweighted<encode_q5_1>, kLargestF16},
+    Codec{"Q8_0", 8, 32, 34, decode_q8_0, unweighted<encode_q8_0>, kLargestF16 * 127},
+    Codec{"Q4_K", 12, 256, 144, decode_q4_k, unweighted<encode_q4_k>, kLargestF16 * 63},
+    Codec{"Q5_K", 13, 256, 176, decode_q5_k, unweighted<encode_q5_k>, kLargestF16 * 63},
+    Codec{"Q6_K", 14, 256, 210, decode_q6_k, unweighted<encode_q6_k>, kLargestF16 * 127 * 31},
     Codec{"MXFP4", 39, 32, 17, decode_mxfp4},
     Codec{"Q8_1", 9, 32, 36},
     Codec{"Q2_K", 10, 256, 84},
@@ -92,16 +100,32 @@ inline constexpr const Codec& kF32 = codec_named("F32");
 inline constexpr const Codec& kF16 = codec_named("F16");
 inline constexpr const Codec& kBF16 = codec_named("BF16");
 inline constexpr const Codec& kQ4_0 = codec_named("Q4_0");
+inline constexpr const Codec& kQ4_1 = codec_named("Q4_1");
 inline constexpr const Codec& kQ5_0 = codec_named("Q5_0");
 inline constexpr const Codec& kQ5_1 = codec_named("Q5_1");
 inline constexpr const Codec& kQ8_0 = codec_named("Q8_0");
+inline constexpr const Codec& kQ2_K = codec_named("Q2_K");
+inline constexpr const Codec& kQ3_K = codec_named("Q3_K");
 inline constexpr const Codec& kQ4_K = codec_named("Q4_K");
 inline constexpr const Codec& kQ5_K = codec_named("Q5_K");
 inline constexpr const Codec& kQ6_K = codec_named("Q6_K");
+inline constexpr const Codec& kIQ1_S = codec_named("IQ1_S");
+inline constexpr const Codec& kIQ1_M = codec_named("IQ1_M");
+inline constexpr const Codec& kIQ2_XXS = codec_named("IQ2_XXS");
+inline constexpr const Codec& kIQ2_XS = codec_named("IQ2_XS");
+inline constexpr const Codec& kIQ2_S = codec_named("IQ2_S");
+inline constexpr const Codec& kIQ3_XXS = codec_named("IQ3_XXS");
+inline constexpr const Codec& kIQ3_S = codec_named("IQ3_S");
+inline constexpr const Codec& kIQ4_NL = codec_named("IQ4_NL");
+inline constexpr const Codec& kIQ4_XS = codec_named("IQ4_XS");
+inline constexpr const Codec& kTQ1_0 = codec_named("TQ1_0");
+inline constexpr const Codec& kTQ2_0 = codec_named("TQ2_0");
 inline constexpr const Codec& kMXFP4 = codec_named("MXFP4");
+inline constexpr const Codec& kQ1_0 = codec_named("Q1_0");
+inline constexpr const Codec& kQ2_0 = codec_named("Q2_0");
 // Q8_0 as a spine has it. Its revisions count from 101, to tell its pieces from the others'.
-inline constexpr Codec kSpineQ8_0{"Q8_0",           8,           32, 34, decode_q8_0,
-                                  encode_q8_0_even, kQ8_0.limit, 101};
+inline constexpr Codec kSpineQ8_0{
+    "Q8_0", 8, 32, 34, decode_q8_0, unweighted<encode_q8_0_even>, kQ8_0.limit, 101};
 // Bytes that are copied without being interpreted.
 inline constexpr const Codec& kRawBytes = codec_named("I8");
 

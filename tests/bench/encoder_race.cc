@@ -97,7 +97,7 @@ void race_all(const std::vector<std::string>& arguments) {
   report.begin_object();
   for (const Codec& codec : kCodecs) {
     const bool is_chosen = arguments.size() == 4 || std::ranges::count(arguments, codec.name) != 0;
-    if (codec.encode == nullptr || codec.is_float() || !is_chosen) continue;
+    if (codec.encoder == nullptr || codec.is_float() || !is_chosen) continue;
     race(ggml, codec, weights, std::stoi(arguments[2]), std::stoi(arguments[3]), report);
   }
   std::puts(report.finish().c_str());

@@ -31,7 +31,7 @@ void run_benchmarks() {
 
   for (const Codec& codec : kCodecs) {
     const size_t size = codec.bytes_for(kWeights);
-    if (codec.encode != nullptr) {
+    if (codec.encoder != nullptr) {
       add("encode/" + std::string(codec.name),
           [&, size] { codec.encode(weights, out.first(size)); });
     }

@@ -45,7 +45,7 @@ double relative_error(const Codec& codec, std::span<const float> weights) {
 std::vector<const Codec*> block_encoders() {
   std::vector<const Codec*> found;
   for (const Codec& codec : kCodecs) {
-    if (codec.encode != nullptr && !codec.is_float()) found.push_back(&codec);
+    if (codec.encoder != nullptr && !codec.is_float()) found.push_back(&codec);
   }
   return found;
 }
