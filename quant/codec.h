@@ -6,18 +6,23 @@
 #include <span>
 #include <string_view>
 
+#include "quant/byte_blocks.h"
 #include "quant/bytes.h"
+#include "quant/codebook_blocks.h"
 #include "quant/floats.h"
+#include "quant/fp4_blocks.h"
 #include "quant/k_blocks.h"
-#include "quant/mxfp4.h"
 #include "quant/rows.h"
 #include "quant/simple_blocks.h"
 #include "quant/small_floats.h"
+#include "quant/table_blocks.h"
+#include "quant/ternary_blocks.h"
 
 namespace kconv {
 
-// Both functions take any whole number of blocks, neither allocate nor start threads, and give the
-// same result on every CPU. A type without them can only be sized and copied.
+// Both functions take any whole number of blocks, start no threads, allocate only a codebook on its
+// first use, and give the same result on every CPU. A type without them can only be sized and
+// copied.
 struct Codec {
   std::string_view name;
   uint32_t gguf_id;
@@ -36,7 +41,7 @@ struct Codec {
     encoder({weights, importance}, blocks);
   }
   // Whether importance can change what encode() writes.
-  constexpr bool weighs_columns() const { return block_weights > 1 && gguf_id != 8; }
+  constexpr bool weighs_columns() const { return block_weights > 1 && name != "Q8_0"; }
   constexpr uint64_t bytes_for(uint64_t weights) const {
     return weights / block_weights * block_bytes;
   }
@@ -48,33 +53,33 @@ inline constexpr std::array kCodecs{
     Codec{"F32", 0, 1, 4, decode_f32, unweighted<encode_f32>, 0x1.FFFFFEp127F},
     Codec{"F16", 1, 1, 2, decode_f16, unweighted<encode_f16>, 0x1.FFDFFEp15F},
     Codec{"BF16", 30, 1, 2, decode_bf16, unweighted<encode_bf16>, 0x1.FEFFFEp127F},
-    Codec{"Q4_0", 2, 32, 18, decode_q4_0, unweighted<encode_q4_0>, kLargestF16 * 7},
-    Codec{"Q4_1", 3, 32, 20, decode_q4_1, unweighted<encode_q4_1>, kLargestF16},
-    Codec{"Q5_0", 6, 32, 22, decode_q5_0, unweighted<encode_q5_0>, kLargestF16 * 15},
-    Codec{"Q5_1", 7, 32, 24, decode_q5_1, unweighted<encode_q5_1>, kLargestF16},
-    Codec{"Q8_0", 8, 32, 34, decode_q8_0, unweighted<encode_q8_0>, kLargestF16 * 127},
-    Codec{"Q4_K", 12, 256, 144, decode_q4_k, unweighted<encode_q4_k>, kLargestF16 * 63},
-    Codec{"Q5_K", 13, 256, 176, decode_q5_k, unweighted<encode_q5_k>, kLargestF16 * 63},
-    Codec{"Q6_K", 14, 256, 210, decode_q6_k, unweighted<encode_q6_k>, kLargestF16 * 127 * 31},
-    Codec{"MXFP4", 39, 32, 17, decode_mxfp4},
-    Codec{"Q8_1", 9, 32, 36},
-    Codec{"Q2_K", 10, 256, 84},
-    Codec{"Q3_K", 11, 256, 110},
+    Codec{"Q4_0", 2, 32, 18, decode_q4_0, encode_q4_0, kLargestF16 * 7, 2},
+    Codec{"Q4_1", 3, 32, 20, decode_q4_1, encode_q4_1, kLargestF16, 2},
+    Codec{"Q5_0", 6, 32, 22, decode_q5_0, encode_q5_0, kLargestF16 * 15, 2},
+    Codec{"Q5_1", 7, 32, 24, decode_q5_1, encode_q5_1, kLargestF16, 2},
+    Codec{"Q8_0", 8, 32, 34, decode_q8_0, encode_q8_0, kLargestF16 * 127},
+    Codec{"Q2_K", 10, 256, 84, decode_q2_k, encode_q2_k, kLargestF16 * 15},
+    Codec{"Q3_K", 11, 256, 110, decode_q3_k, encode_q3_k, kLargestF16 * 31 * 3},
+    Codec{"Q4_K", 12, 256, 144, decode_q4_k, encode_q4_k, kLargestF16 * 63, 2},
+    Codec{"Q5_K", 13, 256, 176, decode_q5_k, encode_q5_k, kLargestF16 * 63, 2},
+    Codec{"Q6_K", 14, 256, 210, decode_q6_k, encode_q6_k, kLargestF16 * 127 * 31, 2},
+    Codec{"IQ1_S", 19, 256, 50, decode_iq1_s, encode_iq1_s, kLargestF16 * 15},
+    Codec{"IQ1_M", 29, 256, 56, decode_iq1_m, encode_iq1_m, kLargestF16 * 15},
+    Codec{"IQ2_XXS", 16, 256, 66, decode_iq2_xxs, encode_iq2_xxs, kLargestF16 * 31 * 5},
+    Codec{"IQ2_XS", 17, 256, 74, decode_iq2_xs, encode_iq2_xs, kLargestF16 * 31 * 5},
+    Codec{"IQ2_S", 22, 256, 82, decode_iq2_s, encode_iq2_s, kLargestF16 * 31 * 5},
+    Codec{"IQ3_XXS", 18, 256, 98, decode_iq3_xxs, encode_iq3_xxs, kLargestF16 * 31 * 15},
+    Codec{"IQ3_S", 21, 256, 110, decode_iq3_s, encode_iq3_s, kLargestF16 * 31 * 15},
+    Codec{"IQ4_NL", 20, 32, 18, decode_iq4_nl, encode_iq4_nl, kLargestF16 * 113},
+    Codec{"IQ4_XS", 23, 256, 136, decode_iq4_xs, encode_iq4_xs, kLargestF16 * 31 * 113},
+    Codec{"TQ1_0", 34, 256, 54, decode_tq1_0, encode_tq1_0, kLargestF16},
+    Codec{"TQ2_0", 35, 256, 66, decode_tq2_0, encode_tq2_0, kLargestF16},
+    Codec{"MXFP4", 39, 32, 17, decode_mxfp4, encode_mxfp4, 0x1.FFFFFEp127F},
+    Codec{"Q8_1", 9, 32, 36, decode_q8_1},
+    Codec{"NVFP4", 40, 64, 36, decode_nvfp4},
+    Codec{"Q1_0", 41, 128, 18, decode_q1_0},
+    Codec{"Q2_0", 42, 64, 18, decode_q2_0},
     Codec{"Q8_K", 15, 256, 292},
-    Codec{"IQ2_XXS", 16, 256, 66},
-    Codec{"IQ2_XS", 17, 256, 74},
-    Codec{"IQ3_XXS", 18, 256, 98},
-    Codec{"IQ1_S", 19, 256, 50},
-    Codec{"IQ4_NL", 20, 32, 18},
-    Codec{"IQ3_S", 21, 256, 110},
-    Codec{"IQ2_S", 22, 256, 82},
-    Codec{"IQ4_XS", 23, 256, 136},
-    Codec{"IQ1_M", 29, 256, 56},
-    Codec{"TQ1_0", 34, 256, 54},
-    Codec{"TQ2_0", 35, 256, 66},
-    Codec{"NVFP4", 40, 64, 36},
-    Codec{"Q1_0", 41, 128, 18},
-    Codec{"Q2_0", 42, 64, 18},
     Codec{"I8", 24, 1, 1},
     Codec{"I16", 25, 1, 2},
     Codec{"I32", 26, 1, 4},
@@ -124,8 +129,8 @@ inline constexpr const Codec& kMXFP4 = codec_named("MXFP4");
 inline constexpr const Codec& kQ1_0 = codec_named("Q1_0");
 inline constexpr const Codec& kQ2_0 = codec_named("Q2_0");
 // Q8_0 as a spine has it. Its revisions count from 101, to tell its pieces from the others'.
-inline constexpr Codec kSpineQ8_0{
-    "Q8_0", 8, 32, 34, decode_q8_0, unweighted<encode_q8_0_even>, kQ8_0.limit, 101};
+inline constexpr Codec kSpineQ8_0{"Q8_0",           8,           32, 34, decode_q8_0,
+                                  encode_q8_0_even, kQ8_0.limit, 101};
 // Bytes that are copied without being interpreted.
 inline constexpr const Codec& kRawBytes = codec_named("I8");
 

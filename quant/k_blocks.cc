@@ -1,227 +1,193 @@
 #include "quant/k_blocks.h"
 
-#include "quant/small_floats.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "quant/k_blocks.cc"
 #include <hwy/foreach_target.h>
 
-#include "quant/search-inl.h"
+#include "quant/two_level_search-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kconv::HWY_NAMESPACE {
 
-// The F16 unit in which `largest` is `steps` steps. Among subnormals the nearest F16 can be far too
-// small, which would clip every large sub-block, so those round away from zero.
-HWY_INLINE uint16_t unit_for(float largest, float steps) {
-  const float exact = largest / steps + 0.0F;
-  const uint16_t unit = to_f16_saturated(exact);
-  const bool clips = std::abs(from_f16(unit)) < std::abs(exact) && std::abs(exact) < 0x1p-14F;
-  return clips ? unit + 1 : unit;
-}
+// Where two bits of weight i are, in a field of 64 bytes.
+constexpr size_t pair_byte(size_t i) { return 32 * (i / 128) + i % 32; }
+constexpr size_t pair_bit(size_t i) { return 2 * (i / 32 % 4); }
+
+// 16 bytes of 4-bit scales and minimums; 64 bytes of codes; f16 d; f16 dmin.
+struct Q2KBlock {
+  static constexpr size_t kWeights = 256;
+  static constexpr size_t kBytes = 84;
+  using Levels = IntegerLevels<0, 3>;
+
+  static HWY_INLINE void decode(const uint8_t* block, float* out) {
+    const float d = f16_at(&block[80]);
+    const float dmin = f16_at(&block[82]);
+    for (size_t i = 0; i < 256; i += kLanes) {
+      const Floats step = splat(d * static_cast<float>(block[i / 16] & 15));
+      const Floats base = splat(dmin * static_cast<float>(block[i / 16] >> 4));
+      hn::StoreU(step * to_floats(bits_at(&block[16 + pair_byte(i)], pair_bit(i), 2)) - base,
+                 kFloats, &out[i]);
+    }
+  }
+
+  static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
+    using Runs = AffineRuns<Levels, 16, 15>;
+    static constexpr std::array<Overhang, 7> kStarts{
+        {{0, 0}, {0.5F, 0.25F}, {0, 0.5F}, {1, 0}, {-0.25F, 1}, {0.25F, 0.5F}, {0.5F, 0}}};
+    static constexpr std::array<Runs::Step, 4> kSteps{
+        {{-0.5F, -0.5F}, {-0.5F, 0.5F}, {0.5F, -0.5F}, {0.5F, 0.5F}}};
+    const Runs runs(block, {{kStarts}, {7, 0.2F}, kSteps, 0.06F});
+    for (size_t s = 0; s < 16; ++s) {
+      bits.put(s, 0, 4, to_words(runs.scales[s]));
+      bits.put(s, 4, 4, to_words(runs.minimums[s]));
+    }
+    for (size_t i = 0; i < 256; ++i)
+      bits.put(16 + pair_byte(i), pair_bit(i), 2, Levels::code(runs.levels[i]));
+    bits.put_f16(80, runs.d);
+    bits.put_f16(82, runs.dmin);
+  }
+};
+
+// 32 bytes of third bits; 64 bytes of low pairs; sixteen 6-bit scales in 12 bytes; f16 d.
+struct Q3KBlock {
+  static constexpr size_t kWeights = 256;
+  static constexpr size_t kBytes = 110;
+  using Levels = IntegerLevels<-4, 3>;
+
+  static HWY_INLINE void decode(const uint8_t* block, float* out) {
+    const float d = f16_at(&block[108]);
+    for (size_t s = 0; s < 16; ++s) {
+      const int low = block[96 + s % 8] >> (4 * (s / 8)) & 15;
+      const int high = block[104 + s % 4] >> (2 * (s / 4)) & 3;
+      const Floats step = splat(d * static_cast<float>(low + 16 * high - 32));
+      for (size_t i = 16 * s; i < 16 * s + 16; i += kLanes) {
+        const Words code = bits_at(&block[32 + pair_byte(i)], pair_bit(i), 2) |
+                           hn::ShiftLeft<2>(bits_at(&block[i % 32], i / 32, 1));
+        hn::StoreU(step * (to_floats(code) - splat(4)), kFloats, &out[i]);
+      }
+    }
+  }
+
+  static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
+    static constexpr std::array<float, 7> kStarts{-4, -5.2F, -3.2F, -4.4F, 4.2F, -3.7F, -2.5F};
+    const SymmetricRuns<Levels, 16, 32> runs(block, {{kStarts}, {6, 0.4F}, 2});
+    for (size_t i = 0; i < 256; ++i) {
+      const Words code = Levels::code(runs.levels[i]);
+      bits.put(i % 32, i / 32, 1, hn::ShiftRight<2>(code));
+      bits.put(32 + pair_byte(i), pair_bit(i), 2, code);
+    }
+    for (size_t s = 0; s < 16; ++s) {
+      const Words scale = to_words(runs.scales[s] + splat(32));
+      bits.put(96 + s % 8, 4 * (s / 8), 4, scale);
+      bits.put(104 + s % 4, 2 * (s / 4), 2, hn::ShiftRight<4>(scale));
+    }
+    bits.put_f16(108, runs.d);
+  }
+};
 
 // Q4_K and Q5_K: f16 d; f16 dmin; eight 6-bit scales and minimums in 12 bytes; 32 bytes of fifth
-// bits if five bits; 128 bytes of nibbles. A weight is d * scale * code - dmin * minimum.
+// bits if five bits; 128 bytes of nibbles.
 template <int kBits>
 struct AffineKBlock {
+  static constexpr size_t kWeights = 256;
   static constexpr size_t kFifthBitsAt = 16;
   static constexpr size_t kNibblesAt = kBits == 5 ? 48 : 16;
   static constexpr size_t kBytes = kNibblesAt + 128;
-  static constexpr CodeRange kRange{0, (1 << kBits) - 1};
-  static constexpr CodeRange kSixBits{0, 63};
+  using Levels = IntegerLevels<0, (1 << kBits) - 1>;
 
-  static void decode(Bytes in, std::span<float> out) {
-    for (size_t b = 0; b < out.size() / 256; ++b) {
-      const Bytes block = in.subspan(b * kBytes, kBytes);
-      const float d = from_f16(load<uint16_t>(block.data()));
-      const float dmin = from_f16(load<uint16_t>(&block[2]));
-      const uint8_t* six = &block[4];
-      for (size_t s = 0; s < 8; ++s) {
-        const int scale = s < 4 ? six[s] & 63 : (six[s + 4] & 15) + 16 * (six[s - 4] >> 6);
-        const int minimum = s < 4 ? six[s + 4] & 63 : (six[s + 4] >> 4) + 16 * (six[s] >> 6);
-        const float step = d * static_cast<float>(scale);
-        const float base = dmin * static_cast<float>(minimum);
-        for (size_t j = 0; j < 32; j += hn::Lanes(kFloats)) {
-          Words code = nibbles_at(&block[kNibblesAt + 32 * (s / 2) + j], 4 * (s % 2));
-          if constexpr (kBits == 5) {
-            code = hn::Or(code, hn::ShiftLeft<4>(bits_at(&block[kFifthBitsAt + j], s, 1)));
-          }
-          hn::StoreU(hn::Sub(hn::Mul(splat(step), to_floats(code)), splat(base)), kFloats,
-                     &out[b * 256 + s * 32 + j]);
-        }
+  static HWY_INLINE void decode(const uint8_t* block, float* out) {
+    const float d = f16_at(block);
+    const float dmin = f16_at(&block[2]);
+    const uint8_t* six = &block[4];
+    for (size_t s = 0; s < 8; ++s) {
+      const int scale = s < 4 ? six[s] & 63 : (six[s + 4] & 15) + 16 * (six[s - 4] >> 6);
+      const int minimum = s < 4 ? six[s + 4] & 63 : (six[s + 4] >> 4) + 16 * (six[s] >> 6);
+      const Floats step = splat(d * static_cast<float>(scale));
+      const Floats base = splat(dmin * static_cast<float>(minimum));
+      for (size_t j = 0; j < 32; j += kLanes) {
+        Words code = nibbles_at(&block[kNibblesAt + 32 * (s / 2) + j], 4 * (s % 2));
+        if constexpr (kBits == 5)
+          code = code | hn::ShiftLeft<4>(bits_at(&block[kFifthBitsAt + j], s, 1));
+        hn::StoreU(step * to_floats(code) - base, kFloats, &out[32 * s + j]);
       }
     }
   }
 
-  // Turns real grids into multiples of `units`, in place, and returns the multiples. Rounding each
-  // alone is not best, so the neighbours are tried against the true error.
-  static HWY_INLINE Grids choose_multiples(const Batch<32>& batch, const Grids& units,
-                                           Grids& grids) {
-    Grids multiples;
-    for (size_t first = 0; first < kBatchSubBlocks; first += hn::Lanes(kFloats)) {
-      const Floats scale_unit = lanes_at(units.scale, first);
-      const Floats offset_unit = lanes_at(units.offset, first);
-      const Floats real_scale = lanes_at(grids.scale, first);
-      const Floats real_offset = lanes_at(grids.offset, first);
-      const Floats scale_centre = ratio(real_scale, scale_unit);
-      Floats best_error = splat(std::numeric_limits<float>::infinity());
-      Floats best_scale = splat(0);
-      Floats best_minimum = splat(0);
-      for (const float scale_step : {0.0F, -1.0F, 1.0F}) {
-        const Floats scale = nearest_code(hn::Add(scale_centre, splat(scale_step)), kSixBits);
-        const Floats step = hn::Mul(scale, scale_unit);
-        // The offset that keeps the middle of the grid in place under the changed step.
-        const Floats offset =
-            fused(hn::Sub(real_scale, step), splat(kRange.highest / 2), real_offset);
-        const Floats minimum_centre = ratio(offset, offset_unit);
-        for (const float minimum_step : {-0.5F, 0.5F}) {
-          const Floats minimum =
-              nearest_code(hn::Add(minimum_centre, splat(minimum_step)), kSixBits);
-          const Floats error = batch.error(first, step, hn::Mul(minimum, offset_unit), kRange);
-          const auto better = hn::Lt(error, best_error);
-          best_error = hn::IfThenElse(better, error, best_error);
-          best_scale = hn::IfThenElse(better, scale, best_scale);
-          best_minimum = hn::IfThenElse(better, minimum, best_minimum);
-        }
-      }
-      hn::StoreU(best_scale, kFloats, &multiples.scale[first]);
-      hn::StoreU(best_minimum, kFloats, &multiples.offset[first]);
-      hn::StoreU(hn::Mul(best_scale, scale_unit), kFloats, &grids.scale[first]);
-      hn::StoreU(hn::Mul(best_minimum, offset_unit), kFloats, &grids.offset[first]);
-    }
-    return multiples;
-  }
-
-  static HWY_INLINE void pack(const float* scales, const float* minimums,
-                              const uint8_t* HWY_RESTRICT codes, uint8_t* HWY_RESTRICT block) {
+  static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
+    using Runs = AffineRuns<Levels, 32, 63>;
+    static constexpr std::array<Overhang, 8> kStarts{{{0, 0},
+                                                      {0.35F, -0.35F},
+                                                      {-0.35F, 0.35F},
+                                                      {0, -0.7F},
+                                                      {-0.7F, -0.7F},
+                                                      {0.7F, 0.35F},
+                                                      {0.35F, 0.7F},
+                                                      {-0.7F, 0}}};
+    static constexpr std::array<typename Runs::Step, 6> kSteps{
+        {{0, 0}, {0, -1}, {-1, 0.5F}, {-1, -0.5F}, {1, 0.5F}, {1, -0.5F}}};
+    const Runs runs(block, {{kStarts, 1}, {5, 0.9F}, kSteps});
+    bits.put_f16(0, runs.d);
+    bits.put_f16(2, runs.dmin);
     for (size_t s = 0; s < 4; ++s) {
-      const auto late_scale = static_cast<int>(scales[s + 4]);
-      const auto late_minimum = static_cast<int>(minimums[s + 4]);
-      block[4 + s] = static_cast<int>(scales[s]) | (late_scale >> 4) << 6;
-      block[8 + s] = static_cast<int>(minimums[s]) | (late_minimum >> 4) << 6;
-      block[12 + s] = (late_scale & 15) | (late_minimum & 15) << 4;
+      const Words late_scale = to_words(runs.scales[s + 4]);
+      const Words late_minimum = to_words(runs.minimums[s + 4]);
+      bits.put(4 + s, 0, 6, to_words(runs.scales[s]));
+      bits.put(4 + s, 6, 2, hn::ShiftRight<4>(late_scale));
+      bits.put(8 + s, 0, 6, to_words(runs.minimums[s]));
+      bits.put(8 + s, 6, 2, hn::ShiftRight<4>(late_minimum));
+      bits.put(12 + s, 0, 4, late_scale);
+      bits.put(12 + s, 4, 4, late_minimum);
     }
-    for (size_t pair = 0; pair < 4; ++pair) {
-      for (size_t j = 0; j < 32; ++j) {
-        block[kNibblesAt + 32 * pair + j] =
-            (codes[64 * pair + j] & 15) | (codes[64 * pair + 32 + j] & 15) << 4;
-      }
+    for (size_t i = 0; i < 256; ++i) {
+      const Words code = Levels::code(runs.levels[i]);
+      bits.put(kNibblesAt + 32 * (i / 64) + i % 32, 4 * (i / 32 % 2), 4, code);
+      if constexpr (kBits == 5) bits.put(kFifthBitsAt + i % 32, i / 32, 1, hn::ShiftRight<4>(code));
     }
-    if constexpr (kBits == 5) {
-      for (size_t j = 0; j < 32; ++j) {
-        uint8_t bits = 0;
-        for (size_t s = 0; s < 8; ++s) bits |= (codes[32 * s + j] >> 4) << s;
-        block[kFifthBitsAt + j] = bits;
-      }
-    }
-  }
-
-  // Two blocks at a time.
-  static void encode_batch(const float* weights, uint8_t* out) {
-    static constexpr std::array<Batch<32>::Overhang, 6> kTrials{
-        {{0, 0}, {0.4F, 0}, {0, 0.4F}, {0.3F, 0.3F}, {-0.3F, 0}, {0, -0.3F}}};
-    const Batch<32> batch(weights);
-    Grids grids = batch.fit_affine(kRange.highest, 0, kTrials);
-    Grids units;
-    for (size_t b = 0; b < 2; ++b) {
-      const float* scales = &grids.scale[8 * b];
-      const float* offsets = &grids.offset[8 * b];
-      const uint16_t d = unit_for(*std::max_element(scales, scales + 8), 63);
-      const uint16_t dmin = unit_for(*std::min_element(offsets, offsets + 8), -63);
-      store(out + b * kBytes, d);
-      store(out + b * kBytes + 2, dmin);
-      std::fill_n(&units.scale[8 * b], 8, from_f16(d));
-      std::fill_n(&units.offset[8 * b], 8, -from_f16(dmin));
-    }
-    const Grids multiples = choose_multiples(batch, units, grids);
-    const Batch<32>::Codes codes = batch.codes(grids, kRange);
-    for (size_t b = 0; b < 2; ++b) {
-      pack(&multiples.scale[8 * b], &multiples.offset[8 * b], &codes[256 * b], out + b * kBytes);
-    }
-  }
-
-  static HWY_INLINE void encode(std::span<const float> in, MutableBytes out) {
-    for_each_batch<512, 2 * kBytes>(in, out, encode_batch);
   }
 };
 
-void from_q4_k(Bytes in, std::span<float> out) { AffineKBlock<4>::decode(in, out); }
-void from_q5_k(Bytes in, std::span<float> out) { AffineKBlock<5>::decode(in, out); }
-void to_q4_k(std::span<const float> in, MutableBytes out) { AffineKBlock<4>::encode(in, out); }
-void to_q5_k(std::span<const float> in, MutableBytes out) { AffineKBlock<5>::encode(in, out); }
-
-// A weight is d * scale * (code - 32), with one scale for every 16 weights.
+// 128 bytes of low nibbles; 64 bytes of high pairs; 16 signed bytes of scales; f16 d.
 struct Q6KBlock {
-  std::array<uint8_t, 128> low_nibbles;
-  std::array<uint8_t, 64> high_pairs;
-  std::array<int8_t, 16> scales;
-  uint16_t d;
+  static constexpr size_t kWeights = 256;
+  static constexpr size_t kBytes = 210;
+  using Levels = IntegerLevels<-32, 31>;
+
+  static constexpr size_t nibble_byte(size_t i) { return 64 * (i / 128) + i % 64; }
+  static constexpr size_t nibble_bit(size_t i) { return 4 * (i / 64 % 2); }
+
+  static HWY_INLINE void decode(const uint8_t* block, float* out) {
+    const float d = f16_at(&block[208]);
+    for (size_t i = 0; i < 256; i += kLanes) {
+      const Floats step = splat(d * static_cast<float>(static_cast<int8_t>(block[192 + i / 16])));
+      const Words code = nibbles_at(&block[nibble_byte(i)], nibble_bit(i)) |
+                         hn::ShiftLeft<4>(bits_at(&block[128 + pair_byte(i)], pair_bit(i), 2));
+      hn::StoreU(step * (to_floats(code) - splat(32)), kFloats, &out[i]);
+    }
+  }
+
+  static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
+    static constexpr std::array<float, 7> kStarts{-32, -29.9F, -31.1F, 28.1F, 29, -25.1F, -26.9F};
+    const SymmetricRuns<Levels, 16, 128> runs(block, {{kStarts}, {4, 3}, 2});
+    for (size_t i = 0; i < 256; ++i) {
+      const Words code = Levels::code(runs.levels[i]);
+      bits.put(nibble_byte(i), nibble_bit(i), 4, code);
+      bits.put(128 + pair_byte(i), pair_bit(i), 2, hn::ShiftRight<4>(code));
+    }
+    for (size_t s = 0; s < 16; ++s) bits.put(192 + s, 0, 8, to_words(runs.scales[s]));
+    bits.put_f16(208, runs.d);
+  }
 };
-static_assert(sizeof(Q6KBlock) == 210);
 
-void from_q6_k(Bytes in, std::span<float> out) {
-  for (size_t b = 0; b < out.size() / 256; ++b) {
-    const auto block = load<Q6KBlock>(&in[b * sizeof(Q6KBlock)]);
-    const float d = from_f16(block.d);
-    for (size_t i = 0; i < 256; i += 16) {
-      const float step = d * static_cast<float>(block.scales[i / 16]);
-      const uint8_t* low = &block.low_nibbles[64 * (i / 128) + i % 64];
-      const uint8_t* high = &block.high_pairs[32 * (i / 128) + i % 32];
-      for (size_t j = 0; j < 16; j += hn::Lanes(kFloats)) {
-        const Words code = hn::Or(nibbles_at(low + j, 4 * (i / 64 % 2)),
-                                  hn::ShiftLeft<4>(bits_at(high + j, 2 * (i / 32 % 4), 2)));
-        hn::StoreU(hn::Mul(splat(step), hn::Sub(to_floats(code), splat(32))), kFloats,
-                   &out[b * 256 + i + j]);
-      }
-    }
-  }
-}
-
-void encode_q6_k_block(const float* weights, uint8_t* out) {
-  static constexpr CodeRange kRange{-32, 31};
-  static constexpr std::array kShifts{0.0F, 0.45F, 0.9F, 1.35F, 1.8F, 2.3F, 2.9F, -0.4F};
-  const Batch<16> batch(weights);
-  Grids grids{.scale = batch.fit_symmetric(kRange, kShifts)};
-  float largest = 0;
-  for (const float scale : grids.scale) {
-    if (std::abs(scale) > std::abs(largest)) largest = scale;
-  }
-  Q6KBlock block{.d = unit_for(largest, -128)};
-  const Floats unit = splat(from_f16(block.d));
-
-  PerSubBlock multiples;
-  for (size_t first = 0; first < kBatchSubBlocks; first += hn::Lanes(kFloats)) {
-    const Floats centre = ratio(lanes_at(grids.scale, first), unit);
-    Floats best_error = splat(std::numeric_limits<float>::infinity());
-    Floats best = splat(0);
-    for (const float step : {0.0F, -1.0F, 1.0F}) {
-      const Floats multiple = nearest_code(hn::Add(centre, splat(step)), {-128, 127});
-      const Floats error = batch.error(first, hn::Mul(multiple, unit), splat(0), kRange);
-      best = hn::IfThenElse(hn::Lt(error, best_error), multiple, best);
-      best_error = hn::Min(error, best_error);
-    }
-    hn::StoreU(best, kFloats, &multiples[first]);
-    hn::StoreU(hn::Mul(best, unit), kFloats, &grids.scale[first]);
-  }
-
-  const Batch<16>::Codes codes = batch.codes(grids, kRange);
-  for (size_t s = 0; s < 16; ++s) block.scales[s] = static_cast<int8_t>(multiples[s]);
-  for (size_t half = 0; half < 2; ++half) {
-    const uint8_t* from = &codes[128 * half];
-    for (size_t j = 0; j < 64; ++j) {
-      block.low_nibbles[64 * half + j] = (from[j] & 15) | (from[64 + j] & 15) << 4;
-    }
-    for (size_t j = 0; j < 32; ++j) {
-      block.high_pairs[32 * half + j] = (from[j] >> 4) | (from[32 + j] >> 4) << 2 |
-                                        (from[64 + j] >> 4) << 4 | (from[96 + j] >> 4) << 6;
-    }
-  }
-  store(out, block);
-}
-
-void to_q6_k(std::span<const float> in, MutableBytes out) {
-  for_each_batch<256, sizeof(Q6KBlock)>(in, out, encode_q6_k_block);
-}
+void from_q2_k(Bytes in, std::span<float> out) { decode_blocks<Q2KBlock>(in, out); }
+void to_q2_k(const Rows& rows, MutableBytes out) { encode_blocks<Q2KBlock>(rows, out); }
+void from_q3_k(Bytes in, std::span<float> out) { decode_blocks<Q3KBlock>(in, out); }
+void to_q3_k(const Rows& rows, MutableBytes out) { encode_blocks<Q3KBlock>(rows, out); }
+void from_q4_k(Bytes in, std::span<float> out) { decode_blocks<AffineKBlock<4>>(in, out); }
+void to_q4_k(const Rows& rows, MutableBytes out) { encode_blocks<AffineKBlock<4>>(rows, out); }
+void from_q5_k(Bytes in, std::span<float> out) { decode_blocks<AffineKBlock<5>>(in, out); }
+void to_q5_k(const Rows& rows, MutableBytes out) { encode_blocks<AffineKBlock<5>>(rows, out); }
+void from_q6_k(Bytes in, std::span<float> out) { decode_blocks<Q6KBlock>(in, out); }
+void to_q6_k(const Rows& rows, MutableBytes out) { encode_blocks<Q6KBlock>(rows, out); }
 
 }  // namespace kconv::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -230,6 +196,8 @@ HWY_AFTER_NAMESPACE();
 #include "quant/dispatch.h"
 
 namespace kconv {
+KCONV_DISPATCH_CODEC(q2_k)
+KCONV_DISPATCH_CODEC(q3_k)
 KCONV_DISPATCH_CODEC(q4_k)
 KCONV_DISPATCH_CODEC(q5_k)
 KCONV_DISPATCH_CODEC(q6_k)

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <limits>
 
+#include "quant/bytes.h"
+
 namespace kconv {
 
 inline constexpr float kLargestF16 = 65504.0F;
@@ -26,6 +28,8 @@ inline float from_f16(uint16_t bits) {
   if (rest >= 0x7C00) magnitude = (rest << 13) | 0x7F800000;
   return std::bit_cast<float>(sign | magnitude);
 }
+
+inline float f16_at(const uint8_t* bytes) { return from_f16(load<uint16_t>(bytes)); }
 
 // `value` must not be NaN. Magnitudes from 65520 up become infinite.
 inline uint16_t to_f16(float value) {

@@ -1,25 +1,28 @@
-"""Writes tests/data/blocks.safetensors, with llama.cpp's gguf package as the authority."""
+"""Writes tests/data/blocks.safetensors, with ggml and its gguf package as the authorities.
+
+The argument is a libggml-base.so that has Q2_0, as the one from "install.sh --kimi-k3" does.
+"""
+
+import sys
 
 import gguf
 import numpy as np
 from safetensors.numpy import save_file
 
+import ggml
 from synthetic import DATA
-
-TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
 
 
 def main():
     random = np.random.default_rng(1)
     tensors = {}
-    for name in TYPES:
-        kind = gguf.GGMLQuantizationType[name]
-        weights, size = gguf.GGML_QUANT_SIZES[kind]
-        blocks = random.integers(0, 256, (4096 // weights, size), np.uint8)
-        with np.errstate(all="ignore"):
-            blocks = blocks[np.isfinite(gguf.dequantize(blocks, kind)).all(axis=1)]
-        tensors[f"{name}.blocks"] = blocks
-        tensors[f"{name}.weights"] = gguf.dequantize(blocks, kind)
+    for name in ggml.BLOCKS:
+        blocks, weights = ggml.random_blocks(sys.argv[1], name, 2048, random)
+        tensors |= {f"{name}.blocks": blocks, f"{name}.weights": weights}
+
+    # Q8_1 is Q8_0 with a sum after the scale, which decoding ignores.
+    tensors["Q8_1.blocks"] = np.insert(tensors["Q8_0.blocks"], [2, 2], 0x55, axis=1).copy()
+    tensors["Q8_1.weights"] = tensors["Q8_0.weights"]
 
     # The first row has exact halves, and the second is zero.
     weights = random.normal(0, 0.02, (32, 32)).astype(np.float32)

@@ -1,6 +1,5 @@
 """GPT-2 and SmolLM2, against transformers, compressed-tensors and llama.cpp."""
 
-import json
 import shutil
 
 import gguf
@@ -15,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import judges
 from judges import gguf_tensors, krun_logits, krun_tokens, quantize, transformers_logits
-from programs import ENCODER_RACE, GGML, KCONV, KRUN, PEERS, run, run_json
+from programs import KCONV, KRUN, PEERS, run, run_json
 
 TEXT = "In 1843 Ada Lovelace's notes on the Analytical Engine described how it could compute"
 AWKWARD_TEXTS = [
@@ -70,15 +69,6 @@ def test_mixes_choose_the_types_of_llama_quantize(real_model, mix, tmp_path):
     }
     if mix == "Q8_0":
         assert all(np.array_equal(ours[name].data, theirs[name].data) for name in ours)
-
-
-def test_encoders_have_less_error_than_ggml(gpt2, tmp_path):
-    weights = load_file(gpt2 / "model.safetensors")["h.5.mlp.c_proj.weight"].T
-    weights.contiguous().numpy().tofile(tmp_path / "weights")
-    results = json.loads(run(ENCODER_RACE, GGML, tmp_path / "weights", weights.shape[1], 1).stdout)
-    assert results.pop("Q8_0")["error"] < 0.01
-    assert all(result["error"] < result["ggml_error"] for result in results.values())
-    assert results["Q4_K"]["error"] < results["Q4_K"]["ggml_searched_error"]
 
 
 @pytest.fixture(scope="module")

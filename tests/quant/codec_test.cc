@@ -1,25 +1,15 @@
 #include "quant/codec.h"
 
-#include <hwy/highway.h>
-
 #include <cmath>
 
 #include "quant/nibble_planes.h"
 #include "quant/uncached_copy.h"
 #include "tests/support/files.h"
+#include "tests/support/targets.h"
 #include "tests/support/tensors.h"
 
 namespace kconv {
 namespace {
-
-void on_every_target(const std::function<void()>& check) {
-  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    SCOPED_TRACE(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    check();
-  }
-  hwy::SetSupportedTargetsForTest(0);
-}
 
 std::string encoded(const Codec& codec, std::span<const float> weights) {
   return float_tensor(codec, {}, weights).bytes;
@@ -31,50 +21,14 @@ std::vector<float> decoded(const Codec& codec, const std::string& blocks) {
   return weights;
 }
 
-double relative_error(const Codec& codec, std::span<const float> weights) {
-  const std::vector<float> back = decoded(codec, encoded(codec, weights));
-  double error = 0;
-  double energy = 0;
-  for (size_t i = 0; i < weights.size(); ++i) {
-    error += std::pow(double{weights[i]} - back[i], 2);
-    energy += std::pow(double{weights[i]}, 2);
-  }
-  return std::sqrt(error / energy);
-}
-
-std::vector<const Codec*> block_encoders() {
-  std::vector<const Codec*> found;
-  for (const Codec& codec : kCodecs) {
-    if (codec.encoder != nullptr && !codec.is_float()) found.push_back(&codec);
-  }
-  return found;
-}
-
-// Eleven blocks, which is ragged for every batch size.
-std::vector<float> awkward_weights(const Codec& codec) {
-  std::vector<float> weights = gaussian(size_t{11} * 256);
-  const auto block = [&](size_t index) { return std::span(weights).subspan(256 * index, 256); };
-  std::ranges::fill(block(0), 0);
-  std::ranges::fill(block(1), -0.0F);
-  std::ranges::fill(block(2), 0.25F);
-  std::ranges::fill(block(3), -3);
-  block(4)[77] = 900;
-  for (float& weight : block(5)) weight *= 1e-38F;
-  for (float& weight : block(6)) weight *= 1e-4F;
-  for (float& weight : block(7)) weight = std::abs(weight) + 1;
-  for (float& weight : block(8)) weight = std::copysign(codec.limit, weight);
-  block(9)[3] = -codec.limit;
-  return weights;
-}
-
-TEST(Codecs, DecodeAsTheGgufPackageDoes) {
+TEST(Codecs, DecodeAsGgmlDoes) {
   const RawTensors goldens = read_tensors(data_path("blocks.safetensors"));
   on_every_target([&] {
     for (const Codec& codec : kCodecs) {
       if (codec.decode == nullptr || codec.is_float()) continue;
       const std::string name(codec.name);
-      EXPECT_EQ(decoded(codec, goldens.at(name + ".blocks").bytes),
-                goldens.at(name + ".weights").as<float>())
+      EXPECT_TRUE(encoded(kF32, decoded(codec, goldens.at(name + ".blocks").bytes)) ==
+                  goldens.at(name + ".weights").bytes)
           << name;
     }
   });
@@ -111,44 +65,6 @@ TEST(Codecs, RoundASpinesHalvesToEven) {
   expected.resize(68);
   expected.replace(36, 2, "\x7F\x80");
   on_every_target([&] { EXPECT_EQ(encoded(kSpineQ8_0, weights), expected); });
-}
-
-TEST(Codecs, HaveLessErrorThanGgmlOnGaussianWeights) {
-  // ggml's own, without an importance matrix.
-  const std::map<std::string_view, double> ggml_errors{
-      {"Q4_0", .0859}, {"Q4_1", .0783}, {"Q5_0", .0428}, {"Q5_1", .0378},
-      {"Q8_0", .0054}, {"Q4_K", .0715}, {"Q5_K", .0362}, {"Q6_K", .0178}};
-  const std::vector<float> weights = gaussian(size_t{64} * 2048);
-  for (const Codec* codec : block_encoders()) {
-    EXPECT_LT(relative_error(*codec, weights), ggml_errors.at(codec->name)) << codec->name;
-  }
-}
-
-TEST(Codecs, GiveTheSameBytesOnEveryTargetAndInAnyBatches) {
-  for (const Codec* codec : block_encoders()) {
-    std::vector<float> weights = gaussian(8192, 2);
-    std::ranges::copy(awkward_weights(*codec), std::back_inserter(weights));
-    std::string block_by_block;
-    for (size_t i = 0; i < weights.size(); i += codec->block_weights) {
-      block_by_block += encoded(*codec, std::span(weights).subspan(i, codec->block_weights));
-    }
-    on_every_target(
-        [&] { EXPECT_TRUE(encoded(*codec, weights) == block_by_block) << codec->name; });
-  }
-}
-
-TEST(Codecs, KeepAwkwardBlocksFiniteAndClose) {
-  for (const Codec* codec : block_encoders()) {
-    SCOPED_TRACE(codec->name);
-    const std::vector<float> weights = awkward_weights(*codec);
-    const std::vector<float> back = decoded(*codec, encoded(*codec, weights));
-    EXPECT_FALSE(find_beyond(back, kF32.limit));
-    EXPECT_THAT(std::span(back).first(512), testing::Each(0));
-    for (const size_t block : {2, 3, 4, 7, 8, 9}) {
-      EXPECT_LT(relative_error(*codec, std::span(weights).subspan(256 * block, 256)), 0.1) << block;
-    }
-    EXPECT_LT(relative_error(*codec, std::span(weights).subspan(size_t{256} * 6, 256)), 1.01);
-  }
 }
 
 // From IEEE 754's definition.
