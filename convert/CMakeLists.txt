@@ -1,1 +1,1 @@
-kconv_layer(convert PUBLIC kconv_formats PRIVATE TBB::tbb Threads::Threads)
+kconv_layer(convert PUBLIC kconv_formats PRIVATE PkgConfig::pcre2 TBB::tbb Threads::Threads)

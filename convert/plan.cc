@@ -32,7 +32,8 @@ void Plan::add_section(Section section, uint64_t alignment) {
   const Codec& codec = *section.codec;
   const uint64_t most_weights = std::min(
       kPieceWeights, round_down(kPieceBytes / codec.block_bytes * codec.block_weights, 256));
-  const uint64_t slice_rows = rows_per_slice(tensor);
+  const uint64_t slice_rows =
+      section.importance ? section.importance->matrix_rows() : rows_per_slice(tensor);
   for (uint64_t row = 0; row < tensor.rows(); row += slice_rows) {
     for (const Tile& tile : cut_tile(tensor.whole().with_rows(row, slice_rows), most_weights)) {
       const auto size = static_cast<uint32_t>(codec.bytes_for(tile.weights()));
@@ -71,34 +72,43 @@ void Plan::add_copy(std::string path) {
 Hash parameters_hash(const Plan& plan, const Piece& piece) {
   const Section& section = plan.sections[piece.section];
   const Tile& tile = piece.tile;
-  return hash_of(bytes_of(fmt::format(
+  std::string text = fmt::format(
       "{} {} {}+{} {}+{} {}", section.codec->name, section.codec->revision, tile.first_row,
-      tile.row_count, tile.first_column, tile.column_count, section.tensor->describe(tile))));
+      tile.row_count, tile.first_column, tile.column_count, section.tensor->describe(tile));
+  if (section.importance) text += fmt::format(" importance({})", section.importance->hash().hex());
+  return hash_of(bytes_of(text));
 }
 
 Hash plan_identity(const Plan& plan) {
-  Hasher hasher;
-  hasher.add_field(plan.stage);
+  IdentityHasher identity(plan.stage);
   for (const PlannedFile& file : plan.files) {
     // The name of a single file is the user's choice, and no part of what is in it.
-    hasher.add_field(plan.is_folder ? file.path : "");
-    hasher.add_field(file.length_bytes());
+    identity.add_file(plan.is_folder ? file.path : "", file.length_bytes());
     for (const Piece& piece : plan.pieces_of(file)) {
-      const Hash parameters = parameters_hash(plan, piece);
-      for (const uint64_t field : {piece.offset_bytes, parameters.high, parameters.low}) {
-        hasher.add_field(field);
-      }
+      identity.add_piece(piece.offset_bytes, parameters_hash(plan, piece));
     }
   }
-  return hasher.result();
+  return identity.result();
+}
+
+void IdentityHasher::add_file(std::string_view path, uint64_t length_bytes) {
+  hasher_.add_field(path);
+  hasher_.add_field(length_bytes);
+}
+
+void IdentityHasher::add_piece(uint64_t offset_bytes, const Hash& parameters) {
+  for (const uint64_t field : {offset_bytes, parameters.high, parameters.low}) {
+    hasher_.add_field(field);
+  }
 }
 
 std::vector<size_t> split_by_size(std::span<const uint64_t> item_bytes, uint64_t most_bytes,
-                                  uint64_t each_file_bytes, uint64_t first_file_bytes) {
+                                  uint64_t each_file_bytes, uint64_t first_file_bytes,
+                                  uint64_t most_items) {
   std::vector<size_t> starts{0};
   uint64_t used = each_file_bytes + first_file_bytes;
   for (size_t i = 0; i < item_bytes.size(); ++i) {
-    if (i > 0 && used + item_bytes[i] > most_bytes) {
+    if (i > 0 && (used + item_bytes[i] > most_bytes || i - starts.back() == most_items)) {
       starts.push_back(i);
       used = each_file_bytes;
     }

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "convert/graph/importance.h"
+#include "convert/plan_source.h"
 #include "convert/sources/weights.h"
 #include "convert/type_totals.h"
 #include "formats/manifest.h"
@@ -25,7 +27,13 @@ struct Section {
   // For a tensor that is copied as bytes, its real type and shape.
   const StoredTensor* copied = nullptr;
   bool is_tensor = true;
+  // The type that it would have had, if its rows divided into that type's blocks.
+  const Codec* fallback_from = nullptr;
+  std::shared_ptr<const Importance> importance;  // may be null
 
+  bool is_encoded() const { return !tensor->yields(*codec); }
+  // Whether the values stay as they are, but for any scales that a repack has to round.
+  bool is_lossless() const { return *codec == tensor->exact_codec() || *codec == kF32; }
   std::string_view type() const { return copied != nullptr ? copied->dtype->name : codec->name; }
   const Shape& shape() const { return copied != nullptr ? copied->shape : tensor->shape(); }
   uint64_t size_bytes() const { return codec->bytes_for(element_count(tensor->shape())); }
@@ -56,8 +64,8 @@ struct PlannedFile {
 
 struct Plan {
   std::string stage;
-  const Checkpoint* source;  // must outlive the plan
-  std::string artifact;      // the file or folder that was asked for
+  PlanSource source;
+  std::string artifact;  // the file or folder that was asked for
   bool is_folder = false;
   std::vector<std::pair<std::string, std::string>> options;
 
@@ -66,6 +74,8 @@ struct Plan {
   std::vector<Home> homes;
   // Each old file gives way as soon as its replacement is whole, and no --force is needed.
   bool is_in_place = false;
+  // Whatever is not lossless is decoded again and compared with its source.
+  bool measures_error = false;
 
   std::vector<PlannedFile> files;
   std::vector<Section> sections;
@@ -76,6 +86,7 @@ struct Plan {
   TypeTotals totals;  // of the selected files
   std::vector<DroppedTensors> dropped;
   std::vector<std::string> notes;
+  std::vector<std::string> warnings;  // reasons to stop the job before it has taken hours
 
   // The artifact if it is a folder, otherwise the folder that holds it.
   std::string root() const;
@@ -103,10 +114,24 @@ Hash parameters_hash(const Plan& plan, const Piece& piece);
 // Plans with one identity make the same files from the same source bytes.
 Hash plan_identity(const Plan& plan);
 
+// Makes that identity from its parts, in the order of files and offsets.
+class IdentityHasher {
+ public:
+  explicit IdentityHasher(std::string_view stage) { hasher_.add_field(stage); }
+  // `path` is empty unless the artifact is a folder.
+  void add_file(std::string_view path, uint64_t length_bytes);
+  void add_piece(uint64_t offset_bytes, const Hash& parameters);
+  Hash result() const { return hasher_.result(); }
+
+ private:
+  Hasher hasher_;
+};
+
 // Where to start each file so that files stay within `most_bytes`, unless one item alone does not.
 // Every file has `each_file_bytes` besides its items, and the first has `first_file_bytes` more.
-// The result ends with the number of items.
+// The result ends with the number of items. No file gets more than `most_items`.
 std::vector<size_t> split_by_size(std::span<const uint64_t> item_bytes, uint64_t most_bytes,
-                                  uint64_t each_file_bytes, uint64_t first_file_bytes = 0);
+                                  uint64_t each_file_bytes, uint64_t first_file_bytes = 0,
+                                  uint64_t most_items = UINT64_MAX);
 
 }  // namespace kconv

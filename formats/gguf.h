@@ -41,6 +41,18 @@ struct GgufTensor {
 // Everything before the data, padded, for tensors that follow in order, each padded.
 std::string gguf_header(const GgufMetadata& metadata, std::span<const GgufTensor> tensors);
 
+// Gives a header the keys of split `index`, from 0, after all its others.
+void set_split_keys(GgufMetadata& metadata, size_t index, size_t count, size_t tensor_count);
+// Whether the key says how a file is laid out or split, rather than what is in it.
+bool is_layout_key(std::string_view key);
+// Leaves what holds for any layout.
+void remove_layout_keys(GgufMetadata& metadata);
+
+bool has_gguf_magic(const File& file);
+bool is_imatrix(const GgufMetadata& metadata);
+// Of one file, whose tensors it appends after checking that the file holds them.
+GgufMetadata read_gguf_header(const InputFile& input, std::vector<GgufTensor>& tensors);
+
 // A GGUF with all its splits open and their structure checked.
 struct GgufModel {
   InputFiles inputs;

@@ -1,5 +1,6 @@
 #include "formats/gguf_metadata.h"
 
+#include <algorithm>
 #include <array>
 
 #include "quant/error.h"
@@ -8,6 +9,10 @@ namespace kconv {
 namespace {
 
 constexpr size_t kArrayHeadBytes = 4 + 8;
+
+GgufType element_type(std::string_view array) {
+  return static_cast<GgufType>(load<uint32_t>(array.data()));
+}
 
 }  // namespace
 
@@ -49,6 +54,29 @@ void GgufMetadata::set_strings(std::string_view key, std::span<const std::string
   set({std::string(key), GgufType::kArray, std::move(encoded)});
 }
 
+void GgufMetadata::remove_if(const std::function<bool(std::string_view)>& is_unwanted) {
+  std::erase_if(entries_, [&](const Entry& entry) { return is_unwanted(entry.key); });
+}
+
+void GgufMetadata::filter_array(std::string_view key,
+                                const std::function<bool(uint64_t)>& is_kept) {
+  std::string_view rest = encoded(key, GgufType::kArray, "an array");
+  const GgufType type = element_type(rest);
+  rest.remove_prefix(kArrayHeadBytes);
+  std::string kept;
+  uint64_t count = 0;
+  for (uint64_t index = 0; !rest.empty(); ++index) {
+    const size_t size =
+        type == GgufType::kString ? 8 + load<uint64_t>(rest.data()) : gguf_scalar_bytes(type);
+    if (is_kept(index)) {
+      kept += rest.substr(0, size);
+      ++count;
+    }
+    rest.remove_prefix(size);
+  }
+  set({std::string(key), GgufType::kArray, array_head(type, count) + kept});
+}
+
 const GgufMetadata::Entry* GgufMetadata::find(std::string_view key) const {
   for (const Entry& entry : entries_) {
     if (entry.key == key) return &entry;
@@ -71,7 +99,7 @@ std::string_view GgufMetadata::encoded(std::string_view key, GgufType type,
 std::string_view GgufMetadata::elements(std::string_view key, GgufType type,
                                         std::string_view kind) const {
   const std::string_view array = encoded(key, GgufType::kArray, kind);
-  if (load<uint32_t>(array.data()) != static_cast<uint32_t>(type)) refuse(key, kind);
+  if (element_type(array) != type) refuse(key, kind);
   return array.substr(kArrayHeadBytes);
 }
 
@@ -88,6 +116,16 @@ uint64_t GgufMetadata::count(std::string_view key, std::optional<uint64_t> fallb
   return value;
 }
 
+uint64_t GgufMetadata::first_count(std::string_view key, uint64_t fallback) const {
+  const Entry* entry = find(key);
+  if (entry == nullptr || entry->type != GgufType::kArray) return count(key, fallback);
+  if (entry->encoded.size() == kArrayHeadBytes) return fallback;
+  const GgufType type = element_type(entry->encoded);
+  GgufMetadata first(origin_);
+  first.set({entry->key, type, entry->encoded.substr(kArrayHeadBytes, gguf_scalar_bytes(type))});
+  return first.count(key);
+}
+
 float GgufMetadata::real(std::string_view key, std::optional<float> fallback) const {
   if (fallback && !has(key)) return *fallback;
   return load<float>(encoded(key, GgufType::kFloat32, "an f32").data());
@@ -102,6 +140,10 @@ std::string_view GgufMetadata::string(std::string_view key,
                                       std::optional<std::string_view> fallback) const {
   if (fallback && !has(key)) return *fallback;
   return encoded(key, GgufType::kString, "a string").substr(8);
+}
+
+uint64_t GgufMetadata::array_size(std::string_view key) const {
+  return load<uint64_t>(&encoded(key, GgufType::kArray, "an array")[4]);
 }
 
 std::vector<std::string_view> GgufMetadata::strings(std::string_view key) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -72,12 +73,19 @@ class GgufMetadata {
     set_array<uint8_t>(key, GgufType::kBool, std::vector<uint8_t>(values.begin(), values.end()));
   }
 
+  void remove_if(const std::function<bool(std::string_view key)>& is_unwanted);
+  // Leaves some of an array's elements.
+  void filter_array(std::string_view key, const std::function<bool(uint64_t index)>& is_kept);
+
   // A key that is absent with no fallback, or that has another type, is an input error.
   uint64_t count(std::string_view key, std::optional<uint64_t> fallback = {}) const;
+  // The same, or the first of an array of counts, as some models have one for each layer.
+  uint64_t first_count(std::string_view key, uint64_t fallback) const;
   float real(std::string_view key, std::optional<float> fallback = {}) const;
   bool flag(std::string_view key, std::optional<bool> fallback = {}) const;
   std::string_view string(std::string_view key,
                           std::optional<std::string_view> fallback = {}) const;
+  uint64_t array_size(std::string_view key) const;
   std::vector<std::string_view> strings(std::string_view key) const;
   std::vector<int32_t> i32s(std::string_view key) const;
 

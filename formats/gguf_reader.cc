@@ -135,7 +135,7 @@ GgufMetadata read_split(FileSystem& files, const std::string& path, uint64_t num
                         GgufModel& model) {
   if (!files.status(path)) refuse(path, fmt::format("split {} of {} is missing", number, count));
   const InputFile& input = add_input(files, model.inputs, parent_path(path), file_name(path));
-  GgufMetadata metadata = HeaderParser(input).parse(model.tensors);
+  GgufMetadata metadata = read_gguf_header(input, model.tensors);
   const uint64_t own_number = metadata.count("split.no", 0) + 1;
   const uint64_t own_count = std::max<uint64_t>(metadata.count("split.count", 1), 1);
   if (own_number != number || own_count != count) {
@@ -157,6 +157,20 @@ std::optional<SplitName> SplitName::parse(std::string_view path) {
   std::from_chars(&suffix[10], &suffix[15], split.count);
   if (split.path() != path || split.number == 0 || split.number > split.count) return std::nullopt;
   return split;
+}
+
+bool has_gguf_magic(const File& file) {
+  std::array<uint8_t, 4> magic{};
+  if (file.status().size_bytes >= magic.size()) file.read(0, magic);
+  return text_of(magic) == kGgufMagic;
+}
+
+bool is_imatrix(const GgufMetadata& metadata) {
+  return metadata.string("general.type", "") == "imatrix";
+}
+
+GgufMetadata read_gguf_header(const InputFile& input, std::vector<GgufTensor>& tensors) {
+  return HeaderParser(input).parse(tensors);
 }
 
 GgufModel read_gguf(FileSystem& files, const std::string& path) {

@@ -12,6 +12,20 @@ std::string SplitName::path() const {
   return fmt::format("{}-{:05}-of-{:05}.gguf", prefix, number, count);
 }
 
+void set_split_keys(GgufMetadata& metadata, size_t index, size_t count, size_t tensor_count) {
+  remove_layout_keys(metadata);
+  metadata.set_u16("split.no", static_cast<uint16_t>(index));
+  metadata.set_u16("split.count", static_cast<uint16_t>(count));
+  metadata.set_i32("split.tensors.count", static_cast<int32_t>(tensor_count));
+}
+
+bool is_layout_key(std::string_view key) {
+  return key == "general.alignment" || key == "split.no" || key == "split.count" ||
+         key == "split.tensors.count";
+}
+
+void remove_layout_keys(GgufMetadata& metadata) { metadata.remove_if(is_layout_key); }
+
 std::string gguf_header(const GgufMetadata& metadata, std::span<const GgufTensor> tensors) {
   std::string header(kGgufMagic);
   append_scalar(header, uint32_t{3});

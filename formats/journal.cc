@@ -57,7 +57,7 @@ std::optional<JournalHead> Journal::read(
   while (log.next()) {
     const std::string_view tag = log.tag();
     if (tag == "done") {
-      piece_done(log.number(1), {log.hash(2), log.hash(3), log.number(4)});
+      piece_done(log.number(1), {log.hash(2), log.hash(3), log.number(4), read_distortion(log, 5)});
     } else if (tag == "published") {
       file_published(log.number(1), log.number(2));
     } else if (tag == "file") {
@@ -86,7 +86,8 @@ void Journal::restart(const JournalHead& head) {
 }
 
 void Journal::add_piece(uint64_t piece, const PieceDigest& digest) {
-  log_->add("done", piece, digest.output, digest.source, digest.inexact_scales);
+  add_with_distortion(*log_, digest.distortion, "done", piece, digest.output, digest.source,
+                      digest.inexact_scales);
 }
 
 void Journal::add_published(uint64_t file, uint64_t modified_ns) {

@@ -94,6 +94,12 @@ void SourceStamp::write(RecordWriter& log) const {
   log.add("source", name, size_bytes, modified_ns, changed_ns);
 }
 
+Distortion read_distortion(const RecordReader& record, size_t first_field) {
+  if (!record.has(first_field)) return {};
+  return {record.real(first_field), record.real(first_field + 1), record.real(first_field + 2),
+          record.real(first_field + 3)};
+}
+
 void ManifestHead::follow_rename(const std::string& artifact_path) {
   if (is_folder) return;
   const std::string name = file_name(artifact_path);
@@ -136,15 +142,16 @@ ManifestWriter::ManifestWriter(FileSystem& files, std::string path, const Manife
 }
 
 void ManifestWriter::add_piece(const ManifestPiece& piece) {
-  log_.add("piece", piece.file, piece.offset_bytes, piece.size_bytes, piece.tensor, piece.type,
-           piece.digest.output, piece.digest.source, piece.parameters, piece.digest.inexact_scales);
+  add_with_distortion(log_, piece.digest.distortion, "piece", piece.file, piece.offset_bytes,
+                      piece.size_bytes, piece.tensor, piece.type, piece.digest.output,
+                      piece.digest.source, piece.parameters, piece.digest.inexact_scales);
 }
 
 void ManifestWriter::add_source_config(std::string_view json) { log_.add("config", json); }
 
-void ManifestWriter::add_source_tensor(const StoredTensor& tensor) {
-  log_.add("tensor", tensor.data.input->index, tensor.data.offset_bytes, tensor.name,
-           tensor.dtype->name, to_string(tensor.shape));
+void ManifestWriter::add_source_tensor(std::string_view name, std::string_view type,
+                                       const Shape& shape, const Extent& data) {
+  log_.add("tensor", data.input->index, data.offset_bytes, name, type, to_string(shape));
 }
 
 void ManifestWriter::commit() {
@@ -191,17 +198,22 @@ ManifestReader::ManifestReader(FileSystem& files, const std::string& path)
   log_.refuse();
 }
 
-void ManifestReader::for_each_piece(const std::function<void(const ManifestPiece&)>& visit) {
+void ManifestReader::for_each_piece(const std::function<void(const ManifestPiece&)>& visit,
+                                    const std::function<void(const RecordReader&)>& visit_other) {
   while (log_.next()) {
     if (log_.tag() == "end") return;
-    if (log_.tag() != "piece") continue;
-    const ManifestPiece piece{.file = log_.number(1),
-                              .offset_bytes = log_.number(2),
-                              .size_bytes = log_.number(3),
-                              .tensor = log_.text(4),
-                              .type = log_.text(5),
-                              .parameters = log_.hash(8),
-                              .digest = {log_.hash(6), log_.hash(7), log_.number(9)}};
+    if (log_.tag() != "piece") {
+      if (visit_other) visit_other(log_);
+      continue;
+    }
+    const ManifestPiece piece{
+        .file = log_.number(1),
+        .offset_bytes = log_.number(2),
+        .size_bytes = log_.number(3),
+        .tensor = log_.text(4),
+        .type = log_.text(5),
+        .parameters = log_.hash(8),
+        .digest = {log_.hash(6), log_.hash(7), log_.number(9), read_distortion(log_, 10)}};
     if (piece.file >= head_.files.size()) log_.refuse();
     const uint64_t file_bytes = head_.files[piece.file].size_bytes;
     if (piece.offset_bytes > file_bytes || piece.size_bytes > file_bytes - piece.offset_bytes) {

@@ -10,7 +10,8 @@
 #include "formats/expert_store.h"
 #include "formats/io/input_file.h"
 #include "formats/record_log.h"
-#include "formats/safetensors.h"
+#include "formats/shape.h"
+#include "quant/distortion.h"
 
 namespace kconv {
 
@@ -37,7 +38,19 @@ struct PieceDigest {
   Hash output;
   Hash source;
   uint64_t inexact_scales = 0;
+  Distortion distortion;  // zero unless it was measured
 };
+
+// A record that ends in the four sums, which are left off if they are zero.
+template <class... Fields>
+void add_with_distortion(RecordWriter& log, const Distortion& sums, const Fields&... fields) {
+  if (sums == Distortion{}) {
+    log.add(fields...);
+  } else {
+    log.add(fields..., sums.error, sums.energy, sums.weighted_error, sums.weighted_energy);
+  }
+}
+Distortion read_distortion(const RecordReader& record, size_t first_field);
 
 // Tells checkpoints apart without reading them, so that artifacts can be seen to belong together.
 // The samples are of weights, and are zero where they were not taken.
@@ -116,7 +129,10 @@ class ManifestWriter {
   // In the order of files and offsets.
   void add_piece(const ManifestPiece& piece);
   void add_source_config(std::string_view json);
-  void add_source_tensor(const StoredTensor& tensor);
+  void add_source_tensor(std::string_view name, std::string_view type, const Shape& shape,
+                         const Extent& data);
+  // Any record of another manifest's body but its pieces.
+  void add_copy_of(const RecordReader& record) { log_.add_line(record.line()); }
   void commit();
 
  private:
@@ -131,8 +147,9 @@ class ManifestReader {
   // Reads the head alone.
   ManifestReader(FileSystem& files, const std::string& path);
   const ManifestHead& head() const { return head_; }
-  // Reads the rest, which can be done once.
-  void for_each_piece(const std::function<void(const ManifestPiece&)>& visit);
+  // Reads the rest, which can be done once. `visit_other` gets the records that are not pieces.
+  void for_each_piece(const std::function<void(const ManifestPiece&)>& visit,
+                      const std::function<void(const RecordReader&)>& visit_other = nullptr);
 
  private:
   std::unique_ptr<File> file_;

@@ -54,13 +54,6 @@ std::optional<std::string> find_split(FileSystem& files, const std::string& path
   return found ? std::optional(join_path(parent_path(path), found->path())) : std::nullopt;
 }
 
-bool has_gguf_magic(FileSystem& files, const std::string& path) {
-  const std::unique_ptr<File> file = files.open(path, Access::kRead);
-  std::array<uint8_t, 4> magic{};
-  if (file->status().size_bytes >= magic.size()) file->read(0, magic);
-  return text_of(magic) == kGgufMagic;
-}
-
 }  // namespace
 
 ModelLocation locate_model(FileSystem& files, const std::string& typed) {
@@ -69,8 +62,8 @@ ModelLocation locate_model(FileSystem& files, const std::string& typed) {
     return {spine, true};
   }
   if (const std::optional<FileStatus> status = files.status(typed)) {
-    return {typed,
-            !status->is_directory && (typed.ends_with(".gguf") || has_gguf_magic(files, typed))};
+    return {typed, !status->is_directory && (typed.ends_with(".gguf") ||
+                                             has_gguf_magic(*files.open(typed, Access::kRead)))};
   }
   if (const std::optional<std::string> split = find_split(files, typed)) return {*split, true};
   if (const std::optional<std::string> snapshot = find_snapshot(files, typed)) return {*snapshot};

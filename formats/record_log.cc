@@ -122,13 +122,18 @@ std::string RecordReader::text(size_t field) const {
   return result;
 }
 
-uint64_t RecordReader::number(size_t field) const {
+template <class Number>
+Number RecordReader::parsed(size_t field) const {
   const std::string_view digits = raw(field);
-  uint64_t value = 0;
+  Number value = 0;
   const auto [stop, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
   if (error != std::errc() || stop != digits.data() + digits.size()) refuse();
   return value;
 }
+
+uint64_t RecordReader::number(size_t field) const { return parsed<uint64_t>(field); }
+
+double RecordReader::real(size_t field) const { return parsed<double>(field); }
 
 Hash RecordReader::hash(size_t field) const {
   const std::optional<Hash> value = Hash::from_hex(raw(field));

@@ -2,6 +2,9 @@
 // checksum line after each group of records. See docs/manifest.md.
 #pragma once
 
+#include <fmt/core.h>
+
+#include <concepts>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,12 +25,16 @@ class RecordWriter {
     (add_field(fields), ...);
     end_record();
   }
+  // A record as RecordReader::line() gives it.
+  void add_line(std::string_view line) { add(line); }
   // Writes the records so far, with their checksum. Does not sync.
   void flush();
 
  private:
   void add_field(std::string_view text);
   void add_field(uint64_t number) { add_field(std::to_string(number)); }
+  // In as few digits as give the same number back.
+  void add_field(std::same_as<double> auto number) { add_field(fmt::format("{}", number)); }
   void add_field(const Hash& hash) { add_field(hash.hex()); }
   void end_record();
 
@@ -46,9 +53,13 @@ class RecordReader {
   // Moves to the next record. False at the end.
   bool next();
   std::string_view tag() const { return fields_.front(); }
+  // The whole record, as it is written.
+  std::string_view line() const { return {fields_.front().begin(), fields_.back().end()}; }
+  bool has(size_t field) const { return field < fields_.size(); }
   // Fields count from 1. One that is absent or malformed is an input error.
   std::string text(size_t field) const;
   uint64_t number(size_t field) const;
+  double real(size_t field) const;
   Hash hash(size_t field) const;
   // A relative path that stays inside its folder.
   std::string inner_path(size_t field) const;
@@ -61,6 +72,8 @@ class RecordReader {
  private:
   bool load_group();
   std::string_view raw(size_t field) const;
+  template <class Number>
+  Number parsed(size_t field) const;
 
   const File& file_;
   std::string path_;

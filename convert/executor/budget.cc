@@ -16,7 +16,7 @@ constexpr uint64_t kThreadBytes = 2 * kMiB;
 constexpr uint64_t kFixedBytes = 8 * kMiB;
 // A digest and a batch for each piece; a state, and paths in the journal and manifest, for each
 // file.
-constexpr uint64_t kBytesPerPiece = 112;
+constexpr uint64_t kBytesPerPiece = 144;
 constexpr uint64_t kBytesPerFile = 512;
 // The same job holds a little more or less from run to run, and the minimum named must work.
 constexpr uint64_t kMarginBytes = 2 * kMiB;
@@ -33,11 +33,12 @@ uint64_t peak_resident_bytes() {
 
 // Enough to keep several transfers in flight while every thread has work. In memory a transfer is
 // itself work for a core, and more lanes than cores took half as long again (tmpfs, two Zen 5
-// cores).
+// cores). Sixteen keep any disk busy, but only a lane reads, hashes and writes, so many threads
+// with a fast encoder need more.
 size_t useful_lanes(FileSystem& files, const Plan& plan, size_t threads) {
-  const bool waits = !files.is_in_memory(plan.source->folder()) ||
+  const bool waits = !files.is_in_memory(plan.source.folder()) ||
                      !files.is_in_memory(nearest_existing(files, plan.root()));
-  return std::min<size_t>(waits ? threads + 4 : threads, 16);
+  return std::min<size_t>(waits ? threads + 4 : threads, std::max<size_t>(16, threads / 2));
 }
 
 }  // namespace
@@ -48,6 +49,14 @@ std::vector<Extent> reads_of(const Plan& plan, const Piece& piece) {
   return reads;
 }
 
+std::vector<Extent> loads_of(const Plan& plan, const Piece& piece) {
+  std::vector<Extent> loads = reads_of(plan, piece);
+  if (const auto& importance = plan.sections[piece.section].importance) {
+    importance->list_reads(piece.tile, loads);
+  }
+  return loads;
+}
+
 uint64_t fixed_memory_bytes(std::span<const Plan> plans) {
   uint64_t bytes = peak_resident_bytes() + kFixedBytes;
   for (const Plan& plan : plans) {
@@ -56,12 +65,13 @@ uint64_t fixed_memory_bytes(std::span<const Plan> plans) {
   return bytes;
 }
 
-Budget divide_memory(FileSystem& files, const Plan& plan, size_t threads, uint64_t fixed_bytes,
-                     uint64_t max_memory_bytes) {
+Budget divide_memory(FileSystem& files, const Plan& plan, const JobOptions& options,
+                     uint64_t fixed_bytes) {
+  const uint64_t max_memory_bytes = options.max_memory_bytes;
   Budget budget{.source_bytes = kPieceBytes, .output_bytes = kPieceBytes};
   for (const Piece& piece : plan.pieces) {
     budget.source_bytes =
-        std::max(budget.source_bytes, SourceBuffer::footprint_bytes(reads_of(plan, piece)));
+        std::max(budget.source_bytes, SourceBuffer::footprint_bytes(loads_of(plan, piece)));
     budget.output_bytes = std::max<uint64_t>(budget.output_bytes, piece.size_bytes);
   }
   const uint64_t lane = budget.source_bytes + budget.output_bytes + kThreadBytes;
@@ -74,9 +84,11 @@ Budget divide_memory(FileSystem& files, const Plan& plan, size_t threads, uint64
 
   // The first lane computes too. More threads get at most half of what is left, and lanes the rest.
   uint64_t spare = max_memory_bytes - fixed_bytes - lane;
-  budget.threads = std::min<uint64_t>(resolve_threads(threads), 1 + spare / 2 / kThreadBytes);
+  budget.threads =
+      std::min<uint64_t>(resolve_threads(options.threads), 1 + spare / 2 / kThreadBytes);
   spare -= (budget.threads - 1) * kThreadBytes;
   budget.lanes = std::min<uint64_t>(useful_lanes(files, plan, budget.threads), 1 + spare / lane);
+  budget.lanes = std::clamp<uint64_t>(options.max_buffer_bytes / lane, 1, budget.lanes);
   return budget;
 }
 

@@ -1,7 +1,7 @@
 // How a job divides its memory.
 #pragma once
 
-#include "convert/plan.h"
+#include "convert/executor/job.h"
 
 namespace kconv {
 
@@ -14,13 +14,16 @@ struct Budget {
   uint64_t minimum_bytes;  // the least --max-memory that this plan runs in
 };
 
+// The model's bytes that a piece is made from, which its source hash covers.
 std::vector<Extent> reads_of(const Plan& plan, const Piece& piece);
+// Those, and then its importance.
+std::vector<Extent> loads_of(const Plan& plan, const Piece& piece);
 
 // What the process has held so far, and what the records of these plans will add.
 uint64_t fixed_memory_bytes(std::span<const Plan> plans);
 
 // A limit below the minimum is a usage error.
-Budget divide_memory(FileSystem& files, const Plan& plan, size_t threads, uint64_t fixed_bytes,
-                     uint64_t max_memory_bytes);
+Budget divide_memory(FileSystem& files, const Plan& plan, const JobOptions& options,
+                     uint64_t fixed_bytes);
 
 }  // namespace kconv

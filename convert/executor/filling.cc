@@ -14,6 +14,11 @@ constexpr uint64_t kChunkWeights = 64 * kKiB;
 
 using SourcePosition = std::pair<uint32_t, uint64_t>;  // input file and offset
 
+// Whether a section's time goes on arithmetic, rather than on moving bytes.
+bool is_computed(const Plan& plan, const Section& section) {
+  return section.is_encoded() || (plan.measures_error && !section.is_lossless());
+}
+
 // Consecutive pieces of one file, which are written in one transfer.
 struct Batch {
   // What is to be made. A file and its copies have the same sections.
@@ -40,19 +45,25 @@ void add_batches(const JobContext& job, const JobState& state, uint32_t index,
   const size_t first = batches.size();
   uint64_t source_bytes = 0;
   uint64_t output_bytes = 0;
+  // Low-bit types fit many weights in the buffers, and a batch is what a kill can lose.
+  uint64_t encoded_weights = 0;
   SourcePosition earliest = kNowhere;
   for (uint32_t i = file.first_piece; i < file.end_piece; ++i) {
     if (state.digests[i]) continue;
     const Piece& piece = job.plan.pieces[i];
-    const std::vector<Extent> reads = reads_of(job.plan, piece);
+    const std::vector<Extent> reads = loads_of(job.plan, piece);
     const uint64_t footprint = SourceBuffer::footprint_bytes(reads);
+    const uint64_t weights =
+        job.plan.sections[piece.section].is_encoded() ? piece.tile.weights() : 0;
+    encoded_weights += weights;
     source_bytes += footprint;
     output_bytes += piece.size_bytes;
     if (batches.size() == first || state.digests[i - 1] || source_bytes > job.budget.source_bytes ||
-        output_bytes > job.budget.output_bytes) {
+        output_bytes > job.budget.output_bytes || encoded_weights > kPieceWeights) {
       batches.push_back({{kNowhere, file.first_section, kNowhere, i - file.first_piece, 0}, index});
       source_bytes = footprint;
       output_bytes = piece.size_bytes;
+      encoded_weights = weights;
     }
     Batch::Work& work = batches.back().work;
     ++work.piece_count;
@@ -83,10 +94,26 @@ std::vector<std::span<const Batch>> group_by_work(std::span<const Batch> batches
   return groups;
 }
 
+// Lanes that only move bytes each take a place in the pool, and worker threads would spin beside
+// them. But a lane never helps with another's batch, so encoding needs the workers: without them
+// the last batches, and any that follow a wait for the disk, would each run on one core.
+size_t places_for_lanes(const JobContext& job) {
+  uint64_t computed_weights = 0;
+  uint64_t all_weights = 0;
+  for (const Section& section : job.plan.sections) {
+    const uint64_t weights = element_count(section.tensor->shape());
+    all_weights += weights;
+    // A cast between floats is as quick as a copy.
+    if (section.is_encoded() && !section.codec->is_float()) computed_weights += weights;
+  }
+  return 4 * computed_weights > all_weights ? 1 : job.budget.lanes / 2;
+}
+
 class Lane {
  public:
   Lane(const JobContext& job, ComputePool& pool)
       : plan_(job.plan),
+        supervision_(job.options.supervision),
         pool_(pool),
         source_(job.budget.source_bytes),
         output_(job.budget.output_bytes + kStreamAlignment) {}
@@ -125,6 +152,9 @@ class Lane {
     for (const Piece& piece : pieces_) {
       const std::vector<Extent>& reads = reads_.emplace_back(reads_of(plan_, piece));
       all.insert(all.end(), reads.begin(), reads.end());
+      if (const auto& importance = plan_.sections[piece.section].importance) {
+        importance->list_reads(piece.tile, all);
+      }
     }
     source_.load(std::move(all));
   }
@@ -139,14 +169,28 @@ class Lane {
     }
     std::fill(rest.begin(), rest.end(), 0);
     SourceHasher source(source_, reads);
-    if (section.tensor->yields(*section.codec)) return pass_through(section, chunks, rest, source);
+    if (!is_computed(plan_, section)) return pass_through(section, chunks, rest, source);
+    const Distortion distortion = encode(section, chunks);
+    return {hash_of(output_of(piece)), source.finish(), 0, distortion};
+  }
 
-    // Encoding is bound by arithmetic, so every core takes part.
+  // Encoding is bound by arithmetic, so every core takes part.
+  Distortion encode(const Section& section, std::span<const Chunk> chunks) const {
+    const bool is_measured = plan_.measures_error && !section.is_lossless();
+    std::vector<Distortion> distortions(chunks.size());
     pool_.run(chunks.size(), [&](size_t i) {
+      // The batches that wait in other lanes can be seconds of work.
+      supervision_.check();
+      const Tile& tile = chunks[i].tile;
+      const Scratch importance(section.importance ? tile.column_count : 0);
+      if (section.importance) section.importance->read(tile, source_, importance.floats());
       ReadContext context{source_};
-      read_as(*section.tensor, chunks[i].tile, *section.codec, context, chunks[i].out);
+      read_as(*section.tensor, tile, *section.codec, context, chunks[i].out, importance.floats(),
+              is_measured ? &distortions[i] : nullptr);
     });
-    return {hash_of(output_of(piece)), source.finish()};
+    Distortion total;
+    for (const Distortion& distortion : distortions) total += distortion;
+    return total;
   }
 
   // Copying, unpacking and repacking are bound by memory. So each chunk enters the cache once, is
@@ -158,7 +202,7 @@ class Lane {
     const bool is_verbatim = is_copy && *section.codec == kRawBytes;
     ReadContext context{source_};
     Hasher output;
-    const Scratch space(kChunkWeights);
+    const Scratch space(divide_up(section.codec->bytes_for(kChunkWeights), sizeof(float)));
     std::vector<Extent> reads;
     for (const Chunk& chunk : chunks) {
       reads.clear();
@@ -175,6 +219,7 @@ class Lane {
   }
 
   const Plan& plan_;
+  const Supervision& supervision_;
   ComputePool& pool_;
   SourceBuffer source_;
   StreamBuffer output_;
@@ -194,7 +239,7 @@ void fill_pieces(const JobContext& job, const JobState& state, OutputSet& output
   const std::vector<std::span<const Batch>> groups = group_by_work(batches);
   const uint64_t total_bytes = selected_bytes(job.plan);
   std::atomic<uint64_t> done_bytes = finished_bytes(job.plan, state);
-  ComputePool pool(job.budget.threads, job.budget.lanes / 2);
+  ComputePool pool(job.budget.threads, places_for_lanes(job));
   std::vector<std::unique_ptr<Lane>> lanes(job.budget.lanes);
 
   const auto carry = [&](size_t lane, size_t group) {

@@ -15,7 +15,9 @@ namespace {
 
 void write_manifest(const JobContext& job, const JobState& state) {
   const Plan& plan = job.plan;
-  const std::string config = JsonWriter().value(plan.source->config()).finish();
+  const Checkpoint* checkpoint = plan.source.checkpoint;
+  const std::string config =
+      checkpoint == nullptr ? "" : JsonWriter().value(checkpoint->config()).finish();
   ManifestHead head{
       .stage = plan.stage,
       .plan = job.identity,
@@ -45,9 +47,30 @@ void write_manifest(const JobContext& job, const JobState& state) {
                           parameters_hash(plan, piece), state.digests[i].value_or(PieceDigest{})});
     }
   }
-  manifest.add_source_config(config);
-  for (const StoredTensor& tensor : plan.source->tensors()) manifest.add_source_tensor(tensor);
+  if (checkpoint != nullptr) {
+    manifest.add_source_config(config);
+    for (const StoredTensor& tensor : checkpoint->tensors()) {
+      manifest.add_source_tensor(tensor.name, tensor.dtype->name, tensor.shape, tensor.data);
+    }
+  } else {
+    for (const GgufTensor& tensor : plan.source.gguf->tensors) {
+      manifest.add_source_tensor(tensor.name, tensor.codec->name, tensor.shape, tensor.data);
+    }
+  }
   manifest.commit();
+}
+
+// Pieces are added in their own order, so the sums do not depend on the order of the work.
+std::vector<SectionReport> report_sections(const Plan& plan, const JobState& state) {
+  std::vector<SectionReport> reports(plan.sections.size());
+  for (size_t i = 0; i < plan.pieces.size(); ++i) {
+    SectionReport& report = reports[plan.pieces[i].section];
+    const PieceDigest digest = state.digests[i].value_or(PieceDigest{});
+    report.is_written = report.is_written && state.digests[i];
+    report.inexact_scales += digest.inexact_scales;
+    report.distortion += digest.distortion;
+  }
+  return reports;
 }
 
 void check_manifest_place(FileSystem& files, const OutputPaths& paths) {
@@ -100,6 +123,7 @@ class Job {
     for (const std::optional<PieceDigest>& digest : state_.digests) {
       if (digest) report.inexact_scales += digest->inexact_scales;
     }
+    if (context_.plan.measures_error) report.sections = report_sections(context_.plan, state_);
     return report;
   }
 
@@ -108,8 +132,7 @@ class Job {
                              uint64_t fixed_memory_bytes) const {
     paths_.check_safe(files);
     check_manifest_place(files, paths_);
-    const Budget budget =
-        divide_memory(files, plan, options_.threads, fixed_memory_bytes, options_.max_memory_bytes);
+    const Budget budget = divide_memory(files, plan, options_, fixed_memory_bytes);
     options_.supervision.check();
     if (!options_.is_dry_run) files.make_directories(parent_path(paths_.manifest()));
     return {files, plan, options_, paths_, plan_identity(plan), budget};

@@ -13,12 +13,20 @@ namespace kconv {
 struct JobOptions {
   size_t threads = 0;  // 0 for every core
   uint64_t max_memory_bytes = kGiB;
+  // Within that, for the lanes' buffers. One lane runs whatever this says.
+  uint64_t max_buffer_bytes = UINT64_MAX;
   bool is_dry_run = false;
   bool force = false;
   std::string manifest;  // empty for the usual place
   // The most work that a crash can lose, besides the batches under way.
   std::chrono::milliseconds commit_interval{500};
   Supervision supervision;
+};
+
+struct SectionReport {
+  bool is_written = true;
+  uint64_t inexact_scales = 0;
+  Distortion distortion;
 };
 
 // Sizes count the files that the plan selects.
@@ -34,6 +42,7 @@ struct JobReport {
   double seconds = 0;                      // of writing
   bool was_finished = false;               // there was nothing to do
   std::vector<std::string> removed_files;  // of the artifact that this one replaces
+  std::vector<SectionReport> sections;     // for each of the plan's, if it measures error
 };
 
 // A failure or a stop leaves a journal, from which the same call continues.

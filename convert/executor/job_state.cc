@@ -4,7 +4,7 @@ namespace kconv {
 
 std::vector<SourceStamp> source_stamps(const Plan& plan) {
   std::vector<SourceStamp> stamps;
-  for (const auto& input : plan.source->inputs()) stamps.push_back(SourceStamp::of(*input));
+  for (const InputFile* input : plan.source.inputs()) stamps.push_back(SourceStamp::of(*input));
   return stamps;
 }
 

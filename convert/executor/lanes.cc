@@ -112,7 +112,8 @@ ComputePool::~ComputePool() = default;
 void ComputePool::run(size_t count, const std::function<void(size_t)>& work) {
   arena_->execute([&] {
     // Isolated, so that a caller whose own work is done returns rather than take on another's.
-    tbb::this_task_arena::isolate([&] { tbb::parallel_for(size_t{0}, count, work); });
+    tbb::this_task_arena::isolate(
+        [&] { tbb::parallel_for(size_t{0}, count, work, tbb::simple_partitioner()); });
   });
 }
 

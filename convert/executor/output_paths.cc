@@ -17,6 +17,13 @@ OutputPaths::OutputPaths(FileSystem& files, const Plan& plan, const std::string&
       place != relative_path(manifest_path_for(plan.artifact), root_)) {
     temporary_suffix_ = "." + hash_of(bytes_of(place)).hex().substr(0, 8);
   }
+  for (const InputFile* input : plan.source.inputs())
+    inputs_.push_back({input->path, input->status});
+  for (const std::string& path : plan.source.option_files) {
+    if (const std::optional<FileStatus> status = files.status(path)) {
+      inputs_.push_back({path, *status});
+    }
+  }
   add_folder(files, ".");
   for (const Home& home : plan.homes) add_folder(files, home.name);
   for (const PlannedFile& file : plan.files) add_folder(files, parent_path(file.path));
@@ -58,9 +65,9 @@ std::string OutputPaths::temporary_path(std::string_view name) const {
   return start + file_name(name) + temporary_suffix_;
 }
 
-const InputFile* OutputPaths::input_at(const FileStatus& status) const {
-  for (const auto& input : plan_.source->inputs()) {
-    if (input->status.same_file(status)) return input.get();
+const OutputPaths::Input* OutputPaths::input_at(const FileStatus& status) const {
+  for (const Input& input : inputs_) {
+    if (input.status.same_file(status)) return &input;
   }
   return nullptr;
 }
@@ -70,7 +77,7 @@ bool OutputPaths::is_input(const FileStatus& status) const { return input_at(sta
 void OutputPaths::check_path(FileSystem& files, const std::string& path) const {
   const std::optional<FileStatus> status = files.status(path);
   if (!status) return;
-  if (const InputFile* input = input_at(*status)) {
+  if (const Input* input = input_at(*status)) {
     fail_usage("{}: is the same file as the input {}; choose another output", path, input->path);
   }
   if (!status->is_regular) {

@@ -28,11 +28,17 @@ class OutputPaths {
   void check_path(FileSystem& files, const std::string& path) const;
 
  private:
+  struct Input {
+    std::string path;
+    FileStatus status;
+  };
+
   void add_folder(FileSystem& files, const std::string& name);
   void check_manifest(FileSystem& files) const;
-  const InputFile* input_at(const FileStatus& status) const;
+  const Input* input_at(const FileStatus& status) const;
 
   const Plan& plan_;
+  std::vector<Input> inputs_;
   std::string root_;
   std::string manifest_;
   std::string temporary_suffix_;

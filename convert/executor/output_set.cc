@@ -67,7 +67,7 @@ void OutputSet::write(uint32_t file, uint32_t first_piece, Bytes data,
 }
 
 void OutputSet::check_source_unchanged() const {
-  for (const InputFile* input : job_.plan.source->shards()) {
+  for (const InputFile* input : job_.plan.source.bulk_inputs()) {
     const FileStatus now = input->file->status();
     if (now.size_bytes != input->status.size_bytes ||
         now.modified_ns != input->status.modified_ns) {

@@ -8,7 +8,7 @@ namespace kconv {
 namespace {
 
 // Generous sizes of a piece's and a source tensor's records, in the journal and manifest together.
-constexpr uint64_t kRecordBytesPerPiece = 400;
+constexpr uint64_t kRecordBytesPerPiece = 600;
 constexpr uint64_t kRecordBytesPerTensor = 160;
 
 struct FolderNeeds {
@@ -38,7 +38,7 @@ void SpaceNeeds::add(const JobContext& job, const JobState& state) {
   by_folder[parent_path(job.paths.manifest())].lasting_bytes =
       state.is_finished ? 0
                         : plan.pieces.size() * kRecordBytesPerPiece +
-                              plan.source->tensors().size() * kRecordBytesPerTensor;
+                              plan.source.tensor_count() * kRecordBytesPerTensor;
   for (size_t i = 0; i < plan.files.size(); ++i) {
     const PlannedFile& file = plan.files[i];
     if (!file.is_selected || state.files[i] == FileState::kPublished) continue;

@@ -98,9 +98,13 @@ class Survey {
     }
     if (overrides_) return;
     std::string difference;
-    for (const SourceStamp& now : source_stamps(plan_)) {
+    for (const InputFile* input : plan_.source.inputs()) {
+      const SourceStamp now = SourceStamp::of(*input);
       const auto then = std::ranges::find(sources, now.name, &SourceStamp::name);
-      if (difference.empty() && (then == sources.end() || then->size_bytes != now.size_bytes)) {
+      // Unlike the weights, the values of an imatrix are part of the plan.
+      const bool differs = then == sources.end() || then->size_bytes != now.size_bytes ||
+                           (input == plan_.source.imatrix && then->modified_ns != now.modified_ns);
+      if (difference.empty() && differs) {
         difference = fmt::format(" (its {} is new or different)", now.name);
       }
     }
@@ -123,6 +127,16 @@ class Survey {
     }
   }
 
+  // Splits go by the name of a file that does not exist, which could be chosen as the output.
+  void refuse_if_of_the_source(const ManifestHead& head) const {
+    if (head.is_folder || head.files.empty()) return;
+    const std::string first = job_.paths.final_path(head.files.front().path);
+    const std::optional<FileStatus> status = job_.files.status(first);
+    if (!status || !job_.paths.is_input(*status)) return;
+    fail_usage("{}: is the manifest of the input {}; choose another output", job_.paths.manifest(),
+               first);
+  }
+
   // After another plan's unfinished job the manifest says which files are ours, but not what is in
   // them.
   void read_manifest(bool is_current) {
@@ -140,6 +154,7 @@ class Survey {
       ManifestHead head = manifest.head();
       refuse_if_of_another_artifact(head);
       head.follow_rename(plan_.artifact);
+      refuse_if_of_the_source(head);
       if (head.is_folder == plan_.is_folder) {
         for (const ManifestFile& file : head.files) old_files_.insert(file.path);
       }

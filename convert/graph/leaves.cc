@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "convert/graph/scratch.h"
 #include "formats/hash.h"
 #include "quant/error.h"
 
@@ -10,8 +11,8 @@ namespace {
 
 class Stored final : public Tensor {
  public:
-  Stored(std::string_view name, const Codec& codec, Shape shape, const Extent& data)
-      : Tensor(std::move(shape)), name_(name), codec_(codec), data_(data) {}
+  Stored(std::string_view name, const Codec& codec, Shape shape, const Extent& data, Checks checks)
+      : Tensor(std::move(shape)), name_(name), codec_(codec), data_(data), checks_(checks) {}
 
   const Codec& exact_codec() const override { return codec_; }
   bool yields(const Codec& codec) const override {
@@ -27,13 +28,17 @@ class Stored final : public Tensor {
             MutableBytes out) const override {
     runs(tile, [&](const Extent& run, uint64_t weights_before) {
       const Bytes stored = context.source.view(run);
-      if (codec_.is_float()) check_finite(run, stored);
-      uint8_t* to = &out[codec.bytes_for(weights_before)];
+      const MutableBytes to =
+          out.subspan(codec.bytes_for(weights_before), codec.bytes_for(weights_in(stored.size())));
       if (codec == codec_) {
-        std::copy(stored.begin(), stored.end(), to);
+        std::copy(stored.begin(), stored.end(), to.begin());
       } else {
-        const uint64_t weights = stored.size() / codec_.block_bytes * codec_.block_weights;
-        codec_.decode(stored, {reinterpret_cast<float*>(to), weights});
+        codec_.decode(stored, {reinterpret_cast<float*>(to.data()), weights_in(stored.size())});
+      }
+      if (const std::optional<size_t> at = find_fault(stored, codec == codec_ ? Bytes() : to)) {
+        const uint64_t index = weights_in(run.offset_bytes - data_.offset_bytes) + *at;
+        fail_input("{} holds NaN or infinity at row {}, column {}; download this file again",
+                   origin(0), index / columns(), index % columns());
       }
     });
   }
@@ -46,20 +51,34 @@ class Stored final : public Tensor {
  private:
   template <class Use>
   void runs(const Tile& tile, Use use) const {
+    require(tile.first_column % codec_.block_weights == 0 &&
+            tile.column_count % codec_.block_weights == 0);
     for_each_run(data_, columns(), codec_.block_weights, codec_.block_bytes, tile, use);
   }
 
-  void check_finite(const Extent& run, Bytes stored) const {
-    const std::optional<size_t> at = find_non_finite(codec_, stored);
-    if (!at) return;
-    const uint64_t index = (run.offset_bytes - data_.offset_bytes) / codec_.block_bytes + *at;
-    fail_input("{} holds NaN or infinity at row {}, column {}; download this file again", origin(0),
-               index / columns(), index % columns());
+  uint64_t weights_in(uint64_t size_bytes) const {
+    return size_bytes / codec_.block_bytes * codec_.block_weights;
+  }
+
+  // The first weight that is not finite. `decoded` is empty if the values are not at hand.
+  std::optional<size_t> find_fault(Bytes stored, Bytes decoded) const {
+    if (checks_ == Checks::kNone || codec_.decode == nullptr) return std::nullopt;
+    if (codec_.is_float()) return find_non_finite(codec_, stored);
+    if (checks_ == Checks::kFloats) return std::nullopt;
+    // This exponent stands for NaN, but decodes as a number.
+    for (size_t at = 0; codec_ == kMXFP4 && at < stored.size(); at += codec_.block_bytes) {
+      if (stored[at] == 255) return weights_in(at);
+    }
+    if (!decoded.empty()) return find_non_finite(kF32, decoded);
+    const Scratch values(weights_in(stored.size()));
+    codec_.decode(stored, values.floats());
+    return find_non_finite(kF32, values.bytes());
   }
 
   std::string_view name_;
   const Codec& codec_;
   Extent data_;
+  Checks checks_;
 };
 
 // One row.
@@ -91,9 +110,9 @@ class Literal final : public Tensor {
 
 }  // namespace
 
-TensorPtr stored_tensor(std::string_view name, const Codec& codec, Shape shape,
-                        const Extent& data) {
-  return std::make_shared<Stored>(name, codec, std::move(shape), data);
+TensorPtr stored_tensor(std::string_view name, const Codec& codec, Shape shape, const Extent& data,
+                        Checks checks) {
+  return std::make_shared<Stored>(name, codec, std::move(shape), data, checks);
 }
 
 TensorPtr stored_bytes(std::string_view name, const Extent& data) {

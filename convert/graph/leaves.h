@@ -7,8 +7,13 @@
 
 namespace kconv {
 
+// Which stored values are searched for NaN and infinity as they are read. Blocks have to be decoded
+// for that, even where they are only copied.
+enum class Checks : uint8_t { kNone, kFloats, kFloatsAndBlocks };
+
 // `name` must outlive the tensor.
-TensorPtr stored_tensor(std::string_view name, const Codec& codec, Shape shape, const Extent& data);
+TensorPtr stored_tensor(std::string_view name, const Codec& codec, Shape shape, const Extent& data,
+                        Checks checks = Checks::kFloats);
 // Bytes that are only ever copied.
 TensorPtr stored_bytes(std::string_view name, const Extent& data);
 

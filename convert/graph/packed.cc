@@ -100,6 +100,9 @@ class Packed : public Tensor {
                        codes_.name, to_string(shape()), scales_.dtype->name, group());
   }
   std::string origin(uint64_t /*row*/) const final { return origin_of(scales_.name, scales_.data); }
+  Position origin_position(const Position& position) const final {
+    return {position.row, position.column / group()};
+  }
 
   std::vector<NamedTensor> planes() const final {
     return {{codes_.name, stored_bytes(codes_.name, codes_.data)}, {scales_.name, scale_plane()}};

@@ -6,22 +6,39 @@
 #include "quant/error.h"
 
 namespace kconv {
+namespace {
+
+void check_range(const Tensor& tensor, const Tile& tile, std::span<const float> values,
+                 const Codec& codec) {
+  const std::optional<size_t> at = find_beyond(values, codec.limit);
+  if (!at) return;
+  const uint64_t row = tile.first_row + *at / tile.column_count;
+  const Position position =
+      tensor.origin_position({row, tile.first_column + *at % tile.column_count});
+  fail_input(
+      "{} holds {}, which is too large for {}, at row {}, column {}; choose a type with a wider "
+      "range",
+      tensor.origin(row), values[*at], codec.name, position.row, position.column);
+}
+
+}  // namespace
 
 void read_as(const Tensor& tensor, const Tile& tile, const Codec& codec, ReadContext& context,
-             MutableBytes out) {
+             MutableBytes out, std::span<const float> importance, Distortion* distortion) {
   require(out.size() == codec.bytes_for(tile.weights()));
-  if (tensor.yields(codec)) {
-    tensor.read(tile, codec, context, out);
-    return;
-  }
+  const bool is_direct = tensor.yields(codec);
+  if (is_direct) tensor.read(tile, codec, context, out);
+  if (is_direct && distortion == nullptr) return;
+
   const Scratch values(tile.weights());
   tensor.read(tile, kF32, context, values.bytes());
-  if (const std::optional<size_t> at = find_beyond(values.floats(), codec.limit)) {
-    fail_input("{} holds {}, which is too large for {}; choose a type with a wider range",
-               tensor.origin(tile.first_row + *at / tile.column_count), values.floats()[*at],
-               codec.name);
+  if (!is_direct) {
+    check_range(tensor, tile, values.floats(), codec);
+    codec.encode(values.floats(), out, importance);
   }
-  codec.encode(values.floats(), out);
+  if (distortion != nullptr) {
+    *distortion = measure_distortion({values.floats(), importance}, codec, out);
+  }
 }
 
 std::vector<Tile> cut_tile(const Tile& tile, uint64_t most_weights) {

@@ -8,6 +8,7 @@
 #include "formats/io/input_file.h"
 #include "formats/shape.h"
 #include "quant/codec.h"
+#include "quant/distortion.h"
 
 namespace kconv {
 
@@ -25,8 +26,14 @@ struct Tile {
   }
 };
 
-// Tiles start at a multiple of this many columns, and end at one or with the row.
+// Tiles start at a multiple of this many columns, and end at one or with the row. Those of a tensor
+// that is stored in larger blocks, or read as such, keep to the blocks, as cut_tile() does.
 inline constexpr uint64_t kColumnStep = 32;
+
+struct Position {
+  uint64_t row;
+  uint64_t column;
+};
 
 // Where leaves get their bytes: a buffer that was read ahead, or a mapping.
 class ByteSource {
@@ -84,6 +91,8 @@ class Tensor {
   virtual std::string describe(const Tile& tile) const = 0;
   // The file and source tensor behind a row, to start an error message with.
   virtual std::string origin(uint64_t row) const = 0;
+  // Where in that source tensor a value is.
+  virtual Position origin_position(const Position& position) const { return position; }
   // For a packed weight, its codes and then its scales as they are stored.
   virtual std::vector<NamedTensor> planes() const { return {}; }
 
@@ -91,9 +100,11 @@ class Tensor {
   Shape shape_;
 };
 
-// Reads the tile in any type that it yields or that has an encoder.
+// Reads the tile in any type that it yields or that has an encoder. `importance` is as in Rows. If
+// `distortion` is given, the result is decoded again and compared with the tensor's values.
 void read_as(const Tensor& tensor, const Tile& tile, const Codec& codec, ReadContext& context,
-             MutableBytes out);
+             MutableBytes out, std::span<const float> importance = {},
+             Distortion* distortion = nullptr);
 
 // Cuts a tile into runs of at most `most_weights`, in order: whole rows, or parts of one long row.
 // The runs are as even as rows and blocks allow.

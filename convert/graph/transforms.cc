@@ -43,6 +43,10 @@ class RowView : public Tensor {
     const Stretch stretch = locate(row, 1);
     return stretch.source.origin(stretch.first_row);
   }
+  Position origin_position(const Position& position) const final {
+    const Stretch stretch = locate(position.row, 1);
+    return stretch.source.origin_position({stretch.first_row, position.column});
+  }
 
  protected:
   struct Stretch {
@@ -176,6 +180,11 @@ class Transposed final : public Tensor {
   }
   std::string origin(uint64_t row) const override {
     return source_->origin(row / source_->columns() * columns());
+  }
+  Position origin_position(const Position& position) const override {
+    const uint64_t matrix = position.row / source_->columns();
+    return source_->origin_position(
+        {matrix * columns() + position.column, position.row % source_->columns()});
   }
 
  private:

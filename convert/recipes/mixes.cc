@@ -2,141 +2,223 @@
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
-#include <map>
 
 #include "quant/error.h"
 
 namespace kconv {
 namespace {
 
-constexpr uint32_t kMxfp4FileType = 38;
+using enum Role;
 
-// "blk.7.ffn_down.weight" is layer 7 and role "ffn_down".
-struct TensorRole {
-  explicit TensorRole(std::string_view name) : role(name.substr(0, name.rfind('.'))) {
-    if (!role.starts_with("blk.")) return;
-    std::from_chars(role.begin() + 4, role.end(), layer);
-    role.remove_prefix(role.find('.', 4) + 1);
-  }
-
-  std::string_view role;
-  uint64_t layer = 0;
-};
-
-struct ModelTraits {
-  explicit ModelTraits(const Model& model)
-      : layers(model.metadata.count(model.key("block_count"))),
-        has_eight_experts(model.metadata.count(model.key("expert_count"), 0) == 8),
-        is_tied(model.find("output.weight") == nullptr),
-        is_70b(model.metadata.has("llama.block_count") && layers == 80 &&
-               model.metadata.count("llama.attention.head_count") !=
-                   model.metadata.count("llama.attention.head_count_kv")) {}
-
-  uint64_t layers;
-  bool has_eight_experts;
-  bool is_tied;
-  bool is_70b;
-};
-
-// These choose which positions are attended to, so rounding them changes more than a sum.
-bool is_of_indexer(const NamedTensor& named) {
-  return TensorRole(named.name).role.starts_with("indexer.");
+// `wider` is for the embedding, the values and the first down projections.
+Mix low_bit(std::string_view name, uint32_t file_type, const Codec& base, const Codec& wider,
+            const Codec& attention_output) {
+  return {name,
+          file_type,
+          &base,
+          {{kOutput, &kQ5_K},
+           {kEmbedding, &wider},
+           {kValue, &kQ4_K, kGroupedQuery},
+           {kValue, &kQ4_K, kFourExperts},
+           {kValue, &wider},
+           {kKey, &kQ4_K, kEightExperts},
+           {kAttentionOutput, &kQ5_K, kEightExperts},
+           {kAttentionOutput, &attention_output},
+           {kDown, &wider, kFirstFew}},
+          Mix::Family::kLowBit};
 }
 
-// The first and last eighths, and every third layer between.
-bool is_sensitive_layer(uint64_t layer, uint64_t layers) {
-  return layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
+std::vector<Mix> make_mixes() {
+  const MixRule mixtral{kAttentionOutput, &kQ5_K, kEightExperts, kFalcon};
+  const MixRule grouped_values{kValue, &kQ4_K, kGroupedQuery};
+  const std::vector<MixRule> iq4{
+      {kValue, &kQ5_K, kGroupedQuery}, {kDown, &kQ5_K, kFirstEighth, kCalibrated}, mixtral};
+  return {
+      {"native", 0, nullptr},
+      {"F32", 0, &kF32},
+      {"F16", 1, &kF16},
+      {"BF16", 32, &kBF16},
+      {"Q8_0", 7, &kQ8_0, {{kOutput, &kQ8_0}}},
+      {"Q6_K", 18, &kQ6_K},
+      {"Q5_K_M", 17, &kQ5_K, {{kValue, &kQ6_K, kSensitive}, {kDown, &kQ6_K, kSensitive}}},
+      {"Q5_K_S", 16, &kQ5_K},
+      {"Q5_1", 9, &kQ5_1},
+      {"Q5_0", 8, &kQ5_0, {{kDown, &kQ5_1, kFirstEighth | kCalibrated}}},
+      {"Q4_K_M",
+       15,
+       &kQ4_K,
+       {{kValue, &kQ6_K, kSensitive},
+        {kDown, &kQ6_K, kFalcon | kFirstSixteenth},
+        {kDown, &kQ5_K, kFalcon | kSensitive},
+        {kDown, &kQ6_K, kSensitive},
+        mixtral}},
+      {"Q4_K_S",
+       14,
+       &kQ4_K,
+       {{kValue, &kQ5_K, kFirstFour}, {kDown, &kQ5_K, kFirstEighth, kFalcon}, mixtral}},
+      {"Q4_1", 3, &kQ4_1},
+      {"Q4_0", 2, &kQ4_0, {{kDown, &kQ4_1, kFirstEighth | kCalibrated}}},
+      {"IQ4_NL", 25, &kIQ4_NL, iq4},
+      {"IQ4_XS", 30, &kIQ4_XS, iq4},
+      {"MXFP4_MOE", 38, &kMXFP4, {}, Mix::Family::kStacksOnly},
+      {"Q3_K_L",
+       13,
+       &kQ3_K,
+       {{kValue, &kQ5_K},
+        {kDown, &kQ4_K, kFalcon},
+        {kDown, &kQ5_K},
+        {kAttentionOutput, &kQ4_K, kFalcon},
+        {kAttentionOutput, &kQ5_K, 0, kEightExperts}}},
+      {"Q3_K_M",
+       12,
+       &kQ3_K,
+       {{kValue, &kQ5_K, kFirstTwo},
+        {kValue, &kQ4_K},
+        {kDown, &kQ5_K, kFirstSixteenth},
+        {kDown, &kQ3_K, kFalcon, kSensitive},
+        {kDown, &kQ4_K},
+        mixtral,
+        {kAttentionOutput, &kQ4_K, 0, kFalcon}}},
+      {"Q3_K_S", 11, &kQ3_K, {mixtral}},
+      {"IQ3_M",
+       27,
+       &kIQ3_S,
+       {{kValue, &kQ4_K},
+        {kDown, &kQ4_K, kFirstEighth},
+        {kDown, &kQ4_K, kEightExperts | kSensitive},
+        mixtral,
+        {kAttentionOutput, &kQ4_K, 0, kFalcon}}},
+      {"IQ3_S", 26, &kIQ3_S, {grouped_values, mixtral}},
+      {"IQ3_XS",
+       22,
+       &kIQ3_S,
+       {{kQuery, &kIQ3_XXS},
+        {kKey, &kIQ3_XXS},
+        grouped_values,
+        {kGate, &kIQ3_XXS, 0, kFirstEighth | kLastEighth},
+        {kUp, &kIQ3_XXS, 0, kFirstEighth | kLastEighth},
+        mixtral}},
+      {"IQ3_XXS",
+       23,
+       &kIQ3_XXS,
+       {{kOutput, &kQ5_K},
+        {kEmbedding, &kIQ3_S},
+        {kQuery, &kIQ2_S},
+        {kKey, &kIQ2_S},
+        grouped_values,
+        {kValue, &kIQ3_S, 0, kCalibrated},
+        {kDown, &kQ4_K, kFirstEighth, kCalibrated},
+        {kDown, &kQ3_K, 0, kCalibrated},
+        mixtral,
+        {kAttentionOutput, &kIQ3_S, 0, kFalcon}}},
+      {"Q2_K",
+       10,
+       &kQ2_K,
+       {grouped_values,
+        {kValue, &kQ3_K},
+        {kDown, &kQ3_K},
+        mixtral,
+        {kAttentionOutput, &kQ3_K, 0, kFalcon}}},
+      {"Q2_K_S", 21, &kQ2_K, {grouped_values, {kDown, &kQ4_K, kFirstEighth}}},
+      low_bit("IQ2_M", 29, kIQ2_S, kIQ3_S, kIQ3_S),
+      low_bit("IQ2_XS", 20, kIQ2_XS, kQ2_K, kIQ2_XS),
+      low_bit("IQ2_S", 28, kIQ2_XS, kIQ3_S, kIQ3_S),
+      low_bit("IQ2_XXS", 19, kIQ2_XXS, kQ2_K, kIQ2_XXS),
+      low_bit("IQ1_M", 31, kIQ1_M, kQ2_K, kIQ2_XXS),
+      low_bit("IQ1_S", 24, kIQ1_S, kQ2_K, kIQ2_XXS),
+      {"TQ2_0", 37, &kTQ2_0, {{kEmbedding, &kQ4_K}}},
+      {"TQ1_0", 36, &kTQ1_0, {{kEmbedding, &kQ4_K}}},
+      {"Q2_0", 41, &kQ2_0, {{kEmbedding, &kQ4_K}}},
+      {"Q1_0", 40, &kQ1_0},
+      {"COPY", 0, nullptr},
+  };
 }
 
-const Codec& mixed_type(const NamedTensor& named, const Mix& mix, const ModelTraits& model) {
-  const auto [role, layer] = TensorRole(named.name);
-  const Codec& base = *mix.base;
-  if (role == "output" || (role == "token_embd" && model.is_tied)) {
-    return base == kQ8_0 || named.tensor->columns() % base.block_weights != 0 ? kQ8_0 : kQ6_K;
-  }
-  const bool is_value = role == "attn_v" || role == "attn_qkv";
-  if (model.has_eight_experts && (is_value || role == "attn_k")) return kQ8_0;
-  if (model.has_eight_experts && role == "attn_output" && base == kQ4_K) return kQ5_K;
-  if (mix.sensitive != nullptr && (is_value || role.starts_with("ffn_down")) &&
-      is_sensitive_layer(layer, model.layers)) {
-    return *mix.sensitive;
-  }
-  return model.is_70b && is_value && base == kQ4_K ? kQ5_K : base;
+bool is_same_word(std::string_view a, std::string_view b) {
+  return std::ranges::equal(
+      a, b, [](uint8_t x, uint8_t y) { return std::tolower(x) == std::tolower(y); });
 }
 
-// For rows that do not divide into the wanted type's blocks.
-const Codec& fallback_for(const Codec& wanted, uint64_t columns) {
-  if (columns % 32 != 0) return kF16;
-  if (wanted == kQ4_K) return kQ5_0;
-  return wanted == kQ5_K ? kQ5_1 : kQ8_0;
+bool is_one_of(const Codec& type, std::initializer_list<const Codec*> types) {
+  return std::ranges::any_of(types, [&](const Codec* other) { return *other == type; });
 }
 
-// The label of the type that most weights have.
-uint32_t native_file_type(const Model& model, const std::vector<const Codec*>& types) {
-  std::map<uint32_t, uint64_t> weights;
-  for (size_t i = 0; i < types.size(); ++i) {
-    const auto* mix = std::ranges::find(kMixes, types[i], &Mix::base);
-    weights[mix == kMixes.end() ? kMxfp4FileType : mix->file_type] +=
-        element_count(model.tensors[i].tensor->shape());
-  }
-  return std::ranges::max_element(weights, {}, [](const auto& entry) { return entry.second; })
-      ->first;
+void append_name(std::string& names, std::string_view name) {
+  names += fmt::format("{}{}", names.empty() ? "" : ", ", name);
 }
 
 }  // namespace
 
-bool stays_f32(const NamedTensor& named) {
-  const std::string_view role = TensorRole(named.name).role;
-  return named.tensor->shape().size() < 2 || role == "ffn_gate_inp" || role == "position_embd" ||
-         role == "indexer.proj" || role.find("_conv") != std::string_view::npos;
+const Codec& Mix::type_for(Role role, uint32_t facts) const {
+  if (family == Family::kStacksOnly) return (facts & kStacked) != 0 ? *base : kQ8_0;
+  if (role == kOutput && (facts & kFalcon) != 0) return kQ8_0;
+  const auto rule = std::ranges::find_if(rules, [&](const MixRule& row) {
+    return row.role == role && (facts & row.all_of) == row.all_of && (facts & row.none_of) == 0;
+  });
+  const Codec& usual = role == kOutput ? kQ6_K : *base;
+  const Codec& type = rule == rules.end() ? usual : *rule->type;
+  if (family == Family::kLowBit) return type;
+  if ((role == kKey || role == kValue) && (facts & kEightExperts) != 0) return kQ8_0;
+  return role == kValue && (facts & k70B) != 0 && is_one_of(type, {&kQ3_K, &kQ4_K}) ? kQ5_K : type;
+}
+
+bool Mix::needs_importance(Role role, const Codec& type) const {
+  if (role == kOutput || role == kEmbedding) return false;
+  return is_one_of(type, {&kIQ1_S, &kIQ1_M, &kIQ2_XXS, &kIQ2_XS, &kIQ2_S, &kIQ3_XXS}) ||
+         (type == kQ2_K && name == "Q2_K_S");
+}
+
+std::span<const Mix> all_mixes() {
+  static const std::vector<Mix> mixes = make_mixes();
+  return mixes;
+}
+
+const Mix* find_mix(std::string_view name) {
+  for (const Mix& mix : all_mixes()) {
+    if (is_same_word(name, mix.name)) return &mix;
+    if (mix.base == nullptr) continue;
+    if (name == std::to_string(mix.file_type) ||
+        (mix.name.ends_with("_K_M") && is_same_word(name, mix.base->name))) {
+      return &mix;
+    }
+  }
+  return nullptr;
 }
 
 const Mix& mix_named(std::string_view name) {
-  const auto is_called = [&](std::string_view known) {
-    return std::ranges::equal(
-        name, known, [](uint8_t a, uint8_t b) { return std::tolower(a) == std::tolower(b); });
-  };
-  for (const Mix& mix : kMixes) {
-    if (is_called(mix.name) || (mix.name.ends_with("_K_M") && is_called(mix.base->name))) {
-      return mix;
-    }
-  }
-  fail_usage("\"{}\" is not a supported type; choose one of {}", name, mix_names());
+  const Mix* mix = find_mix(name);
+  if (mix != nullptr) return *mix;
+  const bool is_only_read = std::ranges::any_of(kCodecs, [&](const Codec& codec) {
+    return codec.encoder == nullptr && is_same_word(name, codec.name);
+  });
+  fail_usage("\"{}\" {}; choose one of {}", name,
+             is_only_read ? "is a type that kconv cannot make" : "is not a supported type",
+             mix_names());
 }
 
 std::string mix_names() {
   std::string names;
-  for (const Mix& mix : kMixes) names += fmt::format("{}{}", names.empty() ? "" : ", ", mix.name);
+  for (const Mix& mix : all_mixes()) {
+    if (mix.base == nullptr || mix.base->encoder != nullptr) append_name(names, mix.name);
+  }
   return names;
 }
 
-Recipe choose_types(const Model& model, const Mix& mix, bool is_pure) {
-  const ModelTraits traits(model);
-  Recipe recipe{.file_type = mix.file_type};
-  std::map<std::pair<std::string_view, std::string_view>, uint64_t> fallbacks;
-  for (const NamedTensor& named : model.tensors) {
-    const Codec* wanted = mix.base;
-    if (stays_f32(named)) {
-      wanted = &kF32;
-    } else if (mix.base == nullptr || (!mix.base->is_float() && is_of_indexer(named))) {
-      wanted = &named.tensor->exact_codec();
-    } else if (!is_pure && !mix.base->is_float()) {
-      wanted = &mixed_type(named, mix, traits);
-    }
-    const uint64_t columns = named.tensor->columns();
-    const Codec& chosen =
-        columns % wanted->block_weights == 0 ? *wanted : fallback_for(*wanted, columns);
-    if (chosen != *wanted) ++fallbacks[{wanted->name, chosen.name}];
-    recipe.types.push_back(&chosen);
+const Codec& type_named(std::string_view name) {
+  std::string names;
+  for (const Codec& codec : kCodecs) {
+    if (is_same_word(name, codec.name)) return codec;
+    if (codec.encoder != nullptr) append_name(names, codec.name);
   }
-  if (mix.base == nullptr) recipe.file_type = native_file_type(model, recipe.types);
-  for (const auto& [change, count] : fallbacks) {
-    recipe.notes.push_back(
-        fmt::format("{} is used for {} tensor{} whose rows do not divide into {} blocks",
-                    change.second, count, count == 1 ? "" : "s", change.first));
-  }
-  return recipe;
+  fail_usage("\"{}\" is not a tensor type; choose one of {}", name, names);
+}
+
+const Codec& fallback_for(const Codec& wanted, uint64_t columns) {
+  if (columns % 32 != 0) return kF16;
+  if (wanted.name.starts_with("IQ")) return kIQ4_NL;
+  if (wanted == kQ4_K) return kQ5_0;
+  if (wanted == kQ5_K) return kQ5_1;
+  return wanted == kQ6_K ? kQ8_0 : kQ4_0;
 }
 
 }  // namespace kconv

@@ -91,7 +91,8 @@ void correct_config(Json& config, const Codec* dtype) {
 void use_built_in_class(Json& config, Plan& plan) {
   const std::string& own_class = config["auto_map"]["AutoConfig"].text();
   const std::string own_file = own_class.substr(0, own_class.rfind('.')) + ".py";
-  if (config["model_type"].text() != "kimi_k2" || plan.source->companion(own_file) != nullptr) {
+  if (config["model_type"].text() != "kimi_k2" ||
+      plan.source.checkpoint->companion(own_file) != nullptr) {
     return;
   }
   *config.find("model_type") = {Json::Kind::kString, "deepseek_v3"};
@@ -124,7 +125,7 @@ Plan plan_dequant(const Weights& weights, const std::string& folder,
   check_complete(weights);
   const Checkpoint& source = weights.checkpoint();
   Plan plan{.stage = "dequant",
-            .source = &source,
+            .source = {.checkpoint = &source},
             .artifact = named_path(folder),
             .is_folder = true,
             .options = {{"dtype", std::string(options.dtype != nullptr ? options.dtype->name : "")},

@@ -1,7 +1,11 @@
 #include "convert/stages/quantize.h"
 
-#include "convert/graph/leaves.h"
-#include "formats/gguf.h"
+#include <algorithm>
+
+#include "convert/models/gguf_model.h"
+#include "convert/recipes/calibration.h"
+#include "convert/recipes/pruning.h"
+#include "convert/recipes/ternary.h"
 #include "formats/io/path.h"
 #include "formats/vocabulary/vocabulary.h"
 #include "quant/error.h"
@@ -9,22 +13,110 @@
 namespace kconv {
 namespace {
 
-void set_split_keys(GgufMetadata& metadata, size_t index, size_t count, size_t tensor_count) {
-  metadata.set_u16("split.no", static_cast<uint16_t>(index));
-  metadata.set_u16("split.count", static_cast<uint16_t>(count));
-  metadata.set_i32("split.tensors.count", static_cast<int32_t>(tensor_count));
+constexpr std::string_view kFileTypeKey = "general.file_type";
+constexpr std::string_view kVersionKey = "general.quantization_version";
+constexpr uint32_t kQuantizationVersion = 2;
+
+void record_options(const QuantizeOptions& options, std::string_view name, Plan& plan) {
+  const TypeOptions& types = options.types;
+  const auto flag = [](bool is_set) { return is_set ? "true" : "false"; };
+  const auto type = [](const Codec* codec) { return std::string(codec ? codec->name : ""); };
+  std::string pruned;
+  for (const uint64_t layer : options.pruned_layers) {
+    pruned += fmt::format("{}{}", pruned.empty() ? "" : ",", layer);
+  }
+  plan.options = {{"type", std::string(types.mix->name)},
+                  {"pure", flag(types.is_pure)},
+                  {"output-tensor-type", type(types.output_type)},
+                  {"token-embedding-type", type(types.embedding_type)},
+                  {"leave-output-tensor", flag(types.leaves_output)},
+                  {"imatrix", options.imatrix != nullptr ? options.imatrix->input->name : ""},
+                  {"prune-layers", pruned},
+                  {"keep-split", flag(options.keeps_splits)},
+                  {"name", std::string(name)},
+                  {"pre-tokenizer", options.pre_tokenizer}};
+  options.splits.add_options(plan);
+  for (const TypeRule& rule : types.rules) plan.options.emplace_back("tensor-type", rule.text());
+  options.edits.add_options(plan.options);
 }
 
-std::vector<size_t> choose_splits(const GgufMetadata& metadata, std::span<const GgufTensor> tensors,
-                                  uint64_t most_bytes) {
-  constexpr uint64_t kEntryBytes = 64;       // more than a tensor's entry needs besides its name
-  constexpr uint64_t kSplitKeysBytes = 160;  // more than a header with only the split keys
-  std::vector<uint64_t> sizes;
-  for (const GgufTensor& tensor : tensors) {
-    sizes.push_back(round_up(tensor.size_bytes(), kGgufAlignment) + tensor.name.size() +
-                    kEntryBytes);
+void refuse_requantizing(std::span<const Section> sections) {
+  for (const Section& section : sections) {
+    const Codec& stored = section.tensor->exact_codec();
+    if (stored == *section.codec || stored.is_float()) continue;
+    fail_usage(
+        "{} is {} already, and is to become {}; start from the original weights, which gives a "
+        "better model, or add --allow-requantize",
+        section.tensor->origin(0), stored.name, section.codec->name);
   }
-  return split_by_size(sizes, most_bytes, kSplitKeysBytes, gguf_header(metadata, {}).size());
+}
+
+// `places` has each section's place among the source's tensors.
+SplitLayout same_splits(const GgufModel& source, std::span<const size_t> places) {
+  SplitLayout layout{{}, true};
+  for (uint32_t split = 0; split <= source.inputs.size(); ++split) {
+    layout.starts.push_back(std::ranges::count_if(
+        places, [&](size_t place) { return source.tensors[place].data.input->index < split; }));
+  }
+  return layout;
+}
+
+// `model` has all its keys but those that the options add.
+Plan plan_model(Model model, PlanSource source, const std::string& path,
+                const QuantizeOptions& options) {
+  const Mix& mix = *options.types.mix;
+  const GgufModel* gguf = source.gguf;
+  Plan plan{.stage = "quantize",
+            .source = std::move(source),
+            .artifact = named_path(path),
+            .measures_error = true};
+  record_options(options, model.metadata.string("general.name", ""), plan);
+  if (options.imatrix != nullptr) {
+    plan.source.imatrix = options.imatrix->input.get();
+    describe_imatrix(*options.imatrix, model.metadata);
+  }
+  options.edits.apply(model.metadata);
+
+  const Circumstances circumstances{.layers = model.metadata.count(model.key("block_count"), 0),
+                                    .is_from_gguf = gguf != nullptr,
+                                    .is_calibrated = options.imatrix != nullptr,
+                                    .counts_in_file_order = options.keeps_splits};
+  const std::vector<NamedTensor> unpruned = model.tensors;
+  const std::vector<size_t> places = prune_layers(model, options.pruned_layers);
+  const Recipe recipe = choose_types(model, options.types, circumstances);
+  const bool keeps_label = gguf != nullptr && mix.base == nullptr;
+  if (!keeps_label && !options.edits.touches(kFileTypeKey)) {
+    model.metadata.set_u32(kFileTypeKey, recipe.file_type);
+  }
+  plan.dropped = model.dropped;
+  plan.notes = recipe.notes;
+  plan.notes.insert(plan.notes.end(), model.notes.begin(), model.notes.end());
+
+  std::vector<Section> sections;
+  std::vector<std::string> entry_names;
+  for (size_t i = 0; i < model.tensors.size(); ++i) {
+    sections.push_back({.name = model.tensors[i].name,
+                        .tensor = model.tensors[i].tensor,
+                        .codec = recipe.choices[i].type,
+                        .fallback_from = recipe.choices[i].fallback_from});
+    entry_names.push_back(unpruned[places[i]].name);
+  }
+  if (gguf != nullptr && !options.allows_requantizing) refuse_requantizing(sections);
+  if (options.imatrix != nullptr) {
+    calibrate(sections, entry_names, *options.imatrix, mix, plan.notes);
+  } else if (std::string want = want_of_imatrix(sections, mix); !want.empty()) {
+    if (!options.is_for_sizes) fail_usage("{}: {}", plan.artifact, want);
+    plan.warnings.push_back(std::move(want));
+  }
+  if (std::optional<std::string> warning = ternary_warning(sections)) {
+    plan.warnings.push_back(std::move(*warning));
+  }
+
+  const SplitLayout layout =
+      options.keeps_splits ? same_splits(*gguf, places)
+                           : choose_splits(sections, options.splits, &model.metadata, plan.notes);
+  add_gguf_files(plan, std::move(model.metadata), std::move(sections), layout);
+  return plan;
 }
 
 }  // namespace
@@ -32,65 +124,35 @@ std::vector<size_t> choose_splits(const GgufMetadata& metadata, std::span<const 
 Plan plan_quantize(const Weights& weights, const std::string& path,
                    const QuantizeOptions& options) {
   const Checkpoint& source = weights.checkpoint();
+  if (options.keeps_splits) {
+    fail_usage("--keep-split: {} is not a GGUF; use --split-max-size instead", source.folder());
+  }
   Model model = build_model(weights);
-  const Recipe recipe = choose_types(model, *options.mix, options.is_pure);
-  // Never the folder's name, which would make the bytes depend on where the source lies.
-  const std::string name =
-      options.name.empty() ? source.config()["model_type"].text() : options.name;
   model.metadata.set_string("general.type", "model");
-  model.metadata.set_string("general.name", name);
-  model.metadata.set_u32("general.file_type", recipe.file_type);
-  model.metadata.set_u32("general.quantization_version", 2);
+  // Never the folder's name, which would make the bytes depend on where the source lies.
+  model.metadata.set_string(
+      "general.name", options.name.empty() ? source.config()["model_type"].text() : options.name);
+  model.metadata.set_u32(kFileTypeKey, options.types.mix->file_type);
+  model.metadata.set_u32(kVersionKey, kQuantizationVersion);
   write_vocabulary(
       read_vocabulary(source, model.find("token_embd.weight")->rows(), options.pre_tokenizer),
       model.metadata);
+  return plan_model(std::move(model), {.checkpoint = &source}, path, options);
+}
 
-  Plan plan{.stage = "quantize",
-            .source = &source,
-            .artifact = named_path(path),
-            .options = {{"type", std::string(options.mix->name)},
-                        {"pure", options.is_pure ? "true" : "false"},
-                        {"split-max-size", std::to_string(options.split_max_bytes)},
-                        {"name", name},
-                        {"pre-tokenizer", options.pre_tokenizer}},
-            .dropped = model.dropped,
-            .notes = recipe.notes};
-  plan.notes.insert(plan.notes.end(), model.notes.begin(), model.notes.end());
-
-  std::vector<GgufTensor> tensors;
-  tensors.reserve(model.tensors.size());
-  for (size_t i = 0; i < model.tensors.size(); ++i) {
-    tensors.push_back({model.tensors[i].name, recipe.types[i], model.tensors[i].tensor->shape()});
+Plan plan_quantize(const GgufModel& source, const std::string& path,
+                   const QuantizeOptions& options) {
+  if (is_imatrix(source.metadata)) {
+    fail_input("{}: is an importance matrix, not a model; give it after --imatrix",
+               source.metadata.origin());
   }
-  const std::vector<size_t> starts =
-      choose_splits(model.metadata, tensors, options.split_max_bytes);
-  const size_t count = starts.size() - 1;
-  const std::string whole = file_name(path);
-  if (count > UINT16_MAX) {
-    fail_usage("{}: would need {} splits; raise --split-max-size", path, count);
+  Model model = model_of(source, Checks::kFloatsAndBlocks);
+  if (!options.name.empty()) model.metadata.set_string("general.name", options.name);
+  if (!options.pre_tokenizer.empty()) {
+    model.metadata.set_string("tokenizer.ggml.pre", options.pre_tokenizer);
   }
-  if (SplitName::parse(whole)) {
-    fail_usage("{}: is the name of one split; leave out the numbers, which are added as needed",
-               path);
-  }
-  plan.is_confusable = [whole](std::string_view other) {
-    const std::optional<SplitName> split = SplitName::parse(other);
-    return other == whole || (split && split->prefix == SplitName::of(whole, 1, 1).prefix);
-  };
-
-  for (uint32_t split = 0; split < count; ++split) {
-    GgufMetadata metadata = std::exchange(model.metadata, GgufMetadata());
-    if (count > 1) set_split_keys(metadata, split, count, tensors.size());
-    plan.add_file(count > 1 ? SplitName::of(whole, split + 1, count).path() : whole).is_entry =
-        split == 0;
-    const std::span own =
-        std::span(tensors).subspan(starts[split], starts[split + 1] - starts[split]);
-    plan.add_bytes("header", literal_bytes(gguf_header(metadata, own)));
-    for (size_t i = starts[split]; i < starts[split + 1]; ++i) {
-      plan.add_tensor({tensors[i].name, model.tensors[i].tensor, tensors[i].codec}, kGgufAlignment);
-    }
-  }
-  return plan;
+  model.metadata.set_u32(kVersionKey, kQuantizationVersion);
+  return plan_model(std::move(model), {.gguf = &source}, path, options);
 }
 
 }  // namespace kconv

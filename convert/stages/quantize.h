@@ -1,19 +1,32 @@
 #pragma once
 
-#include "convert/plan.h"
-#include "convert/recipes/mixes.h"
+#include <set>
+
+#include "convert/key_edits.h"
+#include "convert/recipes/recipe.h"
+#include "convert/stages/gguf_files.h"
 
 namespace kconv {
 
 struct QuantizeOptions {
-  const Mix* mix = &kMixes.front();
-  bool is_pure = false;
-  uint64_t split_max_bytes = 48'000'000'000;
-  std::string name;           // general.name; the config's model_type if empty
-  std::string pre_tokenizer;  // recognised from the tokenizer if empty
+  TypeOptions types;
+  const Imatrix* imatrix = nullptr;  // must outlive the plan
+  // The plan will not be filled, so the want of an imatrix is only a warning.
+  bool is_for_sizes = false;
+  std::set<uint64_t> pruned_layers;
+  SplitOptions splits{.most_bytes = 48'000'000'000};
+  std::string name;           // general.name; if empty, a GGUF's own or the config's model_type
+  std::string pre_tokenizer;  // if empty, a GGUF's own, or recognised from the tokenizer
+  KeyEdits edits;
+
+  // These two are for a GGUF source.
+  bool allows_requantizing = false;
+  bool keeps_splits = false;  // each tensor goes to the split with its source's number
 };
 
-// A GGUF at `path`, or splits named after it if one file would be too large.
+// A GGUF at `path`, or splits named after it. The source must outlive the plan.
 Plan plan_quantize(const Weights& weights, const std::string& path, const QuantizeOptions& options);
+Plan plan_quantize(const GgufModel& source, const std::string& path,
+                   const QuantizeOptions& options);
 
 }  // namespace kconv

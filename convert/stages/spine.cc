@@ -4,7 +4,7 @@
 #include <charconv>
 
 #include "convert/graph/leaves.h"
-#include "convert/recipes/mixes.h"
+#include "convert/recipes/roles.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 

@@ -80,7 +80,7 @@ void StoreSource::find_experts() {
 
 Plan StoreSource::start_plan(std::string stage, const std::string& artifact, bool is_folder) const {
   return {.stage = std::move(stage),
-          .source = &checkpoint(),
+          .source = {.checkpoint = &checkpoint()},
           .artifact = named_path(artifact),
           .is_folder = is_folder,
           .origin = origin_,

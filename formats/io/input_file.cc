@@ -5,8 +5,8 @@
 
 namespace kconv {
 
-InputFile& add_input(FileSystem& files, InputFiles& inputs, const std::string& folder,
-                     const std::string& name) {
+std::unique_ptr<InputFile> open_input(FileSystem& files, uint32_t index, const std::string& folder,
+                                      const std::string& name) {
   const std::string path = join_path(folder, name);
   std::unique_ptr<File> file = files.open(path, Access::kRead);
   const FileStatus status = file->status();
@@ -14,9 +14,13 @@ InputFile& add_input(FileSystem& files, InputFiles& inputs, const std::string& f
     fail_input("{}: is a git-lfs pointer, not the file itself; run \"git lfs pull\" in its folder",
                path);
   }
-  const auto index = static_cast<uint32_t>(inputs.size());
+  return std::make_unique<InputFile>(InputFile{index, name, path, std::move(file), status});
+}
+
+InputFile& add_input(FileSystem& files, InputFiles& inputs, const std::string& folder,
+                     const std::string& name) {
   return *inputs.emplace_back(
-      std::make_unique<InputFile>(InputFile{index, name, path, std::move(file), status}));
+      open_input(files, static_cast<uint32_t>(inputs.size()), folder, name));
 }
 
 }  // namespace kconv

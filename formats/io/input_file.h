@@ -20,7 +20,12 @@ struct InputFile {
 // Pointers keep an InputFile's address fixed while the list grows or moves.
 using InputFiles = std::vector<std::unique_ptr<InputFile>>;
 
-// Refuses a git-lfs pointer in place of the real file.
+// The index of a file that is read along with a model's.
+inline constexpr uint32_t kApartFromModel = UINT32_MAX;
+
+// Both refuse a git-lfs pointer in place of the real file.
+std::unique_ptr<InputFile> open_input(FileSystem& files, uint32_t index, const std::string& folder,
+                                      const std::string& name);
 InputFile& add_input(FileSystem& files, InputFiles& inputs, const std::string& folder,
                      const std::string& name);
 

@@ -192,7 +192,7 @@ TEST_F(Executor, StopsWhenAskedAndKeepsWhatIsDone) {
 }
 
 TEST_F(Executor, GivesTheSameBytesWithAnyThreadsAndMemory) {
-  const QuantizeOptions options{.mix = &mix_named("Q4_K_M")};
+  const QuantizeOptions options{.types = {.mix = &mix_named("Q4_K_M")}};
   const JobReport first = quantize(data_path("kimi-k2"), path("a.gguf"), options, {.threads = 7});
   quantize(copy_of("kimi-k2", "moved"), path("b.gguf"), options,
            {.threads = 1, .max_memory_bytes = first.minimum_memory_bytes + 512 * kMiB});
@@ -384,7 +384,7 @@ TEST_F(Executor, NeverReplacesAnotherKindOfArtifact) {
 
 TEST_F(Executor, RemovesOldSplitsThatHaveNoManifest) {
   const std::string out = path("work/a.gguf");
-  quantize(data_path("kimi-k2"), out, {.split_max_bytes = 3'000'000});
+  quantize(data_path("kimi-k2"), out, {.splits = {.most_bytes = 3'000'000}});
   remove_path(out + ".kconv");
   EXPECT_THAT(failure_of(ErrorKind::kUsage, [&] { quantize(data_path("kimi-k2"), out); }),
               HasSubstr("already exists"));

@@ -145,14 +145,15 @@ TEST_F(Quantize, WritesTheKeysThatLlamaCppNeeds) {
 }
 
 TEST_F(Quantize, ChoosesTypesByTheMixsRules) {
-  auto types = types_for({.mix = &mix_named("q4_k")});
+  auto types = types_for({.types = {.mix = &mix_named("q4_k")}});
   EXPECT_EQ(types["output.weight"], "Q6_K");
   EXPECT_EQ(types["token_embd.weight"], "Q4_K");
   EXPECT_EQ(types["blk.1.ffn_down_exps.weight"], "Q4_K");
   EXPECT_EQ(types["blk.2.ffn_down_exps.weight"], "Q6_K");
   EXPECT_EQ(types["blk.0.attn_q_b.weight"], "Q5_0");
   EXPECT_EQ(types["blk.1.ffn_gate_inp.weight"], "F32");
-  EXPECT_EQ(types_for({.mix = &mix_named("Q4_K_M"), .is_pure = true})["output.weight"], "Q4_K");
+  EXPECT_EQ(types_for({.types = {.mix = &mix_named("Q4_K_M"), .is_pure = true}})["output.weight"],
+            "Q4_K");
   types = types_for({});
   EXPECT_EQ(types["blk.1.ffn_up_exps.weight"], "Q4_0");
   EXPECT_EQ(types["blk.1.attn_k_b.weight"], "BF16");
@@ -161,7 +162,7 @@ TEST_F(Quantize, ChoosesTypesByTheMixsRules) {
 
 TEST_F(Quantize, SplitsWithinTheLimitAndKeepsTheTensors) {
   quantize(data_path("kimi-k2"), path("whole.gguf"));
-  quantize(data_path("kimi-k2"), path("s.gguf"), {.split_max_bytes = 3'000'000});
+  quantize(data_path("kimi-k2"), path("s.gguf"), {.splits = {.most_bytes = 3'000'000}});
   const GgufModel whole = read_gguf(system_files(), path("whole.gguf"));
   const GgufModel split = read_gguf(system_files(), path("s-00002-of-00003.gguf"));
   for (const auto& input : split.inputs) EXPECT_LE(input->status.size_bytes, 3'000'000);

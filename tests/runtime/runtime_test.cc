@@ -27,7 +27,8 @@ class TinyK2 : public ScratchTest {
 
   std::string gguf(std::string_view type, const std::string& source = data_path("kimi-k2")) const {
     const std::string out = path(std::string(type) + ".gguf");
-    quantize(source, out, {.mix = &mix_named(type), .split_max_bytes = 6'000'000});
+    quantize(source, out,
+             {.types = {.mix = &mix_named(type)}, .splits = {.most_bytes = 6'000'000}});
     return out;
   }
 

@@ -45,7 +45,7 @@ TEST_F(Verify, NamesEachMissingWrongSizedAndStrayFile) {
 }
 
 TEST_F(Verify, NamesTheTensorThatABadChecksumBelongsTo) {
-  quantize(data_path("kimi-k2"), path("a.gguf"), {.split_max_bytes = 3'000'000});
+  quantize(data_path("kimi-k2"), path("a.gguf"), {.splits = {.most_bytes = 3'000'000}});
   const GgufModel model = read_gguf(system_files(), path("a-00001-of-00003.gguf"));
   const Extent& data =
       std::ranges::find(model.tensors, "blk.2.ffn_down_exps.weight", &GgufTensor::name)->data;
@@ -59,7 +59,7 @@ TEST_F(Verify, NamesTheTensorThatABadChecksumBelongsTo) {
 }
 
 TEST_F(Verify, DoesNotVouchForAFileThatTheManifestLacks) {
-  quantize(data_path("kimi-k2"), path("a.gguf"), {.split_max_bytes = 3'000'000});
+  quantize(data_path("kimi-k2"), path("a.gguf"), {.splits = {.most_bytes = 3'000'000}});
   write_file(path("a-00002-of-00004.gguf"), "junk");
   EXPECT_THAT(problems("a-00002-of-00004.gguf"), ElementsAre("stray a-00002-of-00004.gguf"));
   write_file(path("a.gguf"), "junk");

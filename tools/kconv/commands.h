@@ -7,6 +7,9 @@ namespace kconv {
 std::unique_ptr<Command> inspect_command();
 std::unique_ptr<Command> dequant_command();
 std::unique_ptr<Command> quantize_command();
+std::unique_ptr<Command> split_command();
+std::unique_ptr<Command> merge_command();
+std::unique_ptr<Command> edit_command();
 std::unique_ptr<Command> extract_command();
 std::unique_ptr<Command> spine_command();
 std::unique_ptr<Command> verify_command();

@@ -6,6 +6,7 @@
 
 #include "formats/gguf.h"
 #include "tools/kconv/listing.h"
+#include "tools/kconv/quality_report.h"
 #include "tools/terminal/output.h"
 #include "tools/terminal/units.h"
 
@@ -100,10 +101,17 @@ std::string format_report(std::span<const Plan> plans, std::span<const JobReport
                           const ReportStyle& style) {
   const Contents contents(plans, style.lists_tensors);
   const JobReport all = combine(reports);
-  std::string text = style.lists_tensors ? format_tensors(contents.tensors) + '\n' : "";
+  const bool has_quality = plans.back().measures_error;
+  std::string text;
+  if (style.lists_tensors) {
+    text =
+        has_quality ? format_tensor_quality(plans.back(), all) : format_tensors(contents.tensors);
+    text += '\n';
+  }
   if (style.is_dry_run || !all.was_finished) {
     if (contents.totals.all().tensors != 0) text += format_types(contents.totals) + '\n';
     if (style.is_dry_run) text += format_files(contents.files) + '\n';
+    if (has_quality) text += format_quality(plans.back(), all);
     for (const DroppedTensors& dropped : plans.back().dropped) {
       text +=
           fmt::format("left out {}: {}\n", format_plural(dropped.count, "tensor"), dropped.rule);
@@ -140,7 +148,12 @@ void add_report(JsonWriter& document, std::span<const Plan> plans,
   }
   add_types(document.end(), contents.totals);
   add_files(document, contents.files);
-  if (style.lists_tensors) add_tensors(document, contents.tensors);
+  if (plans.back().measures_error) {
+    add_quality(document, plans.back(), all);
+  } else if (style.lists_tensors) {
+    add_tensors(document, contents.tensors);
+  }
+  document.member("warnings", plans.back().warnings);
   document.key("dropped").begin_array();
   for (const DroppedTensors& dropped : plans.back().dropped) {
     document.begin_object().member("rule", dropped.rule).member("tensors", dropped.count).end();

@@ -3,6 +3,7 @@
 #include "formats/io/path.h"
 #include "formats/model_location.h"
 #include "quant/error.h"
+#include "tools/terminal/output.h"
 #include "tools/terminal/progress.h"
 
 namespace kconv {
@@ -29,7 +30,7 @@ std::unique_ptr<Checkpoint> WritingCommand::open_checkpoint(const std::string& t
   const ModelLocation location = locate_model(system_files(), typed);
   if (location.is_gguf) {
     fail_input(
-        "{}: is a GGUF, which cannot be converted further; name the model's safetensors checkpoint",
+        "{}: is a GGUF, which this command does not read; name the model's safetensors checkpoint",
         location.path);
   }
   return std::make_unique<Checkpoint>(system_files(), location.path);
@@ -48,6 +49,9 @@ std::string WritingCommand::output_file(const std::string& typed) {
 
 std::vector<JobReport> WritingCommand::execute(std::span<const Plan> plans) const {
   if (plans.empty()) return {};
+  for (const Plan& plan : plans) {
+    for (const std::string& warning : plan.warnings) print_diagnostic("warning: " + warning);
+  }
   ProgressDisplay display;
   JobOptions options = job_;
   options.supervision = display.supervision();

@@ -1,11 +1,9 @@
 #include "tools/krun/model_command.h"
 
-#include <fstream>
-#include <sstream>
-
 #include "quant/error.h"
 #include "runtime/cpu/cpu_backend.h"
 #include "tools/terminal/output.h"
+#include "tools/terminal/text_file.h"
 #include "tools/terminal/units.h"
 
 namespace kconv {
@@ -79,20 +77,10 @@ std::unique_ptr<Backend> ModelCommand::open_backend() const {
   return make_cpu_backend(threads_);
 }
 
-// A stream, since the text may well come through a pipe.
 std::optional<std::string> ModelCommand::read_text() const {
   if (file_.empty()) return prompt_;
   if (prompt_) fail_usage("--file: cannot be used with --prompt; give one of them");
-  std::ifstream in(file_, std::ios::binary);
-  if (!in || system_files().status(file_).value_or(FileStatus{}).is_directory) {
-    fail_input("{}: is not a file that can be read; check the path", file_);
-  }
-  std::ostringstream contents;
-  contents << in.rdbuf();
-  std::string text = std::move(contents).str();
-  if (!is_utf8(text)) fail_input("{}: is not UTF-8 text; convert it with iconv", file_);
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  return text;
+  return read_text_file(file_);
 }
 
 }  // namespace kconv

@@ -28,6 +28,7 @@ void declare(CLI::App& app, const Command& command, std::string_view program) {
       try {
         argument.take(text);
       } catch (const Error& error) {
+        if (error.kind() != ErrorKind::kUsage) throw;
         fail_usage("{}: {}", argument.names.substr(argument.names.rfind(',') + 1), error.what());
       }
     };
@@ -36,7 +37,7 @@ void declare(CLI::App& app, const Command& command, std::string_view program) {
       return true;
     };
     CLI::Option* option = app.add_option(argument.names, take_each, argument.help);
-    if (argument.is_repeatable) option->take_all();
+    if (argument.is_repeatable) option->take_all()->trigger_on_parse();
     option->type_name(argument.names.starts_with('-') ? argument.value_name : "");
     // Those of the default command are checked after parsing, as they do not bind a subcommand.
     option->required(argument.is_required && !command.description().name.empty());
@@ -131,7 +132,7 @@ void Command::add_size(std::string name, std::string help, uint64_t& value) {
 
 void Command::add_threads(std::string names, size_t& value) {
   add({std::move(names), "N", "Threads that compute (default: one for each core)",
-       [&value](const std::string& text) { value = text == "-1" ? 0 : parse_count(text, 4096); }});
+       [&value](const std::string& text) { value = parse_threads(text); }});
 }
 
 int run_program(std::string_view name, std::string_view summary,

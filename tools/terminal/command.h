@@ -17,8 +17,13 @@ struct Argument {
   // Gets the text, or "" for a flag. A usage error from it is given the argument's name.
   std::function<void(const std::string&)> take;
   bool is_required = false;
-  bool is_repeatable = false;
+  bool is_repeatable = false;  // these are taken in the order in which they are given
 };
+
+inline Argument repeatable(Argument argument) {
+  argument.is_repeatable = true;
+  return argument;
+}
 
 // Arguments refer to members of the command that declares them.
 class Command {
@@ -41,6 +46,9 @@ class Command {
 
  protected:
   void add(Argument argument) { arguments_.push_back(std::move(argument)); }
+  void add_all(const std::vector<Argument>& arguments) {
+    arguments_.insert(arguments_.end(), arguments.begin(), arguments.end());
+  }
   void add_flag(std::string names, std::string help, bool& value);
   void add_text(std::string names, std::string value_name, std::string help, std::string& value);
   // A path that is not empty.
@@ -48,7 +56,6 @@ class Command {
   // May be given several times, or once with commas between the paths.
   void add_paths(std::string names, std::string help, std::vector<std::string>& values);
   void add_size(std::string name, std::string help, uint64_t& value);
-  // -1 and 0 both give 0, which stands for every core.
   void add_threads(std::string names, size_t& value);
 
  private:

@@ -18,6 +18,8 @@ uint64_t parse_count(std::string_view text, uint64_t largest) {
   return value;
 }
 
+size_t parse_threads(std::string_view text) { return text == "-1" ? 0 : parse_count(text, 4096); }
+
 double parse_real(std::string_view text) {
   double value = 0;
   const auto [stop, error] = std::from_chars(text.begin(), text.end(), value);

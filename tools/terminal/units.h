@@ -8,6 +8,8 @@
 namespace kconv {
 
 uint64_t parse_count(std::string_view text, uint64_t largest = UINT64_MAX);
+// -1 and 0 both give 0, which stands for every core.
+size_t parse_threads(std::string_view text);
 // Finite and not negative.
 double parse_real(std::string_view text);
 // Plain bytes, or K, M, G or T: powers of 1000 alone or with "B", and of 1024 with "iB".

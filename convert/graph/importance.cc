@@ -1,0 +1,97 @@
+#include "convert/graph/importance.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+void check_means(std::string_view name, const Extent& data, uint64_t matrix,
+                 std::span<const float> sums, float scale) {
+  const auto wrong = std::ranges::find_if_not(sums, [&](float sum) {
+    return sum >= 0 && sum * scale <= std::numeric_limits<float>::max();
+  });
+  if (wrong == sums.end()) return;
+  fail_input(
+      "{}: entry \"{}\" holds {} at row {}, column {}, which is no sum of squares; make the "
+      "importance matrix again",
+      data.input->path, name, *wrong, matrix, wrong - sums.begin());
+}
+
+// The older format has no count for each expert, and gives one that had no tokens a mean of 1.
+bool is_filler(std::span<const float> sums, float count) {
+  const float first = sums.front();
+  return (first == 0 || first == count) &&
+         std::ranges::all_of(sums, [&](float sum) { return sum == first; });
+}
+
+}  // namespace
+
+Importance::Importance(std::string_view name, const ImatrixEntry& entry, const Tensor& tensor)
+    : sums_(entry.sums),
+      columns_(tensor.columns()),
+      matrix_rows_(tensor.shape().at(tensor.shape().size() - 2)) {
+  const uint64_t matrices = tensor.rows() / matrix_rows_;
+  if (sums_.size_bytes != kF32.bytes_for(matrices * columns_) ||
+      matrices % entry.counts.size() != 0) {
+    fail_input(
+        "{}: entry \"{}\" has {} values and {} counts, but the tensor needs {} values in {} "
+        "vectors; use an importance matrix that was made for this model",
+        sums_.input->path, name, sums_.size_bytes / sizeof(float), entry.counts.size(),
+        matrices * columns_, matrices);
+  }
+
+  Hasher hasher;
+  std::vector<float> sums(columns_);
+  std::vector<double> pool(columns_);
+  double pooled_count = 0;
+  for (uint32_t matrix = 0; matrix < matrices; ++matrix) {
+    const MutableBytes bytes = writable_bytes(std::span(sums));
+    sums_.input->file->read(sums_.offset_bytes + matrix * bytes.size(), bytes);
+    hasher.add(bytes);
+    const float count = entry.counts[matrix / (matrices / entry.counts.size())];
+    const float scale = count == 0 ? 0 : 1 / count;
+    check_means(name, sums_, matrix, sums, scale);
+    const bool is_reached = count != 0 && (matrices == 1 || !is_filler(sums, count));
+    scales_.push_back(is_reached ? scale : 0);
+    if (!is_reached) {
+      unreached_.push_back(matrix);
+      continue;
+    }
+    for (uint64_t column = 0; column < columns_; ++column) pool[column] += sums[column];
+    pooled_count += count;
+  }
+  hasher.add(writable_bytes(std::span(scales_)));
+  for (const float count : entry.counts) hasher.add_field(std::bit_cast<uint32_t>(count));
+  hash_ = hasher.result();
+
+  if (unreached_.empty()) return;
+  for (const double sum : pool) {
+    pooled_.push_back(pooled_count == 0 ? 1 : static_cast<float>(sum / pooled_count));
+  }
+}
+
+Extent Importance::sums_of(const Tile& tile) const {
+  const uint64_t matrix = tile.first_row / matrix_rows_;
+  require(tile.end_row() <= (matrix + 1) * matrix_rows_);
+  return sums_.part(kF32.bytes_for(matrix * columns_ + tile.first_column),
+                    kF32.bytes_for(tile.column_count));
+}
+
+void Importance::list_reads(const Tile& tile, std::vector<Extent>& reads) const {
+  if (scales_[tile.first_row / matrix_rows_] != 0) reads.push_back(sums_of(tile));
+}
+
+void Importance::read(const Tile& tile, const ByteSource& source, std::span<float> out) const {
+  const float scale = scales_[tile.first_row / matrix_rows_];
+  if (scale == 0) {
+    std::copy_n(&pooled_[tile.first_column], tile.column_count, out.begin());
+    return;
+  }
+  decode_f32(source.view(sums_of(tile)), out);
+  for (float& value : out) value *= scale;
+}
+
+}  // namespace kconv

@@ -1,0 +1,155 @@
+#include "convert/recipes/calibration.h"
+
+#include <algorithm>
+#include <set>
+
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+bool is_encoded_as_blocks(const Section& section) {
+  return section.is_encoded() && !section.codec->is_float();
+}
+
+bool needs_importance(const Section& section, const Mix& mix) {
+  return section.is_encoded() && mix.needs_importance(role_of(section.name), *section.codec);
+}
+
+bool is_of_experts(const Section& section) {
+  return section.name.find("exps.") != std::string::npos;
+}
+
+// "a", or "a and 2 more tensors".
+std::string name_some(std::span<const std::string_view> names) {
+  if (names.size() == 1) return std::string(names.front());
+  return fmt::format("{} and {} more tensor{}", names.front(), names.size() - 1,
+                     names.size() == 2 ? "" : "s");
+}
+
+void note_unreached(std::span<const Section> sections, const std::string& path,
+                    std::vector<std::string>& notes) {
+  std::vector<std::string_view> unreached;
+  for (const Section& section : sections) {
+    if (section.importance && section.importance->is_uniform()) unreached.push_back(section.name);
+  }
+  if (const uint64_t count = count_unreached_experts(sections); count != 0) {
+    notes.push_back(fmt::format(
+        "{}: calibration never reached {} expert{}, so the pooled statistics of the others in the "
+        "same layer stand in",
+        path, count, count == 1 ? "" : "s"));
+  }
+  if (!unreached.empty()) {
+    notes.push_back(
+        fmt::format("{}: calibration reached nothing in {}, where all columns count alike", path,
+                    name_some(unreached)));
+  }
+}
+
+}  // namespace
+
+void select_entries(Imatrix& imatrix, std::span<const std::string> parts, bool excludes) {
+  const std::string_view flag = excludes ? "--exclude-weights" : "--include-weights";
+  std::set<std::string> matched;
+  for (const std::string& part : parts) {
+    bool is_found = false;
+    for (const auto& [name, entry] : imatrix.entries) {
+      if (name.find(part) == std::string::npos) continue;
+      matched.insert(name);
+      is_found = true;
+    }
+    if (is_found) continue;
+    fail_usage("{}: no entry of {} has \"{}\" in its name; give part of a name such as {}", flag,
+               imatrix.input->path, part, imatrix.entries.begin()->first);
+  }
+  std::erase_if(imatrix.entries,
+                [&](const auto& entry) { return matched.contains(entry.first) == excludes; });
+  if (imatrix.entries.empty()) {
+    fail_usage("{}: leaves no entry of {}; leave out --imatrix instead", flag, imatrix.input->path);
+  }
+}
+
+void calibrate(std::span<Section> sections, std::span<const std::string> entry_names,
+               const Imatrix& imatrix, const Mix& mix, std::vector<std::string>& notes) {
+  const std::string& path = imatrix.input->path;
+  const auto has_entry = [&](const std::string& name) { return imatrix.entries.contains(name); };
+  if (std::ranges::none_of(entry_names, has_entry)) {
+    fail_input(
+        "{}: has no entry for any tensor of this model; use an importance matrix that was made for "
+        "it",
+        path);
+  }
+
+  // What names alone show comes first, since the values can take seconds to read.
+  std::vector<std::string_view> needed;
+  std::vector<std::string_view> missed;
+  bool is_used = false;
+  for (size_t i = 0; i < sections.size(); ++i) {
+    const Section& section = sections[i];
+    if (!section.is_encoded() || !section.codec->weighs_columns()) continue;
+    const Role role = role_of(section.name);
+    if (has_entry(entry_names[i])) {
+      is_used = true;
+    } else if (role != Role::kOutput && role != Role::kEmbedding) {
+      (needs_importance(section, mix) ? needed : missed).push_back(entry_names[i]);
+    }
+  }
+  if (!needed.empty()) {
+    fail_input(
+        "{}: has no entry for {}, and types of so few bits need one; calibrate again, or choose a "
+        "wider type there with --tensor-type",
+        path, name_some(needed));
+  }
+  if (!missed.empty()) {
+    notes.push_back(fmt::format("{}: has no entry for {}, where all columns count alike", path,
+                                name_some(missed)));
+  } else if (!is_used) {
+    notes.push_back(fmt::format("{}: changes no weight, since none is encoded with it", path));
+  }
+
+  for (size_t i = 0; i < sections.size(); ++i) {
+    const auto entry = imatrix.entries.find(entry_names[i]);
+    if (entry == imatrix.entries.end() || !is_encoded_as_blocks(sections[i])) continue;
+    sections[i].importance =
+        std::make_shared<Importance>(entry->first, entry->second, *sections[i].tensor);
+  }
+  note_unreached(sections, path, notes);
+}
+
+std::string want_of_imatrix(std::span<const Section> sections, const Mix& mix) {
+  for (const Section& section : sections) {
+    if (!needs_importance(section, mix)) continue;
+    return fmt::format(
+        "tensor \"{}\" is to be {}, which needs an importance matrix; make one with llama-imatrix "
+        "and add --imatrix, or choose a wider type",
+        section.name, section.codec->name);
+  }
+  return "";
+}
+
+uint64_t count_unreached_experts(std::span<const Section> sections) {
+  std::set<std::pair<std::optional<uint64_t>, uint32_t>> experts;
+  for (const Section& section : sections) {
+    if (!section.importance || !is_of_experts(section)) continue;
+    for (const uint32_t expert : section.importance->unreached()) {
+      experts.emplace(LayerName(section.name).layer, expert);
+    }
+  }
+  return experts.size();
+}
+
+void describe_imatrix(const Imatrix& imatrix, GgufMetadata& metadata) {
+  metadata.remove_if([](std::string_view key) { return key.starts_with("quantize.imatrix."); });
+  metadata.set_string("quantize.imatrix.file", imatrix.input->name);
+  if (!imatrix.datasets.empty()) {
+    const std::string& dataset = imatrix.datasets.front();
+    metadata.set_string("quantize.imatrix.dataset",
+                        dataset.substr(dataset.find_last_of("/\\") + 1));
+  }
+  metadata.set_u32("quantize.imatrix.entries_count", static_cast<uint32_t>(imatrix.entries.size()));
+  if (imatrix.chunk_count != 0) {
+    metadata.set_u32("quantize.imatrix.chunks_count", imatrix.chunk_count);
+  }
+}
+
+}  // namespace kconv

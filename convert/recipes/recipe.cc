@@ -1,0 +1,194 @@
+#include "convert/recipes/recipe.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "convert/recipes/facts.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+class Chooser {
+ public:
+  Chooser(const Model& model, const TypeOptions& options, const Circumstances& circumstances)
+      : model_(model),
+        options_(options),
+        mix_(*options.mix),
+        is_from_gguf_(circumstances.is_from_gguf),
+        is_tied_(model.find("output.weight") == nullptr),
+        facts_(model, circumstances.layers, circumstances.is_calibrated),
+        uses_(options.rules.size()) {}
+
+  // Tensors must come in the order in which they are counted.
+  TypeChoice choose(const NamedTensor& named) {
+    const Role role = role_of(named.name);
+    if (const Codec* fixed = fixed_type(named)) {
+      match_rules(named, fixed);
+      return {fixed};
+    }
+    const Codec* flagged = flagged_type(named, role);
+    const Codec* wanted = match_rules(named, flagged, true);
+    const bool is_head = role == Role::kOutput || (role == Role::kEmbedding && is_tied_);
+    if (wanted == nullptr && is_head && options_.output_type != nullptr) {
+      wanted = options_.output_type;
+      has_used_output_type_ = true;
+    }
+    if (wanted != nullptr) return fit(named, *wanted);
+    if (mix_.base == nullptr) return {&named.tensor->exact_codec()};
+    if (options_.is_pure || mix_.base->is_float()) return fit(named, *mix_.base);
+
+    const Codec& type = mix_.type_for(is_head ? Role::kOutput : role, facts_.next(named, role));
+    const uint64_t columns = named.tensor->columns();
+    if (is_head && type != kQ8_0 && columns % mix_.base->block_weights != 0) {
+      return {fit(named, kQ8_0).type, &type};
+    }
+    return fit(named, type);
+  }
+
+  // Refuses a rule that can have no effect, and notes what else has none.
+  void account(std::vector<std::string>& notes) const {
+    for (size_t i = 0; i < uses_.size(); ++i) {
+      const TypeRule& rule = options_.rules[i];
+      const Use& use = uses_[i];
+      if (use.is_honoured) continue;
+      if (use.is_outranked) {
+        notes.push_back(fmt::format(
+            "{}: \"{}\" has no effect, since an earlier rule or a flag decides all that it matches",
+            rule.origin(), rule.text()));
+      } else if (use.fixed_match.empty()) {
+        fail_usage(
+            "{}: \"{}\" matches no tensor; correct it, going by the names that --dry-run --tensors "
+            "lists without it",
+            rule.origin(), rule.text());
+      } else {
+        fail_usage(
+            "{}: \"{}\" matches only tensors that are never quantized, such as {}; remove it",
+            rule.origin(), rule.text(), use.fixed_match);
+      }
+    }
+    const auto note_if = [&](bool is_idle, std::string_view flag, std::string_view tensor) {
+      if (!is_idle) return;
+      notes.push_back(fmt::format("{} has no effect, since the model has no {} for it to decide",
+                                  flag, tensor));
+    };
+    note_if(options_.leaves_output && is_tied_, "--leave-output-tensor", "output.weight");
+    note_if(options_.output_type != nullptr && !has_used_output_type_, "--output-tensor-type",
+            "output.weight");
+    note_if(options_.embedding_type != nullptr && !has_used_embedding_type_,
+            "--token-embedding-type", "token_embd.weight");
+  }
+
+ private:
+  struct Use {
+    bool is_honoured = false;  // some tensor that it matches has its type
+    bool is_outranked = false;
+    std::string fixed_match;
+  };
+
+  // Null unless no option can change the tensor's type.
+  const Codec* fixed_type(const NamedTensor& named) const {
+    if (!is_from_gguf_ && stays_f32(named)) return &kF32;
+    if (is_quantizable(named, model_.metadata.string("general.architecture"))) return nullptr;
+    const bool is_cast = !is_from_gguf_ && mix_.base != nullptr && mix_.base->is_float();
+    return is_cast ? mix_.base : &named.tensor->exact_codec();
+  }
+
+  const Codec* flagged_type(const NamedTensor& named, Role role) {
+    if (role == Role::kEmbedding) {
+      has_used_embedding_type_ = true;
+      return options_.embedding_type;
+    }
+    if (role != Role::kOutput) return nullptr;
+    if (options_.leaves_output) return &named.tensor->exact_codec();
+    has_used_output_type_ = true;
+    return options_.output_type;
+  }
+
+  // Gives `decided` or else the type of the first rule that matches, or null.
+  const Codec* match_rules(const NamedTensor& named, const Codec* decided, bool is_free = false) {
+    for (size_t i = 0; i < uses_.size(); ++i) {
+      const TypeRule& rule = options_.rules[i];
+      Use& use = uses_[i];
+      if ((decided != nullptr && use.is_honoured) || !rule.matches(named.name)) continue;
+      if (decided == nullptr) decided = &rule.type();
+      use.is_honoured = use.is_honoured || *decided == rule.type();
+      use.is_outranked = use.is_outranked || is_free;
+      if (!is_free && use.fixed_match.empty()) use.fixed_match = named.name;
+    }
+    return decided;
+  }
+
+  static TypeChoice fit(const NamedTensor& named, const Codec& wanted) {
+    if (wanted.encoder == nullptr && !named.tensor->yields(wanted)) {
+      fail_usage(
+          "tensor \"{}\" would become {}, which kconv can copy but not make; choose another "
+          "type",
+          named.name, wanted.name);
+    }
+    const uint64_t columns = named.tensor->columns();
+    if (columns % wanted.block_weights == 0) return {&wanted};
+    return {&fallback_for(wanted, columns), &wanted};
+  }
+
+  const Model& model_;
+  const TypeOptions& options_;
+  const Mix& mix_;
+  bool is_from_gguf_;
+  bool is_tied_;
+  Facts facts_;
+  std::vector<Use> uses_;  // for each rule
+  bool has_used_output_type_ = false;
+  bool has_used_embedding_type_ = false;
+};
+
+// The label of the type that most weights have.
+uint32_t commonest_file_type(const Model& model, std::span<const TypeChoice> choices) {
+  std::map<uint32_t, uint64_t> weights{{0, 0}};
+  for (size_t i = 0; i < choices.size(); ++i) {
+    const auto mix = std::ranges::find_if(all_mixes(), [&](const Mix& row) {
+      return row.base != nullptr && *row.base == *choices[i].type;
+    });
+    if (mix == all_mixes().end()) continue;
+    weights[mix->file_type] += element_count(model.tensors[i].tensor->shape());
+  }
+  return std::ranges::max_element(weights, {}, [](const auto& entry) { return entry.second; })
+      ->first;
+}
+
+void note_fallbacks(Recipe& recipe) {
+  std::map<std::pair<std::string_view, std::string_view>, uint64_t> counts;
+  for (const auto [type, fallback_from] : recipe.choices) {
+    if (fallback_from != nullptr) ++counts[{fallback_from->name, type->name}];
+  }
+  for (const auto& [change, count] : counts) {
+    recipe.notes.push_back(
+        fmt::format("{} is used for {} tensor{} whose rows do not divide into {} blocks",
+                    change.second, count, count == 1 ? "" : "s", change.first));
+  }
+}
+
+}  // namespace
+
+Recipe choose_types(const Model& model, const TypeOptions& options,
+                    const Circumstances& circumstances) {
+  std::vector<size_t> order(model.tensors.size());
+  std::iota(order.begin(), order.end(), 0);
+  if (!circumstances.counts_in_file_order) {
+    std::ranges::sort(order, {}, [&](size_t i) {
+      const LayerName name(model.tensors[i].name);
+      return std::pair(name.layer, name.rest);
+    });
+  }
+  Chooser chooser(model, options, circumstances);
+  Recipe recipe{.choices = std::vector<TypeChoice>(order.size()),
+                .file_type = options.mix->file_type};
+  for (const size_t i : order) recipe.choices[i] = chooser.choose(model.tensors[i]);
+  chooser.account(recipe.notes);
+  note_fallbacks(recipe);
+  if (options.mix->base == nullptr) recipe.file_type = commonest_file_type(model, recipe.choices);
+  return recipe;
+}
+
+}  // namespace kconv

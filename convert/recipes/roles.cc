@@ -1,0 +1,109 @@
+#include "convert/recipes/roles.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+namespace kconv {
+namespace {
+
+// The first part that a name contains decides.
+constexpr std::array<std::pair<std::string_view, Role>, 9> kRoles{{
+    {"attn_qkv.weight", Role::kValue},
+    {"attn_kv_b.weight", Role::kValue},
+    {"attn_v.weight", Role::kValue},
+    {"attn_k.weight", Role::kKey},
+    {"attn_q.weight", Role::kQuery},
+    {"attn_output.weight", Role::kAttentionOutput},
+    {"ffn_up", Role::kUp},
+    {"ffn_gate", Role::kGate},
+    {"ffn_down", Role::kDown},
+}};
+
+// Parts of the names of matrices that are tiny, or that llama.cpp uses in ways that need floats.
+constexpr auto kPlainParts = std::to_array<std::string_view>({
+    "_norm.weight",
+    "ffn_gate_inp.weight",
+    "ffn_gate_tid2eid.weight",
+    "engram_gate.weight",
+    "ssm_conv1d",
+    "shortconv.conv.weight",
+    "attn_rel_b.weight",
+    "indexer.k_proj.weight",
+    "indexer.q_proj.weight",
+    // Gemma 3n
+    "altup",
+    "laurel",
+    "per_layer_model_proj",
+    // RWKV
+    "time_mix_first.weight",
+    "time_mix_w0.weight",
+    "time_mix_w1.weight",
+    "time_mix_w2.weight",
+    "time_mix_v0.weight",
+    "time_mix_v1.weight",
+    "time_mix_v2.weight",
+    "time_mix_a0.weight",
+    "time_mix_a1.weight",
+    "time_mix_a2.weight",
+    "time_mix_g1.weight",
+    "time_mix_g2.weight",
+    "time_mix_decay_w1.weight",
+    "time_mix_decay_w2.weight",
+    "time_mix_lerp_fused.weight",
+    // Vision and audio
+    ".position_embd",
+    ".patch_embd",
+    ".patch_merger",
+    ".rel_pos",
+    "sam.pos_embd",
+    "sam.neck.",
+    "sam.net_",
+    "conv_dw",
+    "conv2d_spatial.weight",
+    "a.rvq.codebook",
+    "mm.a.code_embd",
+});
+
+bool contains(std::string_view name, std::string_view part) {
+  return name.find(part) != std::string_view::npos;
+}
+
+}  // namespace
+
+Role role_of(std::string_view name) {
+  if (name == "output.weight") return Role::kOutput;
+  if (name == "token_embd.weight" || name == "per_layer_token_embd.weight") return Role::kEmbedding;
+  for (const auto& [part, role] : kRoles) {
+    if (contains(name, part)) return role;
+  }
+  return Role::kOther;
+}
+
+LayerName::LayerName(std::string_view name) : rest(name) {
+  if (!name.starts_with("blk.")) return;
+  uint64_t number = 0;
+  const auto [stop, error] = std::from_chars(name.begin() + 4, name.end(), number);
+  if (error != std::errc() || stop == name.end() || *stop != '.') return;
+  layer = number;
+  rest = {stop + 1, name.end()};
+}
+
+bool stays_f32(const NamedTensor& named) {
+  const std::string_view rest = LayerName(named.name).rest;
+  const std::string_view module = rest.substr(0, rest.rfind('.'));
+  return named.tensor->shape().size() < 2 || module == "ffn_gate_inp" ||
+         module == "position_embd" || module == "indexer.proj" || contains(module, "_conv");
+}
+
+bool is_quantizable(const NamedTensor& named, std::string_view architecture) {
+  const std::string_view name = named.name;
+  // These choose which positions are attended to, so rounding them changes more than a sum.
+  if (architecture == "kimi-k31" && LayerName(name).rest.starts_with("indexer.")) return false;
+  return named.tensor->rows() > 1 && named.tensor->yields(kF32) && name.ends_with("weight") &&
+         name != "position_embd.weight" && name != "token_types.weight" &&
+         std::ranges::none_of(kPlainParts,
+                              [&](std::string_view part) { return contains(name, part); });
+}
+
+}  // namespace kconv

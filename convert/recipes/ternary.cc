@@ -1,0 +1,70 @@
+#include "convert/recipes/ternary.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+
+namespace kconv {
+namespace {
+
+constexpr uint64_t kBlockWeights = 256;
+constexpr uint64_t kSamples = 4;
+// Of a block's largest magnitude. It allows for a ternary model that has been through another type.
+constexpr float kTolerance = 0.02F;
+
+// Reads what is asked for and no more, as a mapping would keep pages resident.
+class FetchingSource final : public ByteSource {
+ public:
+  Bytes view(const Extent& extent) const override {
+    std::vector<uint8_t>& bytes = fetched_.emplace_back(extent.size_bytes);
+    extent.input->file->read(extent.offset_bytes, bytes);
+    return bytes;
+  }
+
+ private:
+  mutable std::deque<std::vector<uint8_t>> fetched_;
+};
+
+bool is_ternary(std::span<const float> block) {
+  float peak = 0;
+  for (const float weight : block) peak = std::max(peak, std::abs(weight));
+  return std::ranges::all_of(block, [&](float weight) {
+    return std::min(std::abs(weight), peak - std::abs(weight)) <= kTolerance * peak;
+  });
+}
+
+bool samples_are_ternary(const Tensor& tensor) {
+  std::array<float, kBlockWeights> block{};
+  for (uint64_t sample = 0; sample < kSamples; ++sample) {
+    const auto place_in = [&](uint64_t count) { return count * (2 * sample + 1) / (2 * kSamples); };
+    const Tile tile{place_in(tensor.rows()), 1,
+                    round_down(place_in(tensor.columns()), kBlockWeights), kBlockWeights};
+    const FetchingSource source;
+    ReadContext context{source};
+    tensor.read(tile, kF32, context, writable_bytes(std::span<float>(block)));
+    if (!is_ternary(block)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+std::optional<std::string> ternary_warning(std::span<const Section> sections) {
+  const Section* first = nullptr;
+  uint64_t sampled = 0;
+  uint64_t failed = 0;
+  for (const Section& section : sections) {
+    if ((*section.codec != kTQ1_0 && *section.codec != kTQ2_0) || !section.is_encoded()) continue;
+    ++sampled;
+    if (samples_are_ternary(*section.tensor)) continue;
+    if (failed++ == 0) first = &section;
+  }
+  if (first == nullptr) return std::nullopt;
+  return fmt::format(
+      "{} is for models that were trained with ternary weights, but {} of its {} tensors here have "
+      "others, such as {}, and will lose much of what they hold; IQ1_M and IQ2_XXS are of like "
+      "size, and made for such weights",
+      first->codec->name, failed, sampled, first->name);
+}
+
+}  // namespace kconv

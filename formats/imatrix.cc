@@ -1,0 +1,147 @@
+#include "formats/imatrix.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "formats/gguf.h"
+#include "formats/io/path.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+constexpr std::string_view kSumsEnding = ".in_sum2";
+constexpr std::string_view kCountsEnding = ".counts";
+// Far more than any model has experts, or any tensor letters in its name.
+constexpr uint64_t kMostCounts = 65536;
+constexpr uint64_t kLongestName = 4096;
+
+[[noreturn]] void refuse(const InputFile& input, const std::string& cause) {
+  fail_input("{}: {}; download it again, or make one with llama-imatrix", input.path, cause);
+}
+
+std::vector<float> read_counts(std::string_view name, const GgufTensor& sums,
+                               const GgufTensor& counts) {
+  const InputFile& input = *counts.data.input;
+  const uint64_t size = element_count(counts.shape);
+  if (*sums.codec != kF32 || *counts.codec != kF32 || size == 0 || size > kMostCounts ||
+      element_count(sums.shape) % size != 0) {
+    refuse(input, fmt::format("entry \"{}\" has {} sums {} and {} counts {}, which do not fit",
+                              name, sums.codec->name, to_string(sums.shape), counts.codec->name,
+                              to_string(counts.shape)));
+  }
+  std::vector<float> values(size);
+  input.file->read(counts.data.offset_bytes, writable_bytes(std::span(values)));
+  for (const float count : values) {
+    if (std::isfinite(count) && count >= 0) continue;
+    refuse(input, fmt::format("entry \"{}\" has a count of {}", name, count));
+  }
+  return values;
+}
+
+void read_gguf_format(Imatrix& imatrix) {
+  const InputFile& input = *imatrix.input;
+  std::vector<GgufTensor> tensors;
+  const GgufMetadata metadata = read_gguf_header(input, tensors);
+  if (!is_imatrix(metadata)) {
+    fail_input(
+        "{}: is a GGUF, but not an importance matrix; name the file that llama-imatrix wrote",
+        input.path);
+  }
+  if (metadata.has("imatrix.datasets")) {
+    for (const std::string_view name : metadata.strings("imatrix.datasets")) {
+      imatrix.datasets.emplace_back(name);
+    }
+  }
+  imatrix.chunk_count = static_cast<uint32_t>(metadata.count("imatrix.chunk_count", 0));
+
+  std::map<std::string_view, std::pair<const GgufTensor*, const GgufTensor*>> pairs;
+  for (const GgufTensor& tensor : tensors) {
+    const std::string_view name = tensor.name;
+    const std::string_view stem = name.substr(0, name.rfind('.'));
+    if (name.ends_with(kSumsEnding)) pairs[stem].first = &tensor;
+    if (name.ends_with(kCountsEnding)) pairs[stem].second = &tensor;
+  }
+  for (const auto& [name, pair] : pairs) {
+    const auto [sums, counts] = pair;
+    if (sums == nullptr || counts == nullptr) {
+      refuse(input, fmt::format("lacks tensor \"{}{}\"", name,
+                                sums == nullptr ? kSumsEnding : kCountsEnding));
+    }
+    imatrix.entries.emplace(name, ImatrixEntry{sums->data, read_counts(name, *sums, *counts)});
+  }
+}
+
+// This format has no magic, so any other kind of file comes here too.
+class LegacyParser {
+ public:
+  explicit LegacyParser(const InputFile& input) : input_(input) {}
+
+  void parse(Imatrix& imatrix) {
+    for (uint32_t left = number(); left > 0; --left) {
+      const std::string name = text();
+      const uint32_t calls = number();
+      const Extent sums = take(uint64_t{number()} * sizeof(float));
+      const ImatrixEntry entry{sums, {static_cast<float>(std::max(calls, 1U))}};
+      if (name.empty()) refuse_structure();
+      if (!imatrix.entries.emplace(name, entry).second) {
+        refuse(input_, fmt::format("entry \"{}\" is repeated", name));
+      }
+    }
+    if (is_at_end() || imatrix.entries.empty()) return;
+    imatrix.chunk_count = number();
+    if (std::string dataset = is_at_end() ? "" : text(); !dataset.empty()) {
+      imatrix.datasets.push_back(std::move(dataset));
+    }
+    if (!is_at_end()) refuse_structure();
+  }
+
+ private:
+  bool is_at_end() const { return at_ == input_.status.size_bytes; }
+
+  [[noreturn]] void refuse_structure() const {
+    refuse(input_, "is truncated, or is not an importance matrix");
+  }
+
+  Extent take(uint64_t size_bytes) {
+    if (size_bytes > input_.status.size_bytes - at_) refuse_structure();
+    at_ += size_bytes;
+    return {&input_, at_ - size_bytes, size_bytes};
+  }
+
+  uint32_t number() {
+    int32_t value = 0;
+    input_.file->read(take(sizeof value).offset_bytes, writable_bytes(std::span(&value, 1)));
+    if (value < 0) refuse_structure();
+    return value;
+  }
+
+  std::string text() {
+    const Extent extent = take(number());
+    if (extent.size_bytes > kLongestName) refuse_structure();
+    std::string value(extent.size_bytes, '\0');
+    input_.file->read(extent.offset_bytes, writable_bytes(std::span(value)));
+    return value;
+  }
+
+  const InputFile& input_;
+  uint64_t at_ = 0;
+};
+
+}  // namespace
+
+Imatrix read_imatrix(FileSystem& files, const std::string& path) {
+  if (!files.status(path).value_or(FileStatus{}).is_regular) {
+    fail_input("{}: is missing, or is not a file; check the path of the importance matrix", path);
+  }
+  Imatrix imatrix{open_input(files, kApartFromModel, parent_path(path), file_name(path))};
+  if (has_gguf_magic(*imatrix.input->file)) {
+    read_gguf_format(imatrix);
+  } else {
+    LegacyParser(*imatrix.input).parse(imatrix);
+  }
+  if (imatrix.entries.empty()) refuse(*imatrix.input, "has no entries");
+  return imatrix;
+}
+
+}  // namespace kconv
