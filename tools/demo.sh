@@ -23,14 +23,18 @@ show kconv inspect tiny-k2
 show kconv dequant tiny-k2 bf16
 show kconv quantize tiny-k2 native.gguf --split-max-size 3M
 show kconv quantize tiny-k2 q4_k_m.gguf --type Q4_K_M
+show kconv quantize --allow-requantize --tensor-type 'attn_|shexp=Q6_K' native.gguf iq3_s.gguf IQ3_S
+show kconv split q4_k_m.gguf parts.gguf --split-max-size 2M --no-tensor-first-split
+show kconv edit parts.gguf --override-kv general.name=str:Tiny
+show kconv merge parts.gguf merged.gguf
 show kconv extract tiny-k2 k2-store
 show kconv extract tiny-k3 k3-store
 show kconv quantize tiny-k3 k3.gguf
-for artifact in bf16 native.gguf q4_k_m.gguf k2-store k3-store k3.gguf; do
+for artifact in bf16 native.gguf q4_k_m.gguf iq3_s.gguf parts.gguf merged.gguf k2-store k3-store k3.gguf; do
   show kconv verify "$artifact" --checksums
 done
 
 printf '\nThe weights are random, so the text is nonsense. native.gguf and k3.gguf give exactly\nthe text of their sources; the others round the weights, and may part from it.\n'
-for model in tiny-k2 bf16 native.gguf q4_k_m.gguf k2-store tiny-k3 k3.gguf k3-store; do
+for model in tiny-k2 bf16 native.gguf q4_k_m.gguf merged.gguf iq3_s.gguf k2-store tiny-k3 k3.gguf k3-store; do
   show krun -m "$model" -p Hello, -n 12
 done
