@@ -3,10 +3,38 @@
 #include <algorithm>
 #include <limits>
 
+#include "formats/io/stream_buffer.h"
 #include "quant/error.h"
 
 namespace kconv {
 namespace {
+
+// Gives vectors in turn, from transfers that leave the page cache alone.
+class VectorReader {
+ public:
+  VectorReader(const Extent& data, uint64_t vector_bytes)
+      : rest_(data),
+        step_bytes_(std::min(round_up(kMiB, vector_bytes), data.size_bytes)),
+        buffer_(step_bytes_ + kStreamAlignment) {}
+
+  void next(std::span<float> vector) {
+    if (loaded_.empty()) {
+      const MutableBytes bytes =
+          buffer_.for_transfer(rest_.offset_bytes, std::min(step_bytes_, rest_.size_bytes));
+      rest_.input->file->stream_in(rest_.offset_bytes, bytes);
+      rest_ = rest_.part(bytes.size(), rest_.size_bytes - bytes.size());
+      loaded_ = bytes;
+    }
+    decode_f32(loaded_.first(vector.size_bytes()), vector);
+    loaded_ = loaded_.subspan(vector.size_bytes());
+  }
+
+ private:
+  Extent rest_;
+  uint64_t step_bytes_;
+  StreamBuffer buffer_;
+  Bytes loaded_;
+};
 
 void check_means(std::string_view name, const Extent& data, uint64_t matrix,
                  std::span<const float> sums, float scale) {
@@ -43,14 +71,14 @@ Importance::Importance(std::string_view name, const ImatrixEntry& entry, const T
         matrices * columns_, matrices);
   }
 
+  VectorReader reader(sums_, kF32.bytes_for(columns_));
   Hasher hasher;
   std::vector<float> sums(columns_);
   std::vector<double> pool(columns_);
   double pooled_count = 0;
   for (uint32_t matrix = 0; matrix < matrices; ++matrix) {
-    const MutableBytes bytes = writable_bytes(std::span(sums));
-    sums_.input->file->read(sums_.offset_bytes + matrix * bytes.size(), bytes);
-    hasher.add(bytes);
+    reader.next(sums);
+    hasher.add(writable_bytes(std::span(sums)));
     const float count = entry.counts[matrix / (matrices / entry.counts.size())];
     const float scale = count == 0 ? 0 : 1 / count;
     check_means(name, sums_, matrix, sums, scale);
@@ -63,7 +91,6 @@ Importance::Importance(std::string_view name, const ImatrixEntry& entry, const T
     for (uint64_t column = 0; column < columns_; ++column) pool[column] += sums[column];
     pooled_count += count;
   }
-  hasher.add(writable_bytes(std::span(scales_)));
   for (const float count : entry.counts) hasher.add_field(std::bit_cast<uint32_t>(count));
   hash_ = hasher.result();
 

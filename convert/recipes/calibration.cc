@@ -27,20 +27,19 @@ std::string name_some(std::span<const std::string_view> names) {
                      names.size() == 2 ? "" : "s");
 }
 
-void note_unreached(std::span<const Section> sections, const std::string& path,
-                    std::vector<std::string>& notes) {
+void note_unreached(std::span<const Section> sections, const std::string& path, Plan& plan) {
   std::vector<std::string_view> unreached;
   for (const Section& section : sections) {
     if (section.importance && section.importance->is_uniform()) unreached.push_back(section.name);
   }
   if (const uint64_t count = count_unreached_experts(sections); count != 0) {
-    notes.push_back(fmt::format(
+    plan.notes.push_back(fmt::format(
         "{}: calibration never reached {} expert{}, so the pooled statistics of the others in the "
         "same layer stand in",
         path, count, count == 1 ? "" : "s"));
   }
   if (!unreached.empty()) {
-    notes.push_back(
+    plan.warnings.push_back(
         fmt::format("{}: calibration reached nothing in {}, where all columns count alike", path,
                     name_some(unreached)));
   }
@@ -70,7 +69,7 @@ void select_entries(Imatrix& imatrix, std::span<const std::string> parts, bool e
 }
 
 void calibrate(std::span<Section> sections, std::span<const std::string> entry_names,
-               const Imatrix& imatrix, const Mix& mix, std::vector<std::string>& notes) {
+               const Imatrix& imatrix, const Mix& mix, Plan& plan) {
   const std::string& path = imatrix.input->path;
   const auto has_entry = [&](const std::string& name) { return imatrix.entries.contains(name); };
   if (std::ranges::none_of(entry_names, has_entry)) {
@@ -101,10 +100,10 @@ void calibrate(std::span<Section> sections, std::span<const std::string> entry_n
         path, name_some(needed));
   }
   if (!missed.empty()) {
-    notes.push_back(fmt::format("{}: has no entry for {}, where all columns count alike", path,
-                                name_some(missed)));
+    plan.warnings.push_back(fmt::format("{}: has no entry for {}, where all columns count alike",
+                                        path, name_some(missed)));
   } else if (!is_used) {
-    notes.push_back(fmt::format("{}: changes no weight, since none is encoded with it", path));
+    plan.notes.push_back(fmt::format("{}: changes no weight, since none is encoded with it", path));
   }
 
   for (size_t i = 0; i < sections.size(); ++i) {
@@ -113,7 +112,7 @@ void calibrate(std::span<Section> sections, std::span<const std::string> entry_n
     sections[i].importance =
         std::make_shared<Importance>(entry->first, entry->second, *sections[i].tensor);
   }
-  note_unreached(sections, path, notes);
+  note_unreached(sections, path, plan);
 }
 
 std::string want_of_imatrix(std::span<const Section> sections, const Mix& mix) {

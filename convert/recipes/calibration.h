@@ -11,9 +11,9 @@ namespace kconv {
 void select_entries(Imatrix& imatrix, std::span<const std::string> parts, bool excludes);
 
 // Gives each section that is encoded as blocks its importance, from the entry with its name in
-// `entry_names`. Refuses a missing entry that the mix needs, and adds notes on other gaps.
+// `entry_names`. Refuses a missing entry that the mix needs, and tells the plan of other gaps.
 void calibrate(std::span<Section> sections, std::span<const std::string> entry_names,
-               const Imatrix& imatrix, const Mix& mix, std::vector<std::string>& notes);
+               const Imatrix& imatrix, const Mix& mix, Plan& plan);
 
 // Without any imatrix: what is wrong with that, or empty if nothing is.
 std::string want_of_imatrix(std::span<const Section> sections, const Mix& mix);

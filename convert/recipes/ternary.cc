@@ -36,7 +36,8 @@ bool is_ternary(std::span<const float> block) {
 bool samples_are_ternary(const Tensor& tensor) {
   std::array<float, kBlockWeights> block{};
   for (uint64_t sample = 0; sample < kSamples; ++sample) {
-    const auto place_in = [&](uint64_t count) { return count * (2 * sample + 1) / (2 * kSamples); };
+    // Off the simple fractions, where experts and heads begin.
+    const auto place_in = [&](uint64_t count) { return count * (250 * sample + 113) / 1009; };
     const Tile tile{place_in(tensor.rows()), 1,
                     round_down(place_in(tensor.columns()), kBlockWeights), kBlockWeights};
     const FetchingSource source;

@@ -3,6 +3,7 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include <algorithm>
 #include <sstream>
 
 #include "convert/recipes/mixes.h"
@@ -40,7 +41,9 @@ bool TypeRule::matches(std::string_view name) const {
   return result >= 0;
 }
 
-std::vector<TypeRule> parse_type_rules(const std::string& text, const std::string& path) {
+std::vector<TypeRule> parse_type_rules(std::string text, const std::string& path) {
+  // A comment would otherwise run on through a file whose lines end in carriage returns.
+  if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
   std::vector<TypeRule> rules;
   std::istringstream lines(text);
   std::string line;

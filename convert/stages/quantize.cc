@@ -103,7 +103,7 @@ Plan plan_model(Model model, PlanSource source, const std::string& path,
   }
   if (gguf != nullptr && !options.allows_requantizing) refuse_requantizing(sections);
   if (options.imatrix != nullptr) {
-    calibrate(sections, entry_names, *options.imatrix, mix, plan.notes);
+    calibrate(sections, entry_names, *options.imatrix, mix, plan);
   } else if (std::string want = want_of_imatrix(sections, mix); !want.empty()) {
     if (!options.is_for_sizes) fail_usage("{}: {}", plan.artifact, want);
     plan.warnings.push_back(std::move(want));

@@ -191,6 +191,37 @@ TEST_F(Executor, StopsWhenAskedAndKeepsWhatIsDone) {
   EXPECT_GT(extract(data_path("kimi-k3"), path("store")).resumed_bytes, 0);
 }
 
+TEST_F(Executor, StopsWithinABatchThatIsBeingEncoded) {
+  // Stops the job from within its first chunk.
+  class Stopping final : public Tensor {
+   public:
+    Stopping() : Tensor({1024, 4096}) {}
+    const Codec& exact_codec() const override { return kF32; }
+    bool yields(const Codec& codec) const override { return codec == kF32; }
+    void list_reads(const Tile&, std::vector<Extent>&) const override {}
+    void read(const Tile& tile, const Codec&, ReadContext&, MutableBytes out) const override {
+      std::ranges::fill(out, 0);
+      weights_read += tile.weights();
+      stop = true;
+    }
+    std::string describe(const Tile&) const override { return ""; }
+    std::string origin(uint64_t) const override { return ""; }
+
+    mutable std::atomic<bool> stop = false;
+    mutable std::atomic<uint64_t> weights_read = 0;
+  };
+  const Checkpoint source(files_, path("source"));
+  const auto tensor = std::make_shared<Stopping>();
+  Plan plan{.stage = "quantize", .source = {.checkpoint = &source}, .artifact = path("a")};
+  plan.add_file("a");
+  plan.add_tensor({"t", tensor, &kQ4_K});
+  ASSERT_EQ(plan.pieces.size(), 1);
+  failure_of(ErrorKind::kInterrupted, [&] {
+    run_job(files_, plan, {.threads = 2, .supervision = {.stop = &tensor->stop}});
+  });
+  EXPECT_LE(tensor->weights_read, tensor->whole().weights() / 16);
+}
+
 TEST_F(Executor, GivesTheSameBytesWithAnyThreadsAndMemory) {
   const QuantizeOptions options{.types = {.mix = &mix_named("Q4_K_M")}};
   const JobReport first = quantize(data_path("kimi-k2"), path("a.gguf"), options, {.threads = 7});

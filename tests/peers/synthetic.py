@@ -238,3 +238,21 @@ def write_true_k3(folder):
     (folder / "tiktoken.model").write_text("".join(lines))
     (folder / "tokenizer_config.json").write_text("{}")
     return folder
+
+
+def write_llama(folder, layers, hidden, heads, key_heads, width=512):
+    """With holes for weights, and the tiny Kimi K2's vocabulary."""
+    c = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 768}
+    c |= {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": width}
+    c |= {"num_attention_heads": heads, "num_key_value_heads": key_heads}
+    c |= {"max_position_embeddings": 128, "eos_token_id": 514}
+    narrow = hidden // heads * key_heads
+    layer = {"input_layernorm": [hidden], "post_attention_layernorm": [hidden]}
+    for name, rows in {"q": hidden, "k": narrow, "v": narrow, "o": hidden}.items():
+        layer[f"self_attn.{name}_proj"] = [rows, hidden]
+    layer |= {f"mlp.{name}": shape for name, shape in feed_forward_shapes(hidden, width).items()}
+    ends = {"model.embed_tokens": [768, hidden], "lm_head": [768, hidden], "model.norm": [hidden]}
+    tensors = weights("", ends)
+    for number in range(layers):
+        tensors |= weights(f"model.layers.{number}.", layer)
+    return write_checkpoint(folder, c, [tensors], True, DATA / "kimi-k2")

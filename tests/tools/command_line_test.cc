@@ -4,6 +4,7 @@
 
 #include "formats/gguf_metadata.h"
 #include "formats/journal.h"
+#include "formats/json_writer.h"
 #include "tests/support/files.h"
 #include "tests/support/process.h"
 #include "tests/support/tensors.h"
@@ -206,7 +207,8 @@ TEST_F(CommandLine, UsageErrorsExitTwo) {
   for (const auto& [command, text] : cases) expect_one_line(run(command), 2, text);
   EXPECT_THAT(list_tree(path()), IsEmpty());
   expect_one_line(run({"krun", "-m", k2_, "--device", "cuda"}), 4, "--device cpu");
-  for (const char* command : {"inspect", "dequant", "quantize", "extract", "spine", "verify"}) {
+  for (const char* command :
+       {"inspect", "dequant", "quantize", "split", "merge", "edit", "extract", "spine", "verify"}) {
     EXPECT_THAT(run({"kconv", command, "--help"}).out,
                 HasSubstr(fmt::format("Example:\n  kconv {} ", command)));
   }
