@@ -67,6 +67,7 @@ ModelLocation locate_model(FileSystem& files, const std::string& typed) {
   }
   if (const std::optional<std::string> split = find_split(files, typed)) return {*split, true};
   if (const std::optional<std::string> snapshot = find_snapshot(files, typed)) return {*snapshot};
+  if (const auto split = find_split(files, typed + ".gguf")) return {*split, true};
   fail_input(
       "{}: no such file or folder, nor a repository in the Hugging Face cache; check the "
       "path, or download the model first",

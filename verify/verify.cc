@@ -52,7 +52,7 @@ void report_if_unlisted(FileSystem& files, const std::string& path, const Manife
   const bool is_listed = std::ranges::any_of(head.files, [&](const ManifestFile& file) {
     return file.path == name || file.path == file_name(path);
   });
-  if (!is_listed && files.status(path)) {
+  if (!is_listed && files.status(path) && !is_folder(files, path)) {
     verdict.problems.push_back(
         problem_with(ProblemKind::kStray, path, "is not part of this artifact"));
   }

@@ -44,7 +44,8 @@ void OutputPaths::add_folder(FileSystem& files, const std::string& name) {
 
   if (!inner || !inner->is_directory || !plan_.is_confusable) return;
   for (const std::string& entry : files.open_directory(folder)->names()) {
-    if (std::string path = join_path(name, entry); plan_.is_confusable(path)) {
+    if (std::string path = join_path(name, entry);
+        plan_.is_confusable(path) && !is_folder(files, final_path(path))) {
       confusables_.push_back(std::move(path));
     }
   }

@@ -48,11 +48,8 @@ void check_means(std::string_view name, const Extent& data, uint64_t matrix,
       data.input->path, name, *wrong, matrix, wrong - sums.begin());
 }
 
-// The older format has no count for each expert, and gives one that had no tokens a mean of 1.
-bool is_filler(std::span<const float> sums, float count) {
-  const float first = sums.front();
-  return (first == 0 || first == count) &&
-         std::ranges::all_of(sums, [&](float sum) { return sum == first; });
+bool all_are(std::span<const float> sums, float value) {
+  return std::ranges::all_of(sums, [&](float sum) { return sum == value; });
 }
 
 }  // namespace
@@ -82,7 +79,9 @@ Importance::Importance(std::string_view name, const ImatrixEntry& entry, const T
     const float count = entry.counts[matrix / (matrices / entry.counts.size())];
     const float scale = count == 0 ? 0 : 1 / count;
     check_means(name, sums_, matrix, sums, scale);
-    const bool is_reached = count != 0 && (matrices == 1 || !is_filler(sums, count));
+    // The older format has no count for each expert, and gives one without tokens a mean of 1.
+    const bool is_reached =
+        count != 0 && !all_are(sums, 0) && !(matrices > 1 && all_are(sums, count));
     scales_.push_back(is_reached ? scale : 0);
     if (!is_reached) {
       unreached_.push_back(matrix);

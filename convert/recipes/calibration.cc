@@ -33,10 +33,10 @@ void note_unreached(std::span<const Section> sections, const std::string& path, 
     if (section.importance && section.importance->is_uniform()) unreached.push_back(section.name);
   }
   if (const uint64_t count = count_unreached_experts(sections); count != 0) {
-    plan.notes.push_back(fmt::format(
-        "{}: calibration never reached {} expert{}, so the pooled statistics of the others in the "
-        "same layer stand in",
-        path, count, count == 1 ? "" : "s"));
+    plan.notes.push_back(
+        fmt::format("{}: calibration never reached {} expert{}, so the pooled statistics of the "
+                    "same layer stand in",
+                    path, count, count == 1 ? "" : "s"));
   }
   if (!unreached.empty()) {
     plan.warnings.push_back(

@@ -76,7 +76,7 @@ TEST_F(GgufCommands, ReportFallbacksErrorsAndTrueBits) {
   EXPECT_TRUE(tensor_in(with({"--dry-run", "--json"}).json(), "output.weight")["error"].is_null());
   const std::string text = with({}).out;
   const Json report = with({"--json"}).json();
-  const double bits = 8.0 * read_file(path("a.gguf")).size() / *report["parameters"].count();
+  const double bits = 8.0 * read_file(path("a.gguf")).size() / report["parameters"].number().value_or(0);
   EXPECT_EQ(report["file_bits_per_weight"].number(), bits);
   EXPECT_THAT(text, HasSubstr(fmt::format("{:.3f} bits per weight", bits)));
 
@@ -166,6 +166,19 @@ TEST_F(GgufCommands, SplitEditAndMerge) {
   remove_path(path("s.gguf.kconv"));
   expect_success({"split", "--merge", "s-00001-of-00004.gguf", "s.gguf", "--force"});
   EXPECT_TRUE(gguf_tensors(path("s.gguf")) == gguf_tensors(path("s-00001-of-00004.gguf")));
+}
+
+TEST_F(GgufCommands, NameSplitsAfterTheirSourceOrAFolder) {
+  write_file(path("folder/config.json"), "{}");
+  for (const std::string prefix : {"f16", "folder"}) {
+    expect_success({"split", "f16.gguf", prefix, "--no-tensor-first-split"});
+    const std::string named = prefix == "f16" ? prefix : "folder-00002-of-00002.gguf";
+    expect_success({"edit", named, "--override-kv", "new=bool:true"});
+    expect_success({"verify", named, "--checksums"});
+    EXPECT_TRUE(gguf_keys(path(prefix + "-00001-of-00002.gguf")).flag("new"));
+  }
+  expect_success({"verify", "f16.gguf", "--checksums"});
+  expect_refusal({"split", "f16.gguf", "f16.gguf", "--force"}, 2, "is the same file as the input");
 }
 
 TEST_F(GgufCommands, RefuseTruncatedInput) {
