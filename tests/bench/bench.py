@@ -13,7 +13,11 @@ from pathlib import Path
 import numpy as np
 
 import synthetic
-from programs import ENCODER_RACE, GGML, KCONV, KERNEL_BENCH, KRUN, download, measure, run, run_json
+from encoders import bench_encoders
+from jobs import bench_job, bench_threads
+from programs import KCONV, KERNEL_BENCH, KRUN, measure, run, run_json
+from quality import bench_quality
+from timing import alternate, clear, report, spread
 
 CONVERT_CHECKPOINT = """
 import sys, time
@@ -42,28 +46,6 @@ def k2_experts(folder, layers, experts):
 def k3_experts(folder, experts):
     sizes = {"moe_intermediate_size": 3072, "routed_expert_hidden_size": 3584}
     return synthetic.write_k3(folder, num_hidden_layers=3, num_experts=experts, **sizes)
-
-
-def clear(folder):
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    os.sync()
-
-
-def alternate(rounds, *contenders):
-    """Each contender's times, taking turns so that all meet the same noise."""
-    return zip(*([contender() for contender in contenders] for _ in range(rounds)), strict=True)
-
-
-def spread(times):
-    return f"{statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})"
-
-
-def report(work, ours, rival, theirs, extra=""):
-    ratio = statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
-    print(
-        f"{work}: kconv {spread(ours)}, {rival} {spread(theirs)}: {ratio:.2f}x{extra}", flush=True
-    )
 
 
 def bench_memory(options):
@@ -139,27 +121,6 @@ def bench_disk(options):
     with tempfile.TemporaryDirectory(dir=options.disk) as name:
         source = k3_experts(Path(name) / "source", 224)
         race_disk(options, "extract of K3 on disk", source, "extract")
-
-
-def bench_encoders(options):
-    from safetensors.numpy import load_file
-
-    gpt2 = load_file(download("openai-community/gpt2") / "model.safetensors")
-    samples = {
-        "a Gaussian 2048 x 7168 expert": np.random.default_rng(1).normal(0, 0.02, (2048, 7168)),
-        "GPT-2's weights": np.vstack([gpt2[f"h.{i}.mlp.c_proj.weight"].T for i in range(0, 12, 2)]),
-    }
-    for title, weights in samples.items():
-        with tempfile.NamedTemporaryFile(dir=options.memory) as file:
-            weights.astype(np.float32).tofile(file.name)
-            race = run(ENCODER_RACE, GGML, file.name, weights.shape[1], options.rounds)
-        print(f"Encoding {title} on one core, in M weights/s and relative RMS error:")
-        for name, r in json.loads(race.stdout).items():
-            print(
-                f"  {name}: kconv {r['rate'] / 1e6:.0f}, ggml {r['ggml_rate'] / 1e6:.1f}:"
-                f" {r['rate'] / r['ggml_rate']:.1f}x; error {r['error']:.5f}, ggml"
-                f" {r['ggml_error']:.5f}, ggml with a flat imatrix {r['ggml_searched_error']:.5f}"
-            )
 
 
 def bench_sizes(options):
@@ -320,6 +281,9 @@ BENCHMARKS = {
     "memory": bench_memory,
     "disk": bench_disk,
     "encoders": bench_encoders,
+    "quality": bench_quality,
+    "job": bench_job,
+    "threads": bench_threads,
     "sizes": bench_sizes,
     "store": bench_store,
     "spine": bench_spine,
@@ -334,9 +298,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--disk", default="/var/tmp", help="a folder with 22 GB free on the disk")
     parser.add_argument("--memory", default="/dev/shm", help="a memory-backed folder, 7 GB free")
+    parser.add_argument("--keep", type=Path, help="a folder for imatrices and the rival's KL")
+    parser.add_argument("--chart", type=Path, help="where to draw the encoders' speeds, as SVG")
     options = parser.parse_args()
-    for name in options.names or BENCHMARKS:
-        BENCHMARKS[name](options)
+    with tempfile.TemporaryDirectory(dir=options.disk) as name:
+        options.keep = options.keep or Path(name)
+        for benchmark in options.names or BENCHMARKS:
+            BENCHMARKS[benchmark](options)
 
 
 if __name__ == "__main__":
