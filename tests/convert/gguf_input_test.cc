@@ -1,6 +1,4 @@
 // Requantizing, splitting, merging and editing GGUFs, and the errors that are measured.
-#include <hwy/highway.h>
-
 #include <cmath>
 
 #include "convert/first_split.h"
@@ -9,6 +7,7 @@
 #include "tests/support/files.h"
 #include "tests/support/ggufs.h"
 #include "tests/support/stores.h"
+#include "tests/support/targets.h"
 #include "tests/support/watched_files.h"
 #include "verify/verify.h"
 
@@ -54,11 +53,10 @@ TEST(Distortion, IsTheSameOnEveryTargetAtAnyScale) {
     EXPECT_NEAR(sums.relative_rms() / relative_rms(weights, decoded(blocks)), 1, 1e-5);
     EXPECT_NEAR(sums.weighted_relative_rms() / relative_rms(weights, decoded(blocks), importance),
                 1, 1e-5);
-    for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
-      hwy::SetSupportedTargetsForTest(target);
-      EXPECT_EQ(measure_distortion({weights, importance}, *codec, bytes_of(blocks.bytes)), sums);
-      hwy::SetSupportedTargetsForTest(0);
-    }
+    const Codec& type = *codec;
+    on_every_target([&] {
+      EXPECT_EQ(measure_distortion({weights, importance}, type, bytes_of(blocks.bytes)), sums);
+    });
   }
 }
 

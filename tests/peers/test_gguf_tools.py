@@ -167,4 +167,5 @@ def test_llama_imatrixs_files_give_the_keys_counts_and_errors(k2, imatrices, kin
             importance = means[tensor.name].reshape(*weights.shape[:-2], 1, -1)
             ratio = (importance * errors**2).sum() / (importance * weights**2).sum()
             assert row["weighted_error"] == pytest.approx(np.sqrt(ratio), 1e-4)
-    assert sum(row["has_importance"] for row in reported.values()) == 30
+    weighed = {name for name, row in reported.items() if row["has_importance"]}
+    assert weighed == {name for name in means if "ffn_gate_inp" not in name}
