@@ -136,6 +136,11 @@ Shape swap_last_two(Shape shape) {
   return shape;
 }
 
+// Takes its bounds by value, since a store of bytes would make the compiler load them again.
+void gather(const float* from, uint64_t stride, uint64_t count, uint8_t* to) {
+  for (uint64_t i = 0; i < count; ++i) store(to + i * sizeof(float), from[i * stride]);
+}
+
 // Blocks do not survive a transpose, so this always goes through floats.
 class Transposed final : public Tensor {
  public:
@@ -164,10 +169,8 @@ class Transposed final : public Tensor {
         const Scratch values(band.weights());
         source_->read(band, kF32, context, values.bytes());
         for (uint64_t row = 0; row < part.row_count; ++row) {
-          for (uint64_t i = 0; i < band.row_count; ++i) {
-            store(to + kF32.bytes_for(row * tile.column_count + first + i),
-                  values.floats()[i * band.column_count + skipped + row]);
-          }
+          gather(&values.floats()[skipped + row], band.column_count, band.row_count,
+                 to + kF32.bytes_for(row * tile.column_count + first));
         }
       }
     });
