@@ -81,7 +81,7 @@ Importance::Importance(std::string_view name, const ImatrixEntry& entry, const T
     check_means(name, sums_, matrix, sums, scale);
     // The older format has no count for each expert, and gives one without tokens a mean of 1.
     const bool is_reached =
-        count != 0 && !all_are(sums, 0) && !(matrices > 1 && all_are(sums, count));
+        count != 0 && !all_are(sums, 0) && (matrices == 1 || !all_are(sums, count));
     scales_.push_back(is_reached ? scale : 0);
     if (!is_reached) {
       unreached_.push_back(matrix);

@@ -76,7 +76,8 @@ TEST_F(GgufCommands, ReportFallbacksErrorsAndTrueBits) {
   EXPECT_TRUE(tensor_in(with({"--dry-run", "--json"}).json(), "output.weight")["error"].is_null());
   const std::string text = with({}).out;
   const Json report = with({"--json"}).json();
-  const double bits = 8.0 * read_file(path("a.gguf")).size() / report["parameters"].number().value_or(0);
+  const double bits =
+      8.0 * read_file(path("a.gguf")).size() / report["parameters"].number().value_or(0);
   EXPECT_EQ(report["file_bits_per_weight"].number(), bits);
   EXPECT_THAT(text, HasSubstr(fmt::format("{:.3f} bits per weight", bits)));
 
