@@ -99,6 +99,15 @@ Importance::Importance(std::string_view name, const ImatrixEntry& entry, const T
   }
 }
 
+Importance::Importance(std::vector<float> estimate, const Tensor& tensor)
+    : columns_(tensor.columns()),
+      matrix_rows_(tensor.rows()),
+      scales_{0},
+      pooled_(std::move(estimate)),
+      hash_(hash_of(writable_bytes(std::span(pooled_)))) {
+  require(pooled_.size() == columns_);
+}
+
 Extent Importance::sums_of(const Tile& tile) const {
   const uint64_t matrix = tile.first_row / matrix_rows_;
   require(tile.end_row() <= (matrix + 1) * matrix_rows_);

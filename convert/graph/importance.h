@@ -12,7 +12,10 @@ class Importance {
  public:
   // Reads the entry through once, and refuses one of the wrong length or with impossible values.
   Importance(std::string_view name, const ImatrixEntry& entry, const Tensor& tensor);
+  // An estimate for all the rows of a tensor that has no entry.
+  Importance(std::vector<float> estimate, const Tensor& tensor);
 
+  bool is_estimate() const { return sums_.input == nullptr; }
   // No tile may span two matrices.
   uint64_t matrix_rows() const { return matrix_rows_; }
   // The matrices that calibration never reached. They get the statistics of the others, pooled, or

@@ -1,12 +1,26 @@
 #include "convert/graph/tensor.h"
 
 #include <algorithm>
+#include <deque>
 
 #include "convert/graph/scratch.h"
 #include "quant/error.h"
 
 namespace kconv {
 namespace {
+
+// Reads what is asked for and no more, as a mapping would keep pages resident.
+class FetchingSource final : public ByteSource {
+ public:
+  Bytes view(const Extent& extent) const override {
+    std::vector<uint8_t>& bytes = fetched_.emplace_back(extent.size_bytes);
+    extent.input->file->read(extent.offset_bytes, bytes);
+    return bytes;
+  }
+
+ private:
+  mutable std::deque<std::vector<uint8_t>> fetched_;
+};
 
 void check_range(const Tensor& tensor, const Tile& tile, std::span<const float> values,
                  const Codec& codec) {
@@ -39,6 +53,14 @@ void read_as(const Tensor& tensor, const Tile& tile, const Codec& codec, ReadCon
   if (distortion != nullptr) {
     *distortion = measure_distortion({values.floats(), importance}, codec, out);
   }
+}
+
+std::vector<float> fetch_values(const Tensor& tensor, const Tile& tile) {
+  const FetchingSource source;
+  ReadContext context{source};
+  std::vector<float> values(tile.weights());
+  tensor.read(tile, kF32, context, writable_bytes(std::span(values)));
+  return values;
 }
 
 std::vector<Tile> cut_tile(const Tile& tile, uint64_t most_weights) {

@@ -106,6 +106,9 @@ void read_as(const Tensor& tensor, const Tile& tile, const Codec& codec, ReadCon
              MutableBytes out, std::span<const float> importance = {},
              Distortion* distortion = nullptr);
 
+// Reads a small tile straight from its files, for a stage that must see a few values.
+std::vector<float> fetch_values(const Tensor& tensor, const Tile& tile);
+
 // Cuts a tile into runs of at most `most_weights`, in order: whole rows, or parts of one long row.
 // The runs are as even as rows and blocks allow.
 std::vector<Tile> cut_tile(const Tile& tile, uint64_t most_weights);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <deque>
 
 namespace kconv {
 namespace {
@@ -11,19 +10,6 @@ constexpr uint64_t kBlockWeights = 256;
 constexpr uint64_t kSamples = 4;
 // Of a block's largest magnitude. It allows for a ternary model that has been through another type.
 constexpr float kTolerance = 0.02F;
-
-// Reads what is asked for and no more, as a mapping would keep pages resident.
-class FetchingSource final : public ByteSource {
- public:
-  Bytes view(const Extent& extent) const override {
-    std::vector<uint8_t>& bytes = fetched_.emplace_back(extent.size_bytes);
-    extent.input->file->read(extent.offset_bytes, bytes);
-    return bytes;
-  }
-
- private:
-  mutable std::deque<std::vector<uint8_t>> fetched_;
-};
 
 bool is_ternary(std::span<const float> block) {
   float peak = 0;
@@ -34,16 +20,12 @@ bool is_ternary(std::span<const float> block) {
 }
 
 bool samples_are_ternary(const Tensor& tensor) {
-  std::array<float, kBlockWeights> block{};
   for (uint64_t sample = 0; sample < kSamples; ++sample) {
     // Off the simple fractions, where experts and heads begin.
     const auto place_in = [&](uint64_t count) { return count * (250 * sample + 113) / 1009; };
     const Tile tile{place_in(tensor.rows()), 1,
                     round_down(place_in(tensor.columns()), kBlockWeights), kBlockWeights};
-    const FetchingSource source;
-    ReadContext context{source};
-    tensor.read(tile, kF32, context, writable_bytes(std::span<float>(block)));
-    if (!is_ternary(block)) return false;
+    if (!is_ternary(fetch_values(tensor, tile))) return false;
   }
   return true;
 }

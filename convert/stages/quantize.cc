@@ -4,6 +4,7 @@
 
 #include "convert/models/gguf_model.h"
 #include "convert/recipes/calibration.h"
+#include "convert/recipes/head_importance.h"
 #include "convert/recipes/pruning.h"
 #include "convert/recipes/ternary.h"
 #include "formats/io/path.h"
@@ -31,6 +32,7 @@ void record_options(const QuantizeOptions& options, std::string_view name, Plan&
                   {"token-embedding-type", type(types.embedding_type)},
                   {"leave-output-tensor", flag(types.leaves_output)},
                   {"imatrix", options.imatrix != nullptr ? options.imatrix->input->name : ""},
+                  {"flat-head", flag(options.has_flat_head)},
                   {"prune-layers", pruned},
                   {"keep-split", flag(options.keeps_splits)},
                   {"name", std::string(name)},
@@ -108,6 +110,7 @@ Plan plan_model(Model model, PlanSource source, const std::string& path,
     if (!options.is_for_sizes) fail_usage("{}: {}", plan.artifact, want);
     plan.warnings.push_back(std::move(want));
   }
+  if (!options.has_flat_head) estimate_head_importance(sections);
   if (std::optional<std::string> warning = ternary_warning(sections)) {
     plan.warnings.push_back(std::move(*warning));
   }

@@ -13,6 +13,7 @@ struct QuantizeOptions {
   const Imatrix* imatrix = nullptr;  // must outlive the plan
   // The plan will not be filled, so the want of an imatrix is only a warning.
   bool is_for_sizes = false;
+  bool has_flat_head = false;  // no importance is estimated for a head that the imatrix lacks
   std::set<uint64_t> pruned_layers;
   SplitOptions splits{.most_bytes = 48'000'000'000};
   std::string name;           // general.name; if empty, a GGUF's own or the config's model_type

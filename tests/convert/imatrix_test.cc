@@ -95,6 +95,38 @@ TEST_F(Calibration, GivesEachExpertItsOwnVectorFromEitherFormat) {
   EXPECT_EQ(keys.count("quantize.imatrix.chunks_count"), 3);
 }
 
+TEST_F(Calibration, WeighsAHeadWithNoEntryByTheFinalNorm) {
+  // Half the gains are -2 and half 0, so the squares over the largest are 1 and 0, with mean 0.5.
+  std::vector<float> gains(kColumns);
+  std::vector<float> estimate(kColumns, 0.5F);
+  for (size_t i = 0; i < kColumns; i += 2) {
+    gains[i] = -2;
+    estimate[i] = 1.5F;
+  }
+  const RawTensor matrix = float_tensor(kF32, {kExperts * kRows, kColumns}, weights_);
+  RawTensors tensors{{"token_embd.weight", matrix},
+                     {"output_norm.weight", float_tensor(kF32, {kColumns}, gains)}};
+  const auto made = [&](const std::string& name, QuantizeOptions options = {}) {
+    options.types = {.mix = &mix_named("Q4_K_M"), .is_pure = true};
+    write_model(path("model.gguf"), tensors);
+    requantize(path("model.gguf"), path("out.gguf"), options, {.force = true});
+    return gguf_tensors(path("out.gguf")).at(name).bytes;
+  };
+  const std::string weighed = encoded({estimate, estimate, estimate});
+  const std::string flat = encoded({{}, {}, {}});
+  ASSERT_TRUE(weighed != flat);
+  EXPECT_TRUE(made("token_embd.weight") == weighed);
+  EXPECT_TRUE(made("token_embd.weight", {.has_flat_head = true}) == flat);
+
+  tensors["output.weight"] = matrix;
+  EXPECT_TRUE(made("token_embd.weight") == flat);
+  EXPECT_TRUE(made("output.weight") == weighed);
+  write_imatrix(path("imatrix"), {{"output.weight", entry_of({means_[0]}, {2})}});
+  const Imatrix imatrix = read_imatrix(files_, path("imatrix"));
+  EXPECT_TRUE(made("output.weight", {.imatrix = &imatrix}) ==
+              encoded({means_[0], means_[0], means_[0]}));
+}
+
 TEST_F(Calibration, GivesAnExpertWithNoTokensThePooledStatistics) {
   const auto pooled = [&](float first_share) {
     std::vector<float> values;

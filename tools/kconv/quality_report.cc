@@ -32,6 +32,10 @@ struct TensorQuality {
   double rank() const { return errors.weighted.value_or(errors.plain.value_or(0)); }
 };
 
+bool is_calibrated(const Section& section) {
+  return section.importance && !section.importance->is_estimate();
+}
+
 std::vector<TensorQuality> quality_of(const Plan& plan, const JobReport& report) {
   std::vector<TensorQuality> tensors;
   for (size_t i = 0; i < plan.sections.size(); ++i) {
@@ -41,7 +45,7 @@ std::vector<TensorQuality> quality_of(const Plan& plan, const JobReport& report)
     Errors errors;
     // A repack is not decoded again, so what rounding a scale cost is not known.
     if (is_written && inexact_scales == 0) errors.plain = distortion.relative_rms();
-    if (is_written && section.importance) errors.weighted = distortion.weighted_relative_rms();
+    if (is_written && is_calibrated(section)) errors.weighted = distortion.weighted_relative_rms();
     tensors.push_back({&section, inexact_scales, errors});
   }
   return tensors;
@@ -132,7 +136,8 @@ void add_quality(JsonWriter& document, const Plan& plan, const JobReport& report
     document.key("fallback_from");
     section.fallback_from != nullptr ? document.value(section.fallback_from->name)
                                      : document.value(Json());
-    document.member("has_importance", section.importance != nullptr);
+    document.member("has_importance", is_calibrated(section));
+    document.member("has_estimated_importance", section.importance && !is_calibrated(section));
     document.member("unreached", section.importance ? section.importance->unreached().size() : 0);
     document.member("inexact_scales", tensor.inexact_scales).end();
   }

@@ -107,6 +107,8 @@ class Quantize final : public WritingCommand {
                     [this](const std::string& text) { included_.push_back(text); }}));
     add(repeatable({"--exclude-weights", "TEXT", "Use none of its entries with this in their names",
                     [this](const std::string& text) { excluded_.push_back(text); }}));
+    add_flag("--flat-head", "Do not weigh a head that has no entry by the final norm",
+             options_.has_flat_head);
   }
 
   void add_file_options() {
