@@ -42,8 +42,9 @@ inline void load_into_lanes(const LaneStarts& starts, std::span<Floats> values) 
   for (size_t first = 0; first < values.size(); first += kLanes) {
     Square square;
 #pragma GCC unroll 16
-    for (size_t lane = 0; lane < kLanes; ++lane)
+    for (size_t lane = 0; lane < kLanes; ++lane) {
       square[lane] = hn::LoadU(kFloats, starts[lane] + first);
+    }
     transpose(square);
 #pragma GCC unroll 16
     for (size_t i = 0; i < kLanes; ++i) values[first + i] = square[i];
@@ -108,8 +109,9 @@ class BlockBits {
     const int shift = static_cast<int>((8 * byte + bit) % 32);
     const Words field = value & splat_word((1U << count) - 1);
     words_[word] = words_[word] | hn::ShiftLeftSame(field, shift);
-    if (count > 1 && shift + count > 32)
+    if (count > 1 && shift + count > 32) {
       words_[word + 1] = words_[word + 1] | hn::ShiftRightSame(field, 32 - shift);
+    }
   }
   HWY_INLINE void put_f16(size_t byte, Floats value) { put(byte, 0, 16, f16_bits(value)); }
 
@@ -120,11 +122,13 @@ class BlockBits {
       Square square;
       for (size_t i = 0; i < kLanes; ++i) square[i] = hn::BitCast(kFloats, words_[first + i]);
       transpose(square);
-      for (size_t lane = 0; lane < kLanes; ++lane)
+      for (size_t lane = 0; lane < kLanes; ++lane) {
         hn::StoreU(square[lane], kFloats, &blocks[lane][first]);
+      }
     }
-    for (size_t lane = 0; lane < out.size() / kBytes; ++lane)
+    for (size_t lane = 0; lane < out.size() / kBytes; ++lane) {
       std::memcpy(&out[lane * kBytes], blocks[lane].data(), kBytes);
+    }
   }
 
  private:
@@ -136,8 +140,9 @@ class BlockBits {
 // encode(const Block<kWeights>&, BlockBits<kBytes>&) for a block in each lane.
 template <class Type>
 HWY_INLINE void decode_blocks(Bytes in, std::span<float> out) {
-  for (size_t b = 0; b < out.size() / Type::kWeights; ++b)
+  for (size_t b = 0; b < out.size() / Type::kWeights; ++b) {
     Type::decode(&in[b * Type::kBytes], &out[b * Type::kWeights]);
+  }
 }
 
 template <class Type>

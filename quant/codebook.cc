@@ -64,8 +64,8 @@ Codebook<kWidth>::Codebook(std::span<const uint16_t> keys,
     size_t count = 0;
     for (uint16_t slot = 0; slot < users.size(); ++slot) {
       if (!users[slot][second_half]) continue;
-      if (count % 4 == 0) branches.push_back({{slot, slot, slot, slot}});
-      branches.back().slots[count++ % 4] = slot;
+      if (count % 4 == 0) branches.push_back({slot, slot, slot, slot});
+      branches.back()[count++ % 4] = slot;
     }
     rows.push_back({static_cast<uint16_t>(second_half % kQuarters),
                     static_cast<uint16_t>(second_half / kQuarters), key,

@@ -15,22 +15,20 @@ struct Codebook {
   static constexpr size_t kLevels = kWidth == 8 ? 3 : 8;
   static constexpr size_t kLevelBits = kWidth == 8 ? 2 : 3;
   static constexpr size_t kHalfBits = kLevelBits * kWidth / 2;
-  // How many ways there are to choose levels for half of an entry.
+  // How many ways there are to choose the levels of a quarter of an entry, and of a half.
   static constexpr size_t kQuarters = kWidth == 8 ? 9 : 8;
   static constexpr size_t kHalves = kQuarters * kQuarters;
   static constexpr size_t kMostSlots = 256;
 
-  // The entries as a program that finds the cheapest, given a cost for each choice of first and
-  // second half. Halves are numbered in base kLevels, and the first halves' costs are in the first
-  // slots. Each fork fills the next slot with the least of two others. Each branch is a second
-  // half, and four slots that stand for first halves that it goes with.
+  // The entries as a program that finds the cheapest, given the cost of each way to choose each
+  // quarter. The ways are numbered in base kLevels. The first slots hold the costs of the first
+  // halves, and each fork fills the next slot with the less of two others.
   using Fork = std::array<uint16_t, 2>;
-  struct Branch {
-    std::array<uint16_t, 4> slots;
-  };
+  using Branch = std::array<uint16_t, 4>;
+  // A second half. Its branches list slots that cover the first halves that it goes with.
   struct Row {
-    uint16_t third, fourth;
-    uint32_t key;  // of that half, in place
+    uint16_t third, fourth;  // its quarters
+    uint32_t key;            // with zeros for the first half
     uint32_t end_branch;
   };
 
@@ -45,7 +43,7 @@ struct Codebook {
   std::vector<Row> rows;
 };
 
-// Each is built on first use, in about a millisecond.
+// Each is built on first use, in milliseconds.
 const Codebook<8>& iq1_codebook();
 const Codebook<8>& iq2_xxs_codebook();
 const Codebook<8>& iq2_xs_codebook();

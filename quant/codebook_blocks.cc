@@ -14,8 +14,9 @@ namespace kconv::HWY_NAMESPACE {
 // `count` bits, at most 24, from bit `bit` counted from the start of byte `byte`.
 HWY_INLINE uint32_t field_at(const uint8_t* block, size_t byte, size_t bit, size_t count) {
   uint32_t window = 0;
-  for (size_t i = 0; 8 * i < bit % 8 + count; ++i)
+  for (size_t i = 0; 8 * i < bit % 8 + count; ++i) {
     window |= uint32_t{block[byte + bit / 8 + i]} << (8 * i);
+  }
   return window >> (bit % 8) & ((1U << count) - 1);
 }
 
@@ -107,8 +108,9 @@ struct Iq1MBlock {
       bits.put(32, 4 * g + 3, 1, runs.extra(g));
     }
     for (size_t s = 0; s < 16; ++s) bits.put(48 + 2 * (s / 4), 3 * (s % 4), 3, runs.scale_code(s));
-    for (int k = 0; k < 4; ++k)
+    for (int k = 0; k < 4; ++k) {
       bits.put(48 + 2 * k, 12, 4, hn::ShiftRightSame(f16_bits(runs.d()), 4 * k));
+    }
   }
 };
 

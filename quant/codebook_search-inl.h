@@ -169,8 +169,9 @@ class CodebookRuns {
     for (size_t i = 0; i < kEntries; ++i) {
       const Run<kWidth> part{&run.weights[i * kWidth], &run.costs[i * kWidth]};
       Choice<1> best = match(part, step * scale, down);
-      if (kRules.extra == Extra::kShift)
+      if (kRules.extra == Extra::kShift) {
         best.consider(match(part, step * scale, splat_word(kDownBit)));
+      }
       choice.sums = choice.sums + best.sums;
       choice.keys[i] = best.keys[0];
     }
@@ -181,8 +182,9 @@ class CodebookRuns {
                              Words* signs) const {
     std::array<Floats, kRunWeights> targets;
     if constexpr (!kShifts) {
-      for (size_t i = 0; i < kGroups; ++i)
+      for (size_t i = 0; i < kGroups; ++i) {
         signs[i] = take_signs({&run.weights[8 * i], &run.costs[8 * i]}, &targets[8 * i]);
+      }
       run.weights = targets.data();
     }
     const Floats top = splat(kRules.largest_scale);

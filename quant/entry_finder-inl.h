@@ -1,4 +1,4 @@
-// The exact search of a codebook at one scale. Included once per target.
+// The search of a whole codebook at one scale. Included once per target.
 #if defined(KCONV_ENTRY_FINDER_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef KCONV_ENTRY_FINDER_INL_H
 #undef KCONV_ENTRY_FINDER_INL_H
@@ -18,11 +18,13 @@ class EntryFinder {
  public:
   using Book = Codebook<kWidth>;
 
-  // The key of the entry for which scale * level + offset is nearest to the run.
+  // The key of the entry for which scale * level + offset is nearest to the run. Costs are compared
+  // to within 1%.
   static HWY_NOINLINE Words find(const Book& book, Run<kWidth> run, const Grid& grid) {
     PerLevel values;
-    for (size_t level = 0; level < Book::kLevels; ++level)
+    for (size_t level = 0; level < Book::kLevels; ++level) {
       values[level] = fused(grid.scale, splat(book.levels[level]), grid.offset);
+    }
 
     // Costs are not negative, so their bits order as integers do. A slot gives up its lowest bits
     // to its half's key, which the least of several then carries along for nothing.
@@ -44,7 +46,7 @@ class EntryFinder {
     for (const auto& row : book.rows) {
       Words least = splat_word(UINT32_MAX);
       do {
-        const auto [a, b, c, d] = branch->slots;
+        const auto [a, b, c, d] = *branch;
         least = hn::Min(least, hn::Min(hn::Min(slots[a], slots[b]), hn::Min(slots[c], slots[d])));
       } while (++branch != book.branches.data() + row.end_branch);
       const Words cost = hn::BitCast(

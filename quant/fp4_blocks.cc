@@ -55,12 +55,14 @@ struct Mxfp4Block {
     // Beyond 2^125 the largest level would not be finite.
     const Floats coarser = choose(unit < splat(0x1p125F), splat(2), splat(1));
     Fit fit = Fit::none();
-    for (const Floats scale : {splat(1), coarser, splat(0.5F)})
+    for (const Floats scale : {splat(1), coarser, splat(0.5F)}) {
       fit.consider(Grid::of(scale), round_run<Fp4Levels>(scaled, Grid::of(scale)).rr, Sums::zero());
+    }
     round_run<Fp4Levels>(scaled, fit.grid, values.data());
     bits.put(0, 0, 8, hn::ShiftRight<23>(hn::BitCast(kWords, unit * fit.grid.scale)));
-    for (size_t i = 0; i < 32; ++i)
+    for (size_t i = 0; i < 32; ++i) {
       bits.put(1 + i % 16, 4 * (i / 16), 4, Fp4Levels::code(values[i]));
+    }
   }
 };
 
@@ -79,8 +81,9 @@ struct Nvfp4Block {
   static HWY_INLINE void decode(const uint8_t* block, float* out) {
     for (size_t s = 0; s < 4; ++s) {
       const float half_scale = half_scale_of(block[s]);
-      for (size_t j = 0; j < 16; ++j)
+      for (size_t j = 0; j < 16; ++j) {
         out[16 * s + j] = half_scale * kDoubledFp4[block[4 + 8 * s + j % 8] >> (4 * (j / 8)) & 15];
+      }
     }
   }
 };

@@ -41,8 +41,9 @@ struct Q2KBlock {
       bits.put(s, 0, 4, to_words(runs.scales[s]));
       bits.put(s, 4, 4, to_words(runs.minimums[s]));
     }
-    for (size_t i = 0; i < 256; ++i)
+    for (size_t i = 0; i < 256; ++i) {
       bits.put(16 + pair_byte(i), pair_bit(i), 2, Levels::code(runs.levels[i]));
+    }
     bits.put_f16(80, runs.d);
     bits.put_f16(82, runs.dmin);
   }
@@ -106,8 +107,9 @@ struct AffineKBlock {
       const Floats base = splat(dmin * static_cast<float>(minimum));
       for (size_t j = 0; j < 32; j += kLanes) {
         Words code = nibbles_at(&block[kNibblesAt + 32 * (s / 2) + j], 4 * (s % 2));
-        if constexpr (kBits == 5)
+        if constexpr (kBits == 5) {
           code = code | hn::ShiftLeft<4>(bits_at(&block[kFifthBitsAt + j], s, 1));
+        }
         hn::StoreU(step * to_floats(code) - base, kFloats, &out[32 * s + j]);
       }
     }

@@ -45,8 +45,9 @@ HWY_INLINE void decode_table_run(const uint8_t* nibbles, float scale, float* out
 
 template <size_t kBytes>
 HWY_INLINE void put_table_run(const Floats* levels, size_t first_byte, BlockBits<kBytes>& bits) {
-  for (size_t i = 0; i < 32; ++i)
+  for (size_t i = 0; i < 32; ++i) {
     bits.put(first_byte + i % 16, 4 * (i / 16), 4, TableLevels::code(levels[i]));
+  }
 }
 
 // f16 d; one run.

@@ -82,8 +82,9 @@ struct Tq2Block {
   static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
     std::array<Floats, 256> levels;
     bits.put_f16(64, fit_trits(block, levels));
-    for (size_t i = 0; i < 256; ++i)
+    for (size_t i = 0; i < 256; ++i) {
       bits.put(32 * (i / 128) + i % 32, 2 * (i / 32 % 4), 2, Trits::code(levels[i]));
+    }
   }
 };
 
@@ -105,8 +106,9 @@ struct Q2Block {
 
   static HWY_INLINE void decode(const uint8_t* block, float* out) {
     const float d = f16_at(block);
-    for (size_t i = 0; i < kWeights; ++i)
+    for (size_t i = 0; i < kWeights; ++i) {
       out[i] = d * static_cast<float>((block[2 + i / 4] >> (2 * (i % 4)) & 3) - 1);
+    }
   }
 };
 

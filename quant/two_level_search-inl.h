@@ -152,8 +152,9 @@ struct AffineRuns {
           hn::Max(pivots[s].minimum_for(d * nearest_integer(scales[s], 0, kHigh)), splat(0));
     }
     dmin = choose_unit<0, kHigh>(minimums, costs, trials.units);
-    for (size_t s = 0; s < kRuns; ++s)
+    for (size_t s = 0; s < kRuns; ++s) {
       choose_multiples(block.run<kRunWeights>(s), s, pivots[s], trials.multiples);
+    }
     round_and_refit(block, costs, trials.most_regrowth);
   }
 

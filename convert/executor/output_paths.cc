@@ -17,8 +17,9 @@ OutputPaths::OutputPaths(FileSystem& files, const Plan& plan, const std::string&
       place != relative_path(manifest_path_for(plan.artifact), root_)) {
     temporary_suffix_ = "." + hash_of(bytes_of(place)).hex().substr(0, 8);
   }
-  for (const InputFile* input : plan.source.inputs())
+  for (const InputFile* input : plan.source.inputs()) {
     inputs_.push_back({input->path, input->status});
+  }
   for (const std::string& path : plan.source.option_files) {
     if (const std::optional<FileStatus> status = files.status(path)) {
       inputs_.push_back({path, *status});

@@ -22,8 +22,9 @@ std::vector<float> estimate_from(std::vector<float> gains) {
     gain = static_cast<float>(gain / largest * (gain / largest));
     total += gain;
   }
-  for (float& square : gains)
+  for (float& square : gains) {
     square += static_cast<float>(total / static_cast<double>(gains.size()));
+  }
   return gains;
 }
 

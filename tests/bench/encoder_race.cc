@@ -65,8 +65,9 @@ class Ggml {
   double relative_error(const Codec& codec, Bytes blocks, const Matrix& matrix,
                         bool is_weighted) const {
     std::string name(codec.name);
-    for (char& letter : name)
+    for (char& letter : name) {
       letter = letter == 'K' ? letter : static_cast<char>(std::tolower(letter));
+    }
     std::vector<float> decoded(matrix.weights.size());
     find<void(const void*, float*, int64_t)>("dequantize_row_" + name)(
         blocks.data(), decoded.data(), std::ssize(decoded));
@@ -159,8 +160,9 @@ void race_all(const std::vector<std::string>& arguments) {
     report.key(codec.name).begin_object();
     report.member("start_seconds", seconds_for([&] { codec.encode(zeros, block); }));
     report.member("ggml_start_seconds", seconds_for([&] { ggml.build_tables(codec); }));
-    for (const bool is_weighted : {true, false})
+    for (const bool is_weighted : {true, false}) {
       race(ggml, codec, matrices, is_weighted, std::stoi(arguments[2]), report);
+    }
     report.end();
   }
   std::puts(report.finish().c_str());

@@ -55,17 +55,6 @@ class Encoder : public testing::TestWithParam<std::string_view> {
   const Codec& codec_ = *std::ranges::find(kCodecs, GetParam(), &Codec::name);
 };
 
-double relative_error(Values weights, Values back, Values importance = {}) {
-  double error = 0;
-  double energy = 0;
-  for (size_t i = 0; i < weights.size(); ++i) {
-    const double cost = importance.empty() ? 1 : importance[i % importance.size()];
-    error += cost * std::pow(double{weights[i]} - back[i], 2);
-    energy += cost * std::pow(double{weights[i]}, 2);
-  }
-  return std::sqrt(error / energy);
-}
-
 std::vector<float> uneven_importance(size_t columns) {
   std::vector<float> importance = gaussian(columns, 3, 2);
   for (float& value : importance) value = std::exp(value);
@@ -125,8 +114,9 @@ TEST_P(Encoder, KeepsAwkwardBlocksFiniteAndClose) {
       return relative_error(Values(weights).subspan(256 * block, 256),
                             Values(back).subspan(256 * block, 256));
     };
-    if (!std::ranges::all_of(importance, [&](float value) { return value == importance[0]; }))
+    if (!std::ranges::all_of(importance, [&](float value) { return value == importance[0]; })) {
       continue;
+    }
     for (const size_t block : {2, 3, 7, 8}) EXPECT_LT(error_of(block), 0.25 + usual) << block;
     // IQ2 has no zero, and an outlier's 31 neighbours are at least 8/43 of it: an error of 0.72.
     const double beside_outlier = codec_.name.starts_with("IQ2") ? 0.75 : 0.25 + usual;
@@ -159,8 +149,9 @@ INSTANTIATE_TEST_SUITE_P(Every, Encoder, testing::ValuesIn(block_encoders()),
 
 void expect_kept(const Codec& codec, Values levels, float scale) {
   std::vector<float> weights(1024);
-  for (size_t i = 0; i < weights.size(); ++i)
+  for (size_t i = 0; i < weights.size(); ++i) {
     weights[i] = scale * levels[(i * i / 32 + i) % levels.size()];
+  }
   for (size_t i = 0; i < weights.size(); i += 32) weights[i] = scale * levels[0];
   for (const std::vector<float>& importance : {std::vector<float>(), uneven_importance(512)}) {
     std::vector<uint8_t> blocks(codec.bytes_for(weights.size()));
@@ -180,8 +171,9 @@ TEST(Encoders, KeepWeightsThatAreOnTheirGridAlready) {
       kIQ4_NL,
       std::vector<float>{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113},
       0x3p-12F);
-  for (const Codec* codec : {&kTQ1_0, &kTQ2_0})
+  for (const Codec* codec : {&kTQ1_0, &kTQ2_0}) {
     expect_kept(*codec, std::vector<float>{1, 0, -1}, 0.40625F);
+  }
   for (const float scale : {0x1p-126F, 0x1p-7F, 0x1p125F}) {
     expect_kept(kMXFP4,
                 std::vector<float>{-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6},
@@ -207,14 +199,16 @@ TEST(Encoders, FindTheNearestEntryInTheWholeCodebook) {
     double least = INFINITY;
     for (const std::array<float, 8>& entry : iq2_s_codebook().entries) {
       double cost = 0;
-      for (size_t i = 0; i < 8; ++i)
+      for (size_t i = 0; i < 8; ++i) {
         cost +=
             importance[first + i] * std::pow(std::abs(weights[first + i]) - scale * entry[i], 2);
+      }
       least = std::min(least, cost);
     }
     best += least;
-    for (size_t i = first; i < first + 8; ++i)
+    for (size_t i = first; i < first + 8; ++i) {
       found += importance[i] * std::pow(weights[i] - back[i], 2);
+    }
   }
   // d is refitted after the entries are chosen, which moves a few borders.
   EXPECT_NEAR(found / best, 1, 0.02);

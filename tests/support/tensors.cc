@@ -75,6 +75,17 @@ std::vector<float> values_of(const Tensor& tensor) {
   return RawTensor{.bytes = read_tile(tensor, tensor.whole(), kF32)}.as<float>();
 }
 
+double relative_error(std::span<const float> exact, std::span<const float> found, std::span<const float> importance) {
+  double error = 0;
+  double energy = 0;
+  for (size_t i = 0; i < exact.size(); ++i) {
+    const double cost = importance.empty() ? 1 : importance[i % importance.size()];
+    error += cost * std::pow(double{exact[i]} - found[i], 2);
+    energy += cost * std::pow(double{exact[i]}, 2);
+  }
+  return std::sqrt(error / energy);
+}
+
 float largest_difference(std::span<const float> a, std::span<const float> b) {
   if (a.size() != b.size() || a.empty()) return INFINITY;
   float largest = 0;
