@@ -32,8 +32,9 @@ struct Q2KBlock {
 
   static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
     using Runs = AffineRuns<Levels, 16, 15>;
-    static constexpr std::array<Overhang, 7> kStarts{
-        {{0, 0}, {0.5F, 0.25F}, {0, 0.5F}, {1, 0}, {-0.25F, 1}, {0.25F, 0.5F}, {0.5F, 0}}};
+    // The last finds the grid of ternary weights.
+    static constexpr std::array<Overhang, 8> kStarts{
+        {{0, 0}, {0.5F, 0.25F}, {0, 0.5F}, {1, 0}, {-0.25F, 1}, {0.25F, 0.5F}, {0.5F, 0}, {0, -1}}};
     static constexpr std::array<Runs::Step, 4> kSteps{
         {{-0.5F, -0.5F}, {-0.5F, 0.5F}, {0.5F, -0.5F}, {0.5F, 0.5F}}};
     const Runs runs(block, {{kStarts}, {7, 0.2F}, kSteps, 0.06F});
@@ -117,14 +118,14 @@ struct AffineKBlock {
 
   static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
     using Runs = AffineRuns<Levels, 32, 63>;
-    static constexpr std::array<Overhang, 8> kStarts{{{0, 0},
-                                                      {0.35F, -0.35F},
-                                                      {-0.35F, 0.35F},
-                                                      {0, -0.7F},
-                                                      {-0.7F, -0.7F},
-                                                      {0.7F, 0.35F},
-                                                      {0.35F, 0.7F},
-                                                      {-0.7F, 0}}};
+    static constexpr auto kStarts = with_int4_grids<kBits, 8>({{{0, 0},
+                                                                {0.35F, -0.35F},
+                                                                {-0.35F, 0.35F},
+                                                                {0, -0.7F},
+                                                                {-0.7F, -0.7F},
+                                                                {0.7F, 0.35F},
+                                                                {0.35F, 0.7F},
+                                                                {-0.7F, 0}}});
     static constexpr std::array<typename Runs::Step, 6> kSteps{
         {{0, 0}, {0, -1}, {-1, 0.5F}, {-1, -0.5F}, {1, 0.5F}, {1, -0.5F}}};
     const Runs runs(block, {{kStarts, 1}, {5, 0.9F}, kSteps});

@@ -163,6 +163,18 @@ struct Overhang {
   float low, high;
 };
 
+// Adds the starts that find the grid of weights that were once INT4, as Kimi K2's are. A run of
+// those mostly spans 12 to 15 of its steps.
+template <int kBits, size_t kCount>
+constexpr std::array<Overhang, kCount + 4> with_int4_grids(
+    const std::array<Overhang, kCount>& usual) {
+  std::array<Overhang, kCount + 4> starts{};
+  std::copy(usual.begin(), usual.end(), starts.begin());
+  // With four bits the span of 15 is a usual start, which leaves room for 11.
+  for (int i = 0; i < 4; ++i) starts[kCount + i] = {0, static_cast<float>(-1 - i * (kBits - 3))};
+  return starts;
+}
+
 struct AffineTrials {
   std::span<const Overhang> starts;
   int refits = 0;

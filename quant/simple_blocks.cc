@@ -40,16 +40,16 @@ struct NibbleBlock {
   static HWY_INLINE Grid search(const Block<32>& block) {
     const Run run = block.run();
     if constexpr (kAffine) {
-      static constexpr std::array<Overhang, 10> kStarts{{{0, 0},
-                                                         {0, 0.35F},
-                                                         {0.35F, 0},
-                                                         {0.35F, -0.7F},
-                                                         {-0.7F, 0.35F},
-                                                         {-0.7F, -0.7F},
-                                                         {0.7F, 0},
-                                                         {0, 0.7F},
-                                                         {-0.7F, 0},
-                                                         {0, -0.7F}}};
+      static constexpr auto kStarts = with_int4_grids<kBits, 10>({{{0, 0},
+                                                                   {0, 0.35F},
+                                                                   {0.35F, 0},
+                                                                   {0.35F, -0.7F},
+                                                                   {-0.7F, 0.35F},
+                                                                   {-0.7F, -0.7F},
+                                                                   {0.7F, 0},
+                                                                   {0, 0.7F},
+                                                                   {-0.7F, 0},
+                                                                   {0, -0.7F}}});
       const AffineTrials trials = block.is_weighted()
                                       ? AffineTrials{kStarts, 1}
                                       : AffineTrials{std::span(kStarts).first(kBits == 4 ? 1 : 3)};

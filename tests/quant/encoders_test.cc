@@ -182,6 +182,33 @@ TEST(Encoders, KeepWeightsThatAreOnTheirGridAlready) {
   }
 }
 
+double error_on(const Codec& codec, Values weights) {
+  std::vector<uint8_t> blocks(codec.bytes_for(weights.size()));
+  std::vector<float> back(weights.size());
+  codec.encode(weights, blocks, uneven_importance(512));
+  codec.decode(blocks, back);
+  return relative_error(weights, back);
+}
+
+TEST(Encoders, FindTheCoarserGridOfWeightsThatWereQuantizedBefore) {
+  std::vector<float> int4 = gaussian(8192);
+  std::vector<float> ternary = int4;
+  for (float& weight : ternary) {
+    weight = 0.03F * std::clamp(std::round(weight / 0.016F), -1.0F, 1.0F);
+  }
+  EXPECT_LT(error_on(kQ2_K, ternary), 0.01);
+
+  for (size_t first = 0; first < int4.size(); first += 32) {
+    const std::span group = std::span(int4).subspan(first, 32);
+    const float scale =
+        std::abs(std::ranges::max(group, {}, [](float x) { return std::abs(x); })) / 7.5F;
+    for (float& weight : group) weight = scale * std::min(std::round(weight / scale), 7.0F);
+  }
+  for (const Codec* codec : {&kQ4_1, &kQ5_1, &kQ4_K, &kQ5_K}) {
+    EXPECT_LT(error_on(*codec, int4), kGgmlErrors.at(codec->name) / 2) << codec->name;
+  }
+}
+
 // Given the scales that it chose, no entry may be nearer than the one that the search found.
 TEST(Encoders, FindTheNearestEntryInTheWholeCodebook) {
   const std::vector<float> weights = gaussian(1024);
