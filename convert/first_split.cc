@@ -85,12 +85,6 @@ class ManifestEdit {
   ManifestHead head_;
 };
 
-// Splits may have been asked for with or without ".gguf".
-std::string manifest_of(FileSystem& files, const SplitName& split) {
-  const std::string bare = manifest_path_for(split.prefix);
-  return files.status(bare) || is_unfinished(files, bare) ? bare : manifest_path_for(split.whole());
-}
-
 std::string edited_header(const GgufModel& model, const KeyEdits& edits) {
   const InputFile& first = *model.inputs.front();
   if (!model.tensors.empty() && model.tensors.front().data.input == &first) {
@@ -115,7 +109,7 @@ EditReport edit_first_split(FileSystem& files, const std::string& path,
   const std::optional<SplitName> split = SplitName::parse(path);
   std::string manifest_path = options.manifest;
   if (manifest_path.empty()) {
-    manifest_path = split ? manifest_of(files, *split) : manifest_path_for(path);
+    manifest_path = manifest_path_for(split ? artifact_of_splits(files, split->prefix) : path);
   } else if (!files.status(manifest_path)) {
     fail_input("{}: no such manifest; check the path", manifest_path);
   }

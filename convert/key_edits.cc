@@ -30,9 +30,16 @@ void set_integer(GgufMetadata& metadata, std::string_view key, std::string_view 
 }
 
 void check_key(std::string_view key) {
+  if (!is_utf8(key)) fail_usage("the key is not UTF-8 text; check its spelling");
   if (!is_layout_key(key)) return;
   fail_usage("\"{}\" describes how the files are laid out, and cannot be changed; leave it out",
              key);
+}
+
+void check_not_architecture(std::string_view key) {
+  if (key == "general.architecture") {
+    fail_usage("no model loads unless \"{}\" is a string; leave it out", key);
+  }
 }
 
 }  // namespace
@@ -67,11 +74,13 @@ void KeyEdits::set(std::string_view text) {
     fail_usage("\"{}\" is not a type of value; choose int, float, bool or str", type);
   }
   if (!one.has(key)) fail_usage("\"{}\" is not valid for {}; give {}", value, key, wanted);
+  if (type != "str") check_not_architecture(key);
   edits_.push_back({std::string(key), std::string(text), one.entries().front()});
 }
 
 void KeyEdits::remove(std::string_view key) {
   check_key(key);
+  check_not_architecture(key);
   edits_.push_back({std::string(key), std::string(key)});
 }
 
@@ -86,7 +95,10 @@ void KeyEdits::apply(GgufMetadata& metadata) const {
     } else if (metadata.has(edit.key)) {
       metadata.remove_if([&](std::string_view key) { return key == edit.key; });
     } else {
-      fail_usage("--remove-kv: the model has no key \"{}\"; check its spelling", edit.key);
+      fail_usage(
+          "--remove-kv: the model has no key \"{}\"; check its spelling, unless it was removed "
+          "already",
+          edit.key);
     }
   }
 }

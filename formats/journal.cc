@@ -1,5 +1,7 @@
 #include "formats/journal.h"
 
+#include <tuple>
+
 #include "formats/io/path.h"
 #include "quant/error.h"
 
@@ -13,6 +15,24 @@ constexpr uint64_t kVersion = 1;
 
 std::string journal_path_for(const std::string& manifest_path) {
   return manifest_path + ".journal";
+}
+
+bool has_record(FileSystem& files, const std::string& manifest_path) {
+  return files.status(manifest_path) || files.status(journal_path_for(manifest_path));
+}
+
+std::string artifact_of_splits(FileSystem& files, const std::string& prefix) {
+  const auto last_written = [&](const std::string& artifact) {
+    const std::string manifest = manifest_path_for(artifact);
+    const std::string record =
+        is_unfinished(files, manifest) ? journal_path_for(manifest) : manifest;
+    const std::optional<FileStatus> status = files.status(record);
+    // A file of that name is an artifact of its own, such as the source of the splits.
+    const bool is_of_splits = status && !files.status(artifact);
+    return std::tuple(is_of_splits, status.has_value(), status.value_or(FileStatus{}).modified_ns);
+  };
+  const std::string whole = prefix + ".gguf";
+  return last_written(prefix) > last_written(whole) ? prefix : whole;
 }
 
 bool is_unfinished(FileSystem& files, const std::string& manifest_path) {

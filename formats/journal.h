@@ -25,6 +25,13 @@ struct JournalHead {
 // Whether a job that this manifest is to record has begun and not ended.
 bool is_unfinished(FileSystem& files, const std::string& manifest_path);
 
+// Whether there is that manifest, or a journal for it.
+bool has_record(FileSystem& files, const std::string& manifest_path);
+
+// Splits may have been asked for with or without ".gguf". This gives the name under which they were
+// last written, going by the records beside them.
+std::string artifact_of_splits(FileSystem& files, const std::string& prefix);
+
 // Of that job's journal. Empty if there is none.
 std::optional<JournalHead> unfinished_head(FileSystem& files, const std::string& manifest_path);
 

@@ -17,10 +17,6 @@
 namespace kconv {
 namespace {
 
-bool has_record(FileSystem& files, const std::string& manifest) {
-  return files.status(manifest) || files.status(journal_path_for(manifest));
-}
-
 // People name a split, the expert folder or the manifest as readily as the artifact itself.
 std::string artifact_meant(FileSystem& files, const std::string& typed) {
   std::string path = named_path(typed);
@@ -31,8 +27,10 @@ std::string artifact_meant(FileSystem& files, const std::string& typed) {
   }
   if (path.ends_with(kManifestEnding)) return path.substr(0, path.size() - kManifestEnding.size());
   if (const std::optional<SplitName> split = SplitName::parse(path)) {
-    const bool had_ending = !has_record(files, manifest_path_for(split->prefix));
-    return had_ending ? split->whole() : split->prefix;
+    return artifact_of_splits(files, split->prefix);
+  }
+  if (path.ends_with(".gguf") && !files.status(path)) {
+    return artifact_of_splits(files, SplitName::of(path, 1, 1).prefix);
   }
   const std::string store = named_path(parent_path(path));
   if (const std::string prefix = path.substr(0, path.rfind('.'));

@@ -133,8 +133,10 @@ class Survey {
     const std::string first = job_.paths.final_path(head.files.front().path);
     const std::optional<FileStatus> status = job_.files.status(first);
     if (!status || !job_.paths.is_input(*status)) return;
-    fail_usage("{}: is the manifest of the input {}; choose another output", job_.paths.manifest(),
-               first);
+    fail_usage(
+        "{}: is the manifest of the input {}; choose another output, or another place with "
+        "--manifest",
+        job_.paths.manifest(), first);
   }
 
   // After another plan's unfinished job the manifest says which files are ours, but not what is in

@@ -95,7 +95,8 @@ void calibrate(std::span<Section> sections, std::span<const std::string> entry_n
   }
   if (!needed.empty()) {
     fail_input(
-        "{}: has no entry for {}, and types of so few bits need one; calibrate again, or choose a "
+        "{}: has no entry for {}, and types of so few bits need one; calibrate again, exclude "
+        "fewer entries, or choose a "
         "wider type there with --tensor-type",
         path, name_some(needed));
   }

@@ -77,16 +77,19 @@ Plan plan_model(Model model, PlanSource source, const std::string& path,
     plan.source.imatrix = options.imatrix->input.get();
     describe_imatrix(*options.imatrix, model.metadata);
   }
-  options.edits.apply(model.metadata);
+  // An edit that adds a key must leave it last, as "kconv edit" would.
+  const bool keeps_label = gguf != nullptr && mix.base == nullptr;
+  if (!keeps_label) model.metadata.set_u32(kFileTypeKey, mix.file_type);
 
-  const Circumstances circumstances{.layers = model.metadata.count(model.key("block_count"), 0),
-                                    .is_from_gguf = gguf != nullptr,
-                                    .is_calibrated = options.imatrix != nullptr,
-                                    .counts_in_file_order = options.keeps_splits};
+  const uint64_t layers = model.metadata.count(model.key("block_count"), 0);
   const std::vector<NamedTensor> unpruned = model.tensors;
   const std::vector<size_t> places = prune_layers(model, options.pruned_layers);
-  const Recipe recipe = choose_types(model, options.types, circumstances);
-  const bool keeps_label = gguf != nullptr && mix.base == nullptr;
+  options.edits.apply(model.metadata);
+  const Recipe recipe = choose_types(model, options.types,
+                                     {.layers = layers,
+                                      .is_from_gguf = gguf != nullptr,
+                                      .is_calibrated = options.imatrix != nullptr,
+                                      .counts_in_file_order = options.keeps_splits});
   if (!keeps_label && !options.edits.touches(kFileTypeKey)) {
     model.metadata.set_u32(kFileTypeKey, recipe.file_type);
   }

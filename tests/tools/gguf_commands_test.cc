@@ -51,6 +51,32 @@ TEST_F(GgufCommands, TakeLlamaQuantizesArguments) {
   EXPECT_TRUE(read_file(path("a.gguf")) == read_file(path("ggml-model-Q8_0.gguf")));
 }
 
+TEST_F(GgufCommands, TakeNoMistypedTypeForTheOutput) {
+  for (const char* word : {"Q4_KM", "q4_0_4_4", "IQ2", "bf8"}) {
+    expect_refusal({"quantize", "f16.gguf", word}, 2, word);
+  }
+  expect_success({"quantize", "f16.gguf", "./Q4_KM"});
+  expect_success({"quantize", "f16.gguf", "k2"});
+}
+
+TEST_F(GgufCommands, EditKeysAfterPruning) {
+  expect_success({"quantize", "f16.gguf", "a.gguf", "--prune-layers", "2", "--override-kv",
+                  "deepseek2.block_count=int:2"});
+  EXPECT_EQ(gguf_keys(path("a.gguf")).count("deepseek2.block_count"), 2);
+  expect_refusal({"quantize", "f16.gguf", "b.gguf", "--remove-kv", "general.architecture"}, 2,
+                 "no model loads");
+  expect_refusal({"quantize", "f16.gguf", "b.gguf", "--override-kv", "a\xFF=int:3"}, 2, "UTF-8");
+}
+
+TEST_F(GgufCommands, JudgeSplitsByTheirLatestManifest) {
+  for (const auto& [name, type] : {std::pair{"q", "Q8_0"}, {"q.gguf", "Q4_0"}, {"q", "Q5_0"}}) {
+    expect_success({"quantize", "f16.gguf", name, type, "--no-tensor-first-split", "--force"});
+    expect_success({"verify", "q-00001-of-00002.gguf", "--checksums"});
+  }
+  expect_success({"split", "f16.gguf", "s", "--no-tensor-first-split"});
+  expect_success({"verify", "s.gguf", "--checksums"});
+}
+
 TEST_F(GgufCommands, TakeRulesInTheOrderGiven) {
   write_file(path("rules"), "\xEF\xBB\xBF# experts\r\nup_exps=q5_0  down_exps=q5_0\r\n");
   const Json plan =

@@ -20,12 +20,24 @@ bool is_number(std::string_view text) {
   return !text.empty() && std::ranges::all_of(text, [](uint8_t c) { return std::isdigit(c) != 0; });
 }
 
-// What llama-quantize calls its output when it is given no name.
-std::string usual_name(std::string type) {
-  if (is_number(type)) type = mix_named(type).name;
-  std::ranges::transform(type, type.begin(),
+std::string in_capitals(std::string text) {
+  std::ranges::transform(text, text.begin(),
                          [](uint8_t c) { return static_cast<char>(std::toupper(c)); });
-  return fmt::format("ggml-model-{}.gguf", type);
+  return text;
+}
+
+// It starts as the names of types do, and has nothing that marks a path.
+bool looks_like_type(const std::string& word) {
+  constexpr std::array<std::string_view, 7> kFamilies{"Q", "IQ", "TQ", "F", "BF", "MXFP", "NVFP"};
+  const size_t digit = word.find_first_of("0123456789");
+  return word.find_first_of("./") == std::string::npos && digit != std::string::npos &&
+         std::ranges::count(kFamilies, in_capitals(word.substr(0, digit))) != 0;
+}
+
+// What llama-quantize calls its output when it is given no name.
+std::string usual_name(const std::string& type) {
+  return fmt::format("ggml-model-{}.gguf",
+                     in_capitals(is_number(type) ? std::string(mix_named(type).name) : type));
 }
 
 class Quantize final : public WritingCommand {
@@ -135,7 +147,9 @@ class Quantize final : public WritingCommand {
   void take_words() {
     if (words_.empty()) fail_usage("OUT is required; see \"kconv quantize --help\"");
     std::span<const std::string> rest = words_;
-    if (has_type_flag_ || find_mix(rest.front()) == nullptr) {
+    // A mistyped type must not become the name of a full-size copy.
+    const bool is_meant_as_type = rest.size() == 1 && looks_like_type(rest.front());
+    if (has_type_flag_ || (find_mix(rest.front()) == nullptr && !is_meant_as_type)) {
       output_ = rest.front();
       rest = rest.subspan(1);
     }
