@@ -12,7 +12,7 @@ using Users = std::vector<std::bitset<128>>;
 
 // Second halves have many first halves in common, and the least of a pair need be found only once.
 std::vector<std::array<uint16_t, 2>> share_pairs(Users& users, size_t most_slots) {
-  constexpr size_t kLeastUsers = 4;  // a fork costs two loads and a store
+  constexpr size_t kLeastUsers = 3;  // a fork costs two loads and a store
   std::vector<std::array<uint16_t, 2>> forks;
   while (users.size() < most_slots) {
     std::array<uint16_t, 2> best{};
