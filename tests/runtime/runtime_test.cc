@@ -86,15 +86,15 @@ TEST_F(TinyK2, RunsFromAStoreAsFromAGgufOfTheSameValues) {
 TEST_F(TinyK2, FourBitLogitsAreAsCloseAsWithLlamaQuantize) {
   const std::vector<float> golden = golden_logits();
   // The relative RMS error of the logits of build 9222's files.
-  for (const auto& [type, theirs] : std::map<std::string, double>{{"Q4_0", 0.406}, {"Q4_K_M", 0.337}}) {
+  for (const auto& [type, theirs] :
+       std::map<std::string, double>{{"Q4_0", 0.406}, {"Q4_K_M", 0.337}}) {
     EXPECT_LT(relative_error(golden, logits_of(gguf(type))), theirs) << type;
   }
 }
 
 TEST_F(TinyK2, WideTypesMostlyAgreeOnTheTopToken) {
   const std::vector<float> golden = golden_logits();
-  for (const auto& [type, least] :
-       std::map<std::string, int>{{"F16", 50}, {"Q8_0", 47}}) {
+  for (const auto& [type, least] : std::map<std::string, int>{{"F16", 50}, {"Q8_0", 47}}) {
     const std::vector<float> logits = logits_of(gguf(type));
     int same = 0;
     for (size_t row = 0; row < 52; ++row) {

@@ -75,7 +75,8 @@ std::vector<float> values_of(const Tensor& tensor) {
   return RawTensor{.bytes = read_tile(tensor, tensor.whole(), kF32)}.as<float>();
 }
 
-double relative_error(std::span<const float> exact, std::span<const float> found, std::span<const float> importance) {
+double relative_error(std::span<const float> exact, std::span<const float> found,
+                      std::span<const float> importance) {
   double error = 0;
   double energy = 0;
   for (size_t i = 0; i < exact.size(); ++i) {

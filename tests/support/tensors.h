@@ -41,7 +41,8 @@ void edit_tensors(const std::string& checkpoint, const std::function<void(RawTen
 std::string read_tile(const Tensor& tensor, const Tile& tile, const Codec& codec);
 std::vector<float> values_of(const Tensor& tensor);
 // Root mean square, with any importance for each column.
-double relative_error(std::span<const float> exact, std::span<const float> found, std::span<const float> importance = {});
+double relative_error(std::span<const float> exact, std::span<const float> found,
+                      std::span<const float> importance = {});
 float largest_difference(std::span<const float> a, std::span<const float> b);
 
 }  // namespace kconv
