@@ -52,10 +52,13 @@ inline void load_into_lanes(const LaneStarts& starts, std::span<Floats> values) 
 }
 
 // Consecutive weights of a block. Every search minimises the sum of cost * error^2.
-template <size_t kWeights>
+template <size_t kWeights, bool kIsFlat = false>
 struct Run {
   const Floats* weights;
   const Floats* costs;  // above 0
+
+  // Where all are known to be 1, the compiler leaves out a fifth of a search's work.
+  HWY_INLINE Floats cost(size_t i) const { return kIsFlat ? splat(1) : costs[i]; }
 };
 
 template <size_t kWeights>

@@ -56,8 +56,8 @@ struct Sums {
 };
 
 // Sums that the caller does not use cost nothing. Two sets halve the chains of additions.
-template <class Levels, size_t kWeights>
-HWY_INLINE Sums round_run(Run<kWeights> run, const Grid& grid, Floats* levels = nullptr) {
+template <class Levels, size_t kWeights, bool kIsFlat>
+HWY_INLINE Sums round_run(Run<kWeights, kIsFlat> run, const Grid& grid, Floats* levels = nullptr) {
   const Floats inverse = ratio(splat(1), grid.scale);
   std::array<Sums, 2> sums{Sums::zero(), Sums::zero()};
 #pragma GCC unroll 2
@@ -67,7 +67,7 @@ HWY_INLINE Sums round_run(Run<kWeights> run, const Grid& grid, Floats* levels = 
       const size_t i = pair + side;
       const Floats weight = Levels::kHasOffset ? run.weights[i] - grid.offset : run.weights[i];
       const Floats level = Levels::nearest(weight, inverse);
-      sums[side].add(run.costs[i], level, fused_less(level, grid.scale, weight));
+      sums[side].add(run.cost(i), level, fused_less(level, grid.scale, weight));
       if (levels != nullptr) levels[i] = level;
     }
   }
@@ -78,12 +78,12 @@ struct Extremes {
   Floats low, high;
   Floats cost;  // of the whole run
 
-  template <size_t kWeights>
-  static HWY_INLINE Extremes of(Run<kWeights> run) {
-    Extremes ends{run.weights[0], run.weights[0], run.costs[0]};
+  template <size_t kWeights, bool kIsFlat>
+  static HWY_INLINE Extremes of(Run<kWeights, kIsFlat> run) {
+    Extremes ends{run.weights[0], run.weights[0], run.cost(0)};
     for (size_t i = 1; i < kWeights; ++i) {
       ends = {hn::Min(ends.low, run.weights[i]), hn::Max(ends.high, run.weights[i]),
-              ends.cost + run.costs[i]};
+              ends.cost + run.cost(i)};
     }
     // Targets disagree on which zero is the smaller. Adding +0 leaves only that one.
     return {ends.low + splat(0), ends.high + splat(0), ends.cost};
@@ -109,8 +109,8 @@ struct Fit {
 };
 
 // Rounds to `scale`, and refits it to those levels by least squares.
-template <class Levels, size_t kWeights>
-HWY_INLINE void try_scale(Run<kWeights> run, Floats scale, Fit& fit) {
+template <class Levels, size_t kWeights, bool kIsFlat>
+HWY_INLINE void try_scale(Run<kWeights, kIsFlat> run, Floats scale, Fit& fit) {
   const Sums sums = round_run<Levels>(run, Grid::of(scale));
   const Floats change = ratio(sums.rq, sums.qq);
   fit.consider(Grid::of(scale + change), fused_less(change, sums.rq, sums.rr),
@@ -124,8 +124,8 @@ struct SymmetricTrials {
   int refits = 0;
 };
 
-template <class Levels, size_t kWeights>
-HWY_NOINLINE Fit fit_symmetric(Run<kWeights> run, const SymmetricTrials& trials) {
+template <class Levels, size_t kWeights, bool kIsFlat>
+HWY_NOINLINE Fit fit_symmetric(Run<kWeights, kIsFlat> run, const SymmetricTrials& trials) {
   const Floats peak = Extremes::of(run).peak();
   Fit fit = Fit::none();
   for (size_t i = 0; i < trials.starts.size() + trials.refits; ++i) {
@@ -144,9 +144,9 @@ HWY_INLINE Floats second_change(Floats uu, Floats uv, Floats vv, Floats ru, Floa
 }
 
 // Rounds to `grid`, and refits its scale and offset together.
-template <class Levels, size_t kWeights>
-HWY_INLINE void try_grid(Run<kWeights> run, const Grid& grid, Floats cost, float largest_offset,
-                         Fit& fit) {
+template <class Levels, size_t kWeights, bool kIsFlat>
+HWY_INLINE void try_grid(Run<kWeights, kIsFlat> run, const Grid& grid, Floats cost,
+                         float largest_offset, Fit& fit) {
   const Sums sums = round_run<Levels>(run, grid);
   const Floats offset = hn::Min(grid.offset + second_change(sums.qq, sums.q, cost, sums.rq, sums.r),
                                 splat(largest_offset)) +
@@ -180,8 +180,8 @@ struct AffineTrials {
   int refits = 0;
 };
 
-template <class Levels, size_t kWeights>
-HWY_NOINLINE Fit fit_affine(Run<kWeights> run, const Extremes& ends, float largest_offset,
+template <class Levels, size_t kWeights, bool kIsFlat>
+HWY_NOINLINE Fit fit_affine(Run<kWeights, kIsFlat> run, const Extremes& ends, float largest_offset,
                             const AffineTrials& trials) {
   const Floats low = hn::Min(ends.low, splat(largest_offset));
   const auto grid_for = [&](Overhang start) {

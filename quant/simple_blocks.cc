@@ -37,8 +37,8 @@ struct NibbleBlock {
 
   // Without importance ggml does not search these types, so then only the first few starts are
   // tried, to stay as fast.
-  static HWY_INLINE Grid search(const Block<32>& block) {
-    const Run run = block.run();
+  template <bool kIsFlat>
+  static HWY_INLINE Grid search(Run<32, kIsFlat> run) {
     if constexpr (kAffine) {
       static constexpr auto kStarts = with_int4_grids<kBits, 10>({{{0, 0},
                                                                    {0, 0.35F},
@@ -50,9 +50,9 @@ struct NibbleBlock {
                                                                    {0, 0.7F},
                                                                    {-0.7F, 0},
                                                                    {0, -0.7F}}});
-      const AffineTrials trials = block.is_weighted()
-                                      ? AffineTrials{kStarts, 1}
-                                      : AffineTrials{std::span(kStarts).first(kBits == 4 ? 1 : 3)};
+      const AffineTrials trials = kIsFlat
+                                      ? AffineTrials{std::span(kStarts).first(kBits == 4 ? 1 : 3)}
+                                      : AffineTrials{kStarts, 1};
       return fit_affine<Levels>(run, Extremes::of(run), kLargestF16, trials).grid;
     } else {
       // The second finds the grid of weights that were once rounded to symmetric integers.
@@ -60,16 +60,18 @@ struct NibbleBlock {
       static constexpr std::array<float, 6> kFiveBitStarts{-16, -15, -16.75F, -14, -12.5F, -17.5F};
       const std::span<const float> starts = kBits == 4 ? kFourBitStarts : kFiveBitStarts;
       const SymmetricTrials trials =
-          block.is_weighted() ? SymmetricTrials{starts, 1} : SymmetricTrials{starts.first(4)};
+          kIsFlat ? SymmetricTrials{starts.first(4)} : SymmetricTrials{starts, 1};
       return fit_symmetric<Levels>(run, trials).grid;
     }
   }
 
   static HWY_INLINE void encode(const Block<32>& block, BlockBits<kBytes>& bits) {
-    const Grid real = search(block);
+    const Run run = block.run();
+    const Grid real =
+        block.is_weighted() ? search(run) : search(Run<32, true>{run.weights, run.costs});
     const Grid grid{nearest_f16(real.scale), nearest_f16(real.offset)};
     std::array<Floats, 32> levels;
-    round_run<Levels>(block.run(), grid, levels.data());
+    round_run<Levels>(run, grid, levels.data());
     bits.put_f16(0, grid.scale);
     if constexpr (kAffine) bits.put_f16(2, grid.offset);
 #pragma GCC unroll 32

@@ -31,7 +31,7 @@ def divergence(subject, quantizer, mix):
     out = subject.folder / f"{quantizer[0].name}-{mix}.gguf"
     run(*quantizer, "--imatrix", subject.imatrix, subject.source, out, mix, 1)
     comparing = ["--kl-divergence-base", subject.folder / "logits", "--kl-divergence"]
-    result = llama_cpp("llama-perplexity", out, "-t", 1, *comparing)
+    result = llama_cpp("llama-perplexity", out, "-t", 1, "--no-warmup", *comparing)
     for path in subject.folder.glob(out.name + "*"):
         path.unlink()
     return float(re.search(r"Mean +KLD: +(\S+)", result.stdout + result.stderr)[1])

@@ -24,7 +24,7 @@ def text_path(name):
 
 
 def llama_cpp(program, model, *flags):
-    return run(PEERS / "bin" / program, "-m", model, "--no-warmup", *flags)
+    return run(PEERS / "bin" / program, "-m", model, *flags)
 
 
 def copy_for_converter(repository, folder):
