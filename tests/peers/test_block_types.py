@@ -3,12 +3,12 @@
 import json
 
 import gguf
-import ggufs
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import ggml
+import ggufs
 import judges
 from programs import ENCODER_RACE, GGML, KCONV, run, run_json
 from test_architectures import write_random_model
