@@ -17,12 +17,12 @@ std::vector<std::array<uint16_t, 2>> share_pairs(Users& users, size_t most_slots
   while (users.size() < most_slots) {
     std::array<uint16_t, 2> best{};
     size_t most = 0;
-    for (uint16_t a = 0; a < users.size(); ++a) {
+    for (size_t a = 0; a < users.size(); ++a) {
       if (users[a].count() <= most) continue;
-      for (uint16_t b = 0; b < a; ++b) {
+      for (size_t b = 0; b < a; ++b) {
         if (const size_t shared = (users[a] & users[b]).count(); shared > most) {
           most = shared;
-          best = {a, b};
+          best = {static_cast<uint16_t>(a), static_cast<uint16_t>(b)};
         }
       }
     }
@@ -62,8 +62,9 @@ Codebook<kWidth>::Codebook(std::span<const uint16_t> keys,
 
   for (const auto& [second_half, key] : second_keys) {
     size_t count = 0;
-    for (uint16_t slot = 0; slot < users.size(); ++slot) {
-      if (!users[slot][second_half]) continue;
+    for (size_t i = 0; i < users.size(); ++i) {
+      if (!users[i][second_half]) continue;
+      const auto slot = static_cast<uint16_t>(i);
       if (count % 4 == 0) branches.push_back({slot, slot, slot, slot});
       branches.back()[count++ % 4] = slot;
     }

@@ -188,9 +188,9 @@ class CodebookRuns {
       run.weights = targets.data();
     }
     const Floats top = splat(kRules.largest_scale);
-    const Floats start =
-        fused(nearest_integer(fused(guess, splat(0.5F), splat(-0.5F)), 0, kRules.largest_scale / 2),
-              splat(2), splat(1));
+    const Floats start = fused(nearest_integer(fused(guess, splat(0.5F), splat(-0.5F)), 0,
+                                               (kRules.largest_scale - 1) / 2.0F),
+                               splat(2), splat(1));
     Words down = splat_word(0);
     best = try_scale(run, step, start, down);
     if (kRules.extra == Extra::kSharedShift) {

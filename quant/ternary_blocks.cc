@@ -42,7 +42,7 @@ struct Tq1Block {
       for (size_t n = 0; n < digits; ++n) {
         for (size_t j = 0; j < bytes; ++j) {
           const auto fraction = static_cast<uint8_t>(block[first_byte + j] * kPowers[n]);
-          out[5 * first_byte + n * bytes + j] = d * static_cast<float>(fraction * 3 / 256 - 1);
+          out[5 * first_byte + n * bytes + j] = d * static_cast<float>((fraction * 3 >> 8) - 1);
         }
       }
     }
