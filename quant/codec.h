@@ -1,4 +1,4 @@
-// The table of element and block types. Layouts are in docs/formats.md.
+// The table of element and block types. Layouts are in docs/block-types.md.
 #pragma once
 
 #include <array>
