@@ -17,16 +17,22 @@ size_t Sequence::trained_context(const Model& model) {
 }
 
 Sequence::Sequence(const LoadedModel& loaded, Backend& backend, size_t context)
-    : origin_(loaded.model().metadata.origin()),
+    : loaded_(loaded),
+      origin_(loaded.model().metadata.origin()),
       backend_(backend),
       context_(std::min(context, trained_context(loaded.model()))),
       network_(make_network(loaded.model(), loaded.experts(), backend, context_)),
       vocabulary_size_(loaded.model().find("token_embd.weight")->rows()) {}
 
+void Sequence::reset() {
+  network_ = make_network(loaded_.model(), loaded_.experts(), backend_, context_);
+  tokens_.clear();
+}
+
 std::vector<float> Sequence::feed(std::span<const Token> tokens, Logits wanted) {
   if (tokens.size() > room()) {
     fail_usage("{}: {} tokens do not fit in a context of {}; shorten the input", origin_,
-               position_ + tokens.size(), context_);
+               tokens_.size() + tokens.size(), context_);
   }
   for (const Token token : tokens) {
     if (token < vocabulary_size_) continue;
@@ -35,8 +41,8 @@ std::vector<float> Sequence::feed(std::span<const Token> tokens, Logits wanted) 
   std::vector<float> logits;
   while (!tokens.empty()) {
     const size_t count = std::min(tokens.size(), kBatchTokens);
-    const Activations states = network_->advance(tokens.first(count), position_);
-    position_ += count;
+    const Activations states = network_->advance(tokens.first(count), tokens_.size());
+    tokens_.insert(tokens_.end(), tokens.begin(), tokens.begin() + static_cast<ptrdiff_t>(count));
     tokens = tokens.subspan(count);
     if (wanted == Logits::kLast && !tokens.empty()) continue;
     const size_t rows = wanted == Logits::kAll ? count : 1;
