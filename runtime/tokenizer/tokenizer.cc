@@ -75,7 +75,7 @@ void Tokenizer::encode_word(std::string_view word, std::vector<Token>& tokens) c
   }
 }
 
-void Tokenizer::encode_plain(std::string_view text, std::vector<Token>& tokens) const {
+void Tokenizer::encode_words(std::string_view text, std::vector<Token>& tokens) const {
   std::vector<std::string_view> words{text};
   for (const Pattern& pattern : patterns_) {
     std::vector<std::string_view> finer;
@@ -85,23 +85,39 @@ void Tokenizer::encode_plain(std::string_view text, std::vector<Token>& tokens) 
   for (const std::string_view word : words) encode_word(word, tokens);
 }
 
-std::vector<Token> Tokenizer::encode(std::string_view text) const {
+std::vector<Token> Tokenizer::encode(std::string_view text,
+                                     const std::function<bool(Token)>& accepts) const {
   std::vector<Token> tokens;
   for (size_t at = 0; at < text.size();) {
     const std::vector<Token>& candidates = added_by_first_byte_[static_cast<uint8_t>(text[at])];
-    const auto added = std::ranges::find_if(
-        candidates, [&](Token id) { return text.substr(at).starts_with(vocabulary_.tokens[id]); });
+    const auto added = std::ranges::find_if(candidates, [&](Token id) {
+      return text.substr(at).starts_with(vocabulary_.tokens[id]) && accepts(id);
+    });
     if (added == candidates.end()) {
       ++at;
       continue;
     }
-    encode_plain(text.substr(0, at), tokens);
+    encode_words(text.substr(0, at), tokens);
     tokens.push_back(*added);
     text.remove_prefix(at + vocabulary_.tokens[*added].size());
     at = 0;
   }
-  encode_plain(text, tokens);
+  encode_words(text, tokens);
   return tokens;
+}
+
+std::vector<Token> Tokenizer::encode(std::string_view text) const {
+  return encode(text, [](Token) { return true; });
+}
+
+std::vector<Token> Tokenizer::encode_plain(std::string_view text) const {
+  return encode(text, [&](Token id) { return vocabulary_.types[id] == kUserDefinedToken; });
+}
+
+std::optional<Token> Tokenizer::added_bos() const {
+  const auto bos = vocabulary_.special_ids.find("bos");
+  if (!vocabulary_.adds_bos || bos == vocabulary_.special_ids.end()) return std::nullopt;
+  return bos->second;
 }
 
 std::vector<Token> Tokenizer::encode_prompt(std::string_view text) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <unordered_map>
 
 #include "formats/vocabulary/pre_tokenizers.h"
@@ -21,13 +22,19 @@ class Tokenizer {
   std::vector<Token> encode(std::string_view text) const;
   // The same, after a BOS if the model wants one or the text is empty.
   std::vector<Token> encode_prompt(std::string_view text) const;
+  // As llama.cpp without parse_special: user-defined tokens are recognised, control tokens are not.
+  std::vector<Token> encode_plain(std::string_view text) const;
+  // Of the added tokens, recognises only those that `accepts`.
+  std::vector<Token> encode(std::string_view text, const std::function<bool(Token)>& accepts) const;
+  // The BOS, if the vocabulary asks for one before every text.
+  std::optional<Token> added_bos() const;
   // What the token prints as, which is nothing for a control token. It may be part of a character.
   std::string_view bytes_of(Token token) const;
   bool ends_generation(Token token) const;
 
  private:
   void index_merges();
-  void encode_plain(std::string_view text, std::vector<Token>& tokens) const;
+  void encode_words(std::string_view text, std::vector<Token>& tokens) const;
   void encode_word(std::string_view word, std::vector<Token>& tokens) const;
   std::optional<Token> find(std::string_view bytes) const;
 

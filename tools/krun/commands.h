@@ -6,6 +6,7 @@ namespace kconv {
 
 std::unique_ptr<Command> generate_command();
 std::unique_ptr<Command> logits_command();
+std::unique_ptr<Command> serve_command();
 std::unique_ptr<Command> tokenize_command();
 
 }  // namespace kconv
