@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "formats/gguf.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 
@@ -17,7 +16,7 @@ constexpr uint64_t kMostCounts = 65536;
 constexpr uint64_t kLongestName = 4096;
 
 [[noreturn]] void refuse(const InputFile& input, const std::string& cause) {
-  fail_input("{}: {}; download it again, or make one with llama-imatrix", input.path, cause);
+  fail_input("{}: {}; download it again, or make one with \"krun imatrix\"", input.path, cause);
 }
 
 std::vector<float> read_counts(std::string_view name, const GgufTensor& sums,
@@ -45,7 +44,8 @@ void read_gguf_format(Imatrix& imatrix) {
   const GgufMetadata metadata = read_gguf_header(input, tensors);
   if (!is_imatrix(metadata)) {
     fail_input(
-        "{}: is a GGUF, but not an importance matrix; name the file that llama-imatrix wrote",
+        "{}: is a GGUF, but not an importance matrix; name the file that \"krun imatrix\" or "
+        "llama-imatrix wrote",
         input.path);
   }
   if (metadata.has("imatrix.datasets")) {
@@ -142,6 +142,24 @@ Imatrix read_imatrix(FileSystem& files, const std::string& path) {
   }
   if (imatrix.entries.empty()) refuse(*imatrix.input, "has no entries");
   return imatrix;
+}
+
+GgufMetadata imatrix_metadata(const std::string& dataset, uint32_t chunk_count,
+                              uint32_t chunk_size) {
+  GgufMetadata metadata;
+  metadata.set_string("general.type", "imatrix");
+  metadata.set_strings("imatrix.datasets", {&dataset, 1});
+  metadata.set_u32("imatrix.chunk_count", chunk_count);
+  metadata.set_u32("imatrix.chunk_size", chunk_size);
+  return metadata;
+}
+
+std::array<GgufTensor, 2> imatrix_tensors(const std::string& name, uint64_t matrices,
+                                          uint64_t columns, bool are_experts) {
+  return {GgufTensor{name + std::string(kSumsEnding), &kF32,
+                     are_experts ? Shape{matrices, columns} : Shape{matrices * columns}},
+          GgufTensor{name + std::string(kCountsEnding), &kF32,
+                     are_experts ? Shape{matrices, 1} : Shape{1}}};
 }
 
 }  // namespace kconv

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/io/input_file.h"
+#include "formats/gguf.h"
 
 namespace kconv {
 
@@ -26,5 +26,12 @@ struct Imatrix {
 
 // Tells the formats apart by their first bytes.
 Imatrix read_imatrix(FileSystem& files, const std::string& path);
+
+// The parts of a new file, in the GGUF format.
+GgufMetadata imatrix_metadata(const std::string& dataset, uint32_t chunk_count,
+                              uint32_t chunk_size);
+// The sums and the counts. Experts have a count each, and any other tensor has one in all.
+std::array<GgufTensor, 2> imatrix_tensors(const std::string& name, uint64_t matrices,
+                                          uint64_t columns, bool are_experts);
 
 }  // namespace kconv

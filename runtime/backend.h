@@ -1,6 +1,9 @@
 // What a device must provide to run a model. Forward passes are written once, against this.
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -39,6 +42,15 @@ struct View {
   }
 };
 
+// Long runs of tokens are worked on this many at a time, which bounds the memory that a step takes.
+inline constexpr size_t kSliceTokens = 256;
+
+// Calls `work(first, count)` for each slice in turn.
+template <class Work>
+void for_each_slice(size_t tokens, const Work& work, size_t most = kSliceTokens) {
+  for (size_t first = 0; first < tokens; first += most) work(first, std::min(most, tokens - first));
+}
+
 // Owns the memory that it views. Its contents start out unspecified.
 struct Activations : View {
   std::shared_ptr<void> memory;
@@ -50,6 +62,14 @@ class DeviceWeight {
   virtual ~DeviceWeight() = default;
 };
 using WeightPtr = std::unique_ptr<const DeviceWeight>;
+
+// The keys or the values of a sequence's tokens, in whatever form its backend keeps them.
+class DeviceCache {
+ public:
+  virtual ~DeviceCache() = default;
+};
+using CachePtr = std::unique_ptr<DeviceCache>;
+enum class CacheKind : uint8_t { kKeys, kValues };
 
 // Each pair of neighbours turns by its frequency times the position.
 struct Rotation {
@@ -73,6 +93,8 @@ struct RoutedExperts {
   WeightPtr gate, up, down;
   ExpertCache* cache = nullptr;
   uint32_t layer = 0;
+  std::array<std::string, 3> names;  // of gate, up and down, wherever they are
+  size_t count = 0;
   size_t width = 0;  // of gate's and up's outputs
   Gating gating;
   size_t used = 0;
@@ -105,18 +127,69 @@ struct KeyChoice {
   size_t count;
 };
 
-// Operations take effect in the order called. Not thread-safe.
+// Causal. Runs of query heads share a key head.
+struct AttentionInputs {
+  View queries;
+  size_t position;  // of the first query
+  const DeviceCache& keys;
+  const DeviceCache* values;  // if null, each value is the start of its key
+  float scale;
+  const KeyChoice* choice = nullptr;
+};
+
+// What a weight is about to be multiplied by, in the host's memory. Head h meets the weight's
+// matrix `matrix + h`. Tokens are shown in the order of the text.
+struct WeightInputs {
+  std::string_view name;
+  size_t matrix;
+  size_t matrix_count;
+  bool is_expert;
+  View values;
+};
+using InputObserver = std::function<void(const WeightInputs&)>;
+
+struct BackendOptions {
+  size_t threads = 0;  // 0 stands for every core
+  // F32 throughout, and a token's results do not depend on the batch that it is in. Otherwise the
+  // inputs of weights that are stored in blocks are rounded to 8 bits.
+  bool is_exact = true;
+  const Codec* key_type = &kF32;
+  const Codec* value_type = &kF32;
+  // Weights are read for each use, so that memory does not grow with the model. Those that are slow
+  // to read are still kept, up to `kept_bytes` of them.
+  bool is_streamed = false;
+  uint64_t kept_bytes = 0;
+};
+
+struct BackendUsage {
+  uint64_t multiplied_bytes = 0;  // of weights, as they are stored
+  uint64_t held_bytes = 0;        // of activations and caches
+  uint64_t peak_bytes = 0;        // the most of those since the last call
+  uint64_t working_bytes = 0;     // the most that operations take besides, as far as seen
+};
+
+// Operations take effect in the order called. It must outlive all that it makes. Not thread-safe.
 class Backend {
  public:
   virtual ~Backend() = default;
 
   // The tensor's files must outlive the weight.
-  virtual WeightPtr load(TensorPtr tensor) = 0;
+  virtual WeightPtr load(std::string name, TensorPtr tensor) = 0;
   virtual Activations allocate(size_t tokens, size_t width) = 0;
   // `from` has one head.
   virtual void download(View from, std::span<float> to) = 0;
   virtual void copy(View from, View to) = 0;
   virtual void clear(View values) = 0;
+  virtual CachePtr make_cache(CacheKind kind, size_t tokens, size_t heads, size_t width) = 0;
+  virtual void remember(View from, size_t position, DeviceCache& cache) = 0;
+
+  virtual BackendUsage usage() = 0;
+  // Replaces the observer, which may be empty.
+  virtual void observe(InputObserver observer) = 0;
+  // The two are apart so that a device need not wait after each check. The second gives the lowest
+  // `place` at which values were not finite, and forgets it.
+  virtual void check_finite(View values, size_t place) = 0;
+  virtual std::optional<size_t> take_fault() = 0;
 
   virtual void look_up(const DeviceWeight& table, std::span<const Token> rows, View out) = 0;
   // A weight of three dimensions has a matrix for each head.
@@ -139,13 +212,10 @@ class Backend {
   // `state` has, for each head, a token of [key channels, value channels], and is moved on.
   virtual void apply_delta_rule(const DeltaInputs& in, View state, View out) = 0;
   virtual void rotate(const Rotation& rotation, size_t first_position, View values) = 0;
-  // Causal. The queries belong to the last tokens of the keys, and runs of query heads share a key
-  // head. `choice` may be null.
-  virtual void attend(View queries, View keys, View values, float scale, const KeyChoice* choice,
-                      View out) = 0;
+  virtual void attend(const AttentionInputs& in, View out) = 0;
   // A store's experts start to load now, so other work should come between this and add_experts().
   virtual std::unique_ptr<Routing> route(const RoutedExperts& experts, View in) = 0;
-  // Adds the chosen experts' weighted outputs to `sum`.
+  // Adds the chosen experts' weighted outputs to `sum`. Each is read once, for all of its tokens.
   virtual void add_experts(const RoutedExperts& experts, Routing& routing, View in, View sum) = 0;
 };
 

@@ -2,8 +2,7 @@
 
 #include <vector>
 
-#include "runtime/loaded_model.h"
-#include "runtime/models/network.h"
+#include "runtime/engine.h"
 
 namespace kconv {
 
@@ -12,28 +11,29 @@ class Sequence {
  public:
   enum class Logits : uint8_t { kLast, kAll };
 
-  static size_t trained_context(const Model& model);
+  // Has room for `context` tokens, or as many as the model was made for. The model and the backend
+  // must outlive it.
+  Sequence(const LoadedModel& loaded, Backend& backend, size_t context)
+      : Sequence(std::make_shared<Engine>(loaded, backend), context) {}
+  Sequence(std::shared_ptr<const Engine> engine, size_t context);
 
-  // Has room for `context` tokens. The model and the backend must outlive it.
-  Sequence(const LoadedModel& loaded, Backend& backend, size_t context);
-
-  size_t vocabulary_size() const { return vocabulary_size_; }
+  size_t vocabulary_size() const { return engine_->network().vocabulary_size(); }
   size_t context() const { return context_; }
   size_t room() const { return context_ - tokens_.size(); }
   // All that have been fed. They cannot be taken back one by one, since some layers keep only a
   // sum.
   std::span<const Token> tokens() const { return tokens_; }
   void reset();
-  // Returns the logits that follow the last token, or a row after each one.
+  // Returns the logits that follow the last token, or a row after each one. After a failure the
+  // sequence must be reset.
   std::vector<float> feed(std::span<const Token> tokens, Logits wanted = Logits::kLast);
 
  private:
-  const LoadedModel& loaded_;
-  std::string origin_;
-  Backend& backend_;
+  void feed_batch(std::span<const Token> tokens, std::span<float> last_logits);
+
+  std::shared_ptr<const Engine> engine_;
   size_t context_;
-  std::unique_ptr<Network> network_;
-  size_t vocabulary_size_;
+  std::vector<Past> pasts_;
   std::vector<Token> tokens_;
 };
 

@@ -1,7 +1,6 @@
 #include "convert/executor/budget.h"
 
 #include <algorithm>
-#include <fstream>
 
 #include "convert/executor/lanes.h"
 #include "convert/executor/source_buffer.h"
@@ -20,16 +19,6 @@ constexpr uint64_t kBytesPerPiece = 144;
 constexpr uint64_t kBytesPerFile = 512;
 // The same job holds a little more or less from run to run, and the minimum named must work.
 constexpr uint64_t kMarginBytes = 2 * kMiB;
-
-uint64_t peak_resident_bytes() {
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != "VmHWM:") {
-  }
-  uint64_t kibibytes = 0;
-  status >> kibibytes;
-  return kibibytes * kKiB;
-}
 
 // Enough to keep several transfers in flight while every thread has work. In memory a transfer is
 // itself work for a core, and more lanes than cores took half as long again (tmpfs, two Zen 5

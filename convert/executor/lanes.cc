@@ -6,10 +6,12 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <fstream>
 #include <mutex>
 #include <thread>
 #include <vector>
 
+#include "quant/bytes.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -90,6 +92,16 @@ void run_lanes(size_t lane_count, size_t task_count, const Supervision& supervis
     queue.attempt(task_count, tick);
   }
   queue.throw_failure();
+}
+
+uint64_t peak_resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") {
+  }
+  uint64_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * kKiB;
 }
 
 size_t resolve_threads(size_t threads) {

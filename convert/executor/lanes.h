@@ -10,8 +10,9 @@ namespace kconv {
 
 struct Progress {
   std::string_view activity;
-  uint64_t done_bytes;
-  uint64_t total_bytes;
+  uint64_t done;
+  uint64_t total;
+  std::string_view unit = {};  // what they count, if not bytes
 };
 
 // How the caller watches and stops long work. Both members are optional.
@@ -32,6 +33,9 @@ struct Supervision {
 // is then thrown; of several failures, that of the lowest index.
 void run_lanes(size_t lane_count, size_t task_count, const Supervision& supervision,
                const std::function<void(size_t, size_t)>& task, const std::function<void()>& tick);
+
+// The most memory that the process has held so far, mapped pages included.
+uint64_t peak_resident_bytes();
 
 // 0 stands for every core that the process may use.
 size_t resolve_threads(size_t threads);

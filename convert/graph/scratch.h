@@ -8,7 +8,7 @@
 namespace kconv {
 
 // Working memory with unspecified contents, borrowed from the calling thread's pool. The allocator
-// would hand blocks of this size back to the kernel between uses.
+// would hand blocks of this size back to the kernel between uses. It starts on a cache line.
 class Scratch {
  public:
   explicit Scratch(size_t float_count) {
@@ -16,8 +16,10 @@ class Scratch {
       storage_ = std::move(pool().back());
       pool().pop_back();
     }
-    if (storage_.size() < float_count) storage_ = std::vector<float>(float_count);
-    floats_ = {storage_.data(), float_count};
+    if (storage_.size() < float_count + kLineFloats)
+      storage_ = std::vector<float>(float_count + kLineFloats);
+    const auto address = reinterpret_cast<uintptr_t>(storage_.data());
+    floats_ = {&storage_[-address / sizeof(float) % kLineFloats], float_count};
   }
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
@@ -27,6 +29,8 @@ class Scratch {
   MutableBytes bytes() const { return writable_bytes(floats_); }
 
  private:
+  static constexpr size_t kLineFloats = 16;
+
   static std::vector<std::vector<float>>& pool() {
     thread_local std::vector<std::vector<float>> spare;
     return spare;

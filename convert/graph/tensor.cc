@@ -1,26 +1,12 @@
 #include "convert/graph/tensor.h"
 
 #include <algorithm>
-#include <deque>
 
 #include "convert/graph/scratch.h"
 #include "quant/error.h"
 
 namespace kconv {
 namespace {
-
-// Reads what is asked for and no more, as a mapping would keep pages resident.
-class FetchingSource final : public ByteSource {
- public:
-  Bytes view(const Extent& extent) const override {
-    std::vector<uint8_t>& bytes = fetched_.emplace_back(extent.size_bytes);
-    extent.input->file->read(extent.offset_bytes, bytes);
-    return bytes;
-  }
-
- private:
-  mutable std::deque<std::vector<uint8_t>> fetched_;
-};
 
 void check_range(const Tensor& tensor, const Tile& tile, std::span<const float> values,
                  const Codec& codec) {
@@ -36,6 +22,14 @@ void check_range(const Tensor& tensor, const Tile& tile, std::span<const float> 
 }
 
 }  // namespace
+
+Bytes FetchingSource::view(const Extent& extent) const {
+  const MutableBytes bytes(
+      fetched_.emplace_back(std::make_unique_for_overwrite<uint8_t[]>(extent.size_bytes)).get(),
+      extent.size_bytes);
+  extent.input->file->read(extent.offset_bytes, bytes);
+  return bytes;
+}
 
 void read_as(const Tensor& tensor, const Tile& tile, const Codec& codec, ReadContext& context,
              MutableBytes out, std::span<const float> importance, Distortion* distortion) {

@@ -50,6 +50,16 @@ class MappedSource final : public ByteSource {
   }
 };
 
+// Reads what is asked for and holds it until it is destroyed, whereas a mapping would keep the
+// pages resident. Not thread-safe.
+class FetchingSource final : public ByteSource {
+ public:
+  Bytes view(const Extent& extent) const override;
+
+ private:
+  mutable std::vector<std::unique_ptr<uint8_t[]>> fetched_;
+};
+
 // One per thread.
 struct ReadContext {
   const ByteSource& source;

@@ -40,6 +40,8 @@ class File {
   virtual FileStatus status() const = 0;
   virtual void read(uint64_t offset, MutableBytes into) const = 0;
   virtual void write(uint64_t offset, Bytes data) = 0;
+  // A hint that the range is about to be read. Does not wait for it.
+  virtual void prefetch(uint64_t /*offset*/, uint64_t /*size_bytes*/) const {}
   // For bulk data that will not be wanted again, and so should not displace the page cache.
   // Streamed writes do not overlap each other, and reach the file for certain only with sync().
   virtual void stream_in(uint64_t offset, MutableBytes into) const = 0;

@@ -146,6 +146,16 @@ class LinuxFile final : public File {
     transfer(cached_.get(), offset, data, ::pwrite, "write");
   }
 
+  // The kernel cuts each request down to the device's read-ahead, which may be as small as this.
+  void prefetch(uint64_t offset, uint64_t size_bytes) const override {
+    constexpr uint64_t kStepBytes = 128 * kKiB;
+    for (uint64_t done = 0; done < size_bytes; done += kStepBytes) {
+      ::posix_fadvise(cached_.get(), static_cast<off_t>(offset + done),
+                      static_cast<off_t>(std::min(kStepBytes, size_bytes - done)),
+                      POSIX_FADV_WILLNEED);
+    }
+  }
+
   void stream_in(uint64_t offset, MutableBytes into) const override {
     if (!is_in_memory_ && stream(offset, into, ::pread, "read",
                                  [&](uint64_t at, MutableBytes edge) { read(at, edge); })) {

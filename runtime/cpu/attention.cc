@@ -1,39 +1,27 @@
 #include "runtime/cpu/attention.h"
 
-#include <algorithm>
-
 #include "convert/graph/scratch.h"
+#include "runtime/cpu/cpu_cache.h"
+#include "runtime/cpu/float_products.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/routing.h"
 
 namespace kconv {
 namespace {
 
-float inverse_length(const float* x, size_t width) {
-  return 1 / std::sqrt(dot(x, x, width) + 1e-6F);
-}
+// Queries that share a key head are taken together, so that each key is decoded once for them all.
+constexpr size_t kMostQueries = 48;
+constexpr size_t kTileKeys = kPanelRows;
 
-}  // namespace
-
-void softmax(std::span<float> scores, float scale) {
-  const float peak = *std::max_element(scores.begin(), scores.end());
-  float total = 0;
-  for (float& score : scores) {
-    score = std::exp((score - peak) * scale);
-    total += score;
-  }
-  for (float& score : scores) score /= total;
-}
-
-std::vector<size_t> choose_keys(const KeyChoice& choice, size_t token) {
-  const size_t visible = choice.keys.tokens - choice.queries.tokens + token + 1;
+// The keys that the token sees, in order.
+std::vector<size_t> choose_keys(const KeyChoice& choice, size_t token, size_t visible) {
   std::vector<float> scores(visible);
   const Scratch space(visible);
   const std::span<float> products = space.floats();
   for (size_t head = 0; head < choice.queries.heads; ++head) {
-    dot_all({choice.queries.at(token, head), 1, 0},
-            {choice.keys.data, visible, choice.keys.token_stride}, choice.keys.width,
-            products.data(), 0);
+    dot_rows({choice.queries.at(token, head), 1, 0},
+             {choice.keys.data, visible, choice.keys.token_stride}, choice.keys.width,
+             {products.data(), 0});
     const float weight = choice.weights.at(token)[head];
     for (size_t i = 0; i < visible; ++i) scores[i] += weight * std::max(products[i], 0.0F);
   }
@@ -42,65 +30,120 @@ std::vector<size_t> choose_keys(const KeyChoice& choice, size_t token) {
   return chosen;
 }
 
-void attend_one(const float* query, View keys, View values, std::span<const size_t> chosen,
-                float scale, float* out) {
-  const Scratch space(chosen.empty() ? keys.tokens : chosen.size());
-  const std::span<float> scores = space.floats();
-  if (chosen.empty()) {
-    dot_all({query, 1, 0}, {keys.data, keys.tokens, keys.token_stride}, keys.width, scores.data(),
-            0);
+// Some of a key head's queries, which count through its query heads and then through the tokens.
+class QueryBlock {
+ public:
+  // They see the keys in `chosen` or, if it is empty, all that are not later than themselves.
+  QueryBlock(const AttentionInputs& in, size_t key_head, size_t first, size_t count,
+             std::span<const size_t> chosen)
+      : in_(in),
+        keys_(CpuCache::of(in.keys)),
+        sharing_(in.queries.heads / keys_.heads()),
+        key_head_(key_head),
+        first_(first),
+        count_(count),
+        chosen_(chosen),
+        key_count_(visible(count - 1)),
+        scores_(count * key_count_),
+        tile_(kTileKeys * keys_.width() + kPanelRows) {}
+
+  void score() const {
+    const size_t width = keys_.width();
+    const Scratch gathered(count_ * width);
+    for (size_t i = 0; i < count_; ++i)
+      std::copy_n(own(in_.queries, i), width, &gathered.floats()[i * width]);
+    const Vectors queries{gathered.floats().data(), count_, width};
+    for_each_slice(
+        key_count_,
+        [&](size_t first, size_t count) {
+          const Outputs out{&scores_.floats()[first], key_count_};
+          if (count_ > kMostDotInputs) {
+            multiply_rows(queries, decode(keys_, first, count), width, out);
+          } else {
+            dot_rows(queries, decode(keys_, first, count), width, out);
+          }
+        },
+        kTileKeys);
+    for (size_t i = 0; i < count_; ++i) {
+      const std::span<float> row = scores_.floats().subspan(i * key_count_, key_count_);
+      softmax(row.first(visible(i)), in_.scale);
+      std::ranges::fill(row.subspan(visible(i)), 0);
+    }
   }
-  for (size_t i = 0; i < chosen.size(); ++i) scores[i] = dot(query, keys.at(chosen[i]), keys.width);
-  softmax(scores, scale);
-  std::fill_n(out, values.width, 0);
-  for (size_t i = 0; i < scores.size(); ++i) {
-    add_scaled(values.at(chosen.empty() ? i : chosen[i]), scores[i], values.width, out);
+
+  void mix_values(View out) const {
+    const CpuCache& values = in_.values != nullptr ? CpuCache::of(*in_.values) : keys_;
+    const Scratch sums(count_ * out.width);
+    std::ranges::fill(sums.floats(), 0);
+    for_each_slice(
+        key_count_,
+        [&](size_t first, size_t count) {
+          add_combined_rows({&scores_.floats()[first], count_, key_count_},
+                            decode(values, first, count), out.width,
+                            {sums.floats().data(), out.width});
+        },
+        kTileKeys);
+    for (size_t i = 0; i < count_; ++i)
+      std::copy_n(&sums.floats()[i * out.width], out.width, own(out, i));
   }
+
+ private:
+  size_t visible(size_t i) const {
+    return chosen_.empty() ? in_.position + (first_ + i) / sharing_ + 1 : chosen_.size();
+  }
+  float* own(const View& view, size_t i) const {
+    return view.at((first_ + i) / sharing_, key_head_ * sharing_ + (first_ + i) % sharing_);
+  }
+
+  Vectors decode(const CpuCache& cache, size_t first, size_t count) const {
+    float* tile = tile_.floats().data();
+    if (chosen_.empty()) cache.read(key_head_, first, count, tile);
+    for (size_t i = 0; !chosen_.empty() && i < count; ++i)
+      cache.read(key_head_, chosen_[first + i], 1, tile + i * cache.width());
+    return {tile, count, cache.width()};
+  }
+
+  const AttentionInputs& in_;
+  const CpuCache& keys_;
+  size_t sharing_, key_head_, first_, count_;
+  std::span<const size_t> chosen_;
+  size_t key_count_;
+  Scratch scores_, tile_;
+};
+
+}  // namespace
+
+void attend_on_cpu(Workers& workers, const AttentionInputs& in, View out) {
+  std::vector<std::vector<size_t>> chosen(in.queries.tokens);
+  if (in.choice != nullptr) {
+    workers.run(in.queries.tokens, 1, [&](size_t token) {
+      const size_t visible = in.position + token + 1;
+      if (visible > in.choice->count) chosen[token] = choose_keys(*in.choice, token, visible);
+    });
+  }
+  // Blocks keep within a group, which is one token if each has its own keys. A single token's are
+  // smaller, to give more workers a share.
+  const size_t key_heads = CpuCache::of(in.keys).heads();
+  const size_t groups = in.choice != nullptr ? in.queries.tokens : 1;
+  const size_t group_size = in.queries.tokens / groups * in.queries.heads / key_heads;
+  const size_t most = in.queries.tokens == 1 ? kMostQueries / 4 : kMostQueries;
+  const size_t blocks = divide_up(group_size, most);
+  constexpr size_t kTaskProducts = 16 * kKiB;
+  const size_t step =
+      divide_up(kTaskProducts,
+                std::min(most, group_size) * (in.position + in.queries.tokens) * in.queries.width);
+  workers.run(key_heads * groups * blocks, step, [&](size_t task) {
+    const size_t group = task / blocks % groups;
+    const size_t first = task % blocks * most;
+    const QueryBlock block(in, task / blocks / groups, group * group_size + first,
+                           std::min(most, group_size - first), chosen[group]);
+    block.score();
+    block.mix_values(out);
+  });
 }
 
-void convolve_channels(const float* taps, View history, View values) {
-  const size_t earlier = history.tokens;
-  for (size_t token = 0; token < values.tokens; ++token) {
-    for (size_t channel = 0; channel < values.width; ++channel) {
-      const float* own = taps + channel * (earlier + 1);
-      float& value = values.at(token)[channel];
-      float sum = own[earlier] * value;
-      for (size_t age = 0; age < earlier; ++age) {
-        float& past = history.at(age)[channel];
-        sum += own[age] * past;
-        past = age + 1 < earlier ? history.at(age + 1)[channel] : value;
-      }
-      value = sum * sigmoid(sum);
-    }
-  }
-}
-
-void apply_delta_rule_to_head(const DeltaInputs& in, size_t head, float rate, float* state,
-                              View out) {
-  const size_t width = in.keys.width;
-  std::vector<float> surprise(width);
-  for (size_t token = 0; token < in.keys.tokens; ++token) {
-    const float* query = in.queries.at(token, head);
-    const float* key = in.keys.at(token, head);
-    const float query_scale = inverse_length(query, width) / std::sqrt(static_cast<float>(width));
-    const float key_scale = inverse_length(key, width);
-
-    // What the value has that the decayed state does not yet give for this key.
-    std::copy_n(in.values.at(token, head), width, surprise.begin());
-    for (size_t i = 0; i < width; ++i) {
-      const float kept =
-          std::exp(in.lowest_log_decay * sigmoid(-rate * in.decays.at(token, head)[i]));
-      scale_by(kept, width, state + i * width);
-      add_scaled(state + i * width, -key[i] * key_scale, width, surprise.data());
-    }
-
-    const float strength = sigmoid(in.strengths.at(token)[head]);
-    std::fill_n(out.at(token, head), width, 0);
-    for (size_t i = 0; i < width; ++i) {
-      add_scaled(surprise.data(), strength * key[i] * key_scale, width, state + i * width);
-      add_scaled(state + i * width, query[i] * query_scale, width, out.at(token, head));
-    }
-  }
+uint64_t attention_working_bytes(size_t key_count, size_t key_width) {
+  return kF32.bytes_for(kMostQueries * key_count + (kTileKeys + kMostQueries) * key_width);
 }
 
 }  // namespace kconv

@@ -1,49 +1,77 @@
 #include "runtime/cpu/cpu_backend.h"
 
-#include <algorithm>
-#include <cmath>
-#include <map>
-#include <numbers>
-#include <numeric>
+#include <new>
+#include <utility>
 
-#include "convert/executor/lanes.h"
-#include "convert/graph/scratch.h"
+#include "quant/error.h"
 #include "runtime/cpu/attention.h"
-#include "runtime/cpu/cpu_weight.h"
+#include "runtime/cpu/cpu_cache.h"
+#include "runtime/cpu/cpu_experts.h"
 #include "runtime/cpu/kernels.h"
-#include "runtime/cpu/routing.h"
-#include "runtime/store/expert_cache.h"
+#include "runtime/cpu/recurrence.h"
+#include "runtime/cpu/rotation.h"
 
 namespace kconv {
 namespace {
 
-// Rows are decoded in tiles that stay in a core's cache while every token uses them.
-constexpr size_t kTileWeights = 16 * kKiB;
-
-// Each expert's tokens, and each token's weights in the order of the experts' numbers.
-struct CpuRouting final : Routing {
-  struct Choice {
-    size_t token;
-    size_t place;  // among all the tokens' weights
-  };
-
-  std::map<uint32_t, std::vector<Choice>> choices;
-  std::vector<float> weights;
-  std::unique_ptr<ExpertCache::Request> request;
-};
-
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(size_t threads) : pool_(threads) {}
+  explicit CpuBackend(const BackendOptions& options)
+      : options_(options), workers_(options.threads), multiplier_(workers_, options.is_exact) {}
 
-  WeightPtr load(TensorPtr tensor) override {
-    return std::make_unique<CpuWeight>(std::move(tensor), mapped_);
+  WeightPtr load(std::string name, TensorPtr tensor) override {
+    const uint64_t bytes = kF32.bytes_for(element_count(tensor->shape()));
+    auto weight = std::make_unique<CpuWeight>(std::move(name), std::move(tensor),
+                                              options_.is_streamed ? nullptr : &mapped_);
+    if (weight->tensor().shape().size() == 1) {
+      weight->keep();
+    } else if (weight->has_scattered_rows() &&
+               (!options_.is_streamed || bytes <= options_.kept_bytes)) {
+      options_.kept_bytes -= std::min(bytes, options_.kept_bytes);
+      weight->keep();
+    }
+    return weight;
   }
 
   Activations allocate(size_t tokens, size_t width) override {
-    std::shared_ptr<float[]> memory = std::make_unique_for_overwrite<float[]>(tokens * width);
-    return {{memory.get(), tokens, width, width}, memory};
+    std::shared_ptr<void> memory = hold(kF32.bytes_for(tokens * width));
+    return {{static_cast<float*>(memory.get()), tokens, width, width}, std::move(memory)};
   }
+
+  CachePtr make_cache(CacheKind kind, size_t tokens, size_t heads, size_t width) override {
+    const Codec& codec = kind == CacheKind::kKeys ? *options_.key_type : *options_.value_type;
+    if (width % codec.block_weights != 0) {
+      fail_usage(
+          "--cache-type-{}: {} has blocks of {}, but this model's heads have {} values; choose f16",
+          kind == CacheKind::kKeys ? 'k' : 'v', codec.name, codec.block_weights, width);
+    }
+    attention_bytes_ = std::max(attention_bytes_, attention_working_bytes(tokens, width));
+    return std::make_unique<CpuCache>(codec, tokens, heads, width,
+                                      hold(codec.bytes_for(tokens * heads * width)));
+  }
+
+  void remember(View from, size_t position, DeviceCache& cache) override {
+    for_each_vector(from, [&](size_t token, size_t head) {
+      if (static_cast<CpuCache&>(cache).write(head, position + token,
+                                              {from.at(token, head), from.width}))
+        return;
+      has_lost_values_ = true;
+    });
+  }
+
+  BackendUsage usage() override {
+    return {multiplier_.multiplied_bytes(), held_bytes_, std::exchange(peak_bytes_, held_bytes_),
+            multiplier_.working_bytes() + workers_.count() * attention_bytes_};
+  }
+
+  void observe(InputObserver observer) override { observer_ = std::move(observer); }
+
+  void check_finite(View values, size_t place) override {
+    note_non_finite(values);
+    if (has_lost_values_.exchange(false)) fault_ = std::min(fault_.value_or(place), place);
+  }
+
+  std::optional<size_t> take_fault() override { return std::exchange(fault_, std::nullopt); }
 
   void download(View from, std::span<float> to) override {
     copy(from, {to.data(), from.tokens, from.width, from.width});
@@ -63,13 +91,15 @@ class CpuBackend final : public Backend {
 
   void look_up(const DeviceWeight& table, std::span<const Token> rows, View out) override {
     for_each_vector(out, [&](size_t token, size_t) {
-      const float* row = CpuWeight::of(table).rows(rows[token], 1, {out.at(token), out.width});
-      std::memmove(out.at(token), row, kF32.bytes_for(out.width));
+      std::optional<Scratch> space;
+      std::copy_n(CpuWeight::of(table).float_rows(rows[token], 1, space).data, out.width,
+                  out.at(token));
     });
   }
 
   void multiply(const DeviceWeight& weight, View in, View out) override {
-    multiply_from(0, weight, in, out);
+    if (observer_) observer_({CpuWeight::of(weight).name(), 0, in.heads, false, in});
+    multiplier_.multiply(CpuWeight::of(weight), 0, in, out);
   }
 
   void add(View addend, View sum) override {
@@ -86,47 +116,28 @@ class CpuBackend final : public Backend {
 
   void normalize(View in, const DeviceWeight& gain, float epsilon, bool centres,
                  View out) override {
-    const std::span<const float> gains = CpuWeight::of(gain).values();
-    const auto width = static_cast<double>(in.width);
     for_each_vector(in, [&](size_t token, size_t head) {
-      const std::span<const float> x(in.at(token, head), in.width);
-      const double mean = centres ? std::accumulate(x.begin(), x.end(), 0.0) / width : 0;
-      double squares = 0;
-      for (const float value : x) squares += (value - mean) * (value - mean);
-      const double scale = 1 / std::sqrt(squares / width + epsilon);
-      float* y = out.at(token, head);
-      for (size_t i = 0; i < x.size(); ++i) {
-        y[i] = static_cast<float>((x[i] - mean) * scale) * gains[i];
-      }
+      normalize_vector(in.at(token, head), CpuWeight::of(gain).values(), epsilon, centres,
+                       out.at(token, head));
     });
   }
 
   void gelu(View values) override {
-    constexpr float kRootOfTwoOverPi =
-        std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
     for_each_vector(values, [&](size_t token, size_t head) {
-      for (float& x : std::span(values.at(token, head), values.width)) {
-        x /= 1 + std::exp(-2 * kRootOfTwoOverPi * (x + 0.044715F * x * x * x));
-      }
+      gelu_vector({values.at(token, head), values.width});
     });
   }
 
   void apply_gating(const Gating& gating, View gate, View up) override {
-    const auto capped = [](float x, float cap) { return cap > 0 ? cap * std::tanh(x / cap) : x; };
     for_each_vector(gate, [&](size_t token, size_t head) {
-      float* x = gate.at(token, head);
-      const float* y = up.at(token, head);
-      for (size_t i = 0; i < gate.width; ++i) {
-        x[i] = capped(x[i], gating.gate_cap) * sigmoid(x[i]) * capped(y[i], gating.up_cap);
-      }
+      gate_vector(gating.gate_cap, gating.up_cap, up.at(token, head),
+                  {gate.at(token, head), gate.width});
     });
   }
 
   void scale_by_sigmoid(View gate, View values) override {
     for_each_vector(values, [&](size_t token, size_t head) {
-      for (size_t i = 0; i < values.width; ++i) {
-        values.at(token, head)[i] *= sigmoid(gate.at(token, head)[i]);
-      }
+      scale_vector_by_sigmoid(gate.at(token, head), {values.at(token, head), values.width});
     });
   }
 
@@ -149,147 +160,83 @@ class CpuBackend final : public Backend {
 
   void convolve(const DeviceWeight& taps, View history, View values) override {
     constexpr size_t kChannels = 256;
-    pool_.run(divide_up(values.width, kChannels), [&](size_t task) {
+    workers_.run(divide_up(values.width, kChannels), 1, [&](size_t task) {
       const size_t first = task * kChannels;
       const size_t count = std::min(kChannels, values.width - first);
-      const Scratch space(count * (history.tokens + 1));
-      convolve_channels(CpuWeight::of(taps).rows(first, count, space.floats()),
+      std::optional<Scratch> space;
+      convolve_channels(CpuWeight::of(taps).float_rows(first, count, space).data,
                         history.part(first, count), values.part(first, count));
     });
   }
 
   void apply_delta_rule(const DeltaInputs& in, View state, View out) override {
     const std::span<const float> rates = CpuWeight::of(in.rates).values();
-    pool_.run(rates.size(), [&](size_t head) {
+    workers_.run(rates.size(), 1, [&](size_t head) {
       apply_delta_rule_to_head(in, head, rates[head], state.at(head), out);
     });
   }
 
   void rotate(const Rotation& rotation, size_t first_position, View values) override {
-    const std::span<const float> frequencies = CpuWeight::of(*rotation.frequencies).values();
-    pool_.run(values.tokens, [&](size_t token) {
-      for (size_t pair = 0; pair < frequencies.size(); ++pair) {
-        const float angle = static_cast<float>(first_position + token) * frequencies[pair];
-        const float cosine = std::cos(angle) * rotation.magnitude;
-        const float sine = std::sin(angle) * rotation.magnitude;
-        for (size_t head = 0; head < values.heads; ++head) {
-          float* x = values.at(token, head) + 2 * pair;
-          const float even = x[0];
-          x[0] = even * cosine - x[1] * sine;
-          x[1] = even * sine + x[1] * cosine;
-        }
-      }
-    });
+    turns_.prepare(CpuWeight::of(*rotation.frequencies).values(), rotation.magnitude,
+                   first_position, values.tokens);
+    for_each_vector(
+        values, [&](size_t token, size_t head) { turns_.apply(token, values.at(token, head)); });
   }
 
-  void attend(View queries, View keys, View values, float scale, const KeyChoice* choice,
-              View out) override {
-    const auto visible = [&](size_t token) { return keys.tokens - queries.tokens + token + 1; };
-    std::vector<std::vector<size_t>> chosen(queries.tokens);
-    if (choice != nullptr) {
-      pool_.run(queries.tokens, [&](size_t token) {
-        if (visible(token) > choice->count) chosen[token] = choose_keys(*choice, token);
-      });
-    }
-    for_each_vector(queries, [&](size_t token, size_t head) {
-      const size_t key_head = head / (queries.heads / keys.heads);
-      attend_one(queries.at(token, head), keys.head(key_head).rows(0, visible(token)),
-                 values.head(key_head), chosen[token], scale, out.at(token, head));
-    });
-  }
+  void attend(const AttentionInputs& in, View out) override { attend_on_cpu(workers_, in, out); }
 
   std::unique_ptr<Routing> route(const RoutedExperts& experts, View in) override {
-    const std::span<const float> bias = CpuWeight::of(*experts.bias).values();
-    const Activations scores = allocate(in.tokens, bias.size());
+    const Activations scores = allocate(in.tokens, experts.count);
     multiply(*experts.router, in, scores);
-    auto routing = std::make_unique<CpuRouting>();
-    for (size_t token = 0; token < in.tokens; ++token) {
-      std::vector<Route> routes = choose_experts(experts, {scores.at(token), bias.size()}, bias);
-      std::ranges::sort(routes, {}, &Route::expert);
-      for (const Route& route : routes) {
-        routing->choices[route.expert].push_back({token, routing->weights.size()});
-        routing->weights.push_back(route.weight);
-      }
-    }
-    if (experts.cache != nullptr) {
-      std::vector<uint32_t> wanted;
-      wanted.reserve(routing->choices.size());
-      for (const auto& [expert, choices] : routing->choices) wanted.push_back(expert);
-      routing->request = experts.cache->request(experts.layer, wanted);
-    }
-    return routing;
+    // A score that is not finite would only lose its expert, and leave no trace.
+    note_non_finite(scores);
+    return std::make_unique<CpuRouting>(experts, scores);
   }
 
-  // Each expert is decoded once, for all the tokens that chose it. A store's come in any order, so
-  // the outputs wait, and are summed in one that does not depend on the cache.
-  void add_experts(const RoutedExperts& experts, Routing& opaque, View in, View sum) override {
-    auto& routing = static_cast<CpuRouting&>(opaque);
-    const Activations outputs = allocate(routing.weights.size(), in.width);
-    const auto apply = [&](uint32_t expert, size_t matrix, const DeviceWeight& gate,
-                           const DeviceWeight& down, const DeviceWeight& up) {
-      const std::vector<CpuRouting::Choice>& choices = routing.choices.at(expert);
-      const Activations states = allocate(choices.size(), in.width);
-      const Activations gated = allocate(choices.size(), experts.width);
-      const Activations lifted = allocate(choices.size(), experts.width);
-      for (size_t i = 0; i < choices.size(); ++i) {
-        std::copy_n(in.at(choices[i].token), in.width, states.at(i));
-      }
-      multiply_from(matrix, gate, states, gated);
-      multiply_from(matrix, up, states, lifted);
-      apply_gating(experts.gating, gated, lifted);
-      multiply_from(matrix, down, gated, states);
-      for (size_t i = 0; i < choices.size(); ++i) {
-        std::copy_n(states.at(i), in.width, outputs.at(choices[i].place));
-      }
-    };
-    if (routing.request) {
-      while (const LoadedExpert* next = routing.request->next()) {
-        apply(next->id().expert, 0, CpuWeight(next->gate(), *next), CpuWeight(next->down(), *next),
-              CpuWeight(next->up(), *next));
-      }
-    } else {
-      for (const auto& [expert, choices] : routing.choices) {
-        apply(expert, expert, *experts.gate, *experts.down, *experts.up);
-      }
-    }
-    for_each_vector(sum, [&](size_t token, size_t) {
-      for (size_t place = token * experts.used; place < (token + 1) * experts.used; ++place) {
-        add_scaled(outputs.at(place), routing.weights[place], sum.width, sum.at(token));
-      }
-    });
+  void add_experts(const RoutedExperts& experts, Routing& routing, View in, View sum) override {
+    static_cast<CpuRouting&>(routing).add_outputs(experts, *this, multiplier_, observer_, in, sum);
   }
 
  private:
   template <class Work>
-  void for_each_vector(const View& view, Work work) {
-    pool_.run(view.tokens * view.heads, [&](size_t i) { work(i / view.heads, i % view.heads); });
+  void for_each_vector(const View& view, const Work& work) {
+    workers_.for_each_vector(view, work);
   }
 
-  // Head h uses the weight's matrix `first_matrix + h`.
-  void multiply_from(size_t first_matrix, const DeviceWeight& device_weight, View in, View out) {
-    const CpuWeight& weight = CpuWeight::of(device_weight);
-    const size_t tile_rows = round_up(divide_up(kTileWeights, in.width), 4);
-    const size_t tiles = divide_up(out.width, tile_rows);
-    pool_.run(in.heads * tiles, [&](size_t task) {
-      const size_t head = task / tiles;
-      const size_t first = task % tiles * tile_rows;
-      const size_t count = std::min(tile_rows, out.width - first);
-      const Scratch space(count * in.width);
-      const float* rows =
-          weight.rows((first_matrix + head) * out.width + first, count, space.floats());
-      dot_all({in.at(0, head), in.tokens, in.token_stride}, {rows, count, in.width}, in.width,
-              out.at(0, head) + first, out.token_stride);
+  void note_non_finite(View values) {
+    for_each_vector(values, [&](size_t token, size_t head) {
+      if (find_beyond({values.at(token, head), values.width}, kF32.limit)) has_lost_values_ = true;
     });
   }
 
+  std::shared_ptr<void> hold(uint64_t size_bytes) {
+    static constexpr std::align_val_t kCacheLine{64};
+    void* memory = ::operator new(size_bytes, kCacheLine);
+    held_bytes_ += size_bytes;
+    peak_bytes_ = std::max(peak_bytes_, held_bytes_);
+    return {memory, [this, size_bytes](void* unused) {
+              held_bytes_ -= size_bytes;
+              ::operator delete(unused, kCacheLine);
+            }};
+  }
+
+  BackendOptions options_;
   MappedSource mapped_;
-  ComputePool pool_;
+  Workers workers_;
+  Multiplier multiplier_;
+  Turns turns_;
+  InputObserver observer_;
+  uint64_t held_bytes_ = 0;
+  uint64_t peak_bytes_ = 0;
+  uint64_t attention_bytes_ = 0;
+  std::atomic<bool> has_lost_values_ = false;  // since the last check
+  std::optional<size_t> fault_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_cpu_backend(size_t threads) {
-  return std::make_unique<CpuBackend>(threads);
+std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options) {
+  return std::make_unique<CpuBackend>(options);
 }
 
 }  // namespace kconv

@@ -4,7 +4,7 @@
 
 namespace kconv {
 
-// Computes in F32, with the same results on any number of threads. 0 stands for every core.
-std::unique_ptr<Backend> make_cpu_backend(size_t threads);
+// Gives the same results on any number of threads.
+std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options);
 
 }  // namespace kconv

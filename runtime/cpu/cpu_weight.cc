@@ -3,33 +3,66 @@
 namespace kconv {
 namespace {
 
-// A row of a transposed matrix costs many times its own size to read.
-bool has_scattered_rows(const Tensor& tensor) {
+std::vector<Extent> reads_of_rows(const Tensor& tensor, size_t first, size_t count) {
   std::vector<Extent> reads;
-  tensor.list_reads(tensor.whole().with_rows(0, 1), reads);
-  uint64_t bytes = 0;
-  for (const Extent& read : reads) bytes += read.size_bytes;
-  return bytes > kF32.bytes_for(tensor.columns());
+  tensor.list_reads(tensor.whole().with_rows(first, count), reads);
+  return reads;
 }
 
 }  // namespace
 
-CpuWeight::CpuWeight(TensorPtr tensor, const ByteSource& source)
-    : tensor_(std::move(tensor)), source_(source) {
-  if (tensor_->shape().size() > 1 && !has_scattered_rows(*tensor_)) return;
+CpuWeight::CpuWeight(std::string name, TensorPtr tensor, const ByteSource* source)
+    : name_(std::move(name)),
+      tensor_(std::move(tensor)),
+      source_(source),
+      codec_(tensor_->yields(tensor_->exact_codec()) ? tensor_->exact_codec() : kF32) {
+  uint64_t row_bytes = 0;
+  for (const Extent& read : reads_of_rows(*tensor_, 0, 1)) row_bytes += read.size_bytes;
+  has_scattered_rows_ = row_bytes > kF32.bytes_for(tensor_->columns());
+  if (source_ != nullptr && tensor_->is_stored_as(codec_)) {
+    in_place_ = source_->view(reads_of_rows(*tensor_, 0, tensor_->rows()).at(0));
+  }
+}
+
+void CpuWeight::read(const Tile& tile, const Codec& codec, MutableBytes out) const {
+  const FetchingSource fetching;
+  ReadContext context{source_ != nullptr ? *source_ : fetching};
+  tensor_->read(tile, codec, context, out.first(codec.bytes_for(tile.weights())));
+}
+
+void CpuWeight::keep() {
   kept_.resize(element_count(tensor_->shape()));
-  decode(tensor_->whole(), kept_);
+  read(tensor_->whole(), kF32, writable_bytes(std::span(kept_)));
 }
 
-void CpuWeight::decode(const Tile& tile, std::span<float> out) const {
-  ReadContext context{source_};
-  tensor_->read(tile, kF32, context, writable_bytes(out.first(tile.weights())));
+Vectors CpuWeight::float_rows(size_t first, size_t count, std::optional<Scratch>& space) const {
+  const size_t width = tensor_->columns();
+  if (is_kept()) return {&kept_[first * width], count, width};
+  read(tensor_->whole().with_rows(first, count), kF32, space.emplace(count * width).bytes());
+  return {space->floats().data(), count, width};
 }
 
-const float* CpuWeight::rows(size_t first, size_t count, std::span<float> space) const {
-  if (!kept_.empty()) return &kept_[first * columns()];
-  decode(tensor_->whole().with_rows(first, count), space);
-  return space.data();
+StoredRows CpuWeight::stored_rows(size_t first, size_t count, std::optional<Scratch>& space) const {
+  const size_t width = tensor_->columns();
+  const size_t row_bytes = codec().bytes_for(width);
+  Bytes rest;
+  if (is_kept()) {
+    rest = {reinterpret_cast<const uint8_t*>(&kept_[first * width]), count * row_bytes};
+  } else if (!in_place_.empty()) {
+    rest = in_place_.subspan(first * row_bytes);
+  } else {
+    constexpr size_t kSpareFloats = 8;  // for kernels that read past the last row
+    rest = space.emplace(count * row_bytes / sizeof(float) + kSpareFloats).bytes();
+    read(tensor_->whole().with_rows(first, count), codec_, space->bytes());
+  }
+  return {codec(), rest.data(), count, width, rest.data() + rest.size()};
+}
+
+void CpuWeight::prefetch(size_t first, size_t count) const {
+  if (source_ != nullptr || is_kept()) return;
+  for (const Extent& read : reads_of_rows(*tensor_, first, count)) {
+    read.input->file->prefetch(read.offset_bytes, read.size_bytes);
+  }
 }
 
 }  // namespace kconv

@@ -1,29 +1,27 @@
-// Vectorized F32 arithmetic. Sums depend on the vector width, within ordinary rounding error.
+// Vectorized F32 arithmetic on one vector. Sums depend on the CPU, within ordinary rounding error.
 #pragma once
 
-#include <cstddef>
+#include <cmath>
+#include <span>
 
 namespace kconv {
 
-// `count` vectors, each `stride` floats after the one before.
-struct Vectors {
-  const float* data;
-  size_t count;
-  size_t stride;
-};
-
-// out[i * out_stride + j] = dot(inputs[i], rows[j]), over `width` values.
-void dot_all(Vectors inputs, Vectors rows, size_t width, float* out, size_t out_stride);
-
-inline float dot(const float* a, const float* b, size_t width) {
-  float sum = 0;
-  dot_all({a, 1, 0}, {b, 1, 0}, width, &sum, 0);
-  return sum;
-}
+inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
 void scale_by(float factor, size_t width, float* values);
-
 // sum += factor * addend
 void add_scaled(const float* addend, float factor, size_t width, float* sum);
+// sum += addend * addend
+void add_squares(const float* addend, size_t width, float* sum);
+
+// Of scores * scale. Returns the logarithm of what it divided their exponentials by.
+double softmax(std::span<float> scores, float scale);
+
+// The contracts of these are in backend.h.
+void normalize_vector(const float* in, std::span<const float> gains, float epsilon, bool centres,
+                      float* out);
+void gelu_vector(std::span<float> values);
+void gate_vector(float gate_cap, float up_cap, const float* up, std::span<float> gate);
+void scale_vector_by_sigmoid(const float* gate, std::span<float> values);
 
 }  // namespace kconv

@@ -26,17 +26,23 @@ class Deepseek2 final : public Decoder {
         layers_(load_layers<Layer>(loader, loader.size("embedding_length"), epsilon)),
         rotary_(loader, loader.size("rope.dimension_count")) {}
 
-  Activations advance(std::span<const Token> tokens, size_t position) override {
-    Activations x = embed(tokens);
-    for (const Layer& layer : layers_) {
-      backend().add(layer.attention(layer.attention_norm(x), position, &rotary_), x);
-      const Activations normed = layer.feed_forward_norm(x);
-      const std::unique_ptr<Routing> routing =
-          layer.experts ? backend().route(*layer.experts, normed) : nullptr;
-      backend().add(layer.feed_forward(normed), x);
-      if (layer.experts) backend().add_experts(*layer.experts, *routing, normed, x);
-    }
-    return x;
+  bool has_experts(size_t layer) const override { return layers_[layer].experts.has_value(); }
+  Past make_past(size_t layer, size_t context) const override {
+    return layers_[layer].attention.make_past(context);
+  }
+
+  void attend(size_t index, const Past& past, size_t position, View x) const override {
+    const Layer& layer = layers_[index];
+    backend().add(layer.attention(layer.attention_norm(x), past, position, &rotary_), x);
+  }
+
+  void feed_forward(size_t index, View x) const override {
+    const Layer& layer = layers_[index];
+    const Activations normed = layer.feed_forward_norm(x);
+    const std::unique_ptr<Routing> routing =
+        layer.experts ? backend().route(*layer.experts, normed) : nullptr;
+    layer.feed_forward.add(normed, x);
+    if (layer.experts) backend().add_experts(*layer.experts, *routing, normed, x);
   }
 
  private:

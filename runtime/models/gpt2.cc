@@ -1,4 +1,3 @@
-#include <cmath>
 #include <numeric>
 
 #include "runtime/models/layers.h"
@@ -27,14 +26,12 @@ struct Layer {
         output(loader, block + "attn_output", n.hidden, n.hidden),
         feed_forward_norm(loader, block + "ffn_norm", n.hidden, n.epsilon),
         up(loader, block + "ffn_up", n.width, n.hidden),
-        down(loader, block + "ffn_down", n.hidden, n.width),
-        cache(loader.backend().allocate(loader.context(), 2 * n.hidden)) {}
+        down(loader, block + "ffn_down", n.hidden, n.width) {}
 
   Norm attention_norm;
   Linear qkv, output;
   Norm feed_forward_norm;
   Linear up, down;
-  Activations cache;  // keys, then values
 };
 
 class Gpt2 final : public Decoder {
@@ -46,37 +43,35 @@ class Gpt2 final : public Decoder {
             loader.weight("position_embd.weight", {loader.size("context_length"), n_.hidden})),
         layers_(load_layers<Layer>(loader, n_)) {}
 
-  Activations advance(std::span<const Token> tokens, size_t position) override {
-    Activations x = embed(tokens);
+  Past make_past(size_t /*layer*/, size_t context) const override {
+    return make_attention_past(backend(), context, n_.heads, n_.hidden / n_.heads);
+  }
+
+  void embed(std::span<const Token> tokens, size_t position, View x) const override {
+    Decoder::embed(tokens, position, x);
     std::vector<Token> places(tokens.size());
     std::iota(places.begin(), places.end(), position);
     const Activations placed = backend().allocate(x.tokens, n_.hidden);
     backend().look_up(*positions_, places, placed);
     backend().add(placed, x);
+  }
 
-    for (const Layer& layer : layers_) {
-      backend().add(attend(layer, layer.attention_norm(x), position), x);
-      const Activations inner = layer.up(layer.feed_forward_norm(x));
-      backend().gelu(inner);
-      backend().add(layer.down(inner), x);
-    }
-    return x;
+  void attend(size_t index, const Past& past, size_t position, View x) const override {
+    const Layer& layer = layers_[index];
+    const Activations qkv = layer.qkv(layer.attention_norm(x));
+    const auto third = [&](size_t i) { return qkv.part(i * n_.hidden, n_.hidden).split(n_.heads); };
+    backend().add(
+        layer.output(self_attention(backend(), past, position, third(0), third(1), third(2))), x);
+  }
+
+  void feed_forward(size_t index, View x) const override {
+    const Layer& layer = layers_[index];
+    const Activations inner = layer.up(layer.feed_forward_norm(x));
+    backend().gelu(inner);
+    backend().add(layer.down(inner), x);
   }
 
  private:
-  Activations attend(const Layer& layer, View in, size_t position) const {
-    const Activations qkv = layer.qkv(in);
-    backend().copy(qkv.part(n_.hidden, 2 * n_.hidden), layer.cache.rows(position, in.tokens));
-    const View seen = layer.cache.rows(0, position + in.tokens);
-    const View queries = qkv.part(0, n_.hidden).split(n_.heads);
-    const Activations mixed = backend().allocate(in.tokens, n_.hidden);
-    backend().attend(queries, seen.part(0, n_.hidden).split(n_.heads),
-                     seen.part(n_.hidden, n_.hidden).split(n_.heads),
-                     1 / std::sqrt(static_cast<float>(queries.width)), nullptr,
-                     mixed.split(n_.heads));
-    return layer.output(mixed);
-  }
-
   Sizes n_;
   WeightPtr positions_;
   std::vector<Layer> layers_;

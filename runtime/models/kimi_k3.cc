@@ -36,12 +36,11 @@ class ShortConvolution {
                    const Sizes& n)
       : backend_(&loader.backend()),
         project_(loader, block + "attn_" + role, n.channels(), n.hidden),
-        taps_(loader.weight(block + "ssm_conv1d_" + role + ".weight", {n.channels(), 1, n.taps})),
-        history_(zeros(*backend_, n.taps - 1, n.channels())) {}
+        taps_(loader.weight(block + "ssm_conv1d_" + role + ".weight", {n.channels(), 1, n.taps})) {}
 
-  Activations operator()(View in) const {
+  Activations operator()(View in, View history) const {
     Activations values = project_(in);
-    backend_->convolve(*taps_, history_, values);
+    backend_->convolve(*taps_, history, values);
     return values;
   }
 
@@ -49,7 +48,6 @@ class ShortConvolution {
   Backend* backend_;
   Linear project_;
   WeightPtr taps_;
-  Activations history_;
 };
 
 class DeltaAttention {
@@ -67,17 +65,23 @@ class DeltaAttention {
         strength_(loader, block + "ssm_beta", n.heads, n.hidden),
         norm_(loader, block + "ssm_norm", n.head, n.epsilon),
         gate_(loader, block + "ssm_g", n.channels(), n.hidden),
-        output_(loader, block + "attn_output", n.hidden, n.channels()),
-        state_(zeros(*backend_, n.heads, n.head * n.head)) {}
+        output_(loader, block + "attn_output", n.hidden, n.channels()) {}
 
-  Activations operator()(View in) const {
+  Past make_past() const {
+    return {.recent_inputs = zeros(*backend_, n_.taps - 1, 3 * n_.channels()),
+            .sums = zeros(*backend_, n_.heads, n_.head * n_.head)};
+  }
+
+  Activations operator()(View in, const Past& past) const {
+    const View recent = past.recent_inputs.split(3);
     const Activations decays = decay_up_(decay_down_(in));
     backend_->add_bias(*decay_bias_, decays);
     const Activations read = backend_->allocate(in.tokens, n_.channels());
     backend_->apply_delta_rule(
-        {query_(in).split(n_.heads), key_(in).split(n_.heads), value_(in).split(n_.heads),
-         decays.split(n_.heads), *rates_, n_.lowest_log_decay, strength_(in)},
-        state_, read.split(n_.heads));
+        {query_(in, recent.head(0)).split(n_.heads), key_(in, recent.head(1)).split(n_.heads),
+         value_(in, recent.head(2)).split(n_.heads), decays.split(n_.heads), *rates_,
+         n_.lowest_log_decay, strength_(in)},
+        past.sums, read.split(n_.heads));
     norm_.apply(read.split(n_.heads), read.split(n_.heads));
     backend_->scale_by_sigmoid(gate_(in), read);
     return output_(read);
@@ -92,7 +96,6 @@ class DeltaAttention {
   Linear strength_;
   Norm norm_;
   Linear gate_, output_;
-  Activations state_;
 };
 
 // The way into and out of the narrower space that the routed experts work in.
@@ -145,37 +148,57 @@ class KimiK3 final : public Decoder {
 
   // The embedding is a residual stream, and each block of layers adds to a new one. Every step
   // reads a mixture of all the streams so far.
-  Activations advance(std::span<const Token> tokens, size_t position) override {
-    const Activations streams = zeros(backend(), tokens.size(),
-                                      (1 + divide_up(layers_.size(), n_.block_layers)) * n_.hidden);
-    backend().copy(embed(tokens), streams.part(0, n_.hidden));
-    size_t count = 1;
-    const auto mix = [&](const DeviceWeight& scorer) {
-      Activations mixed = backend().allocate(tokens.size(), n_.hidden);
-      backend().mix_streams(streams.part(0, count * n_.hidden).split(count), scorer, n_.epsilon,
-                            mixed);
-      return mixed;
-    };
-    for (size_t i = 0; i < layers_.size(); ++i) {
-      const Layer& layer = layers_[i];
-      const Activations x = layer.attention_norm(mix(*layer.attention_scorer));
-      if (i % n_.block_layers == 0) ++count;
-      const View sum = streams.part((count - 1) * n_.hidden, n_.hidden);
-      backend().add(layer.delta ? (*layer.delta)(x) : (*layer.latent)(x, position, nullptr), sum);
-      add_feed_forward(layer, layer.feed_forward_norm(mix(*layer.feed_forward_scorer)), sum);
-    }
-    return mix(*output_scorer_);
+  size_t state_width() const override { return streams_after(layers_.size()) * n_.hidden; }
+  bool has_experts(size_t layer) const override { return layers_[layer].experts.has_value(); }
+  Past make_past(size_t index, size_t context) const override {
+    const Layer& layer = layers_[index];
+    return layer.delta ? layer.delta->make_past() : layer.latent->make_past(context);
   }
 
- private:
-  void add_feed_forward(const Layer& layer, View in, View sum) const {
+  void embed(std::span<const Token> tokens, size_t position, View streams) const override {
+    backend().clear(streams);
+    Decoder::embed(tokens, position, streams.part(0, n_.hidden));
+  }
+
+  void attend(size_t index, const Past& past, size_t position, View streams) const override {
+    const Layer& layer = layers_[index];
+    const Activations x = layer.attention_norm(mix(streams, index, *layer.attention_scorer));
+    backend().add(
+        layer.delta ? (*layer.delta)(x, past) : (*layer.latent)(x, past, position, nullptr),
+        stream_of(streams, index));
+  }
+
+  void feed_forward(size_t index, View streams) const override {
+    const Layer& layer = layers_[index];
+    const Activations in =
+        layer.feed_forward_norm(mix(streams, index + 1, *layer.feed_forward_scorer));
+    const View sum = stream_of(streams, index);
     const std::unique_ptr<Routing> routing =
         layer.experts ? backend().route(*layer.experts, in) : nullptr;
-    backend().add(layer.feed_forward(in), sum);
+    layer.feed_forward.add(in, sum);
     if (!layer.experts) return;
     const Activations routed = zeros(backend(), in.tokens, n_.narrow);
     backend().add_experts(*layer.experts, *routing, layer.narrowing->down(in), routed);
     backend().add(layer.narrowing->up(layer.narrowing->norm(routed)), sum);
+  }
+
+  Activations logits(View streams) const override {
+    return Decoder::logits(mix(streams, layers_.size(), *output_scorer_));
+  }
+
+ private:
+  size_t streams_after(size_t layers) const { return 1 + divide_up(layers, n_.block_layers); }
+  View stream_of(View streams, size_t layer) const {
+    return streams.part((streams_after(layer + 1) - 1) * n_.hidden, n_.hidden);
+  }
+
+  // Of the streams that the first `layers` have added to.
+  Activations mix(View streams, size_t layers, const DeviceWeight& scorer) const {
+    const size_t count = streams_after(layers);
+    Activations mixed = backend().allocate(streams.tokens, n_.hidden);
+    backend().mix_streams(streams.part(0, count * n_.hidden).split(count), scorer, n_.epsilon,
+                          mixed);
+    return mixed;
   }
 
   Sizes n_;

@@ -29,8 +29,7 @@ LatentAttention::Indexer::Indexer(Loader& loader, const std::string& module, con
       key(loader, module + "attn_k", width, n.hidden),
       weights(loader, module + "proj", heads, n.hidden),
       key_norm(loader, module + "k_norm", width,
-               loader.real("attention.layer_norm_epsilon", 1e-6F)),
-      cache(loader.backend().allocate(loader.context(), width)) {}
+               loader.real("attention.layer_norm_epsilon", 1e-6F)) {}
 
 LatentAttention::LatentAttention(Loader& loader, const std::string& block)
     : backend_(&loader.backend()),
@@ -41,8 +40,7 @@ LatentAttention::LatentAttention(Loader& loader, const std::string& block)
       latent_norm_(loader, block + "attn_kv_a_norm", n_.latent, kLatentEpsilon),
       query_to_latent_(loader.weight(block + "attn_k_b.weight", {n_.heads, n_.latent, n_.own()})),
       latent_to_value_(loader.weight(block + "attn_v_b.weight", {n_.heads, n_.value, n_.latent})),
-      output_(loader, block + "attn_output", n_.hidden, n_.heads * n_.value),
-      cache_(backend_->allocate(loader.context(), n_.latent + n_.shared)) {
+      output_(loader, block + "attn_output", n_.hidden, n_.heads * n_.value) {
   if (n_.query_rank != 0) {
     low_rank_ = {{loader, block + "attn_q_a", n_.query_rank, n_.hidden},
                  {loader, block + "attn_q_a_norm", n_.query_rank, kLatentEpsilon}};
@@ -53,9 +51,14 @@ LatentAttention::LatentAttention(Loader& loader, const std::string& block)
   }
 }
 
-Activations LatentAttention::operator()(View in, size_t position, const Rotary* rotary) const {
-  const View fresh = cache_.rows(position, in.tokens);
-  compress_.apply(in, fresh);
+Past LatentAttention::make_past(size_t context) const {
+  return {.keys = backend_->make_cache(CacheKind::kKeys, context, 1, n_.latent + n_.shared),
+          .index_keys = indexer_ ? backend_->allocate(context, indexer_->width) : Activations{}};
+}
+
+Activations LatentAttention::operator()(View in, const Past& past, size_t position,
+                                        const Rotary* rotary) const {
+  const Activations fresh = compress_(in);
   latent_norm_.apply(fresh.part(0, n_.latent), fresh.part(0, n_.latent));
 
   const Activations low_rank = low_rank_ ? low_rank_->norm(low_rank_->down(in)) : Activations{in};
@@ -71,34 +74,36 @@ Activations LatentAttention::operator()(View in, size_t position, const Rotary* 
     backend_->rotate(rotary->rotation, position, queries.part(n_.latent, n_.shared));
   }
 
+  backend_->remember(fresh, position, *past.keys);
+
   const float scale =
       (rotary != nullptr ? rotary->score_scale : 1) / std::sqrt(static_cast<float>(n_.key));
-  const Activations latents = gather(in, low_rank, queries, position, scale);
+  const Activations latents = gather(in, low_rank, queries, past, position, scale);
   const Activations values = backend_->allocate(in.tokens, n_.heads * n_.value);
   backend_->multiply(*latent_to_value_, latents.split(n_.heads), values.split(n_.heads));
   if (gate_) backend_->scale_by_sigmoid((*gate_)(in), values);
   return output_(values);
 }
 
-Activations LatentAttention::gather(View in, View low_rank, View queries, size_t position,
-                                    float scale) const {
-  const View seen = cache_.rows(0, position + in.tokens);
+Activations LatentAttention::gather(View in, View low_rank, View queries, const Past& past,
+                                    size_t position, float scale) const {
+  const size_t seen = position + in.tokens;
   Activations latents = backend_->allocate(in.tokens, n_.heads * n_.latent);
   const auto attend = [&](const KeyChoice* choice) {
-    backend_->attend(queries, seen, seen.part(0, n_.latent), scale, choice,
+    backend_->attend({queries, position, *past.keys, nullptr, scale, choice},
                      latents.split(n_.heads));
   };
   if (indexer_) {
-    indexer_->key_norm.apply(indexer_->key(in), indexer_->cache.rows(position, in.tokens));
+    indexer_->key_norm.apply(indexer_->key(in), past.index_keys.rows(position, in.tokens));
   }
-  if (!indexer_ || seen.tokens <= indexer_->count) {
+  if (!indexer_ || seen <= indexer_->count) {
     attend(nullptr);
     return latents;
   }
   const Activations index_queries = indexer_->query(low_rank);
   const Activations weights = indexer_->weights(in);
   const KeyChoice choice{index_queries.split(indexer_->heads), weights,
-                         indexer_->cache.rows(0, seen.tokens), indexer_->count};
+                         past.index_keys.rows(0, seen), indexer_->count};
   attend(&choice);
   return latents;
 }

@@ -12,8 +12,10 @@ class LatentAttention {
  public:
   LatentAttention(Loader& loader, const std::string& block);
 
+  // Its keys are the latent, and then the part of the key that all heads share.
+  Past make_past(size_t context) const;
   // `rotary` is null for a model without positions.
-  Activations operator()(View in, size_t position, const Rotary* rotary) const;
+  Activations operator()(View in, const Past& past, size_t position, const Rotary* rotary) const;
 
  private:
   struct Sizes {
@@ -33,10 +35,10 @@ class LatentAttention {
     size_t heads, width, count;
     Linear query, key, weights;
     Norm key_norm;
-    Activations cache;
   };
 
-  Activations gather(View in, View low_rank, View queries, size_t position, float scale) const;
+  Activations gather(View in, View low_rank, View queries, const Past& past, size_t position,
+                     float scale) const;
 
   Backend* backend_;
   Sizes n_;
@@ -47,7 +49,6 @@ class LatentAttention {
   std::optional<Indexer> indexer_;
   std::optional<Linear> gate_;
   Linear output_;
-  Activations cache_;  // the latent, then the part of the key that all heads share
 };
 
 }  // namespace kconv

@@ -1,5 +1,7 @@
 #include "runtime/models/layers.h"
 
+#include <cmath>
+
 #include "convert/models/decoder.h"
 #include "runtime/store/expert_cache.h"
 
@@ -54,10 +56,28 @@ GatedFeedForward::GatedFeedForward(Loader& loader, const std::string& block,
       up_(loader, block + "ffn_up" + suffix, width, loader.size("embedding_length")),
       down_(loader, block + "ffn_down" + suffix, loader.size("embedding_length"), width) {}
 
-Activations GatedFeedForward::operator()(View in) const {
-  const Activations gated = gate_(in);
-  backend_->apply_gating(gating_, gated, up_(in));
-  return down_(gated);
+void GatedFeedForward::add(View in, View sum) const {
+  for_each_slice(in.tokens, [&](size_t first, size_t count) {
+    const Activations gated = gate_(in.rows(first, count));
+    backend_->apply_gating(gating_, gated, up_(in.rows(first, count)));
+    backend_->add(down_(gated), sum.rows(first, count));
+  });
+}
+
+Past make_attention_past(Backend& backend, size_t context, size_t key_heads, size_t width) {
+  return {backend.make_cache(CacheKind::kKeys, context, key_heads, width),
+          backend.make_cache(CacheKind::kValues, context, key_heads, width)};
+}
+
+Activations self_attention(Backend& backend, const Past& past, size_t position, View queries,
+                           View keys, View values, float score_scale) {
+  backend.remember(keys, position, *past.keys);
+  backend.remember(values, position, *past.values);
+  Activations mixed = backend.allocate(queries.tokens, queries.heads * values.width);
+  backend.attend({queries, position, *past.keys, past.values.get(),
+                  score_scale / std::sqrt(static_cast<float>(queries.width))},
+                 mixed.split(queries.heads));
+  return mixed;
 }
 
 std::string block_name(size_t layer) { return "blk." + std::to_string(layer) + "."; }
@@ -73,6 +93,9 @@ std::optional<RoutedExperts> load_experts(Loader& loader, size_t layer, size_t i
                         .bias = loader.weight(block + "exp_probs_b.bias", {count}),
                         .cache = loader.experts(),
                         .layer = static_cast<uint32_t>(layer),
+                        .names = {block + "ffn_gate_exps.weight", block + "ffn_up_exps.weight",
+                                  block + "ffn_down_exps.weight"},
+                        .count = count,
                         .width = loader.size("expert_feed_forward_length"),
                         .gating = gating,
                         .used = loader.size("expert_used_count"),
@@ -89,9 +112,9 @@ std::optional<RoutedExperts> load_experts(Loader& loader, size_t layer, size_t i
     loader.expect(spine.gate_shape == Shape{experts.width, inputs}, "expert_feed_forward_length");
     return experts;
   }
-  experts.gate = loader.weight(block + "ffn_gate_exps.weight", {count, experts.width, inputs});
-  experts.up = loader.weight(block + "ffn_up_exps.weight", {count, experts.width, inputs});
-  experts.down = loader.weight(block + "ffn_down_exps.weight", {count, inputs, experts.width});
+  experts.gate = loader.weight(experts.names[0], {count, experts.width, inputs});
+  experts.up = loader.weight(experts.names[1], {count, experts.width, inputs});
+  experts.down = loader.weight(experts.names[2], {count, inputs, experts.width});
   return experts;
 }
 
@@ -105,16 +128,12 @@ GatedFeedForward load_feed_forward(Loader& loader, size_t layer, bool has_expert
 
 Decoder::Decoder(Loader& loader, float epsilon)
     : backend_(loader.backend()),
+      layer_count_(loader.size("block_count")),
       hidden_(loader.size("embedding_length")),
+      vocabulary_size_(loader.vocabulary_size()),
       embedding_(loader.weight("token_embd.weight", {loader.vocabulary_size(), hidden_})),
       norm_(loader, "output_norm", hidden_, epsilon),
       head_(loader, loader.has("output.weight") ? "output" : "token_embd", loader.vocabulary_size(),
             hidden_) {}
-
-Activations Decoder::embed(std::span<const Token> tokens) const {
-  Activations states = backend_.allocate(tokens.size(), hidden_);
-  backend_.look_up(*embedding_, tokens, states);
-  return states;
-}
 
 }  // namespace kconv

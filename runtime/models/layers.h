@@ -40,13 +40,18 @@ class GatedFeedForward {
  public:
   GatedFeedForward(Loader& loader, const std::string& block, const std::string& suffix,
                    size_t width, Gating gating = {});
-  Activations operator()(View in) const;
+  void add(View in, View sum) const;
 
  private:
   Backend* backend_;
   Gating gating_;
   Linear gate_, up_, down_;
 };
+
+Past make_attention_past(Backend& backend, size_t context, size_t key_heads, size_t width);
+// Remembers the keys and values, and gives each token's heads side by side.
+Activations self_attention(Backend& backend, const Past& past, size_t position, View queries,
+                           View keys, View values, float score_scale = 1);
 
 std::string block_name(size_t layer);
 
@@ -60,11 +65,16 @@ GatedFeedForward load_feed_forward(Loader& loader, size_t layer, bool has_expert
 // A decoder's two ends: tokens to states, and states to logits.
 class Decoder : public Network {
  public:
-  Activations logits(View states) final { return head_(norm_(states)); }
+  size_t layer_count() const final { return layer_count_; }
+  size_t state_width() const override { return hidden_; }
+  size_t vocabulary_size() const final { return vocabulary_size_; }
+  void embed(std::span<const Token> tokens, size_t /*position*/, View states) const override {
+    backend_.look_up(*embedding_, tokens, states);
+  }
+  Activations logits(View states) const override { return head_(norm_(states)); }
 
  protected:
   Decoder(Loader& loader, float epsilon);
-  Activations embed(std::span<const Token> tokens) const;
 
   // One `Layer(loader, number, extra...)` for each block.
   template <class Layer, class... Extra>
@@ -80,7 +90,7 @@ class Decoder : public Network {
 
  private:
   Backend& backend_;
-  size_t hidden_;
+  size_t layer_count_, hidden_, vocabulary_size_;
   WeightPtr embedding_;
   Norm norm_;
   Linear head_;

@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include "runtime/models/layers.h"
 #include "runtime/models/rotary.h"
 
@@ -30,15 +28,12 @@ struct Layer {
         value(loader, block + "attn_v", n.key_heads * n.head, n.hidden),
         output(loader, block + "attn_output", n.hidden, n.heads * n.head),
         feed_forward_norm(loader, block + "ffn_norm", n.hidden, n.epsilon),
-        feed_forward(loader, block, "", loader.size("feed_forward_length")),
-        keys(loader.backend().allocate(loader.context(), n.key_heads * n.head)),
-        values(loader.backend().allocate(loader.context(), n.key_heads * n.head)) {}
+        feed_forward(loader, block, "", loader.size("feed_forward_length")) {}
 
   Norm attention_norm;
   Linear query, key, value, output;
   Norm feed_forward_norm;
   GatedFeedForward feed_forward;
-  Activations keys, values;
 };
 
 class Llama final : public Decoder {
@@ -49,35 +44,30 @@ class Llama final : public Decoder {
         layers_(load_layers<Layer>(loader, n_)),
         rotary_(loader, n_.head) {}
 
-  Activations advance(std::span<const Token> tokens, size_t position) override {
-    Activations x = embed(tokens);
-    for (const Layer& layer : layers_) {
-      backend().add(attend(layer, layer.attention_norm(x), position), x);
-      backend().add(layer.feed_forward(layer.feed_forward_norm(x)), x);
-    }
-    return x;
+  Past make_past(size_t /*layer*/, size_t context) const override {
+    return make_attention_past(backend(), context, n_.key_heads, n_.head);
   }
 
- private:
-  Activations attend(const Layer& layer, View in, size_t position) const {
+  void attend(size_t index, const Past& past, size_t position, View x) const override {
+    const Layer& layer = layers_[index];
+    const Activations in = layer.attention_norm(x);
     const Activations queries = layer.query(in);
-    const View new_keys = layer.keys.rows(position, in.tokens);
-    layer.key.apply(in, new_keys);
-    layer.value.apply(in, layer.values.rows(position, in.tokens));
+    const Activations keys = layer.key(in);
     backend().rotate(rotary_.rotation, position,
                      queries.split(n_.heads).part(0, rotary_.dimensions));
     backend().rotate(rotary_.rotation, position,
-                     new_keys.split(n_.key_heads).part(0, rotary_.dimensions));
-
-    const size_t seen = position + in.tokens;
-    const Activations mixed = backend().allocate(in.tokens, queries.width);
-    backend().attend(queries.split(n_.heads), layer.keys.rows(0, seen).split(n_.key_heads),
-                     layer.values.rows(0, seen).split(n_.key_heads),
-                     rotary_.score_scale / std::sqrt(static_cast<float>(n_.head)), nullptr,
-                     mixed.split(n_.heads));
-    return layer.output(mixed);
+                     keys.split(n_.key_heads).part(0, rotary_.dimensions));
+    const Activations mixed =
+        self_attention(backend(), past, position, queries.split(n_.heads), keys.split(n_.key_heads),
+                       layer.value(in).split(n_.key_heads), rotary_.score_scale);
+    backend().add(layer.output(mixed), x);
   }
 
+  void feed_forward(size_t index, View x) const override {
+    layers_[index].feed_forward.add(layers_[index].feed_forward_norm(x), x);
+  }
+
+ private:
   Sizes n_;
   std::vector<Layer> layers_;
   Rotary rotary_;

@@ -13,8 +13,8 @@ Shape squeezed(const Shape& shape) {
 
 }  // namespace
 
-Loader::Loader(const Model& model, ExpertCache* experts, Backend& backend, size_t context)
-    : model_(model), experts_(experts), backend_(backend), context_(context) {
+Loader::Loader(const Model& model, ExpertCache* experts, Backend& backend)
+    : model_(model), experts_(experts), backend_(backend) {
   for (const NamedTensor& named : model.tensors) tensors_[named.name] = {named.tensor};
 }
 

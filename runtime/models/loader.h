@@ -9,12 +9,11 @@ namespace kconv {
 // Gives a network its settings and weights, each checked. Keys lack the architecture's prefix.
 class Loader {
  public:
-  Loader(const Model& model, ExpertCache* experts, Backend& backend, size_t context);
+  Loader(const Model& model, ExpertCache* experts, Backend& backend);
 
   Backend& backend() const { return backend_; }
   // Null unless the experts are in a store.
   ExpertCache* experts() const { return experts_; }
-  size_t context() const { return context_; }
 
   uint64_t count(std::string_view key, std::optional<uint64_t> fallback = {}) const;
   // The same, but not 0.
@@ -30,7 +29,7 @@ class Loader {
   // Leading sizes of 1 do not count, since ggml's tools drop them.
   TensorPtr tensor(const std::string& name, const Shape& shape);
   WeightPtr weight(const std::string& name, const Shape& shape) {
-    return backend_.load(tensor(name, shape));
+    return backend_.load(name, tensor(name, shape));
   }
   // Ignoring a tensor would run some other model than the file's.
   void refuse_unused() const;
@@ -44,7 +43,6 @@ class Loader {
   const Model& model_;
   ExpertCache* experts_;
   Backend& backend_;
-  size_t context_;
   std::map<std::string, Entry, std::less<>> tensors_;
 };
 

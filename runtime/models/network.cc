@@ -18,20 +18,23 @@ constexpr std::array kNetworks{NetworkKind{"gpt2", make_gpt2}, NetworkKind{"llam
 
 }  // namespace
 
-std::unique_ptr<Network> make_network(const Model& model, ExpertCache* experts, Backend& backend,
-                                      size_t context) {
+std::unique_ptr<Network> make_network(const Model& model, ExpertCache* experts, Backend& backend) {
   const std::string_view architecture = model.metadata.string("general.architecture");
   std::string known;
   for (const NetworkKind& kind : kNetworks) {
     known += fmt::format("{}{}", known.empty() ? "" : ", ", kind.architecture);
     if (kind.architecture != architecture) continue;
-    Loader loader(model, experts, backend, context);
+    Loader loader(model, experts, backend);
     std::unique_ptr<Network> network = kind.make(loader);
     loader.refuse_unused();
     return network;
   }
   fail_input("{}: the architecture \"{}\" is not supported; use one of {}", model.metadata.origin(),
              architecture, known);
+}
+
+size_t trained_context(const Model& model) {
+  return std::min<uint64_t>(model.metadata.count(model.key("context_length")), INT32_MAX);
 }
 
 }  // namespace kconv

@@ -55,9 +55,7 @@ Rotary::Rotary(Loader& loader, size_t default_dimensions)
   }
   if (loader.has("rope_freqs.weight")) {
     const TensorPtr stored = loader.tensor("rope_freqs.weight", {divisors.size()});
-    const MappedSource source;
-    ReadContext context{source};
-    stored->read(stored->whole(), kF32, context, writable_bytes(std::span(divisors)));
+    divisors = fetch_values(*stored, stored->whole());
   }
 
   std::vector<float> frequencies(divisors.size());
@@ -65,7 +63,7 @@ Rotary::Rotary(Loader& loader, size_t default_dimensions)
     const float exponent = static_cast<float>(2 * pair) / static_cast<float>(dimensions);
     frequencies[pair] = 1 / std::pow(base, exponent) / divisors[pair];
   }
-  rotation.frequencies = loader.backend().load(literal_floats(frequencies));
+  rotation.frequencies = loader.backend().load("", literal_floats(frequencies));
 }
 
 }  // namespace kconv

@@ -56,12 +56,8 @@ ExpertCache::Request::Request(ExpertCache& cache, uint32_t layer, std::span<cons
     Entry& entry = cache.entry_of({layer, expert});
     ++entry.uses;
     ++cache.statistics_.requests;
-    if (entry.slot == nullptr) {
-      unstarted_.push_back({layer, expert});
-      continue;
-    }
-    ++cache.statistics_.hits;
-    claimed_.emplace_back(entry.slot)->is_claimed = true;
+    wanted_.push_back({{layer, expert}, entry.slot});
+    if (entry.slot != nullptr) entry.slot->is_claimed = true;
   }
   start_reads();
 }
@@ -69,7 +65,8 @@ ExpertCache::Request::Request(ExpertCache& cache, uint32_t layer, std::span<cons
 // After a failure some reads are still under way. What they bring is dropped.
 ExpertCache::Request::~Request() {
   if (lent_ != nullptr) lent_->is_claimed = false;
-  for (Slot* slot : claimed_) {
+  for (const auto& [id, slot] : wanted_) {
+    if (slot == nullptr) continue;
     slot->is_claimed = false;
     if (!slot->reading.valid()) continue;
     std::exchange(slot->reading, {}).wait();
@@ -78,22 +75,31 @@ ExpertCache::Request::~Request() {
 }
 
 void ExpertCache::Request::start_reads() {
-  for (; !unstarted_.empty(); unstarted_.pop_front()) {
-    Slot* slot = cache_.free_slot();
+  for (auto& [id, slot] : wanted_) {
+    if (slot != nullptr) continue;
+    slot = cache_.free_slot();
     if (slot == nullptr) return;
-    slot->entry = &cache_.entry_of(unstarted_.front());
-    slot->reading = cache_.reader_.start(unstarted_.front(), slot->expert);
-    claimed_.emplace_back(slot)->is_claimed = true;
+    slot->is_claimed = true;
+    slot->entry = &cache_.entry_of(id);
+    slot->reading = cache_.reader_.start(id, slot->expert);
   }
 }
 
 const LoadedExpert* ExpertCache::Request::next() {
   if (lent_ != nullptr) std::exchange(lent_, nullptr)->is_claimed = false;
+  if (wanted_.empty()) return nullptr;
   start_reads();
-  if (claimed_.empty()) return nullptr;
-  lent_ = claimed_.front();
-  claimed_.pop_front();
+  if (wanted_.front().slot == nullptr) {
+    // Every slot holds an expert that comes later, so the last of those must be read again.
+    Wanted& last = *std::find_if(wanted_.rbegin(), wanted_.rend(),
+                                 [](const Wanted& wanted) { return wanted.slot != nullptr; });
+    std::exchange(last.slot, nullptr)->is_claimed = false;
+    start_reads();
+  }
+  lent_ = wanted_.front().slot;
+  wanted_.pop_front();
   lent_->last_use = ++cache_.clock_;
+  if (!lent_->reading.valid()) ++cache_.statistics_.hits;
   cache_.finish_reading(*lent_);
   return &lent_->expert;
 }

@@ -35,16 +35,19 @@ class ExpertCache {
     Request& operator=(const Request&) = delete;
     ~Request();
 
-    // Each in turn, those that were already held first, and then null. It is valid until the next
-    // call.
+    // Each in the order asked for, and then null. It is valid until the next call.
     const LoadedExpert* next();
 
    private:
+    struct Wanted {
+      ExpertId id;
+      Slot* slot;  // null until there is room for it
+    };
+
     void start_reads();
 
     ExpertCache& cache_;
-    std::deque<Slot*> claimed_;
-    std::deque<ExpertId> unstarted_;
+    std::deque<Wanted> wanted_;
     Slot* lent_ = nullptr;
   };
 
@@ -57,6 +60,10 @@ class ExpertCache {
     return std::make_unique<Request>(*this, layer, experts);
   }
   ExpertStatistics statistics() const;
+  // What it would hold if full.
+  uint64_t capacity_bytes() const {
+    return std::min(most_slots_, entries_.size()) * spine_.geometry.file_bytes;
+  }
 
  private:
   struct Entry {

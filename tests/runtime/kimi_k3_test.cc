@@ -18,7 +18,7 @@ class TinyK3 : public StoreTest {
   // `step` tokens at a time.
   std::vector<float> logits_of(const LoadedModel& loaded, size_t step = 24,
                                size_t threads = 0) const {
-    const std::unique_ptr<Backend> backend = make_cpu_backend(threads);
+    const std::unique_ptr<Backend> backend = make_cpu_backend({threads});
     Sequence sequence(loaded, *backend, 24);
     const std::vector<Token> tokens = ids();
     std::vector<float> logits;
@@ -40,7 +40,7 @@ class TinyK3 : public StoreTest {
 
   std::vector<Token> continuation(const std::string& model) const {
     const LoadedModel loaded(system_files(), model);
-    const std::unique_ptr<Backend> backend = make_cpu_backend(0);
+    const std::unique_ptr<Backend> backend = make_cpu_backend({});
     Sequence sequence(loaded, *backend, 40);
     std::vector<Token> tokens;
     generate(sequence, Tokenizer(loaded.vocabulary(), model), ids(), {.max_tokens = 16},

@@ -21,7 +21,7 @@ class TinyK2 : public ScratchTest {
 
   std::vector<float> logits_of(const std::string& model, size_t threads = 0) const {
     const LoadedModel loaded(system_files(), model);
-    const std::unique_ptr<Backend> backend = make_cpu_backend(threads);
+    const std::unique_ptr<Backend> backend = make_cpu_backend({threads});
     return Sequence(loaded, *backend, 52).feed(golden_ids("input_ids"), Sequence::Logits::kAll);
   }
 
@@ -36,7 +36,7 @@ class TinyK2 : public ScratchTest {
                                                          const GenerationOptions& options,
                                                          size_t context = 100) const {
     const LoadedModel loaded(system_files(), model);
-    const std::unique_ptr<Backend> backend = make_cpu_backend(0);
+    const std::unique_ptr<Backend> backend = make_cpu_backend({});
     Sequence sequence(loaded, *backend, context);
     std::vector<Token> tokens;
     const StopReason reason =
@@ -109,7 +109,7 @@ TEST_F(TinyK2, WideTypesMostlyAgreeOnTheTopToken) {
 
 TEST_F(TinyK2, CachedStepsMatchTransformers) {
   const LoadedModel loaded(system_files(), gguf("BF16"));
-  const std::unique_ptr<Backend> backend = make_cpu_backend(0);
+  const std::unique_ptr<Backend> backend = make_cpu_backend({});
   Sequence sequence(loaded, *backend, 76);
   std::vector<float> logits = sequence.feed(golden_ids("input_ids"));
   for (const Token token : golden_ids("greedy_ids")) {

@@ -1,9 +1,9 @@
-#include "formats/io/path.h"
 #include "formats/safetensors.h"
 #include "quant/error.h"
 #include "runtime/sequence.h"
 #include "tools/krun/commands.h"
 #include "tools/krun/model_command.h"
+#include "tools/krun/output_file.h"
 #include "tools/terminal/output.h"
 #include "tools/terminal/units.h"
 
@@ -37,7 +37,7 @@ class Logits final : public ModelCommand {
   int run() override {
     const std::unique_ptr<Backend> backend = open_backend();
     const LoadedModel loaded = open_model();
-    check_output(loaded);
+    check_output(output_, force_ || holds_only_logits(), std::array{&loaded});
     Sequence sequence(loaded, *backend, tokens_.size());
     std::vector<float> logits = sequence.feed(tokens_, Sequence::Logits::kAll);
 
@@ -58,27 +58,8 @@ class Logits final : public ModelCommand {
 
  private:
   // Earlier logits are cheap to make again, so only they are replaced without --force.
-  void check_output(const LoadedModel& loaded) const {
-    const std::optional<FileStatus> existing = system_files().status(output_);
-    if (!existing && !system_files().is_writable(parent_path(output_))) {
-      fail_resource("{}: cannot be created; check that its folder exists and is writable", output_);
-    }
-    if (!existing) return;
-    for (const auto& input : loaded.inputs()) {
-      if (!input->status.same_file(*existing)) continue;
-      fail_usage("{}: is the same file as the input {}; choose another output", output_,
-                 input->path);
-    }
-    if (!existing->is_regular) {
-      fail_usage("{}: exists and is not an ordinary file; choose another output", output_);
-    }
-    if (!force_ && existing->size_bytes != 0 && !holds_only_logits()) {
-      fail_usage("{}: already exists; add --force to replace it, or choose another output",
-                 output_);
-    }
-  }
-
   bool holds_only_logits() const {
+    if (!system_files().status(output_).value_or(FileStatus{}).is_regular) return false;
     InputFiles inputs;
     std::vector<StoredTensor> tensors;
     try {

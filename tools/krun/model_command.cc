@@ -7,20 +7,47 @@
 #include "tools/terminal/units.h"
 
 namespace kconv {
+namespace {
+
+constexpr std::array kCacheTypes{&kF32,  &kF16,    &kBF16, &kQ8_0, &kQ4_0,
+                                 &kQ4_1, &kIQ4_NL, &kQ5_0, &kQ5_1};
+
+std::string lower_case(std::string_view name) {
+  std::string lowered;
+  for (const char letter : name)
+    lowered += static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return lowered;
+}
+
+std::string cache_type_names() {
+  std::string names;
+  for (const Codec* type : kCacheTypes)
+    names += (names.empty() ? "" : ", ") + lower_case(type->name);
+  return names;
+}
+
+const Codec& parse_cache_type(const std::string& text) {
+  for (const Codec* type : kCacheTypes) {
+    if (lower_case(type->name) == lower_case(text)) return *type;
+  }
+  fail_usage("\"{}\" is not a cache type; choose one of {}", text, cache_type_names());
+}
+
+}  // namespace
 
 ModelCommand::ModelCommand(Description description) : Command(description) {
   add_path("-m,--model", "A checkpoint, a cached repository's id, a GGUF, or a spine", model_);
   add_flag("--json", "Print one JSON document", is_json_);
 }
 
-void ModelCommand::add_text_options() {
-  add({"-p,--prompt", "TEXT", "The text; special tokens in it are recognised",
+void ModelCommand::add_text_options(std::string_view about) {
+  add({"-p,--prompt", "TEXT", std::string(about),
        [this](const std::string& text) { prompt_ = text; }});
   add_text("-f,--file", "PATH", "A UTF-8 file with the text", file_);
 }
 
 void ModelCommand::add_device_options() {
-  add_threads("-t,--threads", threads_);
+  add_threads("-t,--threads", backend_.threads);
   add({"--device", "NAME", "auto, cpu or cuda (default: auto)", [this](const std::string& text) {
          if (text != "auto" && text != "cpu" && text != "cuda") {
            fail_usage("\"{}\" is not a device; choose auto, cpu or cuda", text);
@@ -40,6 +67,17 @@ void ModelCommand::add_device_options() {
            "For a Kimi K3.1 spine, its indexer file, or none (default: k31-indexer.bin beside a "
            "spine that is known to be K3.1's)",
            store_.indexer, false);
+}
+
+void ModelCommand::add_speed_options() {
+  backend_.is_exact = false;
+  backend_.key_type = backend_.value_type = nullptr;
+  add_flag("--exact", "Compute in F32, without rounding inputs to 8 bits or the cache to F16",
+           backend_.is_exact);
+  add({"--cache-type-k", "TYPE", "How keys are cached: " + cache_type_names() + " (default: f16)",
+       [this](const std::string& text) { backend_.key_type = &parse_cache_type(text); }});
+  add({"--cache-type-v", "TYPE", "The same for values, which latent attention does not have",
+       [this](const std::string& text) { backend_.value_type = &parse_cache_type(text); }});
 }
 
 LoadedModel ModelCommand::open_model() const {
@@ -74,7 +112,11 @@ void ModelCommand::add_statistics(JsonWriter& document, const LoadedModel& loade
 
 std::unique_ptr<Backend> ModelCommand::open_backend() const {
   if (device_ == "cuda") fail_resource("--device: this krun has no CUDA backend; use --device cpu");
-  return make_cpu_backend(threads_);
+  BackendOptions options = backend_;
+  for (const Codec** type : {&options.key_type, &options.value_type}) {
+    if (*type == nullptr) *type = options.is_exact ? &kF32 : &kF16;
+  }
+  return make_cpu_backend(options);
 }
 
 std::optional<std::string> ModelCommand::read_text() const {

@@ -12,8 +12,10 @@ namespace kconv {
 class ModelCommand : public Command {
  protected:
   explicit ModelCommand(Description description);
-  void add_text_options();
+  void add_text_options(std::string_view about = "The text; special tokens in it are recognised");
   void add_device_options();
+  // For commands that generate: by default they trade some exactness for speed.
+  void add_speed_options();
 
   LoadedModel open_model() const;
   // For a store, how its experts were served: a line on stderr, and a member of the open object.
@@ -23,6 +25,10 @@ class ModelCommand : public Command {
   // Empty if neither -p nor -f was given.
   std::optional<std::string> read_text() const;
   bool is_json() const { return is_json_; }
+  // Empty unless the text comes from a file.
+  const std::string& text_path() const { return file_; }
+  StoreOptions& store_options() { return store_; }
+  BackendOptions& backend_options() { return backend_; }
 
  private:
   std::string model_;
@@ -30,7 +36,7 @@ class ModelCommand : public Command {
   std::string file_;
   std::string device_ = "auto";
   StoreOptions store_;
-  size_t threads_ = 0;
+  BackendOptions backend_;
   bool is_json_ = false;
 };
 

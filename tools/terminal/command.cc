@@ -125,6 +125,11 @@ void Command::add_paths(std::string names, std::string help, std::vector<std::st
   add({std::move(names), "PATHS", std::move(help), take, false, true});
 }
 
+void Command::add_count(std::string names, std::string help, size_t& value) {
+  add({std::move(names), "N", std::move(help),
+       [&value](const std::string& text) { value = parse_count(text, INT32_MAX); }});
+}
+
 void Command::add_size(std::string name, std::string help, uint64_t& value) {
   add({std::move(name), "SIZE", std::move(help),
        [&value](const std::string& text) { value = parse_size(text); }});

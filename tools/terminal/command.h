@@ -55,6 +55,8 @@ class Command {
   void add_path(std::string names, std::string help, std::string& value, bool is_required = true);
   // May be given several times, or once with commas between the paths.
   void add_paths(std::string names, std::string help, std::vector<std::string>& values);
+  // At most INT32_MAX.
+  void add_count(std::string names, std::string help, size_t& value);
   void add_size(std::string name, std::string help, uint64_t& value);
   void add_threads(std::string names, size_t& value);
 

@@ -30,11 +30,11 @@ size_t terminal_columns() {
 
 }  // namespace
 
-std::string progress_line(const Progress& progress, double bytes_per_second, size_t columns) {
+std::string progress_line(const Progress& progress, double rate, size_t columns) {
   constexpr size_t kRoomForFigures = 60;
-  const double share = progress.total_bytes == 0 ? 1
-                                                 : static_cast<double>(progress.done_bytes) /
-                                                       static_cast<double>(progress.total_bytes);
+  const double share = progress.total == 0 ? 1
+                                           : static_cast<double>(progress.done) /
+                                                 static_cast<double>(progress.total);
   std::string line = fmt::format("{} {:3}% ", progress.activity, static_cast<int>(100 * share));
   if (columns >= line.size() + kRoomForFigures + 5) {
     const size_t width = std::min<size_t>(columns - line.size() - kRoomForFigures, 40);
@@ -42,12 +42,14 @@ std::string progress_line(const Progress& progress, double bytes_per_second, siz
                         std::string(static_cast<size_t>(share * static_cast<double>(width)), '='),
                         width);
   }
-  line +=
-      fmt::format("{} of {}", format_size(progress.done_bytes), format_size(progress.total_bytes));
-  if (bytes_per_second >= 1) {
-    const auto left = static_cast<double>(progress.total_bytes - progress.done_bytes);
-    line += fmt::format(", {}/s, {} left", format_size(static_cast<uint64_t>(bytes_per_second)),
-                        format_duration(left / bytes_per_second));
+  const bool is_bytes = progress.unit.empty();
+  const auto amount = is_bytes ? format_size : format_count;
+  line += fmt::format("{} of {}{}{}", amount(progress.done), amount(progress.total),
+                      is_bytes ? "" : " ", progress.unit);
+  if (rate >= 1) {
+    const auto left = static_cast<double>(progress.total - progress.done);
+    line += fmt::format(", {}/s, {} left", amount(static_cast<uint64_t>(rate)),
+                        format_duration(left / rate));
   }
   return columns == 0 ? line : line.substr(0, columns);
 }
@@ -62,25 +64,25 @@ Supervision ProgressDisplay::supervision() {
   return {[this](const Progress& progress) { update(progress); }, catch_stop_signals()};
 }
 
-double ProgressDisplay::bytes_per_second() const {
+double ProgressDisplay::rate() const {
   const std::chrono::duration<double> span = recent_.back().time - recent_.front().time;
-  const auto bytes = static_cast<double>(recent_.back().done_bytes - recent_.front().done_bytes);
-  return span.count() < 0.25 ? 0 : bytes / span.count();
+  const auto amount = static_cast<double>(recent_.back().done - recent_.front().done);
+  return span.count() < 0.25 ? 0 : amount / span.count();
 }
 
 void ProgressDisplay::update(const Progress& progress) {
   const Clock::time_point now = Clock::now();
   if (progress.activity != activity_) recent_.clear();
   activity_ = progress.activity;
-  recent_.push_back({now, progress.done_bytes});
+  recent_.push_back({now, progress.done});
   while (recent_.size() > 2 && now - recent_.front().time > kRateWindow) recent_.pop_front();
 
   if (is_terminal_) {
-    const std::string line = progress_line(progress, bytes_per_second(), terminal_columns() - 1);
+    const std::string line = progress_line(progress, rate(), terminal_columns() - 1);
     std::fputs(("\r" + line + "\x1b[K").c_str(), stderr);
     is_drawn_ = true;
   } else if (now - last_logged_ >= kLogInterval) {
-    print_diagnostic(progress_line(progress, bytes_per_second(), 0));
+    print_diagnostic(progress_line(progress, rate(), 0));
     last_logged_ = now;
   }
 }

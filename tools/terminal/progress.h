@@ -24,11 +24,11 @@ class ProgressDisplay {
   using Clock = std::chrono::steady_clock;
   struct Sample {
     Clock::time_point time;
-    uint64_t done_bytes;
+    uint64_t done;
   };
 
   void update(const Progress& progress);
-  double bytes_per_second() const;
+  double rate() const;
 
   bool is_terminal_;
   bool is_drawn_ = false;
@@ -38,6 +38,6 @@ class ProgressDisplay {
 };
 
 // At most `columns` characters, or without a bar if that is 0.
-std::string progress_line(const Progress& progress, double bytes_per_second, size_t columns);
+std::string progress_line(const Progress& progress, double rate, size_t columns);
 
 }  // namespace kconv

@@ -1,0 +1,34 @@
+// A text as llama-perplexity cuts it. The method is in docs/evaluate.md.
+#pragma once
+
+#include "formats/hash.h"
+#include "runtime/tokenizer/tokenizer.h"
+
+namespace kconv {
+
+// Runs of tokens of one length, each of which starts with an empty cache.
+struct Chunks {
+  static constexpr size_t kShortest = 4;
+
+  size_t length = 0;
+  std::vector<Token> tokens;  // a BOS has already replaced the first of each chunk
+  std::optional<Token> bos;
+
+  size_t count() const { return tokens.size() / length; }
+  std::span<const Token> some(size_t first, size_t chunks = 1) const {
+    return std::span(tokens).subspan(first * length, chunks * length);
+  }
+  // The predictions that count are those made in a chunk's second half.
+  size_t first_scored() const { return length / 2; }
+  size_t scored_count() const { return length - 1 - first_scored(); }
+};
+
+// Takes whole chunks only, and at most `most` of them. There may be none.
+Chunks cut_into_chunks(const Tokenizer& tokenizer, std::string_view text, size_t length,
+                       size_t most);
+
+// Equal for two artifacts if their ordinary tokens are the same and they cut up text alike. Added
+// tokens are left out, since converters disagree about their kinds.
+Hash vocabulary_fingerprint(const Vocabulary& vocabulary, const Tokenizer& tokenizer);
+
+}  // namespace kconv

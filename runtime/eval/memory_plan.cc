@@ -1,0 +1,75 @@
+#include "runtime/eval/memory_plan.h"
+
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+// Code not yet run, stacks, and what the allocator holds back.
+constexpr uint64_t kMarginBytes = 24 * kMiB;
+// A token's entries in its experts' lists, and its score.
+constexpr uint64_t kListBytes = 512;
+
+template <class Step>
+uint64_t peak_of(Backend& backend, const Step& step) {
+  const uint64_t before = backend.usage().held_bytes;
+  step();
+  return backend.usage().peak_bytes - before;
+}
+
+}  // namespace
+
+void MemoryPlan::measure(const Engine& engine, bool makes_logits) {
+  Backend& backend = engine.backend();
+  const Network& network = engine.network();
+  const Activations state = backend.allocate(1, network.state_width());
+  state_bytes_ += kF32.bytes_for(state.width);
+  engine.embed(chunks_.some(0).first(1), 0, state);
+  for (size_t layer = 0; layer < network.layer_count(); ++layer) {
+    Past past;
+    const uint64_t past_bytes =
+        peak_of(backend, [&] { past = network.make_past(layer, chunks_.length); });
+    const uint64_t attention = peak_of(backend, [&] { engine.attend(layer, past, 0, state); });
+    const uint64_t feeding = peak_of(backend, [&] { engine.feed_forward(layer, state); });
+    step_bytes_ = std::max(step_bytes_, past_bytes + std::min(kSliceTokens, chunks_.length) *
+                                                         std::max(attention, feeding));
+    if (network.has_experts(layer)) expert_bytes_ = std::max(expert_bytes_, feeding);
+  }
+  engine.check();
+  if (makes_logits) {
+    const size_t rows = std::min(logit_rows(network.vocabulary_size()), chunks_.length);
+    step_bytes_ = std::max(step_bytes_, rows * peak_of(backend, [&] { network.logits(state); }));
+    fixed_bytes_ += kF32.bytes_for((rows + 1) * network.vocabulary_size());
+  }
+  working_bytes_ = std::max(working_bytes_, backend.usage().working_bytes);
+  if (const ExpertCache* cache = engine.loaded().experts()) {
+    fixed_bytes_ += cache->capacity_bytes() - cache->statistics().held_bytes;
+  }
+}
+
+void MemoryPlan::measure_sequence(const Engine& engine, size_t context) {
+  uint64_t bytes = kF32.bytes_for(context * engine.network().state_width());
+  for (size_t layer = 0; layer < engine.network().layer_count(); ++layer) {
+    bytes += peak_of(engine.backend(), [&] { engine.network().make_past(layer, context); });
+  }
+  sequence_bytes_ = std::max(sequence_bytes_, bytes);
+}
+
+size_t MemoryPlan::chunks_per_batch(const MemoryLimit& limit) const {
+  // What one step frees may stay with the allocator while the next one runs.
+  const uint64_t fixed =
+      peak_resident_bytes() + kMarginBytes + fixed_bytes_ + working_bytes_ + step_bytes_ * 3 / 2;
+  const uint64_t chunk_bytes = chunks_.length * (state_bytes_ + expert_bytes_ + kListBytes);
+  const uint64_t least = fixed + std::max(chunk_bytes, sequence_bytes_);
+  if (limit.bytes < least && limit.is_firm) {
+    // A higher limit also raises its shares, which take up to a quarter of it.
+    fail_usage(
+        "--max-memory: {} bytes have no room for a chunk of {} tokens; raise it to {}MiB, or lower "
+        "--ctx-size",
+        limit.bytes, chunks_.length, divide_up(least + (least - limit.bytes) / 3 + 2 * kMiB, kMiB));
+  }
+  const size_t most = limit.bytes < least ? 1 : (limit.bytes - fixed) / chunk_bytes;
+  return divide_up(chunks_.count(), divide_up(chunks_.count(), most));
+}
+
+}  // namespace kconv

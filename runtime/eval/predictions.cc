@@ -1,0 +1,107 @@
+#include "runtime/eval/predictions.h"
+
+#include <random>
+
+#include "runtime/sequence.h"
+
+namespace kconv {
+namespace {
+
+class ModelPredictions final : public Predictions {
+ public:
+  ModelPredictions(const LoadedModel& loaded, Backend& backend, const Chunks& chunks)
+      : engine_(std::make_shared<Engine>(loaded, backend)), chunks_(chunks) {}
+
+  size_t vocabulary_size() const override { return engine_->network().vocabulary_size(); }
+  size_t layer_count() const override { return engine_->network().layer_count(); }
+
+  void plan(MemoryPlan& plan, bool has_traces) override {
+    plan.measure(*engine_, true);
+    has_traces_ = has_traces;
+    if (!has_traces) return;
+    plan.measure_sequence(*engine_, sequence_length());
+    sketches_.reserve(layer_count() * chunks_.length * Traces::kSketchWidth);
+    plan.add_fixed(kF32.bytes_for(sketches_.capacity()));
+  }
+
+  void start_batch(size_t first_chunk, size_t count, TokenProgress& progress) override {
+    first_chunk_ = first_chunk;
+    states_ = {};
+    states_ = pass_chunks(
+        *engine_, chunks_, first_chunk, count,
+        [&](size_t, View states) {
+          if (has_traces_ && first_chunk == 0) sketch(states);
+        },
+        progress);
+  }
+
+  void logits(size_t chunk, size_t first, std::span<float> out) override {
+    const size_t row = (chunk - first_chunk_) * chunks_.length + chunks_.first_scored() + first;
+    engine_->logits(states_.rows(row, out.size() / vocabulary_size()), out);
+  }
+
+  void end_batches() override { states_ = {}; }
+
+  Traces traces(TokenProgress& progress) override {
+    Traces traces{std::move(sketches_)};
+    for (size_t index = 0; index < Traces::kContinuations; ++index) {
+      Sequence sequence(engine_, sequence_length());
+      std::vector<Token> next = Traces::prompt(chunks_, index);
+      for (size_t i = 0; i < Traces::continuation_length(chunks_); ++i) {
+        const std::vector<float> logits = sequence.feed(next);
+        next = {static_cast<Token>(std::ranges::max_element(logits) - logits.begin())};
+        traces.continuations.push_back(next.front());
+        progress.advance(1);
+      }
+    }
+    return traces;
+  }
+
+ private:
+  size_t sequence_length() const {
+    return Traces::prompt_length(chunks_) + Traces::continuation_length(chunks_);
+  }
+
+  void sketch(View states) {
+    std::mt19937_64 signs;
+    std::vector<float> state(states.width);
+    for (size_t token = 0; token < chunks_.length; ++token) {
+      engine_->backend().download(states.rows(token, 1), state);
+      std::array<float, Traces::kSketchWidth> sums{};
+      for_each_slice(
+          state.size(),
+          [&](size_t first, size_t count) {
+            const uint64_t bits = signs();
+            for (size_t i = 0; i < count; ++i)
+              sums[i] += (bits >> i & 1) != 0 ? -state[first + i] : state[first + i];
+          },
+          sums.size());
+      sketches_.insert(sketches_.end(), sums.begin(), sums.end());
+    }
+  }
+
+  std::shared_ptr<const Engine> engine_;
+  const Chunks& chunks_;
+  bool has_traces_ = false;
+  size_t first_chunk_ = 0;
+  Activations states_;
+  std::vector<float> sketches_;
+};
+
+}  // namespace
+
+std::vector<Token> Traces::prompt(const Chunks& chunks, size_t index) {
+  const size_t length = prompt_length(chunks);
+  const std::span<const Token> window =
+      chunks.some(0).subspan(index * (chunks.length - length) / (kContinuations - 1), length);
+  std::vector<Token> tokens(window.begin(), window.end());
+  if (chunks.bos) tokens.front() = *chunks.bos;
+  return tokens;
+}
+
+std::unique_ptr<Predictions> predict_with(const LoadedModel& loaded, Backend& backend,
+                                          const Chunks& chunks) {
+  return std::make_unique<ModelPredictions>(loaded, backend, chunks);
+}
+
+}  // namespace kconv

@@ -1,0 +1,166 @@
+#include "runtime/eval/saved_base.h"
+
+#include "formats/gguf_draft.h"
+#include "formats/io/path.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+constexpr std::string_view kKind = "krun-base";
+constexpr uint32_t kVersion = 1;
+enum Part : uint8_t { kLogits, kSketches, kContinuations };
+
+std::vector<GgufTensor> parts_of(const Chunks& chunks, size_t vocabulary_size, size_t layer_count) {
+  return {{"logits", &kF32, {chunks.count() * chunks.scored_count(), vocabulary_size}},
+          {"sketches", &kF32, {layer_count * chunks.length, Traces::kSketchWidth}},
+          {"continuations",
+           &codec_named("I32"),
+           {Traces::kContinuations, Traces::continuation_length(chunks)}}};
+}
+
+GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary) {
+  GgufMetadata metadata;
+  metadata.set_string("general.type", kKind);
+  metadata.set_u32("base.version", kVersion);
+  metadata.set_string("base.vocabulary", vocabulary.hex());
+  metadata.set_u32("base.chunk_size", chunks.length);
+  metadata.set_i32s("base.tokens",
+                    std::vector<int32_t>(chunks.tokens.begin(), chunks.tokens.end()));
+  return metadata;
+}
+
+[[noreturn]] void refuse(const std::string& path) {
+  fail_input("{}: is damaged; save the base again with --save-base", path);
+}
+
+class Saving final : public Predictions {
+ public:
+  Saving(std::unique_ptr<Predictions> source, FileSystem& files, const std::string& path,
+         const Chunks& chunks, const Hash& vocabulary)
+      : source_(std::move(source)),
+        scored_count_(chunks.scored_count()),
+        draft_(files, path, metadata_of(chunks, vocabulary),
+               parts_of(chunks, vocabulary_size(), layer_count())) {}
+
+  size_t vocabulary_size() const override { return source_->vocabulary_size(); }
+  size_t layer_count() const override { return source_->layer_count(); }
+  void plan(MemoryPlan& plan, bool has_traces) override {
+    require(has_traces);
+    source_->plan(plan, has_traces);
+  }
+  void start_batch(size_t first_chunk, size_t count, TokenProgress& progress) override {
+    source_->start_batch(first_chunk, count, progress);
+  }
+
+  void logits(size_t chunk, size_t first, std::span<float> out) override {
+    source_->logits(chunk, first, out);
+    draft_.write(kLogits, kF32.bytes_for((chunk * scored_count_ + first) * vocabulary_size()),
+                 writable_bytes(out));
+  }
+
+  void end_batches() override { source_->end_batches(); }
+
+  Traces traces(TokenProgress& progress) override {
+    Traces traces = source_->traces(progress);
+    draft_.write(kSketches, 0, writable_bytes(std::span(traces.sketches)));
+    draft_.write(kContinuations, 0, writable_bytes(std::span(traces.continuations)));
+    draft_.publish();
+    return traces;
+  }
+
+ private:
+  std::unique_ptr<Predictions> source_;
+  size_t scored_count_;
+  GgufDraft draft_;
+};
+
+class Saved final : public Predictions {
+ public:
+  Saved(std::unique_ptr<InputFile> input, std::vector<GgufTensor> parts, const Chunks& chunks)
+      : input_(std::move(input)),
+        parts_(std::move(parts)),
+        length_(chunks.length),
+        scored_count_(chunks.scored_count()) {
+    if (parts_.size() != 3 || parts_[kLogits].shape.size() != 2 ||
+        parts_[kSketches].shape.size() != 2)
+      refuse(input_->path);
+    const auto outline = [](const GgufTensor& part) {
+      return std::tuple(part.name, part.codec, part.shape);
+    };
+    if (!std::ranges::equal(parts_, parts_of(chunks, vocabulary_size(), layer_count()), {}, outline,
+                            outline))
+      refuse(input_->path);
+    check_tokens(chunks.tokens);
+  }
+
+  size_t vocabulary_size() const override { return parts_[kLogits].shape.back(); }
+  size_t layer_count() const override { return parts_[kSketches].shape.front() / length_; }
+  void plan(MemoryPlan& plan, bool /*has_traces*/) override {
+    plan.add_fixed(
+        parts_[kSketches].size_bytes() +
+        kF32.bytes_for(std::min(logit_rows(vocabulary_size()), length_) * vocabulary_size()));
+  }
+  void start_batch(size_t /*first_chunk*/, size_t count, TokenProgress& progress) override {
+    progress.advance(static_cast<double>(count * length_));
+  }
+
+  void logits(size_t chunk, size_t first, std::span<float> out) override {
+    read_floats(kLogits, (chunk * scored_count_ + first) * vocabulary_size(), out);
+  }
+
+  Traces traces(TokenProgress& progress) override {
+    Traces traces{std::vector<float>(element_count(parts_[kSketches].shape)),
+                  std::vector<Token>(element_count(parts_[kContinuations].shape))};
+    read_floats(kSketches, 0, traces.sketches);
+    input_->file->read(parts_[kContinuations].data.offset_bytes,
+                       writable_bytes(std::span(traces.continuations)));
+    check_tokens(traces.continuations);
+    progress.advance(static_cast<double>(traces.continuations.size()));
+    return traces;
+  }
+
+ private:
+  void read_floats(Part part, uint64_t first, std::span<float> out) const {
+    input_->file->read(parts_[part].data.offset_bytes + kF32.bytes_for(first), writable_bytes(out));
+    if (find_beyond(out, kF32.limit)) refuse(input_->path);
+  }
+  void check_tokens(std::span<const Token> tokens) const {
+    if (std::ranges::max(tokens) >= vocabulary_size()) refuse(input_->path);
+  }
+
+  std::unique_ptr<InputFile> input_;
+  std::vector<GgufTensor> parts_;
+  size_t length_, scored_count_;
+};
+
+}  // namespace
+
+std::optional<SavedBase> open_saved_base(FileSystem& files, const std::string& path) {
+  if (!files.status(path).value_or(FileStatus{}).is_regular) return std::nullopt;
+  std::unique_ptr<InputFile> input =
+      open_input(files, kApartFromModel, parent_path(path), file_name(path));
+  if (!has_gguf_magic(*input->file)) return std::nullopt;
+  std::vector<GgufTensor> parts;
+  const GgufMetadata metadata = read_gguf_header(*input, parts);
+  if (metadata.string("general.type", "") != kKind) return std::nullopt;
+  if (metadata.count("base.version") != kVersion) {
+    fail_input("{}: was saved by a later krun; upgrade, or save the base again", path);
+  }
+  const std::vector<int32_t> tokens = metadata.i32s("base.tokens");
+  Chunks chunks{metadata.count("base.chunk_size"), {tokens.begin(), tokens.end()}};
+  const std::optional<Hash> vocabulary = Hash::from_hex(metadata.string("base.vocabulary"));
+  if (!vocabulary || chunks.length < Chunks::kShortest || tokens.empty() ||
+      tokens.size() % chunks.length != 0)
+    refuse(path);
+  auto predictions = std::make_unique<Saved>(std::move(input), std::move(parts), chunks);
+  return SavedBase{std::move(predictions), std::move(chunks), *vocabulary};
+}
+
+std::unique_ptr<Predictions> saving(std::unique_ptr<Predictions> source, FileSystem& files,
+                                    const std::string& path, const Chunks& chunks,
+                                    const Hash& vocabulary) {
+  return std::make_unique<Saving>(std::move(source), files, path, chunks, vocabulary);
+}
+
+}  // namespace kconv

@@ -1,0 +1,23 @@
+// A model's predictions in a file, to compare others with. The format is in docs/evaluate.md.
+#pragma once
+
+#include "runtime/eval/predictions.h"
+
+namespace kconv {
+
+struct SavedBase {
+  std::unique_ptr<Predictions> predictions;
+  Chunks chunks;  // without their `bos`; only fewer of them may be asked for
+  Hash vocabulary;
+};
+
+// Empty if `path` is anything else, such as a model.
+std::optional<SavedBase> open_saved_base(FileSystem& files, const std::string& path);
+
+// Passes on what `source` gives, and writes it to `path`, which appears once the traces are in.
+// `chunks` must outlive the result.
+std::unique_ptr<Predictions> saving(std::unique_ptr<Predictions> source, FileSystem& files,
+                                    const std::string& path, const Chunks& chunks,
+                                    const Hash& vocabulary);
+
+}  // namespace kconv

@@ -1,0 +1,148 @@
+#include "quant/error.h"
+#include "runtime/eval/saved_base.h"
+#include "tools/krun/commands.h"
+#include "tools/krun/comparison_report.h"
+#include "tools/krun/output_file.h"
+#include "tools/krun/text_command.h"
+#include "tools/terminal/output.h"
+#include "tools/terminal/units.h"
+
+namespace kconv {
+namespace {
+
+// A model, and how it reads text.
+struct Side {
+  explicit Side(LoadedModel model)
+      : loaded(std::move(model)),
+        tokenizer(loaded.vocabulary(), origin()),
+        vocabulary(vocabulary_fingerprint(loaded.vocabulary(), tokenizer)) {}
+  const std::string& origin() const { return loaded.model().metadata.origin(); }
+
+  LoadedModel loaded;
+  Tokenizer tokenizer;
+  Hash vocabulary;
+};
+
+class Compare final : public TextCommand {
+ public:
+  Compare()
+      : TextCommand({"compare", "Measure how far one artifact of a model is from another",
+                     "compare -m q4_k_m.gguf --base Kimi-K2-Thinking --max-kl 0.05"},
+                    "The text (default: a saved base's, or a short one that is bundled)") {
+    add_path("--base", "The artifact to compare with, or predictions that --save-base wrote",
+             base_);
+    add_path("--save-base", "Also save the base's predictions, to use as --base again", saved_,
+             false);
+    add({"--max-kl", "NATS", "Exit with 1 if the mean KL divergence is higher",
+         [this](const std::string& text) { most_divergence_ = parse_real(text); }});
+    add({"--max-ppl-increase", "PERCENT", "Exit with 1 if the perplexity rises by more",
+         [this](const std::string& text) {
+           most_increase_ = parse_real(
+               std::string_view(text).substr(0, text.size() - (text.ends_with('%') ? 1 : 0)));
+         }});
+    add_flag("--layers", "Show how far the states differ after each layer", shows_layers_);
+  }
+
+  int run() override {
+    const std::optional<std::string> text = read_text();
+    std::optional<SavedBase> saved = open_saved_base(system_files(), base_);
+    const std::unique_ptr<Backend> backend = open_streaming_backend(saved ? 1 : 2);
+    const Side side(open_model());
+    return saved ? compare_with_saved(side, *backend, text, *saved)
+                 : compare_with_model(side, *backend, text);
+  }
+
+ private:
+  int compare_with_saved(const Side& side, Backend& backend, const std::optional<std::string>& text,
+                         SavedBase& base) const {
+    if (!saved_.empty()) fail_usage("--save-base: {} is already a saved base; leave it out", base_);
+    if (base.vocabulary != side.vocabulary) return refuse_vocabulary(side);
+    Chunks& chunks = base.chunks;
+    check_length(side.loaded, chunks.length);
+    chunks.bos = side.tokenizer.added_bos();
+    chunks.tokens.resize(std::min(chunks.count(), most_chunks()) * chunks.length);
+    if (text && cut_into_chunks(side.tokenizer, *text, chunks.length, chunks.count()).tokens !=
+                    chunks.tokens) {
+      fail_usage("{}: is not the text that {} was saved with; leave it out", text_name(text),
+                 base_);
+    }
+    return judge(side, backend, *base.predictions, chunks);
+  }
+
+  int compare_with_model(const Side& side, Backend& backend,
+                         const std::optional<std::string>& text) {
+    const Side base(
+        LoadedModel(system_files(), base_, {.cache_bytes = store_options().cache_bytes}));
+    print_notes(base.loaded.notes());
+    const Chunks chunks = cut_text(base.loaded, base.tokenizer, text);
+    if (base.vocabulary != side.vocabulary ||
+        cut_text(side.loaded, side.tokenizer, text, chunks.length).tokens != chunks.tokens) {
+      return refuse_vocabulary(side);
+    }
+    std::unique_ptr<Predictions> predictions = predict_with(base.loaded, backend, chunks);
+    if (!saved_.empty()) {
+      check_output(saved_, is_forced(), std::array{&side.loaded, &base.loaded}, text_path());
+      predictions = saving(std::move(predictions), system_files(), saved_, chunks, base.vocabulary);
+    }
+    return judge(side, backend, *predictions, chunks);
+  }
+
+  int refuse_vocabulary(const Side& side) const {
+    JsonWriter document = begin_document("compare");
+    return conclude(
+        document,
+        {fmt::format(
+            "{}: its vocabulary is not that of {}; convert it again from the same checkpoint",
+            side.origin(), base_)});
+  }
+
+  int judge(const Side& side, Backend& backend, Predictions& base, const Chunks& chunks) const {
+    const std::unique_ptr<Predictions> model = predict_with(side.loaded, backend, chunks);
+    if (model->vocabulary_size() != base.vocabulary_size()) return refuse_vocabulary(side);
+    const Comparison comparison = supervised([&](const EvaluationOptions& options) {
+      return compare_models(*model, base, chunks, options);
+    });
+
+    std::vector<std::string> failures;
+    if (comparison.divergence.value() > most_divergence_) {
+      failures.push_back(fmt::format(
+          "{}: the KL divergence of {:.6g} is above --max-kl {}; see where with --layers",
+          side.origin(), comparison.divergence.value(), most_divergence_));
+    }
+    if (perplexity_change(comparison) > most_increase_) {
+      failures.push_back(
+          fmt::format("{}: the perplexity rises by {:.4g}%, above --max-ppl-increase {}%; see "
+                      "where with --layers",
+                      side.origin(), perplexity_change(comparison), most_increase_));
+    }
+    JsonWriter document = begin_document("compare");
+    add_chunks(document, chunks, comparison.batches);
+    add_comparison(document, comparison, chunks, side.tokenizer);
+    add_statistics(document, side.loaded);
+    if (!is_json()) {
+      print_result(describe(chunks, comparison.batches) + '\n' + format_comparison(comparison) +
+                   (shows_layers_ ? '\n' + format_layers(comparison) : ""));
+    }
+    print_statistics(side.loaded);
+    return conclude(document, failures);
+  }
+
+  int conclude(JsonWriter& document, const std::vector<std::string>& failures) const {
+    if (is_json())
+      print_document(document.member("ok", failures.empty()).member("failures", failures));
+    for (const std::string& failure : failures) print_diagnostic(failure);
+    return failures.empty() ? 0 : 1;
+  }
+
+  std::string base_;
+  std::string saved_;
+  double most_divergence_ = INFINITY;
+  double most_increase_ = INFINITY;
+  bool shows_layers_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> compare_command() { return std::make_unique<Compare>(); }
+
+}  // namespace kconv

@@ -1,0 +1,114 @@
+#include "formats/io/path.h"
+#include "quant/error.h"
+#include "runtime/eval/calibration.h"
+#include "tools/krun/commands.h"
+#include "tools/krun/output_file.h"
+#include "tools/krun/text_command.h"
+#include "tools/terminal/output.h"
+#include "tools/terminal/units.h"
+
+namespace kconv {
+namespace {
+
+// How well the text reached one layer's experts.
+struct Coverage {
+  std::string block;
+  std::vector<uint64_t> tokens;
+  size_t reached;
+  uint64_t fewest, median;
+};
+
+// Gate, up and down see the same tokens.
+std::vector<Coverage> coverage_of(const Calibration& calibration) {
+  std::vector<Coverage> layers;
+  for (const CalibrationEntry& entry : calibration.entries) {
+    if (!entry.are_experts || !entry.name.ends_with("down_exps.weight")) continue;
+    std::vector<uint64_t> sorted = entry.tokens;
+    std::ranges::sort(sorted);
+    layers.push_back({entry.name.substr(0, entry.name.find(".ffn")), entry.tokens,
+                      sorted.size() - std::ranges::count(sorted, 0), sorted.front(),
+                      sorted[sorted.size() / 2]});
+  }
+  return layers;
+}
+
+class MakeImatrix final : public TextCommand {
+ public:
+  MakeImatrix()
+      : TextCommand({"imatrix", "Make an importance matrix, for kconv quantize or llama-quantize",
+                     "imatrix -m Kimi-K2-Thinking -f calibration.txt -o imatrix.gguf"},
+                    "The text, which should be like what the model will be used for") {
+    add_path("-o,--output", "The GGUF to write", output_.path);
+    add_flag("--process-output", "Make an entry for the output layer too", output_.has_head);
+  }
+
+  int run() override {
+    const std::optional<std::string> text = read_text();
+    if (!text) fail_usage("a text is required; give it with --file");
+    const std::unique_ptr<Backend> backend = open_streaming_backend();
+    const LoadedModel loaded = open_model();
+    check_output(output_.path, is_forced(), std::array{&loaded}, text_path());
+    const Chunks chunks =
+        cut_text(loaded, Tokenizer(loaded.vocabulary(), loaded.model().metadata.origin()), text);
+    output_.dataset = file_name(text_name(text));
+    const Engine engine(loaded, *backend);
+    const Calibration calibration = supervised([&](const EvaluationOptions& options) {
+      return calibrate(engine, chunks, options, system_files(), output_);
+    });
+
+    const std::vector<Coverage> layers = coverage_of(calibration);
+    size_t unreached = 0;
+    for (const Coverage& layer : layers) unreached += layer.tokens.size() - layer.reached;
+    if (is_json()) {
+      JsonWriter document = begin_document("imatrix");
+      add_chunks(document.member("output", output_.path), chunks, calibration.batches);
+      document.member("entries", calibration.entries.size()).member("unreached_experts", unreached);
+      add_coverage(document, layers);
+      add_statistics(document, loaded);
+      print_document(document);
+    } else {
+      print_result(format_coverage(layers) + fmt::format("{}: {} entries from {}\n",
+                                                         printable(output_.path),
+                                                         format_count(calibration.entries.size()),
+                                                         describe(chunks, calibration.batches)));
+    }
+    if (unreached != 0) {
+      print_notes({fmt::format("no token reached {}; use a longer or more varied text",
+                               format_plural(unreached, "expert"))});
+    }
+    print_statistics(loaded);
+    return 0;
+  }
+
+ private:
+  static void add_coverage(JsonWriter& document, const std::vector<Coverage>& layers) {
+    document.key("coverage").begin_array();
+    for (const Coverage& layer : layers) {
+      document.begin_object()
+          .member("layer", layer.block)
+          .member("reached", layer.reached)
+          .member("tokens", layer.tokens)
+          .end();
+    }
+    document.end();
+  }
+
+  static std::string format_coverage(const std::vector<Coverage>& layers) {
+    if (layers.empty()) return "";
+    std::vector<std::vector<std::string>> rows{
+        {"layer", "experts reached", "fewest tokens", "median"}};
+    for (const Coverage& layer : layers) {
+      rows.push_back({layer.block, fmt::format("{} of {}", layer.reached, layer.tokens.size()),
+                      format_count(layer.fewest), format_count(layer.median)});
+    }
+    return format_table("<>>>", rows);
+  }
+
+  CalibrationOutput output_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> imatrix_command() { return std::make_unique<MakeImatrix>(); }
+
+}  // namespace kconv

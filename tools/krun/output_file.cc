@@ -1,0 +1,35 @@
+#include "tools/krun/output_file.h"
+
+#include "formats/io/path.h"
+#include "quant/error.h"
+
+namespace kconv {
+
+void check_output(const std::string& path, bool may_replace,
+                  std::span<const LoadedModel* const> models, const std::string& text_path) {
+  FileSystem& files = system_files();
+  for (const std::string& name : {path, temporary_beside(path)}) {
+    const std::optional<FileStatus> existing = files.status(name);
+    const auto refuse_same = [&](const std::string& input,
+                                 const std::optional<FileStatus>& status) {
+      if (!existing || !status || !status->same_file(*existing)) return;
+      fail_usage("{}: is the same file as the input {}; choose another output", name, input);
+    };
+    for (const LoadedModel* model : models) {
+      for (const auto& input : model->inputs()) refuse_same(input->path, input->status);
+    }
+    if (!text_path.empty()) refuse_same(text_path, files.status(text_path));
+  }
+  const std::optional<FileStatus> existing = files.status(path);
+  if (existing && !existing->is_regular) {
+    fail_usage("{}: exists and is not an ordinary file; choose another output", path);
+  }
+  if (existing && existing->size_bytes != 0 && !may_replace) {
+    fail_usage("{}: already exists; add --force to replace it, or choose another output", path);
+  }
+  if (!files.is_writable(parent_path(path))) {
+    fail_resource("{}: cannot be created; check that its folder exists and is writable", path);
+  }
+}
+
+}  // namespace kconv

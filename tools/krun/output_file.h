@@ -1,0 +1,14 @@
+#pragma once
+
+#include <span>
+
+#include "runtime/loaded_model.h"
+
+namespace kconv {
+
+// Refuses, before any work, an output that cannot be created, is one of the inputs, or exists and
+// may not be replaced. `text_path` may be empty.
+void check_output(const std::string& path, bool may_replace,
+                  std::span<const LoadedModel* const> models, const std::string& text_path = "");
+
+}  // namespace kconv

@@ -1,0 +1,64 @@
+#include <fmt/core.h>
+
+#include "runtime/eval/saved_base.h"
+#include "tools/krun/commands.h"
+#include "tools/krun/output_file.h"
+#include "tools/krun/text_command.h"
+#include "tools/terminal/output.h"
+
+namespace kconv {
+namespace {
+
+class MeasurePerplexity final : public TextCommand {
+ public:
+  MeasurePerplexity()
+      : TextCommand({"perplexity", "Measure perplexity on a text, as llama-perplexity does",
+                     "perplexity -m k2.gguf -f wiki.test.raw --chunks 40"},
+                    "The text (default: a short one that is bundled)") {
+    add_path("--save-base", "Also save the predictions, for \"krun compare --base\"", saved_,
+             false);
+  }
+
+  int run() override {
+    const std::optional<std::string> text = read_text();
+    const std::unique_ptr<Backend> backend = open_streaming_backend();
+    const LoadedModel loaded = open_model();
+    const Vocabulary vocabulary = loaded.vocabulary();
+    const Tokenizer tokenizer(vocabulary, loaded.model().metadata.origin());
+    const Chunks chunks = cut_text(loaded, tokenizer, text);
+    std::unique_ptr<Predictions> model = predict_with(loaded, *backend, chunks);
+    if (!saved_.empty()) {
+      check_output(saved_, is_forced(), std::array{&loaded}, text_path());
+      model = saving(std::move(model), system_files(), saved_, chunks,
+                     vocabulary_fingerprint(vocabulary, tokenizer));
+    }
+    const auto [loss, batches] = supervised([&](const EvaluationOptions& options) {
+      return measure_perplexity(*model, chunks, options, !saved_.empty());
+    });
+
+    if (is_json()) {
+      JsonWriter document = begin_document("perplexity", 1);
+      add_chunks(document, chunks, batches);
+      document.member("scored_tokens", loss.count())
+          .member("perplexity", loss.exponential())
+          .member("perplexity_error", loss.exponential_error());
+      add_statistics(document, loaded);
+      print_document(document);
+    } else {
+      print_result(fmt::format("perplexity {:.4f} ± {:.4f} on {}: {}\n", loss.exponential(),
+                               loss.exponential_error(), printable(text_name(text)),
+                               describe(chunks, batches)));
+    }
+    print_statistics(loaded);
+    return 0;
+  }
+
+ private:
+  std::string saved_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> perplexity_command() { return std::make_unique<MeasurePerplexity>(); }
+
+}  // namespace kconv

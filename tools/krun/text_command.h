@@ -1,0 +1,43 @@
+#pragma once
+
+#include "runtime/eval/scores.h"
+#include "tools/krun/model_command.h"
+#include "tools/terminal/progress.h"
+
+namespace kconv {
+
+// A command that takes the chunks of a text through a model, a layer at a time.
+class TextCommand : public ModelCommand {
+ protected:
+  TextCommand(Description description, std::string_view about_text);
+
+  // Call it before any model is opened, since it gives `store_count` stores their share of memory.
+  std::unique_ptr<Backend> open_streaming_backend(size_t store_count = 1);
+  // Calls `work` with a progress display, which is gone before anything is printed.
+  template <class Work>
+  auto supervised(const Work& work) const {
+    ProgressDisplay display;
+    return work(EvaluationOptions{memory_, display.supervision()});
+  }
+
+  // `text` is as read_text() gave it, and the bundled one stands in for none. The chunks have
+  // `usual_length` unless the user says otherwise or the model has no room.
+  Chunks cut_text(const LoadedModel& loaded, const Tokenizer& tokenizer,
+                  const std::optional<std::string>& text, size_t usual_length = 512) const;
+  // For the chunks of a saved base.
+  void check_length(const LoadedModel& loaded, size_t length) const;
+  size_t most_chunks() const { return most_chunks_; }
+  std::string text_name(const std::optional<std::string>& text) const;
+  bool is_forced() const { return force_; }
+
+  static std::string describe(const Chunks& chunks, size_t batches);
+  static void add_chunks(JsonWriter& document, const Chunks& chunks, size_t batches);
+
+ private:
+  MemoryLimit memory_;
+  size_t length_ = 0;
+  size_t most_chunks_ = SIZE_MAX;
+  bool force_ = false;
+};
+
+}  // namespace kconv
