@@ -4,7 +4,8 @@ find_package(GTest REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS support/*.cc */*_test.cc)
 add_executable(kconv_tests ${sources})
 target_link_libraries(kconv_tests PRIVATE
-  kconv_verify kconv_runtime kconv_terminal kconv_highway GTest::gmock_main OpenSSL::Crypto)
+  kconv_verify kconv_runtime kconv_terminal kconv_highway GTest::gmock_main OpenSSL::Crypto
+  PkgConfig::httplib)
 target_compile_definitions(kconv_tests PRIVATE KCONV_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 # Optimizing the tests themselves takes longer than running them.
 target_compile_options(kconv_tests PRIVATE -O0)

@@ -57,6 +57,14 @@ std::optional<Token> Tokenizer::find(std::string_view bytes) const {
   return found == normal_tokens_.end() ? std::nullopt : std::optional(found->second);
 }
 
+std::optional<Token> Tokenizer::find_added(std::string_view spelling) const {
+  if (spelling.empty()) return std::nullopt;
+  for (const Token id : added_by_first_byte_[static_cast<uint8_t>(spelling.front())]) {
+    if (vocabulary_.tokens[id] == spelling) return id;
+  }
+  return std::nullopt;
+}
+
 void Tokenizer::encode_word(std::string_view word, std::vector<Token>& tokens) const {
   if (const std::optional<Token> whole = find(word); whole && merging_ != Merging::kListed) {
     tokens.push_back(*whole);

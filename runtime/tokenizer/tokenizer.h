@@ -31,6 +31,12 @@ class Tokenizer {
   // What the token prints as, which is nothing for a control token. It may be part of a character.
   std::string_view bytes_of(Token token) const;
   bool ends_generation(Token token) const;
+  // The control or user-defined token with this spelling.
+  std::optional<Token> find_added(std::string_view spelling) const;
+
+  // Its normal tokens are plain bytes.
+  const Vocabulary& vocabulary() const { return vocabulary_; }
+  const std::string& origin() const { return origin_; }
 
  private:
   void index_merges();
@@ -38,7 +44,7 @@ class Tokenizer {
   void encode_word(std::string_view word, std::vector<Token>& tokens) const;
   std::optional<Token> find(std::string_view bytes) const;
 
-  Vocabulary vocabulary_;  // with its normal tokens as plain bytes
+  Vocabulary vocabulary_;
   std::string origin_;
   Merging merging_;
   std::vector<Pattern> patterns_;

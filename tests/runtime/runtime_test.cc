@@ -140,7 +140,7 @@ TEST_F(TinyK2, StopsAtTheEndTokenOrAFullContext) {
 
 TEST_F(TinyK2, SamplingFollowsItsSeed) {
   const auto sampled = [&](float temperature, uint64_t seed) {
-    return continuation(data_path("kimi-k2"), {6, temperature, seed}).first;
+    return continuation(data_path("kimi-k2"), {6, {temperature, seed}}).first;
   };
   EXPECT_EQ(sampled(2, 1), sampled(2, 1));
   EXPECT_NE(sampled(2, 1), sampled(2, 2));

@@ -12,6 +12,13 @@
 #include "tests/support/files.h"
 
 namespace kconv {
+namespace {
+
+std::string contents(int descriptor) {
+  return read_file(fmt::format("/proc/self/fd/{}", descriptor));
+}
+
+}  // namespace
 
 Process::Process(std::vector<std::string> command, const std::string& prelude)
     : out_(::memfd_create("out", MFD_CLOEXEC)), err_(::memfd_create("err", MFD_CLOEXEC)) {
@@ -39,12 +46,19 @@ Process::~Process() {
 
 void Process::send(int signal) const { ::kill(id_, signal); }
 
+Outcome Process::wait_for(std::string_view text) const {
+  for (;; ::usleep(2000)) {
+    siginfo_t ended{};
+    ::waitid(P_PID, id_, &ended, WEXITED | WNOHANG | WNOWAIT);
+    Outcome so_far{0, contents(out_), contents(err_)};
+    if (ended.si_pid != 0 || (so_far.out + so_far.err).find(text) != std::string::npos)
+      return so_far;
+  }
+}
+
 Outcome Process::wait() {
   int status = 0;
   ::waitpid(std::exchange(id_, 0), &status, 0);
-  const auto contents = [](int descriptor) {
-    return read_file(fmt::format("/proc/self/fd/{}", descriptor));
-  };
   return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), contents(out_),
           contents(err_)};
 }

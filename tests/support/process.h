@@ -27,6 +27,9 @@ class Process {
   ~Process();
 
   void send(int signal) const;
+  // Waits until it has written `text` to either stream or has ended, and returns what it wrote so
+  // far, with a status of 0.
+  Outcome wait_for(std::string_view text) const;
   Outcome wait();
 
  private:

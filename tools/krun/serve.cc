@@ -1,15 +1,76 @@
+#include "formats/io/path.h"
 #include "quant/error.h"
+#include "runtime/server/server.h"
 #include "tools/krun/commands.h"
+#include "tools/krun/generation_arguments.h"
 #include "tools/krun/model_command.h"
+#include "tools/terminal/output.h"
+#include "tools/terminal/units.h"
 
 namespace kconv {
 namespace {
 
 class Serve final : public ModelCommand {
  public:
-  Serve() : ModelCommand({"serve", "Answer OpenAI's API over HTTP", "serve -m k2.gguf"}) {}
+  Serve()
+      : ModelCommand({"serve", "Answer OpenAI's API over HTTP, one request at a time",
+                      "serve -m k2.gguf --port 8080 -c 8192"}) {
+    add({"--host", "ADDRESS", "Where to listen (default: 127.0.0.1, for this machine only)",
+         [this](const std::string& text) {
+           if (text.empty()) fail_usage("is empty; give an address, such as 127.0.0.1");
+           options_.host = text;
+         }});
+    add({"--port", "N", "The port; 0 for any free one (default: 8080)",
+         [this](const std::string& text) {
+           options_.port = static_cast<int>(parse_count(text, UINT16_MAX));
+         }});
+    add_text("-a,--alias", "NAME", "The model's name in answers (default: its file's or folder's)",
+             options_.model_name);
+    add({"-c,--ctx-size", "N", "Room for a request's prompt and reply (default: 4096)",
+         [this](const std::string& text) { context_ = parse_count(text, INT32_MAX); }});
+    add_all(chat_arguments(chat_options_));
+    add_all(sampling_arguments(options_.sampling, options_.seed));
+    add_device_options();
+  }
 
-  int run() override { fail_usage("serve: is not ready; use krun without a subcommand"); }
+  int run() override {
+    const std::unique_ptr<Backend> backend = open_backend();
+    const LoadedModel loaded = open_model();
+    const Tokenizer tokenizer(loaded.vocabulary(), loaded.model().metadata.origin());
+    std::optional<Chat> chat;
+    if (chat_options_.format != nullptr || recognise_chat_format(tokenizer) != nullptr) {
+      chat.emplace(tokenizer, chat_options_);
+    } else {
+      print_notes({"the model has no known chat format, so only /v1/completions will answer"});
+    }
+    Sequence sequence(loaded, *backend, context_ != 0 ? context_ : kDefaultContext);
+
+    if (options_.model_name.empty()) options_.model_name = name_of(tokenizer.origin());
+    options_.log = print_diagnostic;
+    options_.on_listening = [&](const std::string& url) {
+      if (!is_json()) return print_result(fmt::format("Listening on {}\n", url));
+      JsonWriter document = begin_document("serve", 1);
+      document.member("url", url).member("model", options_.model_name);
+      print_document(document.member("context", sequence.context()));
+    };
+    serve(sequence, tokenizer, chat ? &*chat : nullptr, options_, *catch_stop_signals());
+    print_statistics(loaded);
+    return 0;
+  }
+
+ private:
+  // A checkpoint's origin is its config, in the hub's cache below models--OWNER--NAME/snapshots/ID.
+  static std::string name_of(const std::string& origin) {
+    if (file_name(origin) != "config.json") return file_name(origin);
+    const std::string folder = named_path(parent_path(origin));
+    const std::string cached = file_name(parent_path(parent_path(folder)));
+    return cached.starts_with("models--") ? cached.substr(cached.rfind("--") + 2)
+                                          : file_name(folder);
+  }
+
+  ServerOptions options_;
+  ChatOptions chat_options_;
+  size_t context_ = 0;
 };
 
 }  // namespace

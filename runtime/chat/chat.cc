@@ -1,0 +1,83 @@
+#include "runtime/chat/chat.h"
+
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+std::string_view template_of(const Tokenizer& tokenizer) {
+  const auto& templates = tokenizer.vocabulary().chat_templates;
+  const auto found = templates.find("default");
+  return found == templates.end() ? std::string_view() : found->second;
+}
+
+bool is_written_in(const ChatFormat& format, std::string_view source) {
+  return source.find(format.markers.front()) != std::string_view::npos;
+}
+
+std::optional<std::string_view> missing_marker(const ChatFormat& format,
+                                               const Tokenizer& tokenizer) {
+  for (const std::string_view marker : format.markers) {
+    if (!tokenizer.find_added(marker)) return marker;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::string chat_format_names() {
+  std::string names;
+  for (const ChatFormat* format : kChatFormats) {
+    if (!names.empty()) names += format == kChatFormats.back() ? " or " : ", ";
+    names += format->name;
+  }
+  return names;
+}
+
+const ChatFormat& find_chat_format(std::string_view name) {
+  for (const ChatFormat* format : kChatFormats) {
+    if (format->name == name) return *format;
+  }
+  fail_usage("\"{}\" is not a chat format; choose {}", name, chat_format_names());
+}
+
+const ChatFormat* recognise_chat_format(const Tokenizer& tokenizer) {
+  const std::string_view source = template_of(tokenizer);
+  for (const ChatFormat* format : kChatFormats) {
+    if (!source.empty() && !is_written_in(*format, source)) continue;
+    if (!missing_marker(*format, tokenizer)) return format;
+  }
+  return nullptr;
+}
+
+Chat::Chat(const Tokenizer& tokenizer, const ChatOptions& options)
+    : tokenizer_(tokenizer),
+      format_(options.format != nullptr ? options.format : recognise_chat_format(tokenizer)),
+      source_(template_of(tokenizer)),
+      thinks_(options.thinks) {
+  if (format_ == nullptr) {
+    fail_input("{}: {}; write the prompt out without --chat, or give --chat-template {}",
+               tokenizer.origin(),
+               source_.empty() ? "has no chat template, nor the tokens of a known chat format"
+                               : "its chat template and tokens are of no known format",
+               chat_format_names());
+  }
+  if (const auto marker = missing_marker(*format_, tokenizer)) {
+    fail_usage("--chat-template: {} needs the token {}, which {} lacks; choose another format",
+               format_->name, *marker, tokenizer.origin());
+  }
+  if (!is_written_in(*format_, source_)) source_ = {};
+  if (thinks_ &&
+      (format_->has_thinking_switch == nullptr || !format_->has_thinking_switch(source_))) {
+    fail_usage("--reasoning: {} has no known switch for it; leave it out", tokenizer.origin());
+  }
+}
+
+ChatPrompt Chat::prompt(std::span<const Message> messages) const {
+  require(!messages.empty());
+  PromptWriter out(tokenizer_, format_->markers);
+  format_->write({messages, source_, thinks_}, out);
+  return out.finish();
+}
+
+}  // namespace kconv

@@ -1,0 +1,37 @@
+// <|im_start|>user\nHi<|im_end|>\n
+#include "runtime/chat/formats.h"
+#include "runtime/chat/template_text.h"
+
+namespace kconv {
+namespace {
+
+constexpr std::string_view kStart = "<|im_start|>";
+constexpr std::string_view kEnd = "<|im_end|>";
+constexpr std::array kMarkers{kStart, kEnd};
+
+void write_bos(const Conversation& conversation, PromptWriter& out) {
+  const Vocabulary& vocabulary = out.tokenizer().vocabulary();
+  const bool is_wanted =
+      conversation.source.empty() ? vocabulary.adds_bos : conversation.source_has("bos_token");
+  const auto bos = vocabulary.special_ids.find("bos");
+  if (is_wanted && bos != vocabulary.special_ids.end()) out.token(bos->second);
+}
+
+void write(const Conversation& conversation, PromptWriter& out) {
+  const auto turn = [&](std::string_view role, std::string_view content) {
+    out.marker(kStart).text(role).text("\n").text(content).marker(kEnd).text("\n");
+  };
+  write_bos(conversation, out);
+  if (!conversation.starts_with_system()) {
+    const auto system = find_literal(conversation.source, "<|im_start|>system\n", kEnd);
+    if (system) turn(kSystemRole, *system);
+  }
+  for (const Message& message : conversation.messages) turn(message.role, message.content);
+  out.marker(kStart).text("assistant\n");
+}
+
+}  // namespace
+
+constinit const ChatFormat kChatMlFormat{"chatml", kMarkers, kEnd, write};
+
+}  // namespace kconv

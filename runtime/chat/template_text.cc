@@ -1,0 +1,73 @@
+#include "runtime/chat/template_text.h"
+
+#include <algorithm>
+#include <array>
+
+#include "runtime/chat/conversation.h"
+
+namespace kconv {
+namespace {
+
+constexpr size_t kNowhere = std::string_view::npos;
+
+// Those for which str.isspace() holds.
+constexpr std::array<std::string_view, 29> kSpaces{
+    "\t",     "\n",     "\v",     "\f",     "\r",     "\x1C",   "\x1D",   "\x1E",
+    "\x1F",   " ",      "\u0085", "\u00A0", "\u1680", "\u2000", "\u2001", "\u2002",
+    "\u2003", "\u2004", "\u2005", "\u2006", "\u2007", "\u2008", "\u2009", "\u200A",
+    "\u2028", "\u2029", "\u202F", "\u205F", "\u3000"};
+
+// Jinja also reads CRLF as a line break.
+std::string unescape(std::string_view source) {
+  std::string text;
+  for (size_t at = 0; at < source.size(); ++at) {
+    const std::string_view pair = source.substr(at, 2);
+    const bool is_break = pair == "\\n" || pair == "\r\n";
+    if (is_break || pair == "\\'" || pair == "\\\"") ++at;
+    text += is_break ? '\n' : source[at];
+  }
+  return text;
+}
+
+// Whether it has a tag, or a quote next to an operator that joins strings.
+bool has_code(std::string_view text) {
+  for (size_t at = 0; (at = text.find_first_of("+~", at)) != kNowhere; ++at) {
+    const std::string_view before = trim(text.substr(0, at));
+    if (before.ends_with('\'') || before.ends_with('"')) return true;
+  }
+  return std::ranges::any_of(std::array{"{{", "}}", "{%", "%}"},
+                             [&](const char* tag) { return text.find(tag) != kNowhere; });
+}
+
+}  // namespace
+
+std::optional<std::string> find_literal(std::string_view source, std::string_view start,
+                                        std::string_view end) {
+  const std::string text = unescape(source);
+  for (size_t at = 0; (at = text.find(start, at)) != kNowhere;) {
+    at += start.size();
+    const size_t stop = text.find(end, at);
+    if (stop == kNowhere) break;
+    std::string literal = text.substr(at, stop - at);
+    if (!has_code(literal)) return literal;
+  }
+  return std::nullopt;
+}
+
+std::string_view trim(std::string_view text) {
+  for (size_t size = kNowhere; size != text.size();) {
+    size = text.size();
+    for (const std::string_view space : kSpaces) {
+      if (text.starts_with(space)) text.remove_prefix(space.size());
+      if (text.ends_with(space)) text.remove_suffix(space.size());
+    }
+  }
+  return text;
+}
+
+std::string_view without_reasoning(std::string_view reply) {
+  const size_t end = reply.rfind(kThinkEnd);
+  return end == kNowhere ? reply : reply.substr(end + kThinkEnd.size());
+}
+
+}  // namespace kconv

@@ -1,0 +1,21 @@
+// The little of Jinja that the formats need.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace kconv {
+
+// The first text between `start` and `end` that is constant, and not put together from variables.
+// A line break in it, or in `start`, may be written as \n.
+std::optional<std::string> find_literal(std::string_view source, std::string_view start,
+                                        std::string_view end);
+
+// The filter of that name, which removes what Python calls white space.
+std::string_view trim(std::string_view text);
+
+// What follows the last </think>, or all of it.
+std::string_view without_reasoning(std::string_view reply);
+
+}  // namespace kconv
