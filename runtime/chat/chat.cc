@@ -1,5 +1,7 @@
 #include "runtime/chat/chat.h"
 
+#include <algorithm>
+
 #include "quant/error.h"
 
 namespace kconv {
@@ -12,7 +14,10 @@ std::string_view template_of(const Tokenizer& tokenizer) {
 }
 
 bool is_written_in(const ChatFormat& format, std::string_view source) {
-  return source.find(format.markers.front()) != std::string_view::npos;
+  const auto has = [&](std::string_view text) {
+    return source.find(text) != std::string_view::npos;
+  };
+  return has(format.markers.front()) && std::ranges::none_of(format.signs_of_others, has);
 }
 
 std::optional<std::string_view> missing_marker(const ChatFormat& format,

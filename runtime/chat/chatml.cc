@@ -8,6 +8,9 @@ namespace {
 constexpr std::string_view kStart = "<|im_start|>";
 constexpr std::string_view kEnd = "<|im_end|>";
 constexpr std::array kMarkers{kStart, kEnd};
+// Phi-4, SmolVLM, and models that reason, each of which has rules of its own for that.
+constexpr std::array<std::string_view, 3> kSignsOfOthers{"<|im_sep|>", "<end_of_utterance>",
+                                                         "think>"};
 
 void write_bos(const Conversation& conversation, PromptWriter& out) {
   const Vocabulary& vocabulary = out.tokenizer().vocabulary();
@@ -32,6 +35,10 @@ void write(const Conversation& conversation, PromptWriter& out) {
 
 }  // namespace
 
-constinit const ChatFormat kChatMlFormat{"chatml", kMarkers, kEnd, write};
+constinit const ChatFormat kChatMlFormat{.name = "chatml",
+                                         .markers = kMarkers,
+                                         .end_of_turn = kEnd,
+                                         .write = write,
+                                         .signs_of_others = kSignsOfOthers};
 
 }  // namespace kconv

@@ -21,6 +21,8 @@ struct ChatFormat {
   struct Tags {
     std::string_view open, close, end;
   } tags;
+  // A template with one of these has the markers too, but puts something else between them.
+  std::span<const std::string_view> signs_of_others;
 };
 
 extern const ChatFormat kChatMlFormat;

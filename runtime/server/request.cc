@@ -1,7 +1,6 @@
 #include "runtime/server/request.h"
 
 #include <algorithm>
-#include <charconv>
 
 #include "formats/json_writer.h"
 #include "quant/error.h"
@@ -50,6 +49,12 @@ void within(std::string_view place, Read read) {
   } catch (const Error& error) {
     fail_usage("{}: {}", place, error.what());
   }
+}
+
+// Clients that hold every number as a float write 5.0. A seed would not survive becoming one.
+Json whole(const Json& number) {
+  const std::string& text = number.text();
+  return {number.kind(), text.substr(0, text.size() - (text.ends_with(".0") ? 2 : 0))};
 }
 
 bool flag_of(const Json& value) {
@@ -116,23 +121,17 @@ void read_prompt(const Json& value, ApiRequest& request) {
 }
 
 void read_max_tokens(const Json& value, ApiRequest& request) {
-  const std::optional<uint64_t> count = value.number() == -1 ? kUnlimited : value.count();
+  const std::optional<uint64_t> count = value.number() == -1 ? kUnlimited : whole(value).count();
   if (!count) fail_usage("is not valid; give a whole number, or -1 for no limit");
   request.max_tokens = *count;
 }
 
 void read_seed(const Json& value, ApiRequest& request) {
-  if (const std::optional<uint64_t> seed = value.count()) {
-    request.sampling.seed = *seed;
-    return;
-  }
-  int64_t seed = 0;
-  const char* end = value.text().data() + value.text().size();
-  const auto [stop, error] = std::from_chars(value.text().data(), end, seed);
-  if (value.is_string() || error != std::errc() || stop != end) {
-    fail_usage("is not valid; give a whole number of at most 64 bits");
-  }
-  if (seed != -1) request.sampling.seed = static_cast<uint64_t>(seed);
+  const bool is_negative = value.text().starts_with('-');
+  const std::optional<uint64_t> size =
+      whole({value.kind(), value.text().substr(is_negative ? 1 : 0)}).count();
+  if (!size) fail_usage("is not valid; give a whole number of at most 64 bits");
+  if (value.number() != -1) request.sampling.seed = is_negative ? -*size : *size;
 }
 
 void read_stop(const Json& value, ApiRequest& request) {

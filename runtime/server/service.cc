@@ -12,7 +12,8 @@ constexpr int kClientLeft = 499;
 
 ApiError refusal(std::string_view message) {
   const std::string_view place = message.substr(0, message.find(": "));
-  return {400, std::string(message), std::string(place == kRequestBody ? "" : place)};
+  const bool is_field = place != message && place != kRequestBody;
+  return {400, std::string(message), std::string(is_field ? place : "")};
 }
 
 }  // namespace

@@ -152,6 +152,8 @@ TEST(Chat, GoesByTheTemplateAndOtherwiseByTheVocabulary) {
               HasSubstr("needs the token <|im_middle|>"));
   EXPECT_THAT(failure_of(ErrorKind::kUsage, [&] { format_of("", {.thinks = false}); }),
               HasSubstr("--reasoning"));
+  EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { format_of("<|im_start|>user<|im_sep|>"); }),
+              HasSubstr("no known format"));
   EXPECT_EQ(recognise_chat_format(Tokenizer(vocabulary_of({}), "model")), nullptr);
 }
 

@@ -113,7 +113,7 @@ TEST_F(Serving, AnswersAsTheCommandLineDoes) {
   const Json answer = post(kChat, R"({"model":"any","messages":[
       {"role":"developer","content":"Be brief"},
       {"role":"user","content":[{"type":"text","text":"Hi "},{"type":"text","text":"you"}]}],
-      "max_completion_tokens":9,"max_tokens":2,"temperature":2,"top_k":50,"seed":7,"n":1,"tools":[],
+      "max_completion_tokens":9.0,"max_tokens":2,"temperature":2,"top_k":50,"seed":7.0,"n":1,"tools":[],
       "stop":null,"response_format":{"type": "text"},"return_token_ids":true})");
   const Json& choice = choice_of(answer);
   EXPECT_EQ(answer["object"].text(), "chat.completion");
