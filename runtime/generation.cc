@@ -24,8 +24,9 @@ StopReason generate(Sequence& sequence, const Tokenizer& tokenizer, std::span<co
       continue;
     }
     token = sampler.sample(logits, sequence.tokens());
-    if (token == options.end_token || tokenizer.ends_generation(token))
+    if (token == options.end_token || tokenizer.ends_generation(token)) {
       return StopReason::kEndToken;
+    }
     emit(token);
     unfed = {&token, 1};
     ++count;

@@ -215,8 +215,9 @@ ApiRequest parse_request(Endpoint endpoint, std::string_view body,
                      .sampling = defaults};
   for (const Field& field : kFields) {
     const Json& value = json[field.name];
-    if (value.is_null() && field.only == endpoint)
+    if (value.is_null() && field.only == endpoint) {
       fail_usage("{}: is required; add it", field.name);
+    }
     if (value.is_null()) continue;
     if (field.only && field.only != endpoint) {
       fail_usage("{}: is not for this path; send it to /v1/{}completions", field.name,

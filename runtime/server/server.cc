@@ -69,8 +69,9 @@ class HttpServer {
       fail_resource("--port: {} is {} on {}; choose another, or 0 for any free one", options_.port,
                     errno == EACCES ? "reserved" : "in use", host);
     }
-    if (port < 0)
+    if (port < 0) {
       fail_resource("--host: cannot listen on {}; give an address of this machine", host);
+    }
     const bool is_ipv6 = host.find(':') != std::string::npos;
     return fmt::format("http://{}:{}/v1", is_ipv6 ? "[" + host + "]" : host, port);
   }

@@ -74,8 +74,9 @@ std::variant<Completion, ApiError> Service::run(const Job& job,
     if (is_spoiled_) sequence_.reset();
     is_spoiled_ = false;
     // One that gave up while it waited does not cost the others their cache.
-    if (!request.options.is_cancelled())
+    if (!request.options.is_cancelled()) {
       completion = complete(sequence_, tokenizer_, request, sink);
+    }
   } catch (const std::exception& error) {
     is_spoiled_ = true;
     return ApiError{500, error.what()};

@@ -17,8 +17,9 @@ Probabilities distribution(const SamplingOptions& options, std::vector<float> lo
   Sampler sampler(options);
   Probabilities result;
   double total = 0;
-  for (const auto [token, weight] : sampler.choices(logits, history))
+  for (const auto [token, weight] : sampler.choices(logits, history)) {
     total += result[token] = weight;
+  }
   for (auto& [token, probability] : result) probability /= total;
   return result;
 }

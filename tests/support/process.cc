@@ -51,8 +51,9 @@ Outcome Process::wait_for(std::string_view text) const {
     siginfo_t ended{};
     ::waitid(P_PID, id_, &ended, WEXITED | WNOHANG | WNOWAIT);
     Outcome so_far{0, contents(out_), contents(err_)};
-    if (ended.si_pid != 0 || (so_far.out + so_far.err).find(text) != std::string::npos)
+    if (ended.si_pid != 0 || (so_far.out + so_far.err).find(text) != std::string::npos) {
       return so_far;
+    }
   }
 }
 

@@ -261,8 +261,9 @@ TEST_F(Serving, GivesClientsThatComeTogetherTheirOwnAnswers) {
         post(kText, fmt::format(R"({{"prompt":[{}],"max_tokens":4}})", token))["choices"]);
   };
   std::vector<std::future<std::string>> answers;
-  for (int token = 0; token < 4; ++token)
+  for (int token = 0; token < 4; ++token) {
     answers.push_back(std::async(std::launch::async, ask, token));
+  }
   for (int token = 0; token < 4; ++token) EXPECT_EQ(answers[token].get(), ask(token));
 }
 

@@ -126,8 +126,9 @@ class Generate final : public ModelCommand {
       print_result(echo);
       printer.finish();
     }
-    if (completion.reason == StopReason::kContext)
+    if (completion.reason == StopReason::kContext) {
       print_notes({"stopped because the context is full"});
+    }
     return completion;
   }
 
