@@ -34,6 +34,7 @@ class Generate final : public ModelCommand {
          [this](const std::string& text) { messages_ = {{kSystemRole, text}}; }});
     add_all(chat_arguments(chat_options_));
     add_all(sampling_arguments(request_.options.sampling, seed_));
+    add_speed_options();
     add_device_options();
   }
 
@@ -112,7 +113,7 @@ class Generate final : public ModelCommand {
   Completion reply(const LoadedModel& loaded, Sequence& sequence, const Tokenizer& tokenizer,
                    std::string_view echo) const {
     if (const size_t size = request_.prompt.tokens.size();
-        size > sequence.context() && size <= Sequence::trained_context(loaded.model())) {
+        size > sequence.context() && size <= trained_context(loaded.model())) {
       fail_usage("--ctx-size: {} has no room for the prompt's {} tokens; raise it",
                  sequence.context(), size);
     }

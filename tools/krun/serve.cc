@@ -30,6 +30,7 @@ class Serve final : public ModelCommand {
          [this](const std::string& text) { context_ = parse_count(text, INT32_MAX); }});
     add_all(chat_arguments(chat_options_));
     add_all(sampling_arguments(options_.sampling, options_.seed));
+    add_speed_options();
     add_device_options();
   }
 
