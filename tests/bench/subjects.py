@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safetensors.numpy import load_file, save_file
 
-from programs import PEERS, download, measure, run
+from programs import PEER_FILES, PEERS, download, measure, run
 
 MODELS = ["openai-community/gpt2", "EleutherAI/pythia-160m"]
 CALIBRATION_CHUNKS = 16
@@ -42,7 +42,7 @@ def copy_for_converter(repository, folder):
 
 
 def run_converter(source, out):
-    script = PEERS / "share/llama-converter/convert_hf_to_gguf.py"
+    script = PEER_FILES / "convert_hf_to_gguf.py"
     return measure(sys.executable, script, source, "--outtype", "f16", "--outfile", out)
 
 

@@ -13,6 +13,7 @@ BIN = Path(os.environ.get("KCONV_BIN", Path(__file__).resolve().parents[2] / "bu
 KCONV, KRUN = BIN / "kconv", BIN / "krun"
 ENCODER_RACE, KERNEL_BENCH = BIN / "encoder_race", BIN / "kernel_bench"
 PEERS = Path(sys.prefix)
+PEER_FILES = PEERS / "share/kconv"
 GGML = PEERS / "lib/libggml-base.so"
 
 

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import synthetic
 from judges import quantize
-from programs import KCONV, KRUN, run, run_json
+from programs import KCONV, KRUN, PEER_FILES, run, run_json
 from serving import prompt_ids, serve
 
 
@@ -58,11 +58,10 @@ DEEPSEEK_TOKENS = {128000: "<｜begin▁of▁sentence｜>", 128001: "<｜end▁o
 DEEPSEEK_TOKENS |= dict(enumerate(["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>"], 128011))
 
 
-@pytest.fixture(scope="module")
-def chat_files(kimi_files):
-    if not (kimi_files / "chat").exists():
-        pytest.skip("KCONV_FIXTURES has no chat/, with templates and Llama 3's vocabulary")
-    return kimi_files / "chat"
+def template_path(name):
+    """trl collects the templates that models ship with, and llama.cpp has some more."""
+    folders = (PEER_FILES / "trl/chat_templates", PEER_FILES / "models/templates")
+    return next(path for folder in folders if (path := folder / f"{name}.jinja").exists())
 
 
 def carrier(folder, vocabulary_size):
@@ -73,13 +72,13 @@ def carrier(folder, vocabulary_size):
 
 
 @cache
-def read_llama_vocabulary(chat_files):
-    fields = gguf.GGUFReader(chat_files / "ggml-vocab-llama-bpe.gguf").fields
+def read_llama_vocabulary():
+    fields = gguf.GGUFReader(PEER_FILES / "models/ggml-vocab-llama-bpe.gguf").fields
     return [fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "merges")]
 
 
-def with_llama_vocabulary(folder, chat_files, renamed):
-    tokens, merges = read_llama_vocabulary(chat_files)
+def with_llama_vocabulary(folder, renamed):
+    tokens, merges = read_llama_vocabulary()
     ids = {token: i for i, token in enumerate(tokens[:128000])}
     pairs = [tuple(merge.split(" ")) for merge in merges]
     core = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs, ignore_merges=True))
@@ -96,14 +95,14 @@ def with_llama_vocabulary(folder, chat_files, renamed):
 
 
 @pytest.fixture(scope="module")
-def llama(chat_files, tmp_path_factory):
-    return with_llama_vocabulary(tmp_path_factory.mktemp("llama") / "model", chat_files, {})
+def llama(tmp_path_factory):
+    return with_llama_vocabulary(tmp_path_factory.mktemp("llama") / "model", {})
 
 
 @pytest.fixture(scope="module")
-def deepseek(chat_files, tmp_path_factory):
+def deepseek(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deepseek") / "model"
-    return with_llama_vocabulary(folder, chat_files, DEEPSEEK_TOKENS)
+    return with_llama_vocabulary(folder, DEEPSEEK_TOKENS)
 
 
 class KimiTokenizer:
@@ -155,50 +154,50 @@ def test_smollm_from_a_checkpoint_and_a_gguf(smollm, tmp_path):
         expect_same_prompts(model, AutoTokenizer.from_pretrained(smollm))
 
 
-@pytest.mark.parametrize("name", ["Qwen2", "Qwen2.5"])
-def test_other_chatml_templates(name, smollm, chat_files, tmp_path):
+@pytest.mark.parametrize("name", ["qwen2", "qwen2_5"])
+def test_other_chatml_templates(name, smollm, tmp_path):
     model = carrier(tmp_path / "model", 49152)
     tokenizer = AutoTokenizer.from_pretrained(smollm)
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(smollm / file, model / file)
-    expect_template(chat_files / f"{name}.jinja", model, tokenizer)
+    expect_template(template_path(name), model, tokenizer)
 
 
-@pytest.mark.parametrize("version", ["3", "3.1", "3.2", "3.3"])
-def test_llama3(version, llama, chat_files):
-    expect_template(chat_files / f"Llama-{version}.jinja", *llama)
+@pytest.mark.parametrize("name", ["llama3", "llama3_1", "llama3_2", "meta-llama-Llama-3.3-70B-Instruct"])
+def test_llama3(name, llama):
+    expect_template(template_path(name), *llama)
 
 
-@pytest.mark.parametrize("version", ["V3", "V3-0324", "R1", "R1-0528", "R1-Distill"])
-def test_deepseek(version, deepseek, chat_files):
-    expect_template(chat_files / f"DeepSeek-{version}.jinja", *deepseek)
+@pytest.mark.parametrize("name", ["deepseekv3", "deepseekv3_v2", "deepseekv3_v3", "deepseekv3_v4", "deepseek_r1_distill"])
+def test_deepseek(name, deepseek):
+    expect_template(template_path(name), *deepseek)
 
 
 @pytest.mark.parametrize(
-    "version", ["V3.1", "V3.2-Exp", "V3.1-llama.cpp", "V3.2-llama.cpp", "V4-llama.cpp"]
+    "name", ["deepseekv3_v5", "deepseekv3_v6", *(f"deepseek-ai-DeepSeek-V{n}" for n in (3.1, 3.2, 4))]
 )
-def test_deepseek_hybrids(version, deepseek, chat_files):
-    template = chat_files / f"DeepSeek-{version}.jinja"
+def test_deepseek_hybrids(name, deepseek):
+    template = template_path(name)
     expect_template(template, *deepseek)
     expect_template(template, *deepseek, "--reasoning", "on", thinking=True)
 
 
-@pytest.mark.parametrize("name", ["Kimi-K2", "Kimi-K2-Instruct"])
-def test_kimi_k2(name, kimi_k2, chat_files):
-    expect_template(chat_files / f"{name}.jinja", *kimi_k2)
+@pytest.mark.parametrize("name", ["moonshotai-Kimi-K2", "Kimi-K2-Instruct"])
+def test_kimi_k2(name, kimi_k2):
+    expect_template(template_path(name), *kimi_k2)
 
 
 def test_kimi_k2_thinking(kimi_k2, kimi_files):
     expect_template(kimi_files / "kimi-k2/chat_template.jinja", *kimi_k2)
 
 
-def test_kimi_k3_from_every_form(kimi_files, chat_files, tmp_path):
+def test_kimi_k3_from_every_form(kimi_files, tmp_path):
     source = synthetic.write_k3(tmp_path / "k3", vocab_size=163840)
     for name in ("tiktoken.model", "tokenizer_config.json"):
         shutil.copyfile(kimi_files / "kimi-k3" / name, source / name)
     run(KCONV, "extract", source, tmp_path / "store")
     # Moonshot has code in place of a template. This is llama.cpp's translation of it.
-    tokenizer, template = KimiTokenizer(source), (chat_files / "Kimi-K3.jinja").read_text()
+    tokenizer, template = KimiTokenizer(source), template_path("Kimi-K3").read_text()
     for model in (source, tmp_path / "store", quantize(source, tmp_path / "k3.gguf", "native")):
         expect_same_prompts(model, tokenizer, chat_template=template)
     off = ["--reasoning", "off"]
