@@ -14,6 +14,7 @@ import numpy as np
 
 import synthetic
 from encoders import bench_encoders
+from generation import bench_generation
 from jobs import bench_job, bench_threads
 from programs import KCONV, KERNEL_BENCH, KRUN, measure, run, run_json
 from quality import bench_quality
@@ -289,6 +290,7 @@ BENCHMARKS = {
     "spine": bench_spine,
     "experts": bench_experts,
     "planning": bench_planning,
+    "generation": bench_generation,
 }
 
 
@@ -300,6 +302,7 @@ def main():
     parser.add_argument("--memory", default="/dev/shm", help="a memory-backed folder, 7 GB free")
     parser.add_argument("--keep", type=Path, help="a folder for imatrices and the rival's KL")
     parser.add_argument("--chart", type=Path, help="where to draw the encoders' speeds, as SVG")
+    parser.add_argument("--llama-bench", action="append", help="rivals in place of the packaged one")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.disk) as name:
         options.keep = options.keep or Path(name)

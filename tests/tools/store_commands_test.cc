@@ -1,26 +1,10 @@
-#include "tests/support/process.h"
+#include "tests/support/commands.h"
 #include "tests/support/stores.h"
 
 namespace kconv {
 namespace {
 
-class StoreCommands : public StoreTest {
- protected:
-  // In the scratch folder, with the words between spaces.
-  Outcome typed(std::string_view line) const {
-    std::vector<std::string> words;
-    for (size_t at = 0, end = 0; at < line.size(); at = end + 1) {
-      end = std::min(line.find(' ', at), line.size());
-      words.emplace_back(line.substr(at, end - at));
-    }
-    return Process(words, "cd " + path()).wait();
-  }
-  Outcome succeeds(std::string_view line) const {
-    Outcome outcome = typed(line);
-    EXPECT_EQ(outcome.status, 0) << line << ": " << outcome.err << outcome.out;
-    return outcome;
-  }
-};
+using StoreCommands = CommandTest<StoreTest>;
 
 TEST_F(StoreCommands, TakeTheReferenceToolsFlags) {
   k31();

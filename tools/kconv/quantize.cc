@@ -113,7 +113,7 @@ class Quantize final : public WritingCommand {
   }
 
   void add_imatrix_options() {
-    add_path("--imatrix", "An importance matrix from llama-imatrix, in either format",
+    add_path("--imatrix", "An importance matrix from \"krun imatrix\" or llama-imatrix",
              imatrix_path_, false);
     add(repeatable({"--include-weights", "TEXT", "Use only its entries with this in their names",
                     [this](const std::string& text) { included_.push_back(text); }}));

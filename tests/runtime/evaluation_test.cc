@@ -1,0 +1,148 @@
+// Passes that take a layer at a time, and fast arithmetic, against plain runs in F32.
+#include <numeric>
+
+#include "runtime/cpu/cpu_backend.h"
+#include "runtime/eval/bundled_text.h"
+#include "runtime/eval/calibration.h"
+#include "runtime/sequence.h"
+#include "tests/support/ggufs.h"
+#include "tests/support/stores.h"
+
+namespace kconv {
+namespace {
+
+struct Subject {
+  Subject(const std::string& path, size_t length, size_t count, const BackendOptions& options = {.is_streamed = true})
+      : loaded(system_files(), path),
+        backend(make_cpu_backend(options)),
+        chunks(cut_into_chunks(Tokenizer(loaded.vocabulary(), path), kBundledText, length, count)) {}
+
+  // A row for each token of the chunk, fed `step` at a time.
+  std::vector<float> logits(size_t chunk, size_t step = SIZE_MAX / 2) const {
+    Sequence sequence(loaded, *backend, chunks.length);
+    std::vector<float> all;
+    for_each_slice(chunks.length, [&](size_t first, size_t count) {
+      std::ranges::copy(sequence.feed(chunks.some(chunk).subspan(first, count), Sequence::Logits::kAll), std::back_inserter(all));
+    }, step);
+    return all;
+  }
+
+  std::vector<double> log_probabilities(std::span<const float> all, size_t position) const {
+    const size_t width = all.size() / chunks.length;
+    std::vector<double> row(&all[position * width], &all[position * width] + width);
+    double total = 0;
+    for (const double logit : row) total += std::exp(logit);
+    for (double& logit : row) logit -= std::log(total);
+    return row;
+  }
+
+  std::unique_ptr<Predictions> predictions() const { return predict_with(loaded, *backend, chunks); }
+
+  LoadedModel loaded;
+  std::unique_ptr<Backend> backend;
+  Chunks chunks;
+};
+
+// Too little for anything, so that each chunk is a batch.
+const EvaluationOptions kCramped{.memory = {.bytes = 1}};
+
+class Evaluation : public StoreTest {
+ protected:
+  std::string scribe(std::string_view type) const {
+    const std::string out = path(std::string(type) + ".gguf");
+    quantize(data_path("scribe"), out, {.types = {.mix = &mix_named(type)}});
+    return out;
+  }
+};
+
+TEST_F(Evaluation, PerplexityIsThatOfEachChunksSecondHalf) {
+  extract(k31(), path("store"));
+  for (const std::string& model : {data_path("scribe"), k3_, path("store")}) {
+    const Subject subject(model, 24, 3);
+    double loss = 0;
+    for (size_t chunk = 0; chunk < 3; ++chunk) {
+      const std::vector<float> logits = subject.logits(chunk);
+      for (size_t position = 12; position < 23; ++position) {
+        loss -= subject.log_probabilities(logits, position)[subject.chunks.some(chunk)[position + 1]];
+      }
+    }
+    const Perplexity together = measure_perplexity(*subject.predictions(), subject.chunks, {});
+    const Perplexity apart = measure_perplexity(*subject.predictions(), subject.chunks, kCramped);
+    EXPECT_NEAR(together.loss.value(), loss / 33, 1e-5) << model;
+    EXPECT_EQ(together.loss.value(), apart.loss.value()) << model;
+    EXPECT_EQ(together.batches, 1);
+    EXPECT_EQ(apart.batches, 3);
+  }
+}
+
+TEST_F(Evaluation, DivergenceFollowsItsDefinition) {
+  const Subject model(scribe("Q3_K_S"), 16, 1);
+  const Subject base(data_path("scribe"), 16, 1);
+  const std::vector<float> model_logits = model.logits(0);
+  const std::vector<float> base_logits = base.logits(0);
+  std::vector<double> expected;
+  for (size_t position = 8; position < 15; ++position) {
+    const std::vector<double> p = base.log_probabilities(base_logits, position);
+    const std::vector<double> q = model.log_probabilities(model_logits, position);
+    double& sum = expected.emplace_back();
+    for (size_t i = 0; i < p.size(); ++i) sum += p[i] > -16 ? std::exp(p[i]) * (p[i] - q[i]) : 0;
+  }
+  std::ranges::sort(expected);
+  const Comparison found = compare_models(*model.predictions(), *base.predictions(), base.chunks, {});
+  EXPECT_NEAR(found.divergence.value(), std::accumulate(expected.begin(), expected.end(), 0.0) / 7, 1e-5);
+  EXPECT_NEAR(found.divergence_percentile(0.99), 0.06 * expected[5] + 0.94 * expected[6], 1e-5);
+}
+
+TEST_F(Evaluation, AnImatrixDoesNotDependOnBatchesThreadsOrPacking) {
+  const auto made = [&](const std::string& model, size_t threads, const EvaluationOptions& options) {
+    const Subject subject(model, 40, 3, {.threads = threads, .is_streamed = true});
+    calibrate(Engine(subject.loaded, *subject.backend), subject.chunks, options, system_files(), {path("imatrix"), "text", true});
+    return sha256(bytes_of(read_file(path("imatrix"))));
+  };
+  for (const std::string& model : {data_path("scribe"), k3_}) {
+    const std::string expected = made(model, 0, {});
+    EXPECT_EQ(made(model, 1, kCramped), expected);
+    quantize(model, path("native.gguf"), {}, {.force = true});
+    EXPECT_EQ(made(path("native.gguf"), 0, {}), expected);
+  }
+}
+
+TEST_F(Evaluation, ABatchMultipliesEachExpertOnce) {
+  const Subject subject(scribe("F32"), 64, 4);
+  const Engine engine(subject.loaded, *subject.backend);
+  std::map<std::pair<std::string, size_t>, int> uses;
+  subject.backend->observe([&](const WeightInputs& in) {
+    if (in.is_expert) ++uses[{std::string(in.name), in.matrix}];
+  });
+  TokenProgress progress({}, "", 1);
+  pass_chunks(engine, subject.chunks, 0, 4, {}, progress);
+  EXPECT_THAT(uses, AllOf(testing::SizeIs(2 * 3 * 10), testing::Each(testing::Pair(testing::_, 1))));
+}
+
+TEST_F(Evaluation, FastArithmeticStaysNearTheExact) {
+  for (const char* type : {"F16", "Q8_0", "Q4_K_M"}) {
+    const std::string model = scribe(type);
+    const std::vector<float> exact = Subject(model, 24, 1, {}).logits(0);
+    const Subject fast(model, 24, 1, {.is_exact = false, .key_type = &kF16, .value_type = &kF16});
+    for (const size_t step : {1, 3, 24}) {
+      EXPECT_LT(relative_error(exact, fast.logits(0, step)), 0.03) << type << " by " << step;
+    }
+  }
+}
+
+TEST_F(Evaluation, ANarrowerCacheIsSmallerAndLessExact) {
+  const std::vector<float> exact = Subject(data_path("scribe"), 24, 1, {}).logits(0);
+  double last_error = 0;
+  for (const Codec* type : {&kF16, &kQ8_0, &kQ4_0}) {
+    const Subject subject(data_path("scribe"), 24, 1, {.key_type = type});
+    const double error = relative_error(exact, subject.logits(0));
+    EXPECT_THAT(error, AllOf(testing::Gt(last_error), testing::Lt(0.15))) << type->name;
+    last_error = error;
+    // Each of three layers keeps a latent of 256 and 32 rotated values, for all of its heads.
+    const Sequence sequence(subject.loaded, *subject.backend, 100);
+    EXPECT_EQ(subject.backend->usage().held_bytes, type->bytes_for(size_t{3} * 100 * 288));
+  }
+}
+
+}  // namespace
+}  // namespace kconv
