@@ -26,10 +26,27 @@ if(KCONV_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+# With CMAKE_UNITY_BUILD, a folder's files are compiled as one, since most of a file's time goes to
+# the standard headers. That cannot be done where each file is a table's row and has the same local
+# names as the next, nor with a file that includes itself for each vector target.
+function(kconv_group_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    file(STRINGS ${source} includes_itself REGEX "foreach_target")
+    if(NOT includes_itself AND NOT folder MATCHES "^(chat|models)$")
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+    endif()
+  endforeach()
+endfunction()
+
 # Declares the library of one layer, kconv_<layer>, from every source file in its folder.
 function(kconv_layer layer)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
   add_library(kconv_${layer} STATIC ${sources})
   target_include_directories(kconv_${layer} PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(kconv_${layer} ${ARGN})
+  kconv_group_by_folder(kconv_${layer})
 endfunction()

@@ -6,7 +6,7 @@
 namespace kconv {
 namespace {
 
-constexpr std::array<char, 8> kMagic{'K', '3', 'S', 'U', 'M', 'S', '1', '\n'};
+constexpr std::array<char, 8> kCrcTableMagic{'K', '3', 'S', 'U', 'M', 'S', '1', '\n'};
 
 struct Header {
   std::array<char, 8> magic;
@@ -42,13 +42,13 @@ bool CrcTable::can_cover(const ExpertGeometry& geometry) {
   return geometry.end_layer <= 128 && geometry.experts_per_layer <= 1024;
 }
 
-bool CrcTable::starts_as_table(const File& file) { return header_of(file).magic == kMagic; }
+bool CrcTable::starts_as_table(const File& file) { return header_of(file).magic == kCrcTableMagic; }
 
 CrcTable CrcTable::read(FileSystem& files, const std::string& path) {
   if (!files.status(path)) fail_input("{}: no such checksum table; check the path", path);
   const std::unique_ptr<File> file = files.open(path, Access::kRead);
   const Header header = header_of(*file);
-  if (header.magic != kMagic || header.first_half_bytes != header.file_bytes / 2 ||
+  if (header.magic != kCrcTableMagic || header.first_half_bytes != header.file_bytes / 2 ||
       file->status().size_bytes != sizeof header + header.record_count * sizeof(Record)) {
     fail_input("{}: is truncated or is not a K3SUMS1 table; write it again", path);
   }
@@ -63,7 +63,7 @@ CrcTable CrcTable::read(FileSystem& files, const std::string& path) {
 }
 
 void CrcTable::write(FileSystem& files, const std::string& path) const {
-  Header header{kMagic, file_bytes, file_bytes / 2, static_cast<uint32_t>(records.size()), 0};
+  Header header{kCrcTableMagic, file_bytes, file_bytes / 2, static_cast<uint32_t>(records.size()), 0};
   std::vector<Record> list;
   list.reserve(records.size());
   for (const auto& [id, crc] : records) list.push_back({id, crc});

@@ -9,8 +9,8 @@
 namespace kconv {
 namespace {
 
-constexpr std::string_view kMagic = "K3IX";
-constexpr uint32_t kVersion = 1;
+constexpr std::string_view kIndexerMagic = "K3IX";
+constexpr uint32_t kIndexerVersion = 1;
 constexpr std::array<std::string_view, 2> kDtypeNames{"F32", "BF16"};
 
 bool starts_layer(std::span<const IndexerTensor> tensors, size_t index) {
@@ -38,7 +38,7 @@ class Parser {
   explicit Parser(const InputFile& input) : input_(input), file_(input.file->map()) {}
 
   std::vector<IndexerTensor> parse() {
-    expect(text_of(take(kMagic.size())) == kMagic && scalar<uint32_t>() == kVersion);
+    expect(text_of(take(kIndexerMagic.size())) == kIndexerMagic && scalar<uint32_t>() == kIndexerVersion);
     std::vector<IndexerTensor> tensors;
     for (auto layers = scalar<uint32_t>(); layers > 0; --layers) {
       const auto layer = scalar<uint32_t>();
@@ -96,8 +96,8 @@ std::string indexer_bytes_before(std::span<const IndexerTensor> tensors, size_t 
   if (index == 0) {
     size_t layers = 0;
     for (size_t i = 0; i < tensors.size(); ++i) layers += starts_layer(tensors, i) ? 1 : 0;
-    bytes = kMagic;
-    add_u32(kVersion);
+    bytes = kIndexerMagic;
+    add_u32(kIndexerVersion);
     add_u32(layers);
   }
   if (starts_layer(tensors, index)) {

@@ -8,8 +8,8 @@
 namespace kconv {
 namespace {
 
-constexpr std::string_view kFormat = "kconv-journal";
-constexpr uint64_t kVersion = 1;
+constexpr std::string_view kJournalFormat = "kconv-journal";
+constexpr uint64_t kJournalVersion = 1;
 
 }  // namespace
 
@@ -72,7 +72,7 @@ std::optional<JournalHead> Journal::read(
     const std::function<void(uint64_t, uint64_t)>& file_published) const {
   if (!file_) return std::nullopt;
   RecordReader log(*file_, path_);
-  if (!log.expect_format(kFormat, kVersion)) return std::nullopt;
+  if (!log.expect_format(kJournalFormat, kJournalVersion)) return std::nullopt;
   JournalHead head;
   while (log.next()) {
     const std::string_view tag = log.tag();
@@ -98,7 +98,7 @@ void Journal::restart(const JournalHead& head) {
   replacement_ = files_.open(temporary_beside(path_), Access::kCreate);
   require(replacement_->try_lock());
   log_ = std::make_unique<RecordWriter>(*replacement_);
-  log_->add(kFormat, kVersion);
+  log_->add(kJournalFormat, kJournalVersion);
   const std::string_view manner = head.may_replace ? "replace" : "keep";
   log_->add("plan", head.stage, head.plan, head.is_in_place ? "in-place" : manner);
   for (const SourceStamp& source : head.sources) source.write(*log_);

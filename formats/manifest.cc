@@ -9,9 +9,9 @@
 namespace kconv {
 namespace {
 
-constexpr std::string_view kFormat = "kconv-manifest";
+constexpr std::string_view kManifestFormat = "kconv-manifest";
 constexpr std::string_view kLinkFormat = "kconv-home";
-constexpr uint64_t kVersion = 1;
+constexpr uint64_t kManifestVersion = 1;
 
 bool starts_with(const File& file, std::string_view format) {
   std::string start(format.size(), '\0');
@@ -48,7 +48,7 @@ std::string manifest_path_for(const std::string& artifact) {
   return named_path(artifact) + std::string(kManifestEnding);
 }
 
-bool starts_as_manifest(const File& file) { return starts_with(file, kFormat); }
+bool starts_as_manifest(const File& file) { return starts_with(file, kManifestFormat); }
 
 std::string path_within(const std::string& root, std::span<const Home> homes,
                         std::string_view name) {
@@ -64,7 +64,7 @@ std::string path_within(const std::string& root, std::span<const Home> homes,
 void write_home_link(FileSystem& files, const std::string& link, const std::string& manifest) {
   const std::unique_ptr<File> file = files.open(temporary_beside(link), Access::kCreate);
   RecordWriter log(*file);
-  log.add(kLinkFormat, kVersion);
+  log.add(kLinkFormat, kManifestVersion);
   add_place(log, link, manifest, "manifest");
   log.flush();
   file->sync();
@@ -77,7 +77,7 @@ std::optional<std::string> read_home_link(FileSystem& files, const std::string& 
   const std::unique_ptr<File> file = files.open(link, Access::kRead);
   if (!starts_with(*file, kLinkFormat)) return std::nullopt;
   RecordReader log(*file, link);
-  if (!log.expect_format(kLinkFormat, kVersion) || !log.next()) log.refuse();
+  if (!log.expect_format(kLinkFormat, kManifestVersion) || !log.next()) log.refuse();
   return read_place(files, log, link, 1);
 }
 
@@ -119,7 +119,7 @@ ManifestWriter::ManifestWriter(FileSystem& files, std::string path, const Manife
       path_(std::move(path)),
       file_(files.open(temporary_beside(path_), Access::kCreate)),
       log_(*file_) {
-  log_.add(kFormat, kVersion);
+  log_.add(kManifestFormat, kManifestVersion);
   log_.add("plan", head.stage, head.plan, head.planned_files);
   log_.add("artifact", head.is_folder ? "folder" : "file", head.artifact);
   for (const auto& [name, value] : head.options) log_.add("option", name, value);
@@ -165,7 +165,7 @@ void ManifestWriter::commit() {
 // Records with other tags are skipped, here and below, so that a version can gain some.
 ManifestReader::ManifestReader(FileSystem& files, const std::string& path)
     : file_(files.open(path, Access::kRead)), log_(*file_, path) {
-  if (!log_.expect_format(kFormat, kVersion)) log_.refuse();
+  if (!log_.expect_format(kManifestFormat, kManifestVersion)) log_.refuse();
   while (log_.next()) {
     const std::string_view tag = log_.tag();
     if (tag == "body") {

@@ -9,6 +9,7 @@ target_link_libraries(kconv_tests PRIVATE
 target_compile_definitions(kconv_tests PRIVATE KCONV_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 # Optimizing the tests themselves takes longer than running them.
 target_compile_options(kconv_tests PRIVATE -O0)
+kconv_group_by_folder(kconv_tests)
 add_dependencies(kconv_tests kconv krun)
 include(GoogleTest)
 gtest_discover_tests(kconv_tests DISCOVERY_MODE PRE_TEST)

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 tools/setup.sh clang-format-19 clang-tidy-19 shellcheck git
 ruff=$(tests/peers/install.sh)/bin/ruff
-cmake --preset release >/dev/null
+cmake --preset lint >/dev/null
 
 tracked() { git ls-files -z --cached --others --exclude-standard "$@"; }
 
@@ -14,7 +14,7 @@ tracked '*.sh' .ci/run tests/bench/run | xargs -0 shellcheck
 "$ruff" check --quiet tests
 "$ruff" format --quiet --check tests
 
-# A file that passed is not linted again until it, a header that it includes, or the linter changes.
+# Most folders are one unit. One that passed is not linted again until its files or the linter change.
 export PASSED=${XDG_CACHE_HOME:-$HOME/.cache}/kconv/tidy
 mkdir -p "$PASSED"
 tidy() {
@@ -22,12 +22,13 @@ tidy() {
   key=$({
     clang-tidy-19 --version
     cat .clang-tidy cmake/options.cmake
-    g++ -std=c++20 -I. -MM -MT '' "$1" | tr -d ':\\\n' | xargs cat
+    g++ -std=c++20 -I. -MM -MT '' "$1" | tr -d ':\\\n' | xargs cat | sed "s|$PWD||"
   } | sha256sum) || return 1
   [[ -e $PASSED/${key%% *} ]] && return
-  clang-tidy-19 -p build --quiet --extra-arg={-Wno-unknown-warning-option,-Wno-error} "$1" 2>&1 |
+  clang-tidy-19 -p build-lint --quiet --extra-arg={-Wno-unknown-warning-option,-Wno-error} "$1" 2>&1 |
     sed '/warnings\? generated/d' && touch "$PASSED/${key%% *}"
 }
 export -f tidy
 # shellcheck disable=SC2016 # the inner shell expands it
-tracked '*.cc' | xargs -0 -n 1 -P "$(nproc)" bash -o pipefail -c 'tidy "$1"' _
+sed -n 's/^ *"file": "\(.*\)",\?$/\1/p' build-lint/compile_commands.json |
+  xargs -d '\n' -n 1 -P "$(nproc)" bash -o pipefail -c 'tidy "$1"' _

@@ -93,6 +93,9 @@ struct LaneBlock {
 template <uint32_t kId, size_t kRunWeights, uint32_t kLargest>
 struct Layout : LaneBlock<find_codec(kId)->block_bytes % 4 == 0> {
   static constexpr const Codec& kCodec = *find_codec(kId);
+  // GCC does not see through the reference in time to unroll a loop.
+  static constexpr size_t kWeights = kCodec.block_weights;
+  static constexpr size_t kBlockBytes = kCodec.block_bytes;
   static constexpr size_t kRun = kRunWeights;
   static constexpr uint32_t kLargestCode = kLargest;
 };
@@ -119,7 +122,7 @@ template <uint32_t kId>
 struct ByteLayout : Layout<kId, 32, 255> {
   HWY_INLINE CodeGrid grid(size_t /*i*/) const { return CodeGrid::around(this->f16(0), 128); }
   HWY_INLINE Words codes(size_t i) const {
-    return this->word(find_codec(kId)->block_bytes - 32 + i) ^ each_byte(128);
+    return this->word(ByteLayout::kBlockBytes - 32 + i) ^ each_byte(128);
   }
 };
 

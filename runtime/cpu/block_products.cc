@@ -50,7 +50,7 @@ constexpr size_t kStageWords = (kStageWeights / 32 * 36 / 4 + 4) * kLanes;
 // kLanes rows that may be read in whole steps of 16 bytes: as stored or, at the edge, a copy.
 class RowBand {
  public:
-  RowBand(const StoredRows& rows, size_t first)
+  HWY_NOINLINE RowBand(const StoredRows& rows, size_t first)
       : row_bytes_(rows.row_bytes()), data_(rows.data + first * row_bytes_) {
     const size_t wanted = kLanes * row_bytes_ + 16;
     if (first < rows.count && static_cast<size_t>(rows.end - data_) >= wanted) return;
@@ -59,6 +59,7 @@ class RowBand {
     std::fill(std::copy_n(data_, present, bytes.begin()), bytes.end(), 0);
     data_ = bytes.data();
   }
+  HWY_NOINLINE ~RowBand() = default;
 
   // The rows are many streams, which the CPU's own prefetcher is slow to follow, but the next band
   // is one range. Each part of a row asks for its share of that.
@@ -88,8 +89,8 @@ class RowBand {
 // Calls `sink.take(layout, first_weight)` for each block of the rows.
 template <class L, class Sink>
 HWY_INLINE void for_each_block(const RowBand& band, size_t width, Sink& sink) {
-  constexpr size_t kBlockBytes = L::kCodec.block_bytes;
-  constexpr size_t kBlockWeights = L::kCodec.block_weights;
+  constexpr size_t kBlockBytes = L::kBlockBytes;
+  constexpr size_t kBlockWeights = L::kWeights;
   alignas(64) std::array<uint32_t, kStageWords> words;
   L layout;
   for (size_t first = 0; first < width; first += kStageWeights) {
@@ -132,7 +133,7 @@ struct SingleProduct {
   template <class L>
   HWY_INLINE void take(const L& layout, size_t first) {
 #pragma GCC unroll 16
-    for (size_t i = 0; i < L::kCodec.block_weights; i += L::kRun) {
+    for (size_t i = 0; i < L::kWeights; i += L::kRun) {
       const RoundedRun& run = input[first / RoundedRun::kSize + i / RoundedRun::kSize];
       auto dot = DotOf<L>::zero();
 #pragma GCC unroll 8
@@ -162,7 +163,7 @@ struct PanelFiller {
   HWY_INLINE void take(const L& layout, size_t first) {
     PanelRun<kRun>* HWY_RESTRICT runs = band + first / kRun * kTileBands;
 #pragma GCC unroll 16
-    for (size_t i = 0; i < L::kCodec.block_weights; i += kRun) {
+    for (size_t i = 0; i < L::kWeights; i += kRun) {
       PanelRun<kRun> run;
 #pragma GCC unroll 8
       for (size_t step = 0; step < kRun / 4; ++step) run.codes[step] = layout.codes(i + 4 * step);
