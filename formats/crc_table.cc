@@ -63,7 +63,8 @@ CrcTable CrcTable::read(FileSystem& files, const std::string& path) {
 }
 
 void CrcTable::write(FileSystem& files, const std::string& path) const {
-  Header header{kCrcTableMagic, file_bytes, file_bytes / 2, static_cast<uint32_t>(records.size()), 0};
+  Header header{kCrcTableMagic, file_bytes, file_bytes / 2, static_cast<uint32_t>(records.size()),
+                0};
   std::vector<Record> list;
   list.reserve(records.size());
   for (const auto& [id, crc] : records) list.push_back({id, crc});

@@ -38,7 +38,8 @@ class Parser {
   explicit Parser(const InputFile& input) : input_(input), file_(input.file->map()) {}
 
   std::vector<IndexerTensor> parse() {
-    expect(text_of(take(kIndexerMagic.size())) == kIndexerMagic && scalar<uint32_t>() == kIndexerVersion);
+    expect(text_of(take(kIndexerMagic.size())) == kIndexerMagic &&
+           scalar<uint32_t>() == kIndexerVersion);
     std::vector<IndexerTensor> tensors;
     for (auto layers = scalar<uint32_t>(); layers > 0; --layers) {
       const auto layer = scalar<uint32_t>();

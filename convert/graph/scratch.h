@@ -16,8 +16,9 @@ class Scratch {
       storage_ = std::move(pool().back());
       pool().pop_back();
     }
-    if (storage_.size() < float_count + kLineFloats)
+    if (storage_.size() < float_count + kLineFloats) {
       storage_ = std::vector<float>(float_count + kLineFloats);
+    }
     const auto address = reinterpret_cast<uintptr_t>(storage_.data());
     floats_ = {&storage_[-address / sizeof(float) % kLineFloats], float_count};
   }

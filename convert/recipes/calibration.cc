@@ -120,7 +120,8 @@ std::string want_of_imatrix(std::span<const Section> sections, const Mix& mix) {
   for (const Section& section : sections) {
     if (!needs_importance(section, mix)) continue;
     return fmt::format(
-        "tensor \"{}\" is to be {}, which needs an importance matrix; make one with \"krun imatrix\" "
+        "tensor \"{}\" is to be {}, which needs an importance matrix; make one with \"krun "
+        "imatrix\" "
         "and add --imatrix, or choose a wider type",
         section.name, section.codec->name);
   }

@@ -50,8 +50,9 @@ class QueryBlock {
   void score() const {
     const size_t width = keys_.width();
     const Scratch gathered(count_ * width);
-    for (size_t i = 0; i < count_; ++i)
+    for (size_t i = 0; i < count_; ++i) {
       std::copy_n(own(in_.queries, i), width, &gathered.floats()[i * width]);
+    }
     const Vectors queries{gathered.floats().data(), count_, width};
     for_each_slice(
         key_count_,
@@ -83,8 +84,9 @@ class QueryBlock {
                             {sums.floats().data(), out.width});
         },
         kTileKeys);
-    for (size_t i = 0; i < count_; ++i)
+    for (size_t i = 0; i < count_; ++i) {
       std::copy_n(&sums.floats()[i * out.width], out.width, own(out, i));
+    }
   }
 
  private:
@@ -98,8 +100,9 @@ class QueryBlock {
   Vectors decode(const CpuCache& cache, size_t first, size_t count) const {
     float* tile = tile_.floats().data();
     if (chosen_.empty()) cache.read(key_head_, first, count, tile);
-    for (size_t i = 0; !chosen_.empty() && i < count; ++i)
+    for (size_t i = 0; !chosen_.empty() && i < count; ++i) {
       cache.read(key_head_, chosen_[first + i], 1, tile + i * cache.width());
+    }
     return {tile, count, cache.width()};
   }
 

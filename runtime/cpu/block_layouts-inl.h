@@ -225,8 +225,9 @@ struct Tq1Layout : Layout<id_of("TQ1_0"), 32, 2> {
     const size_t bytes = i < 160 ? 32 : (i < 240 ? 16 : 4);
     ByteLanes fraction = hn::BitCast(kBytes, word(first + i % bytes));
 #pragma GCC unroll 4
-    for (size_t digit = 0; digit < (i - 5 * first) / bytes; ++digit)
+    for (size_t digit = 0; digit < (i - 5 * first) / bytes; ++digit) {
       fraction = fraction + fraction + fraction;
+    }
     const ByteLanes one = hn::Set(kBytes, 1);
     return hn::BitCast(kWords, hn::Min(hn::SaturatedSub(fraction, hn::Set(kBytes, 85)), one) +
                                    hn::Min(hn::SaturatedSub(fraction, hn::Set(kBytes, 170)), one));

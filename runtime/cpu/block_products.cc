@@ -20,8 +20,9 @@ void round_inputs_kernel(const float* inputs, std::span<RoundedRun> runs) {
   for (RoundedRun& run : runs) {
     Floats peaks = splat(0x1p-100F);
 #pragma GCC unroll 4
-    for (size_t i = 0; i < RoundedRun::kSize; i += kLanes)
+    for (size_t i = 0; i < RoundedRun::kSize; i += kLanes) {
       peaks = hn::Max(hn::Abs(hn::LoadU(kFloats, inputs + i)), peaks);
+    }
     peaks = hn::MaxOfLanes(kFloats, peaks);
     const Floats inverse = splat(127) / peaks;
     run.scale = hn::GetLane(peaks) * (1.0F / 127);
@@ -76,8 +77,9 @@ class RowBand {
   HWY_NOINLINE void transpose(size_t offset_bytes, size_t size_bytes, uint32_t* words) const {
     const uint8_t* from = data_ + offset_bytes;
     const size_t row_bytes = row_bytes_;
-    for (size_t at = 0; at < size_bytes; at += 16)
+    for (size_t at = 0; at < size_bytes; at += 16) {
       transpose_words(from + at, row_bytes, words + at / 4 * kLanes, kLanes);
+    }
   }
 
  private:
@@ -137,8 +139,9 @@ struct SingleProduct {
       const RoundedRun& run = input[first / RoundedRun::kSize + i / RoundedRun::kSize];
       auto dot = DotOf<L>::zero();
 #pragma GCC unroll 8
-      for (size_t step = 0; step < L::kRun / 4; ++step)
+      for (size_t step = 0; step < L::kRun / 4; ++step) {
         dot.add(step, layout.codes(i + 4 * step), four_inputs(run, i + 4 * step));
+      }
       sum = add_run<L::kRun>(sum, dot.total(), biased_grid(layout, i), run, i);
     }
   }
@@ -209,9 +212,10 @@ HWY_NOINLINE void multiply_tile(const RoundedRun* inputs, size_t run_count,
   for (size_t n = 0; n < kCells; ++n) hn::Store(sums[n], kFloats, &tile[n * kLanes]);
   for (size_t n = 0; n < kCells; ++n) {
     const size_t first = n % kTileBands * kLanes;
-    if (first < rows)
+    if (first < rows) {
       store_some(hn::Load(kFloats, &tile[n * kLanes]), out.at(n / kTileBands) + first,
                  rows - first);
+    }
   }
 }
 
@@ -223,10 +227,12 @@ HWY_NOINLINE void multiply_panel(const RoundedRun* inputs, size_t count, size_t 
     multiply_tile<Dot, kRun, kTileInputs>(inputs + i * run_count, run_count, panel, rows,
                                           out.from(i));
   }
-  for (; i + 2 <= count; i += 2)
+  for (; i + 2 <= count; i += 2) {
     multiply_tile<Dot, kRun, 2>(inputs + i * run_count, run_count, panel, rows, out.from(i));
-  if (i < count)
+  }
+  if (i < count) {
     multiply_tile<Dot, kRun, 1>(inputs + i * run_count, run_count, panel, rows, out.from(i));
+  }
 }
 
 template <class L>

@@ -53,8 +53,9 @@ class CpuBackend final : public Backend {
   void remember(View from, size_t position, DeviceCache& cache) override {
     for_each_vector(from, [&](size_t token, size_t head) {
       if (static_cast<CpuCache&>(cache).write(head, position + token,
-                                              {from.at(token, head), from.width}))
+                                              {from.at(token, head), from.width})) {
         return;
+      }
       has_lost_values_ = true;
     });
   }

@@ -40,8 +40,9 @@ void CpuRouting::add_outputs(const RoutedExperts& experts, Backend& backend, Mul
       const Activations states = backend.allocate(count, in.width);
       const Activations gated = backend.allocate(count, experts.width);
       const Activations lifted = backend.allocate(count, experts.width);
-      for (size_t i = 0; i < count; ++i)
+      for (size_t i = 0; i < count; ++i) {
         std::copy_n(in.at(choices[first + i].token), in.width, states.at(i));
+      }
       project(0, states, gated);
       project(1, states, lifted);
       backend.apply_gating(experts.gating, gated, lifted);

@@ -33,8 +33,9 @@ HWY_INLINE void combine_tile(Vectors shares, Vectors rows, size_t width, bool ad
   // Sums that were live across the calls of a ragged edge would be kept in memory all along.
   alignas(64) std::array<float, kInputs * kTileWidth> tile;
 #pragma GCC unroll 24
-  for (size_t n = 0; n < kInputs * kTileVectors; ++n)
+  for (size_t n = 0; n < kInputs * kTileVectors; ++n) {
     hn::Store(sums[n], kFloats, &tile[n * kLanes]);
+  }
   for (size_t i = 0; i < kInputs; ++i) {
     for (size_t k = 0; k < std::min(width, kTileWidth); k += kLanes) {
       const Floats before = adds ? load_some(out.at(i) + k, width - k) : splat(0);
@@ -50,8 +51,9 @@ HWY_NOINLINE void combine_strip(Vectors shares, Vectors rows, size_t width, bool
   for (; i + kTileInputs <= shares.count; i += kTileInputs) {
     combine_tile<kTileInputs>(shares.from(i), rows, width, adds, out.from(i));
   }
-  for (; i + 2 <= shares.count; i += 2)
+  for (; i + 2 <= shares.count; i += 2) {
     combine_tile<2>(shares.from(i), rows, width, adds, out.from(i));
+  }
   if (i < shares.count) combine_tile<1>(shares.from(i), rows, width, adds, out.from(i));
 }
 
@@ -73,8 +75,9 @@ HWY_INLINE void fill_panel(Vectors rows, size_t width, float* panel) {
     for (; k < width; ++k) {
       float* lanes = panel + k * kTileWidth;
       hn::StoreU(splat(0), kFloats, lanes + j);
-      for (size_t row = j; row < std::min(j + kLanes, rows.count); ++row)
+      for (size_t row = j; row < std::min(j + kLanes, rows.count); ++row) {
         lanes[row] = rows.at(row)[k];
+      }
     }
   }
 }

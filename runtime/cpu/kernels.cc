@@ -50,8 +50,9 @@ double softmax_kernel(std::span<float> scores, float scale) {
   const size_t width = scores.size();
   Floats peaks = splat(scores[0]);
   size_t whole = 0;
-  for (; whole + kLanes <= width; whole += kLanes)
+  for (; whole + kLanes <= width; whole += kLanes) {
     peaks = hn::Max(peaks, hn::LoadU(kFloats, &scores[whole]));
+  }
   float peak = hn::GetLane(hn::MaxOfLanes(kFloats, peaks));
   for (size_t k = whole; k < width; ++k) peak = std::max(peak, scores[k]);
 

@@ -10,8 +10,9 @@ Chunks cut_into_chunks(const Tokenizer& tokenizer, std::string_view text, size_t
   Chunks chunks{length, tokenizer.encode_plain(text), tokenizer.added_bos()};
   if (chunks.bos) chunks.tokens.insert(chunks.tokens.begin(), *chunks.bos);
   chunks.tokens.resize(std::min(chunks.count(), most) * length);
-  for (size_t chunk = 0; chunks.bos && chunk < chunks.count(); ++chunk)
+  for (size_t chunk = 0; chunks.bos && chunk < chunks.count(); ++chunk) {
     chunks.tokens[chunk * length] = *chunks.bos;
+  }
   return chunks;
 }
 

@@ -16,8 +16,9 @@ Activations pass_chunks(const Engine& engine, const Chunks& chunks, size_t first
   const auto rows_of = [&](size_t chunk) {
     return states.rows(chunk * chunks.length, chunks.length);
   };
-  for (size_t chunk = 0; chunk < count; ++chunk)
+  for (size_t chunk = 0; chunk < count; ++chunk) {
     engine.embed(chunks.some(first + chunk), 0, rows_of(chunk));
+  }
 
   const double step =
       static_cast<double>(chunks.length) / static_cast<double>(2 * network.layer_count());

@@ -72,8 +72,9 @@ class ModelPredictions final : public Predictions {
           state.size(),
           [&](size_t first, size_t count) {
             const uint64_t bits = signs();
-            for (size_t i = 0; i < count; ++i)
+            for (size_t i = 0; i < count; ++i) {
               sums[i] += (bits >> i & 1) != 0 ? -state[first + i] : state[first + i];
+            }
           },
           sums.size());
       sketches_.insert(sketches_.end(), sums.begin(), sums.end());

@@ -83,14 +83,16 @@ class Saved final : public Predictions {
         length_(chunks.length),
         scored_count_(chunks.scored_count()) {
     if (parts_.size() != 3 || parts_[kLogits].shape.size() != 2 ||
-        parts_[kSketches].shape.size() != 2)
+        parts_[kSketches].shape.size() != 2) {
       refuse(input_->path);
+    }
     const auto outline = [](const GgufTensor& part) {
       return std::tuple(part.name, part.codec, part.shape);
     };
     if (!std::ranges::equal(parts_, parts_of(chunks, vocabulary_size(), layer_count()), {}, outline,
-                            outline))
+                            outline)) {
       refuse(input_->path);
+    }
     check_tokens(chunks.tokens);
   }
 
@@ -151,8 +153,9 @@ std::optional<SavedBase> open_saved_base(FileSystem& files, const std::string& p
   Chunks chunks{metadata.count("base.chunk_size"), {tokens.begin(), tokens.end()}};
   const std::optional<Hash> vocabulary = Hash::from_hex(metadata.string("base.vocabulary"));
   if (!vocabulary || chunks.length < Chunks::kShortest || tokens.empty() ||
-      tokens.size() % chunks.length != 0)
+      tokens.size() % chunks.length != 0) {
     refuse(path);
+  }
   auto predictions = std::make_unique<Saved>(std::move(input), std::move(parts), chunks);
   return SavedBase{std::move(predictions), std::move(chunks), *vocabulary};
 }

@@ -50,8 +50,9 @@ size_t for_each_position(std::span<Predictions* const> models, const Chunks& chu
       models[i]->logits(chunk, first, logits[i]);
     }
     for (size_t row = 0; row < rows; ++row) {
-      for (size_t i = 0; i < models.size(); ++i)
+      for (size_t i = 0; i < models.size(); ++i) {
         distributions[i].assign(std::span(logits[i]).subspan(row * width, width));
+      }
       score(distributions, chunks.some(chunk)[chunks.first_scored() + first + row + 1]);
     }
   };

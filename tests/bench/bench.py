@@ -302,7 +302,9 @@ def main():
     parser.add_argument("--memory", default="/dev/shm", help="a memory-backed folder, 7 GB free")
     parser.add_argument("--keep", type=Path, help="a folder for imatrices and the rival's KL")
     parser.add_argument("--chart", type=Path, help="where to draw the encoders' speeds, as SVG")
-    parser.add_argument("--llama-bench", action="append", help="rivals in place of the packaged one")
+    parser.add_argument(
+        "--llama-bench", action="append", help="rivals in place of the packaged one"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.disk) as name:
         options.keep = options.keep or Path(name)

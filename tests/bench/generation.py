@@ -52,7 +52,9 @@ def race(title, model, rivals, rounds):
         rates = [statistics.median(run[column] for run in runs) for runs in (ours, *others)]
         line = f"{title}, {work}: krun {rates[0]:.1f} tokens/s"
         for rival, theirs, rate in zip(rivals, others, rates[1:], strict=True):
-            ratio = statistics.median(a[column] / b[column] for a, b in zip(ours, theirs, strict=True))
+            ratio = statistics.median(
+                a[column] / b[column] for a, b in zip(ours, theirs, strict=True)
+            )
             line += f"; {rival} {rate:.1f}: {ratio:.2f}x"
         print(line, flush=True)
 

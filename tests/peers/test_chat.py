@@ -163,18 +163,23 @@ def test_other_chatml_templates(name, smollm, tmp_path):
     expect_template(template_path(name), model, tokenizer)
 
 
-@pytest.mark.parametrize("name", ["llama3", "llama3_1", "llama3_2", "meta-llama-Llama-3.3-70B-Instruct"])
+@pytest.mark.parametrize(
+    "name", ["llama3", "llama3_1", "llama3_2", "meta-llama-Llama-3.3-70B-Instruct"]
+)
 def test_llama3(name, llama):
     expect_template(template_path(name), *llama)
 
 
-@pytest.mark.parametrize("name", ["deepseekv3", "deepseekv3_v2", "deepseekv3_v3", "deepseekv3_v4", "deepseek_r1_distill"])
+@pytest.mark.parametrize(
+    "name", ["deepseekv3", "deepseekv3_v2", "deepseekv3_v3", "deepseekv3_v4", "deepseek_r1_distill"]
+)
 def test_deepseek(name, deepseek):
     expect_template(template_path(name), *deepseek)
 
 
 @pytest.mark.parametrize(
-    "name", ["deepseekv3_v5", "deepseekv3_v6", *(f"deepseek-ai-DeepSeek-V{n}" for n in (3.1, 3.2, 4))]
+    "name",
+    ["deepseekv3_v5", "deepseekv3_v6", *(f"deepseek-ai-DeepSeek-V{n}" for n in (3.1, 3.2, 4))],
 )
 def test_deepseek_hybrids(name, deepseek):
     template = template_path(name)

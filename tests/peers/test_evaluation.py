@@ -11,7 +11,14 @@ import pytest
 
 import synthetic
 from ggufs import LLAMA_IMATRIX, LLAMA_QUANTIZE
-from judges import gguf_tensors, krun_logits, krun_tokens, llama_cpp_text, quantize, transformers_logits
+from judges import (
+    gguf_tensors,
+    krun_logits,
+    krun_tokens,
+    llama_cpp_text,
+    quantize,
+    transformers_logits,
+)
 from programs import KCONV, KRUN, PEERS, measure, run, run_json
 
 SCRIBE = synthetic.DATA / "scribe"
@@ -53,14 +60,21 @@ def test_perplexity_is_that_of_llama_perplexity(f32):
 def test_divergence_is_that_of_llama_perplexity(tmp_path):
     """Both get the quantized values as F32, since llama.cpp would round the inputs of blocks."""
     base = quantize(SCRIBE, tmp_path / "base.gguf", "F32")
-    model = quantize(quantize(SCRIBE, tmp_path / "q3.gguf", "Q3_K_S"), tmp_path / "model.gguf", "F32", "--allow-requantize")
+    model = quantize(
+        quantize(SCRIBE, tmp_path / "q3.gguf", "Q3_K_S"),
+        tmp_path / "model.gguf",
+        "F32",
+        "--allow-requantize",
+    )
     saved = ["--kl-divergence-base", tmp_path / "logits"]
     llama_perplexity(base, *CHUNKS, *EXACT, *saved)
     theirs = llama_perplexity(model, *EXACT, *saved, "--kl-divergence")
     ours = run_json(KRUN, "compare", "-m", tmp_path / "q3.gguf", "--base", SCRIBE, *CHUNKS)
     assert [ours["kl_mean"], ours["kl_error"]] == pytest.approx(figures("Mean +KLD", theirs), 5e-3)
     assert [ours["kl_p99"]] == pytest.approx(figures(r"99\.0% +KLD", theirs), 5e-3)
-    assert 100 * ours["top_token_agreement"] == pytest.approx(figures("Same top p:", theirs)[0], abs=0.2)
+    assert 100 * ours["top_token_agreement"] == pytest.approx(
+        figures("Same top p:", theirs)[0], abs=0.2
+    )
     assert ours["perplexity"] == pytest.approx(figures(r"Mean PPL\(Q\) ", theirs)[0], 1e-3)
 
 
@@ -115,6 +129,10 @@ def test_the_bundled_model_runs_alike_in_transformers_and_llama_cpp(tmp_path):
     prompt = "In those days the king"
     run(KCONV, "dequant", SCRIBE, tmp_path / "plain", "--dtype", "f32")
     ids = krun_tokens(SCRIBE, prompt * 8)
-    assert np.abs(krun_logits(SCRIBE, ids) - transformers_logits(tmp_path / "plain", ids)).max() < 1e-3
+    assert (
+        np.abs(krun_logits(SCRIBE, ids) - transformers_logits(tmp_path / "plain", ids)).max() < 1e-3
+    )
     theirs = llama_cpp_text(quantize(SCRIBE, tmp_path / "f32.gguf", "F32"), prompt, 24, *EXACT)
-    assert run(KRUN, "-m", SCRIBE, "-p", prompt, "-n", 24, "--exact").stdout.strip() == theirs.strip()
+    assert (
+        run(KRUN, "-m", SCRIBE, "-p", prompt, "-n", 24, "--exact").stdout.strip() == theirs.strip()
+    )

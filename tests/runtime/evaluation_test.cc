@@ -12,18 +12,25 @@ namespace kconv {
 namespace {
 
 struct Subject {
-  Subject(const std::string& path, size_t length, size_t count, const BackendOptions& options = {.is_streamed = true})
+  Subject(const std::string& path, size_t length, size_t count,
+          const BackendOptions& options = {.is_streamed = true})
       : loaded(system_files(), path),
         backend(make_cpu_backend(options)),
-        chunks(cut_into_chunks(Tokenizer(loaded.vocabulary(), path), kBundledText, length, count)) {}
+        chunks(cut_into_chunks(Tokenizer(loaded.vocabulary(), path), kBundledText, length, count)) {
+  }
 
   // A row for each token of the chunk, fed `step` at a time.
   std::vector<float> logits(size_t chunk, size_t step = SIZE_MAX / 2) const {
     Sequence sequence(loaded, *backend, chunks.length);
     std::vector<float> all;
-    for_each_slice(chunks.length, [&](size_t first, size_t count) {
-      std::ranges::copy(sequence.feed(chunks.some(chunk).subspan(first, count), Sequence::Logits::kAll), std::back_inserter(all));
-    }, step);
+    for_each_slice(
+        chunks.length,
+        [&](size_t first, size_t count) {
+          std::ranges::copy(
+              sequence.feed(chunks.some(chunk).subspan(first, count), Sequence::Logits::kAll),
+              std::back_inserter(all));
+        },
+        step);
     return all;
   }
 
@@ -36,7 +43,9 @@ struct Subject {
     return row;
   }
 
-  std::unique_ptr<Predictions> predictions() const { return predict_with(loaded, *backend, chunks); }
+  std::unique_ptr<Predictions> predictions() const {
+    return predict_with(loaded, *backend, chunks);
+  }
 
   LoadedModel loaded;
   std::unique_ptr<Backend> backend;
@@ -63,7 +72,8 @@ TEST_F(Evaluation, PerplexityIsThatOfEachChunksSecondHalf) {
     for (size_t chunk = 0; chunk < 3; ++chunk) {
       const std::vector<float> logits = subject.logits(chunk);
       for (size_t position = 12; position < 23; ++position) {
-        loss -= subject.log_probabilities(logits, position)[subject.chunks.some(chunk)[position + 1]];
+        loss -=
+            subject.log_probabilities(logits, position)[subject.chunks.some(chunk)[position + 1]];
       }
     }
     const Perplexity together = measure_perplexity(*subject.predictions(), subject.chunks, {});
@@ -88,15 +98,19 @@ TEST_F(Evaluation, DivergenceFollowsItsDefinition) {
     for (size_t i = 0; i < p.size(); ++i) sum += p[i] > -16 ? std::exp(p[i]) * (p[i] - q[i]) : 0;
   }
   std::ranges::sort(expected);
-  const Comparison found = compare_models(*model.predictions(), *base.predictions(), base.chunks, {});
-  EXPECT_NEAR(found.divergence.value(), std::accumulate(expected.begin(), expected.end(), 0.0) / 7, 1e-5);
+  const Comparison found =
+      compare_models(*model.predictions(), *base.predictions(), base.chunks, {});
+  EXPECT_NEAR(found.divergence.value(), std::accumulate(expected.begin(), expected.end(), 0.0) / 7,
+              1e-5);
   EXPECT_NEAR(found.divergence_percentile(0.99), 0.06 * expected[5] + 0.94 * expected[6], 1e-5);
 }
 
 TEST_F(Evaluation, AnImatrixDoesNotDependOnBatchesThreadsOrPacking) {
-  const auto made = [&](const std::string& model, size_t threads, const EvaluationOptions& options) {
+  const auto made = [&](const std::string& model, size_t threads,
+                        const EvaluationOptions& options) {
     const Subject subject(model, 40, 3, {.threads = threads, .is_streamed = true});
-    calibrate(Engine(subject.loaded, *subject.backend), subject.chunks, options, system_files(), {path("imatrix"), "text", true});
+    calibrate(Engine(subject.loaded, *subject.backend), subject.chunks, options, system_files(),
+              {path("imatrix"), "text", true});
     return sha256(bytes_of(read_file(path("imatrix"))));
   };
   for (const std::string& model : {data_path("scribe"), k3_}) {
@@ -116,7 +130,8 @@ TEST_F(Evaluation, ABatchMultipliesEachExpertOnce) {
   });
   TokenProgress progress({}, "", 1);
   pass_chunks(engine, subject.chunks, 0, 4, {}, progress);
-  EXPECT_THAT(uses, AllOf(testing::SizeIs(2 * 3 * 10), testing::Each(testing::Pair(testing::_, 1))));
+  EXPECT_THAT(uses,
+              AllOf(testing::SizeIs(2 * 3 * 10), testing::Each(testing::Pair(testing::_, 1))));
 }
 
 TEST_F(Evaluation, FastArithmeticStaysNearTheExact) {

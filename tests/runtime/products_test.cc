@@ -129,8 +129,9 @@ TEST(BlockProducts, RoundInputsToTheNearestOf255Levels) {
     const RoundedInputs rounded(exact);
     EXPECT_EQ(rounded.runs[0].sum, 0);
     EXPECT_EQ(rounded.runs[1].codes[8], -127);
-    for (size_t i = 0; i < exact.size(); ++i)
+    for (size_t i = 0; i < exact.size(); ++i) {
       EXPECT_NEAR(rounded.values[i], exact[i], 0.5001 * rounded.runs[i / 32].scale);
+    }
   });
 }
 

@@ -31,7 +31,8 @@ class CommandTest : public Base {
     const auto before = hash_tree(this->path());
     const Outcome outcome = typed(line);
     EXPECT_EQ(outcome.status, status) << line;
-    EXPECT_THAT(outcome.err, AllOf(HasSubstr(text), testing::MatchesRegex("[^\n]*; [^\n]*\n"))) << line;
+    EXPECT_THAT(outcome.err, AllOf(HasSubstr(text), testing::MatchesRegex("[^\n]*; [^\n]*\n")))
+        << line;
     EXPECT_EQ(hash_tree(this->path()), before) << line;
   }
 };

@@ -87,7 +87,8 @@ TEST_F(Evaluating, GateFailsOnAZeroedTensor) {
     std::ranges::fill(tensors.at("blk.2.attn_output.weight").bytes, '\0');
   });
   expect_gate_to_fail_at("2");
-  EXPECT_THAT(compare("variant.gguf", " --max-ppl-increase 1").err, HasSubstr("the perplexity rises by"));
+  EXPECT_THAT(compare("variant.gguf", " --max-ppl-increase 1").err,
+              HasSubstr("the perplexity rises by"));
 }
 
 TEST_F(Evaluating, GateFailsOnSwappedNibbles) {
@@ -109,7 +110,8 @@ TEST_F(Evaluating, GateFailsOnAWrongVocabularyWithNoLimitGiven) {
     keys.set_strings("tokenizer.ggml.tokens", tokens);
   });
   succeeds("krun perplexity -m scribe -c 8 --chunks 1 --save-base saved");
-  for (const Outcome& outcome : {compare("variant.gguf"), typed("krun compare -m variant.gguf --base saved")}) {
+  for (const Outcome& outcome :
+       {compare("variant.gguf"), typed("krun compare -m variant.gguf --base saved")}) {
     EXPECT_EQ(outcome.status, 1);
     EXPECT_THAT(outcome.err, HasSubstr("variant.gguf: its vocabulary is not that of"));
   }
@@ -121,9 +123,12 @@ TEST_F(Evaluating, NamesTheFirstLayerThatIsNotFinite) {
       tensors.at(name).bytes.replace(0, 4, "\xFF\x7F\xFF\x7F");
     }
   });
-  for (const std::string command : {"-p Hi", "-p Hi --exact", "bench -p 8", "perplexity -c 8 --chunks 1 --save-base saved", "compare -c 8 --chunks 1 --base scribe", "imatrix -f text -c 8 --chunks 1 -o imatrix"}) {
+  for (const std::string command :
+       {"-p Hi", "-p Hi --exact", "bench -p 8", "perplexity -c 8 --chunks 1 --save-base saved",
+        "compare -c 8 --chunks 1 --base scribe", "imatrix -f text -c 8 --chunks 1 -o imatrix"}) {
     expect_refusal("krun " + command + " -m variant.gguf", 3,
-                   "variant.gguf: gives values that are not finite, first in the feed-forward network of layer 1");
+                   "variant.gguf: gives values that are not finite, first in the feed-forward "
+                   "network of layer 1");
   }
 }
 
@@ -131,16 +136,20 @@ TEST_F(Evaluating, ASavedBaseGivesTheSameReport) {
   succeeds("kconv quantize scribe q4.gguf Q4_0");
   const Outcome direct = compare("q4.gguf", " --json --save-base first");
   EXPECT_GT(number(direct.json()["kl_mean"]), 0);
-  const Json alone = succeeds("krun perplexity -m scribe -c 32 --chunks 4 --save-base second --json").json();
+  const Json alone =
+      succeeds("krun perplexity -m scribe -c 32 --chunks 4 --save-base second --json").json();
   EXPECT_EQ(number(alone["perplexity"]), number(direct.json()["base_perplexity"]));
   EXPECT_TRUE(read_file(path("first")) == read_file(path("second")));
   remove_path(path("scribe"));
   EXPECT_EQ(succeeds("krun compare -m q4.gguf --base first -f text --json").out, direct.out);
-  EXPECT_EQ(succeeds("krun compare -m q4.gguf --base first --chunks 1 --json").json()["chunks"].count(), 1);
+  EXPECT_EQ(
+      succeeds("krun compare -m q4.gguf --base first --chunks 1 --json").json()["chunks"].count(),
+      1);
 }
 
 TEST_F(Evaluating, OpensABaseOfTheFirstVersion) {
-  const Json report = succeeds("krun compare -m scribe --json --base " + data_path("stored/base-v1.gguf")).json();
+  const Json report =
+      succeeds("krun compare -m scribe --json --base " + data_path("stored/base-v1.gguf")).json();
   EXPECT_LT(number(report["kl_max"]), 1e-5);
   EXPECT_EQ(report["identical_continuations"].count(), 5);
   EXPECT_LT(number(report["layer_differences"].items().back()), 1e-4);
@@ -155,7 +164,8 @@ TEST_F(Evaluating, RefusesWhatItCannotDoAndLosesNothing) {
   write_gguf(path("damaged"), keys, gguf_tensors(path("saved")));
   keys.set_u32("base.version", 2);
   write_gguf(path("later"), keys, gguf_tensors(path("saved")));
-  for (const auto& [line, status, text] : std::initializer_list<std::tuple<std::string, int, std::string>>{
+  for (const auto& [line, status, text] :
+       std::initializer_list<std::tuple<std::string, int, std::string>>{
            {"perplexity -f short", 3, "short: is shorter than one chunk of 512"},
            {"perplexity -c 3", 2, "--ctx-size: 3 is too short"},
            {"perplexity -c 513", 2, "has a context of 512 tokens"},
@@ -179,15 +189,19 @@ TEST_F(Evaluating, RefusesWhatItCannotDoAndLosesNothing) {
 }
 
 TEST_F(Evaluating, AnImatrixCountsEachExpertsTokensAndImprovesAQuantization) {
-  const Json report = succeeds("krun imatrix -m scribe -f text -c 64 --chunks 8 -o imatrix --json").json();
+  const Json report =
+      succeeds("krun imatrix -m scribe -f text -c 64 --chunks 8 -o imatrix --json").json();
   EXPECT_EQ(report["unreached_experts"].count(), 0);
   const RawTensors tensors = gguf_tensors(path("imatrix"));
   ASSERT_EQ(report["coverage"].items().size(), 2);
   for (const Json& layer : report["coverage"].items()) {
     std::vector<float> reported;
-    for (const Json& count : layer["tokens"].items()) reported.push_back(static_cast<float>(number(count)));
+    for (const Json& count : layer["tokens"].items()) {
+      reported.push_back(static_cast<float>(number(count)));
+    }
     EXPECT_EQ(std::accumulate(reported.begin(), reported.end(), 0.0), 2 * 64 * 8);
-    EXPECT_EQ(tensors.at(layer["layer"].text() + ".ffn_up_exps.weight.counts").as<float>(), reported);
+    EXPECT_EQ(tensors.at(layer["layer"].text() + ".ffn_up_exps.weight.counts").as<float>(),
+              reported);
   }
   EXPECT_THAT(tensors.at("blk.0.ffn_down.weight.counts").as<float>(), ElementsAre(64 * 8));
 
@@ -198,7 +212,8 @@ TEST_F(Evaluating, AnImatrixCountsEachExpertsTokensAndImprovesAQuantization) {
 }
 
 TEST_F(Evaluating, SaysWhenATextMissesExperts) {
-  EXPECT_THAT(succeeds("krun imatrix -m scribe -f text -c 4 --chunks 1 -o imatrix").err, HasSubstr("no token reached"));
+  EXPECT_THAT(succeeds("krun imatrix -m scribe -f text -c 4 --chunks 1 -o imatrix").err,
+              HasSubstr("no token reached"));
 }
 
 TEST_F(Evaluating, TheLeastMemoryThatItNamesIsEnough) {
@@ -226,7 +241,8 @@ TEST_F(Evaluating, BenchCountsTheBytesThatATokenMultiplies) {
     if (tensor.shape.size() == 1 || name == "token_embd.weight") continue;
     bytes += static_cast<double>(tensor.bytes.size()) * (name.ends_with("_exps.weight") ? 0.2 : 1);
   }
-  EXPECT_NEAR(number(report["decode_bytes_per_s"]) / number(report["decode_tokens_per_s"]), bytes, 100);
+  EXPECT_NEAR(number(report["decode_bytes_per_s"]) / number(report["decode_tokens_per_s"]), bytes,
+              100);
 }
 
 }  // namespace

@@ -77,14 +77,16 @@ class Bench final : public ModelCommand {
       sequence.reset();
       const uint64_t bytes_before = backend.usage().multiplied_bytes;
       const auto start = std::chrono::steady_clock::now();
-      for (size_t first = 0; first < tokens.size(); first += step)
+      for (size_t first = 0; first < tokens.size(); first += step) {
         sequence.feed(std::span(tokens).subspan(first, step));
+      }
       const double seconds =
           std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
       const uint64_t bytes = backend.usage().multiplied_bytes - bytes_before;
-      if (round != 0)
+      if (round != 0) {
         speeds.push_back(
             {static_cast<double>(count) / seconds, static_cast<double>(bytes) / seconds});
+      }
     }
     std::ranges::sort(speeds, {}, &Speed::tokens_per_s);
     return speeds[(speeds.size() - 1) / 2];

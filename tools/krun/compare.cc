@@ -128,8 +128,9 @@ class Compare final : public TextCommand {
   }
 
   int conclude(JsonWriter& document, const std::vector<std::string>& failures) const {
-    if (is_json())
+    if (is_json()) {
       print_document(document.member("ok", failures.empty()).member("failures", failures));
+    }
     for (const std::string& failure : failures) print_diagnostic(failure);
     return failures.empty() ? 0 : 1;
   }

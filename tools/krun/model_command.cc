@@ -14,15 +14,17 @@ constexpr std::array kCacheTypes{&kF32,  &kF16,    &kBF16, &kQ8_0, &kQ4_0,
 
 std::string lower_case(std::string_view name) {
   std::string lowered;
-  for (const char letter : name)
+  for (const char letter : name) {
     lowered += static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  }
   return lowered;
 }
 
 std::string cache_type_names() {
   std::string names;
-  for (const Codec* type : kCacheTypes)
+  for (const Codec* type : kCacheTypes) {
     names += (names.empty() ? "" : ", ") + lower_case(type->name);
+  }
   return names;
 }
 

@@ -11,8 +11,9 @@ TextCommand::TextCommand(Description description, std::string_view about_text)
   add_text_options(about_text);
   add({"-c,--ctx-size", "N", "Tokens in a chunk (default: 512)", [this](const std::string& text) {
          length_ = parse_count(text, INT32_MAX);
-         if (length_ < Chunks::kShortest)
+         if (length_ < Chunks::kShortest) {
            fail_usage("{} is too short; give {} or more", length_, Chunks::kShortest);
+         }
        }});
   add({"--chunks", "N", "The most chunks to take; -1 for all (default)",
        [this](const std::string& text) {
