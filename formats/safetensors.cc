@@ -34,7 +34,7 @@ constexpr std::array kDtypes{
     Dtype{"U64", 64},
 };
 
-[[noreturn]] void refuse(const InputFile& input, const std::string& cause) {
+[[noreturn]] void refuse_file(const InputFile& input, const std::string& cause) {
   fail_input("{}: {}; download this file again", input.path, cause);
 }
 
@@ -62,19 +62,21 @@ void check_coverage(const InputFile& input, uint64_t data_start,
   uint64_t end = data_start;
   for (const StoredTensor* tensor : by_offset) {
     if (tensor->data.offset_bytes != end) {
-      refuse(input, fmt::format("tensor \"{}\" starts at byte {}, but the one before ends at {}",
-                                tensor->name, tensor->data.offset_bytes, end));
+      refuse_file(input,
+                  fmt::format("tensor \"{}\" starts at byte {}, but the one before ends at {}",
+                              tensor->name, tensor->data.offset_bytes, end));
     }
     end = tensor->data.end_bytes();
     if (end > file_bytes) {
-      refuse(input,
-             fmt::format("is truncated: tensor \"{}\" ends at byte {}, but the file has {} bytes",
-                         tensor->name, end, file_bytes));
+      refuse_file(
+          input,
+          fmt::format("is truncated: tensor \"{}\" ends at byte {}, but the file has {} bytes",
+                      tensor->name, end, file_bytes));
     }
   }
   if (end != file_bytes) {
-    refuse(input,
-           fmt::format("its tensors end at byte {}, but the file has {} bytes", end, file_bytes));
+    refuse_file(input, fmt::format("its tensors end at byte {}, but the file has {} bytes", end,
+                                   file_bytes));
   }
 }
 
@@ -93,18 +95,18 @@ StoredTensor parse_tensor_entry(const InputFile& input, uint64_t data_start, std
   std::optional<Shape> shape = counts_in(entry["shape"]);
   const std::optional<Shape> offsets = counts_in(entry[offsets_key]);
   if (dtype == nullptr) {
-    refuse(input,
-           fmt::format(R"(tensor "{}" has the unknown dtype "{}")", name, entry["dtype"].text()));
+    refuse_file(input, fmt::format(R"(tensor "{}" has the unknown dtype "{}")", name,
+                                   entry["dtype"].text()));
   }
   if (!shape || !offsets || offsets->size() != 2 || offsets->front() > offsets->back() ||
       offsets->back() > INT64_MAX) {
-    refuse(input, fmt::format("tensor \"{}\" has a malformed shape or {}", name, offsets_key));
+    refuse_file(input, fmt::format("tensor \"{}\" has a malformed shape or {}", name, offsets_key));
   }
   const uint64_t size_bytes = offsets->back() - offsets->front();
   const std::optional<uint64_t> count = checked_element_count(*shape);
   if (!count || *count * dtype->bits % 8 != 0 || *count * dtype->bits / 8 != size_bytes) {
-    refuse(input, fmt::format("tensor \"{}\" is {} {}, which does not make its {} bytes", name,
-                              dtype->name, to_string(*shape), size_bytes));
+    refuse_file(input, fmt::format("tensor \"{}\" is {} {}, which does not make its {} bytes", name,
+                                   dtype->name, to_string(*shape), size_bytes));
   }
   return {std::string(name),
           dtype,
@@ -115,16 +117,18 @@ StoredTensor parse_tensor_entry(const InputFile& input, uint64_t data_start, std
 void read_safetensors_header(const InputFile& input, std::vector<StoredTensor>& tensors) {
   const uint64_t file_bytes = input.status.size_bytes;
   uint64_t header_bytes = 0;
-  if (file_bytes < 8) refuse(input, fmt::format("is truncated: it has only {} bytes", file_bytes));
+  if (file_bytes < 8)
+    refuse_file(input, fmt::format("is truncated: it has only {} bytes", file_bytes));
   input.file->read(0, writable_bytes(std::span(&header_bytes, 1)));
   if (header_bytes == 0 || header_bytes > kLargestHeaderBytes) {
-    refuse(input,
-           fmt::format("is not a safetensors file: its header would have {} bytes", header_bytes));
+    refuse_file(input, fmt::format("is not a safetensors file: its header would have {} bytes",
+                                   header_bytes));
   }
   const uint64_t data_start = 8 + header_bytes;
   if (data_start > file_bytes) {
-    refuse(input, fmt::format("is truncated: its header ends at byte {}, but the file has {} bytes",
-                              data_start, file_bytes));
+    refuse_file(input,
+                fmt::format("is truncated: its header ends at byte {}, but the file has {} bytes",
+                            data_start, file_bytes));
   }
   std::string header(header_bytes, '\0');
   input.file->read(8, writable_bytes(std::span(header)));

@@ -6,8 +6,8 @@ With the Python that tests/peers/install.sh installs:
     python tests/train/train.py web scribe.pt
     python tests/train/export.py scribe.pt tests/data/scribe
 
-The bundled weights come from version 426.0-1. Training takes about 35 minutes on one core
-with AVX512-BF16. It is seeded, but another CPU or PyTorch rounds differently and so ends at
+The bundled weights come from version 426.0-1. Training takes about half an hour on one core.
+It is seeded, but another CPU or PyTorch rounds differently and so ends at
 other weights. Beside scribe.pt it leaves scribe.held-out.txt, the text that it did not train on.
 """
 
