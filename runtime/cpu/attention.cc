@@ -47,7 +47,7 @@ class QueryBlock {
         scores_(count * key_count_),
         tile_(kTileKeys * keys_.width() + kPanelRows) {}
 
-  void score() const {
+  void score(bool is_exact) const {
     const size_t width = keys_.width();
     const Scratch gathered(count_ * width);
     for (size_t i = 0; i < count_; ++i) {
@@ -58,7 +58,7 @@ class QueryBlock {
         key_count_,
         [&](size_t first, size_t count) {
           const Outputs out{&scores_.floats()[first], key_count_};
-          if (count_ > kMostDotInputs) {
+          if (is_exact || count_ > kMostDotInputs) {
             multiply_rows(queries, decode(keys_, first, count), width, out);
           } else {
             dot_rows(queries, decode(keys_, first, count), width, out);
@@ -116,7 +116,7 @@ class QueryBlock {
 
 }  // namespace
 
-void attend_on_cpu(Workers& workers, const AttentionInputs& in, View out) {
+void attend_on_cpu(Workers& workers, bool is_exact, const AttentionInputs& in, View out) {
   std::vector<std::vector<size_t>> chosen(in.queries.tokens);
   if (in.choice != nullptr) {
     workers.run(in.queries.tokens, 1, [&](size_t token) {
@@ -140,7 +140,7 @@ void attend_on_cpu(Workers& workers, const AttentionInputs& in, View out) {
     const size_t first = task % blocks * most;
     const QueryBlock block(in, task / blocks / groups, group * group_size + first,
                            std::min(most, group_size - first), chosen[group]);
-    block.score();
+    block.score(is_exact);
     block.mix_values(out);
   });
 }

@@ -184,7 +184,9 @@ class CpuBackend final : public Backend {
         values, [&](size_t token, size_t head) { turns_.apply(token, values.at(token, head)); });
   }
 
-  void attend(const AttentionInputs& in, View out) override { attend_on_cpu(workers_, in, out); }
+  void attend(const AttentionInputs& in, View out) override {
+    attend_on_cpu(workers_, options_.is_exact, in, out);
+  }
 
   std::unique_ptr<Routing> route(const RoutedExperts& experts, View in) override {
     const Activations scores = allocate(in.tokens, experts.count);

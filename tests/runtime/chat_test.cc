@@ -187,7 +187,7 @@ class Completing : public testing::Test {
 
   const LoadedModel loaded_{system_files(), data_path("kimi-k2")};
   const Tokenizer tokenizer_{loaded_.vocabulary(), "model"};
-  const std::unique_ptr<Backend> backend_ = make_cpu_backend(0);
+  const std::unique_ptr<Backend> backend_ = make_cpu_backend({});
   Sequence sequence_{loaded_, *backend_, 600};
 };
 

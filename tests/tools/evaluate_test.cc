@@ -120,7 +120,7 @@ TEST_F(Evaluating, GateFailsOnAWrongVocabularyWithNoLimitGiven) {
 TEST_F(Evaluating, NamesTheFirstLayerThatIsNotFinite) {
   write_variant([](GgufMetadata&, RawTensors& tensors) {
     for (const char* name : {"blk.1.ffn_down_shexp.weight", "blk.2.attn_output.weight"}) {
-      tensors.at(name).bytes.replace(0, 4, "\xFF\x7F\xFF\x7F");
+      std::ranges::fill(tensors.at(name).bytes, '\x7F');  // finite, but sums of them are not
     }
   });
   for (const std::string command :
