@@ -52,7 +52,6 @@ def figures(label, output):
 def test_perplexity_is_that_of_llama_perplexity(f32):
     value, error = figures("Final estimate", llama_perplexity(f32, *CHUNKS))
     ours = run_json(KRUN, "perplexity", "-m", f32, *CHUNKS)
-    print(f"perplexity {ours['perplexity']:.4f}, and llama-perplexity's {value}")
     assert ours["perplexity"] == pytest.approx(value, rel=1e-3)
     assert ours["perplexity_error"] == pytest.approx(error, rel=2e-3)
 
@@ -84,12 +83,9 @@ def test_imatrix_is_that_of_llama_imatrix(source, f32, tmp_path):
     run(LLAMA_IMATRIX, "-m", f32, *CHUNKS, *EXACT, "--no-ppl", "-o", paths[1])
     ours, theirs = map(gguf_tensors, paths)
     assert ours.keys() == theirs.keys()
-    worst = 0
     for name, tensor in theirs.items():
         assert ours[name].data.shape == tensor.data.shape, name
-        worst = max(worst, np.abs(ours[name].data / tensor.data - 1).max())
-        assert worst < 0.01, name
-    print(f"the worst of all values differs by {worst:.5f}")
+        assert np.abs(ours[name].data / tensor.data - 1).max() < 0.01, name
     for key in ("general.type", "imatrix.chunk_count", "imatrix.chunk_size"):
         assert len({gguf.GGUFReader(path).get_field(key).contents() for path in paths}) == 1
 
@@ -98,7 +94,7 @@ def test_imatrix_is_that_of_llama_imatrix(source, f32, tmp_path):
 
 
 def test_imatrix_of_a_model_ten_times_its_memory(tmp_path):
-    """Kimi K2's experts, of which tokens reach nearly all, in two layers."""
+    """Two layers of 220 of Kimi K2's experts, of which the tokens reach more than half."""
     sizes = {"hidden_size": 7168, "moe_intermediate_size": 2048, "n_routed_experts": 220}
     sizes |= {"num_hidden_layers": 2, "first_k_dense_replace": 0, "num_experts_per_tok": 2}
     source = synthetic.write_k2(tmp_path / "k2", **sizes)
@@ -109,7 +105,7 @@ def test_imatrix_of_a_model_ten_times_its_memory(tmp_path):
         run(*command, "-o", tmp_path / "free", "--max-memory", "1TiB")
     finally:
         shutil.rmtree(source)
-    print(limited[:2], json.loads(limited.output)["unreached_experts"])
+    assert json.loads(limited.output)["unreached_experts"] < 220
     assert limited.peak_bytes < 2**30
     assert (tmp_path / "limited").read_bytes() == (tmp_path / "free").read_bytes()
 
