@@ -117,8 +117,9 @@ StoredTensor parse_tensor_entry(const InputFile& input, uint64_t data_start, std
 void read_safetensors_header(const InputFile& input, std::vector<StoredTensor>& tensors) {
   const uint64_t file_bytes = input.status.size_bytes;
   uint64_t header_bytes = 0;
-  if (file_bytes < 8)
+  if (file_bytes < 8) {
     refuse_file(input, fmt::format("is truncated: it has only {} bytes", file_bytes));
+  }
   input.file->read(0, writable_bytes(std::span(&header_bytes, 1)));
   if (header_bytes == 0 || header_bytes > kLargestHeaderBytes) {
     refuse_file(input, fmt::format("is not a safetensors file: its header would have {} bytes",

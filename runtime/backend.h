@@ -148,6 +148,11 @@ struct WeightInputs {
 };
 using InputObserver = std::function<void(const WeightInputs&)>;
 
+struct Fault {
+  uint32_t place;
+  bool overflows_cache;  // values were finite, but too large for a cache's type
+};
+
 struct BackendOptions {
   size_t threads = 0;  // 0 stands for every core
   // F32 throughout, and a token's results do not depend on the batch that it is in. Otherwise the
@@ -188,8 +193,8 @@ class Backend {
   virtual void observe(InputObserver observer) = 0;
   // The two are apart so that a device need not wait after each check. The second gives the lowest
   // `place` at which values were not finite, and forgets it.
-  virtual void check_finite(View values, size_t place) = 0;
-  virtual std::optional<size_t> take_fault() = 0;
+  virtual void check_finite(View values, uint32_t place) = 0;
+  virtual std::optional<Fault> take_fault() = 0;
 
   virtual void look_up(const DeviceWeight& table, std::span<const Token> rows, View out) = 0;
   // A weight of three dimensions has a matrix for each head.
@@ -217,6 +222,10 @@ class Backend {
   virtual std::unique_ptr<Routing> route(const RoutedExperts& experts, View in) = 0;
   // Adds the chosen experts' weighted outputs to `sum`. Each is read once, for all of its tokens.
   virtual void add_experts(const RoutedExperts& experts, Routing& routing, View in, View sum) = 0;
+
+  // If set, add_experts(), which may take minutes, calls it with each share of its work that is
+  // done. It may throw.
+  std::function<void(double share)> on_expert_progress;
 };
 
 }  // namespace kconv

@@ -6,12 +6,12 @@ namespace kconv {
 namespace {
 
 // Steps are numbered in the order in which they run.
-constexpr size_t kEmbeddingStep = 0;
-constexpr size_t kOutputStep = SIZE_MAX;
-size_t attention_step(size_t layer) { return 1 + 2 * layer; }
-size_t feed_forward_step(size_t layer) { return 2 + 2 * layer; }
+constexpr uint32_t kEmbeddingStep = 0;
+constexpr uint32_t kOutputStep = UINT32_MAX;
+uint32_t attention_step(size_t layer) { return 1 + 2 * layer; }
+uint32_t feed_forward_step(size_t layer) { return 2 + 2 * layer; }
 
-std::string step_name(size_t step) {
+std::string step_name(uint32_t step) {
   if (step == kEmbeddingStep) return "the embedding";
   if (step == kOutputStep) return "the output layer";
   return fmt::format("the {} of layer {}", step % 2 == 1 ? "attention" : "feed-forward network",
@@ -64,12 +64,18 @@ void Engine::logits(View states, std::span<float> out) const {
 }
 
 void Engine::check() const {
-  if (const std::optional<size_t> step = backend_.take_fault()) {
+  const std::optional<Fault> fault = backend_.take_fault();
+  if (!fault) return;
+  if (fault->overflows_cache) {
     fail_input(
-        "{}: gives values that are not finite, first in {}; check it with \"kconv verify "
-        "--checksums\"",
-        origin(), step_name(*step));
+        "{}: gives values too large for the cache, first in {}; set --cache-type-k and "
+        "--cache-type-v to bf16",
+        origin(), step_name(fault->place));
   }
+  fail_input(
+      "{}: gives values that are not finite, first in {}; check it with \"kconv verify "
+      "--checksums\"",
+      origin(), step_name(fault->place));
 }
 
 }  // namespace kconv

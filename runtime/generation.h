@@ -12,7 +12,7 @@ struct GenerationOptions {
   size_t max_tokens = 128;
   SamplingOptions sampling;
   std::optional<Token> end_token;  // besides the vocabulary's own
-  // If set, it is asked before each token and each part of a long prompt.
+  // If set, it is asked before each token and between the layers of the prompt.
   std::function<bool()> is_cancelled;
 };
 

@@ -9,8 +9,12 @@ namespace kconv {
 LoadedModel::LoadedModel(FileSystem& files, const std::string& typed, const StoreOptions& store) {
   const ModelLocation location = locate_model(files, typed);
   if (location.is_gguf) gguf_ = read_gguf(files, location.path);
+  if (gguf_.metadata.string("general.type", "") == "krun-base") {
+    fail_usage("{}: is a saved base and not a model; give it to \"krun compare --base\"",
+               location.path);
+  }
   const bool is_store = is_spine(gguf_.metadata);
-  if (!is_store && !(store.homes.empty() && store.indexer.empty())) {
+  if (!is_store && !store.may_be_unused && !(store.homes.empty() && store.indexer.empty())) {
     fail_usage("{}: is not a spine; leave out --experts and --indexer", location.path);
   }
   if (!location.is_gguf) {

@@ -25,11 +25,15 @@ class Sequence {
   std::span<const Token> tokens() const { return tokens_; }
   void reset();
   // Returns the logits that follow the last token, or a row after each one. After a failure the
-  // sequence must be reset.
-  std::vector<float> feed(std::span<const Token> tokens, Logits wanted = Logits::kLast);
+  // sequence must be reset. `is_cancelled` is asked between layers; if it is true, the sequence is
+  // reset and there are no logits.
+  std::vector<float> feed(std::span<const Token> tokens, Logits wanted = Logits::kLast,
+                          const std::function<bool()>& is_cancelled = {});
 
  private:
-  void feed_batch(std::span<const Token> tokens, std::span<float> last_logits);
+  // False if it was cancelled.
+  bool feed_batch(std::span<const Token> tokens, std::span<float> last_logits,
+                  const std::function<bool()>& is_cancelled);
 
   std::shared_ptr<const Engine> engine_;
   size_t context_;

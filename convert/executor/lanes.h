@@ -12,7 +12,7 @@ struct Progress {
   std::string_view activity;
   uint64_t done;
   uint64_t total;
-  std::string_view unit = {};  // what they count, if not bytes
+  std::string_view unit;  // what they count, if not bytes
 };
 
 // How the caller watches and stops long work. Both members are optional.

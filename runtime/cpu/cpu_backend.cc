@@ -52,11 +52,9 @@ class CpuBackend final : public Backend {
 
   void remember(View from, size_t position, DeviceCache& cache) override {
     for_each_vector(from, [&](size_t token, size_t head) {
-      if (static_cast<CpuCache&>(cache).write(head, position + token,
-                                              {from.at(token, head), from.width})) {
-        return;
-      }
-      has_lost_values_ = true;
+      const std::span<const float> vector(from.at(token, head), from.width);
+      if (static_cast<CpuCache&>(cache).write(head, position + token, vector)) return;
+      (find_beyond(vector, kF32.limit) ? has_lost_values_ : has_overflowed_) = true;
     });
   }
 
@@ -67,12 +65,16 @@ class CpuBackend final : public Backend {
 
   void observe(InputObserver observer) override { observer_ = std::move(observer); }
 
-  void check_finite(View values, size_t place) override {
+  void check_finite(View values, uint32_t place) override {
     note_non_finite(values);
-    if (has_lost_values_.exchange(false)) fault_ = std::min(fault_.value_or(place), place);
+    const bool has_lost_values = has_lost_values_.exchange(false);
+    const bool has_overflowed = has_overflowed_.exchange(false);
+    if ((has_lost_values || has_overflowed) && (!fault_ || place < fault_->place)) {
+      fault_ = {place, !has_lost_values};
+    }
   }
 
-  std::optional<size_t> take_fault() override { return std::exchange(fault_, std::nullopt); }
+  std::optional<Fault> take_fault() override { return std::exchange(fault_, std::nullopt); }
 
   void download(View from, std::span<float> to) override {
     copy(from, {to.data(), from.tokens, from.width, from.width});
@@ -232,8 +234,9 @@ class CpuBackend final : public Backend {
   uint64_t held_bytes_ = 0;
   uint64_t peak_bytes_ = 0;
   uint64_t attention_bytes_ = 0;
-  std::atomic<bool> has_lost_values_ = false;  // since the last check
-  std::optional<size_t> fault_;
+  std::atomic<bool> has_lost_values_ = false;  // this and the next, since the last check
+  std::atomic<bool> has_overflowed_ = false;
+  std::optional<Fault> fault_;
 };
 
 }  // namespace

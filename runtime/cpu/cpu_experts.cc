@@ -51,6 +51,10 @@ void CpuRouting::add_outputs(const RoutedExperts& experts, Backend& backend, Mul
         add_scaled(states.at(i), choices[first + i].weight, sum.width,
                    sum.at(choices[first + i].token));
       }
+      if (backend.on_expert_progress) {
+        backend.on_expert_progress(static_cast<double>(count) /
+                                   static_cast<double>(in.tokens * experts.used));
+      }
     });
   };
   if (request_) {

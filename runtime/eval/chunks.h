@@ -27,8 +27,8 @@ struct Chunks {
 Chunks cut_into_chunks(const Tokenizer& tokenizer, std::string_view text, size_t length,
                        size_t most);
 
-// Equal for two artifacts if their ordinary tokens are the same and they cut up text alike. Added
-// tokens are left out, since converters disagree about their kinds.
-Hash vocabulary_fingerprint(const Vocabulary& vocabulary, const Tokenizer& tokenizer);
+// Equal for two artifacts if their tokens are spelled the same and they cut up text alike. Tokens'
+// kinds and the names of spare ones are left out, since converters disagree about those.
+Hash vocabulary_fingerprint(const Tokenizer& tokenizer);
 
 }  // namespace kconv

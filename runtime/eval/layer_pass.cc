@@ -1,12 +1,30 @@
 #include "runtime/eval/layer_pass.h"
 
+#include <cmath>
+
 namespace kconv {
+namespace {
+
+class ExpertWatch {
+ public:
+  ExpertWatch(Backend& backend, std::function<void(double)> report) : backend_(backend) {
+    backend.on_expert_progress = std::move(report);
+  }
+  ExpertWatch(const ExpertWatch&) = delete;
+  ExpertWatch& operator=(const ExpertWatch&) = delete;
+  ~ExpertWatch() { backend_.on_expert_progress = nullptr; }
+
+ private:
+  Backend& backend_;
+};
+
+}  // namespace
 
 void TokenProgress::advance(double tokens) {
   done_ += tokens;
   supervision_.check();
   supervision_.report(
-      {activity_, std::min(static_cast<uint64_t>(done_), total_), total_, "tokens"});
+      {activity_, std::min(static_cast<uint64_t>(std::llround(done_)), total_), total_, "tokens"});
 }
 
 Activations pass_chunks(const Engine& engine, const Chunks& chunks, size_t first, size_t count,
@@ -27,13 +45,17 @@ Activations pass_chunks(const Engine& engine, const Chunks& chunks, size_t first
       engine.attend(layer, network.make_past(layer, chunks.length), 0, rows_of(chunk));
       progress.advance(step);
     }
-    for_each_slice(
-        count,
-        [&](size_t chunk, size_t together) {
-          engine.feed_forward(layer, states.rows(chunk * chunks.length, together * chunks.length));
-          progress.advance(step * static_cast<double>(together));
-        },
-        network.has_experts(layer) ? count : 1);
+    if (network.has_experts(layer)) {
+      const ExpertWatch watch(engine.backend(), [&](double share) {
+        progress.advance(share * step * static_cast<double>(count));
+      });
+      engine.feed_forward(layer, states);
+    } else {
+      for (size_t chunk = 0; chunk < count; ++chunk) {
+        engine.feed_forward(layer, rows_of(chunk));
+        progress.advance(step);
+      }
+    }
     engine.check();
     if (observer) observer(layer, states);
   }

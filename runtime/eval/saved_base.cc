@@ -9,14 +9,26 @@ namespace {
 
 constexpr std::string_view kKind = "krun-base";
 constexpr uint32_t kVersion = 1;
-enum Part : uint8_t { kLogits, kSketches, kContinuations };
+enum Part : uint8_t { kLogits, kSketches, kContinuations, kChecksums, kPartCount };
+// The places of the checksums. One for each row of logits follows.
+enum Checked : uint8_t { kOfKeys, kOfSketches, kOfContinuations, kOfLogits };
 
 std::vector<GgufTensor> parts_of(const Chunks& chunks, size_t vocabulary_size, size_t layer_count) {
   return {{"logits", &kF32, {chunks.count() * chunks.scored_count(), vocabulary_size}},
           {"sketches", &kF32, {layer_count * chunks.length, Traces::kSketchWidth}},
           {"continuations",
            &codec_named("I32"),
-           {Traces::kContinuations, Traces::continuation_length(chunks)}}};
+           {Traces::kContinuations, Traces::continuation_length(chunks)}},
+          {"checksums", &codec_named("I64"), {kOfLogits + chunks.count() * chunks.scored_count()}}};
+}
+
+template <class T>
+uint64_t checksum_of(std::span<T> values) {
+  return hash_of({reinterpret_cast<const uint8_t*>(values.data()), values.size_bytes()}).low;
+}
+
+uint64_t checksum_of_keys(const Chunks& chunks, const Hash& vocabulary) {
+  return checksum_of(std::span(chunks.tokens)) ^ vocabulary.low ^ vocabulary.high;
 }
 
 GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary) {
@@ -41,7 +53,9 @@ class Saving final : public Predictions {
       : source_(std::move(source)),
         scored_count_(chunks.scored_count()),
         draft_(files, path, metadata_of(chunks, vocabulary),
-               parts_of(chunks, vocabulary_size(), layer_count())) {}
+               parts_of(chunks, vocabulary_size(), layer_count())) {
+    write_checksum(kOfKeys, checksum_of_keys(chunks, vocabulary));
+  }
 
   size_t vocabulary_size() const override { return source_->vocabulary_size(); }
   size_t layer_count() const override { return source_->layer_count(); }
@@ -55,8 +69,12 @@ class Saving final : public Predictions {
 
   void logits(size_t chunk, size_t first, std::span<float> out) override {
     source_->logits(chunk, first, out);
-    draft_.write(kLogits, kF32.bytes_for((chunk * scored_count_ + first) * vocabulary_size()),
-                 writable_bytes(out));
+    const size_t row = chunk * scored_count_ + first;
+    const size_t width = vocabulary_size();
+    draft_.write(kLogits, kF32.bytes_for(row * width), writable_bytes(out));
+    for (size_t i = 0; i < out.size() / width; ++i) {
+      write_checksum(kOfLogits + row + i, checksum_of(out.subspan(i * width, width)));
+    }
   }
 
   void end_batches() override { source_->end_batches(); }
@@ -65,11 +83,17 @@ class Saving final : public Predictions {
     Traces traces = source_->traces(progress);
     draft_.write(kSketches, 0, writable_bytes(std::span(traces.sketches)));
     draft_.write(kContinuations, 0, writable_bytes(std::span(traces.continuations)));
+    write_checksum(kOfSketches, checksum_of(std::span(traces.sketches)));
+    write_checksum(kOfContinuations, checksum_of(std::span(traces.continuations)));
     draft_.publish();
     return traces;
   }
 
  private:
+  void write_checksum(size_t place, uint64_t checksum) {
+    draft_.write(kChecksums, place * sizeof checksum, writable_bytes(std::span(&checksum, 1)));
+  }
+
   std::unique_ptr<Predictions> source_;
   size_t scored_count_;
   GgufDraft draft_;
@@ -77,12 +101,13 @@ class Saving final : public Predictions {
 
 class Saved final : public Predictions {
  public:
-  Saved(std::unique_ptr<InputFile> input, std::vector<GgufTensor> parts, const Chunks& chunks)
+  Saved(std::unique_ptr<InputFile> input, std::vector<GgufTensor> parts, const Chunks& chunks,
+        const Hash& vocabulary)
       : input_(std::move(input)),
         parts_(std::move(parts)),
         length_(chunks.length),
         scored_count_(chunks.scored_count()) {
-    if (parts_.size() != 3 || parts_[kLogits].shape.size() != 2 ||
+    if (parts_.size() != kPartCount || parts_[kLogits].shape.size() != 2 ||
         parts_[kSketches].shape.size() != 2) {
       refuse(input_->path);
     }
@@ -93,6 +118,7 @@ class Saved final : public Predictions {
                             outline)) {
       refuse(input_->path);
     }
+    check(kOfKeys, checksum_of_keys(chunks, vocabulary));
     check_tokens(chunks.tokens);
   }
 
@@ -108,7 +134,12 @@ class Saved final : public Predictions {
   }
 
   void logits(size_t chunk, size_t first, std::span<float> out) override {
-    read_floats(kLogits, (chunk * scored_count_ + first) * vocabulary_size(), out);
+    const size_t row = chunk * scored_count_ + first;
+    const size_t width = vocabulary_size();
+    read_floats(kLogits, row * width, out);
+    for (size_t i = 0; i < out.size() / width; ++i) {
+      check(kOfLogits + row + i, checksum_of(out.subspan(i * width, width)));
+    }
   }
 
   Traces traces(TokenProgress& progress) override {
@@ -117,6 +148,8 @@ class Saved final : public Predictions {
     read_floats(kSketches, 0, traces.sketches);
     input_->file->read(parts_[kContinuations].data.offset_bytes,
                        writable_bytes(std::span(traces.continuations)));
+    check(kOfSketches, checksum_of(std::span(traces.sketches)));
+    check(kOfContinuations, checksum_of(std::span(traces.continuations)));
     check_tokens(traces.continuations);
     progress.advance(static_cast<double>(traces.continuations.size()));
     return traces;
@@ -127,6 +160,12 @@ class Saved final : public Predictions {
     input_->file->read(parts_[part].data.offset_bytes + kF32.bytes_for(first), writable_bytes(out));
     if (find_beyond(out, kF32.limit)) refuse(input_->path);
   }
+  void check(size_t place, uint64_t checksum) const {
+    uint64_t stored = 0;
+    input_->file->read(parts_[kChecksums].data.offset_bytes + place * sizeof stored,
+                       writable_bytes(std::span(&stored, 1)));
+    if (stored != checksum) refuse(input_->path);
+  }
   void check_tokens(std::span<const Token> tokens) const {
     if (std::ranges::max(tokens) >= vocabulary_size()) refuse(input_->path);
   }
@@ -136,28 +175,46 @@ class Saved final : public Predictions {
   size_t length_, scored_count_;
 };
 
+// The kind is the first key, so a base can be told even if it is cut short.
+bool starts_like_base(const InputFile& input) {
+  constexpr uint64_t kKindAt = 56;
+  std::array<uint8_t, kKind.size()> kind{};
+  if (input.status.size_bytes < kKindAt + kind.size() || !has_gguf_magic(*input.file)) return false;
+  input.file->read(kKindAt, kind);
+  return text_of(kind) == kKind;
+}
+
+// Empty for a later version.
+std::optional<SavedBase> read_base(std::unique_ptr<InputFile> input) {
+  std::vector<GgufTensor> parts;
+  const GgufMetadata metadata = read_gguf_header(*input, parts);
+  if (metadata.count("base.version") != kVersion) return std::nullopt;
+  const std::vector<int32_t> tokens = metadata.i32s("base.tokens");
+  Chunks chunks{metadata.count("base.chunk_size"), {tokens.begin(), tokens.end()}};
+  const std::optional<Hash> vocabulary = Hash::from_hex(metadata.string("base.vocabulary"));
+  if (!vocabulary || chunks.length < Chunks::kShortest || tokens.empty() ||
+      tokens.size() % chunks.length != 0) {
+    refuse(input->path);
+  }
+  auto predictions =
+      std::make_unique<Saved>(std::move(input), std::move(parts), chunks, *vocabulary);
+  return SavedBase{std::move(predictions), std::move(chunks), *vocabulary};
+}
+
 }  // namespace
 
 std::optional<SavedBase> open_saved_base(FileSystem& files, const std::string& path) {
   if (!files.status(path).value_or(FileStatus{}).is_regular) return std::nullopt;
   std::unique_ptr<InputFile> input =
       open_input(files, kApartFromModel, parent_path(path), file_name(path));
-  if (!has_gguf_magic(*input->file)) return std::nullopt;
-  std::vector<GgufTensor> parts;
-  const GgufMetadata metadata = read_gguf_header(*input, parts);
-  if (metadata.string("general.type", "") != kKind) return std::nullopt;
-  if (metadata.count("base.version") != kVersion) {
-    fail_input("{}: was saved by a later krun; upgrade, or save the base again", path);
+  if (!starts_like_base(*input)) return std::nullopt;
+  try {
+    if (std::optional<SavedBase> base = read_base(std::move(input))) return base;
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kInput) refuse(path);
+    throw;
   }
-  const std::vector<int32_t> tokens = metadata.i32s("base.tokens");
-  Chunks chunks{metadata.count("base.chunk_size"), {tokens.begin(), tokens.end()}};
-  const std::optional<Hash> vocabulary = Hash::from_hex(metadata.string("base.vocabulary"));
-  if (!vocabulary || chunks.length < Chunks::kShortest || tokens.empty() ||
-      tokens.size() % chunks.length != 0) {
-    refuse(path);
-  }
-  auto predictions = std::make_unique<Saved>(std::move(input), std::move(parts), chunks);
-  return SavedBase{std::move(predictions), std::move(chunks), *vocabulary};
+  fail_input("{}: was saved by a later krun; upgrade, or save the base again", path);
 }
 
 std::unique_ptr<Predictions> saving(std::unique_ptr<Predictions> source, FileSystem& files,

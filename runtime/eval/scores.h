@@ -21,8 +21,8 @@ class Mean {
     return std::sqrt(std::max(squares_ / count_ - value() * value(), 0.0) /
                      std::max(count_ - 1, 1.0));
   }
-  // Of a mean of logarithms, such as a perplexity's.
-  double exponential() const { return std::exp(std::min(value(), 700.0)); }
+  // Of a mean of logarithms, such as a perplexity's. Capped, so that its error is finite too.
+  double exponential() const { return std::exp(std::min(value(), 500.0)); }
   double exponential_error() const { return exponential() * error(); }
 
  private:

@@ -184,7 +184,7 @@ void refuse_if_unsupported(std::string_view name, const Json& value) {
   const std::string spelling = JsonWriter().value(value).finish();
   std::string_view allowed;
   for (const auto& [field, neutral] : kNeutralValues) {
-    if (field == name && neutral == spelling) return;
+    if (field == name && (neutral == spelling || std::string(neutral) + ".0" == spelling)) return;
     if (field == name) allowed = neutral;
   }
   fail_usage("{}: is not supported; leave it out{}{}", name, allowed.empty() ? "" : ", or give ",

@@ -51,7 +51,7 @@ std::variant<Service::Job, ApiError> Service::prepare(Endpoint endpoint,
   if (const size_t size = job.completion.prompt.tokens.size(); size > context_) {
     ApiError error = refusal(fmt::format(
         "{}: {} tokens do not fit in a context of {}; shorten the input, or start the server with "
-        "a larger --ctx-size",
+        "a larger --ctx-size if the model allows one",
         is_chat ? "messages" : "prompt", size, context_));
     error.code = "context_length_exceeded";
     return error;

@@ -11,6 +11,7 @@ struct StoreOptions {
   std::vector<std::string> homes;  // in place of those that the spine leads to
   std::string indexer;             // empty to look beside the spine, or "none"
   uint64_t cache_bytes = kGiB;
+  bool may_be_unused = false;  // otherwise homes and an indexer are refused for any other model
 };
 
 // Refuses a store whose manifests or journals show it to be a mixture of checkpoints.

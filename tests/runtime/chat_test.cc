@@ -212,13 +212,14 @@ TEST_F(Completing, StopsAtTheFormatsEndOfTurn) {
   EXPECT_EQ(complete(sequence_, tokenizer_, request).reason, StopReason::kEndToken);
 }
 
-TEST_F(Completing, CanBeCancelledWithinALongPrompt) {
-  CompletionRequest request{.prompt = {std::vector<Token>(520, 'a')}};
-  request.options.is_cancelled = [&] { return !sequence_.tokens().empty(); };
-  EXPECT_EQ(complete(sequence_, tokenizer_, request).reason, StopReason::kCancelled);
-  const size_t fed = sequence_.tokens().size();
-  EXPECT_LT(fed, 520);
-  EXPECT_EQ(continued(request.prompt.tokens, 1).cached_tokens, fed);
+TEST_F(Completing, CanBeCancelledBetweenTheLayersOfAPrompt) {
+  CompletionRequest request{.prompt = {std::vector<Token>(20, 'a')}};
+  int questions = 0;
+  request.options.is_cancelled = [&] { return ++questions == 3; };
+  const Completion cancelled = complete(sequence_, tokenizer_, request);
+  EXPECT_EQ(cancelled.reason, StopReason::kCancelled);
+  EXPECT_THAT(cancelled.tokens, IsEmpty());
+  EXPECT_EQ(continued(request.prompt.tokens, 1).cached_tokens, 0);
 }
 
 }  // namespace

@@ -134,6 +134,31 @@ TEST_F(Evaluation, ABatchMultipliesEachExpertOnce) {
               AllOf(testing::SizeIs(2 * 3 * 10), testing::Each(testing::Pair(testing::_, 1))));
 }
 
+TEST_F(Evaluation, ALongTextIsCutAsIfEncodedWhole) {
+  std::string text;
+  while (text.size() < 200 * kKiB) text += kBundledText;
+  text += '.';
+  const LoadedModel loaded(system_files(), data_path("scribe"));
+  const Tokenizer tokenizer(loaded.vocabulary(), "scribe");
+  EXPECT_TRUE(cut_into_chunks(tokenizer, text, 1, SIZE_MAX).tokens == tokenizer.encode_plain(text));
+}
+
+TEST_F(Evaluation, CanBeStoppedBetweenExperts) {
+  const Subject subject(data_path("scribe"), 32, 2);
+  std::atomic<bool> stop = false;
+  size_t expert_inputs = 0;
+  subject.backend->observe([&](const WeightInputs& in) {
+    expert_inputs += in.is_expert ? 1 : 0;
+    stop = in.is_expert;
+  });
+  const Supervision supervision{.stop = &stop};
+  TokenProgress progress(supervision, "", 64);
+  failure_of(ErrorKind::kInterrupted, [&] {
+    pass_chunks(Engine(subject.loaded, *subject.backend), subject.chunks, 0, 2, {}, progress);
+  });
+  EXPECT_EQ(expert_inputs, 3);
+}
+
 TEST_F(Evaluation, FastArithmeticStaysNearTheExact) {
   for (const char* type : {"F16", "Q8_0", "Q4_K_M"}) {
     const std::string model = scribe(type);

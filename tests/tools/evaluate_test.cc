@@ -117,6 +117,36 @@ TEST_F(Evaluating, GateFailsOnAWrongVocabularyWithNoLimitGiven) {
   }
 }
 
+TEST_F(Evaluating, GateFailsOnSwappedControlTokens) {
+  write_variant([](GgufMetadata& keys, RawTensors&) {
+    const std::vector<std::string_view> stored = keys.strings("tokenizer.ggml.tokens");
+    std::vector<std::string> tokens(stored.begin(), stored.end());
+    const uint64_t end = keys.count("tokenizer.ggml.eos_token_id");
+    std::swap(tokens.at(end), tokens.at(end - 1));
+    keys.set_strings("tokenizer.ggml.tokens", tokens);
+  });
+  EXPECT_THAT(compare("variant.gguf").err,
+              HasSubstr("variant.gguf: its vocabulary is not that of"));
+}
+
+TEST_F(Evaluating, FindsAStoresExpertsOnEitherSide) {
+  succeeds("kconv extract scribe store");
+  move_path(path("store/experts"), path("far"));
+  succeeds("krun compare -c 8 --chunks 1 -m store/spine.gguf --base scribe --experts far");
+  succeeds("krun compare -c 8 --chunks 1 -m scribe --base store/spine.gguf --experts far");
+  expect_refusal("krun compare -m scribe --base scribe --experts far", 2, "is not a spine");
+}
+
+TEST_F(Evaluating, TellsTooNarrowACacheFromDamage) {
+  write_variant([](GgufMetadata&, RawTensors& tensors) {
+    RawTensor& gains = tensors.at("blk.1.attn_kv_a_norm.weight");
+    gains = float_tensor(kF32, gains.shape, std::vector<float>(gains.shape.back(), 131072));
+  });
+  expect_refusal("krun -m variant.gguf -p Hi", 3,
+                 "too large for the cache, first in the attention of layer 1");
+  succeeds("krun -m variant.gguf -p Hi -n 2 -ctk bf16");
+}
+
 TEST_F(Evaluating, NamesTheFirstLayerThatIsNotFinite) {
   write_variant([](GgufMetadata&, RawTensors& tensors) {
     for (const char* name : {"blk.1.ffn_down_shexp.weight", "blk.2.attn_output.weight"}) {
@@ -159,6 +189,8 @@ TEST_F(Evaluating, RefusesWhatItCannotDoAndLosesNothing) {
   succeeds("krun perplexity -m scribe -c 8 --chunks 2 --save-base saved");
   write_file(path("short"), "In the beginning");
   write_file(path("cut"), read_file(path("saved")).substr(0, 5000));
+  write_file(path("zeroed"), read_file(path("saved")));
+  patch_file(path("zeroed"), 4096, std::string(512, '\0'));
   GgufMetadata keys = gguf_keys(path("saved"));
   keys.set_u32("base.chunk_size", 4);
   write_gguf(path("damaged"), keys, gguf_tensors(path("saved")));
@@ -176,7 +208,11 @@ TEST_F(Evaluating, RefusesWhatItCannotDoAndLosesNothing) {
            {"compare --base saved -c 16", 2, "saved with chunks of 8"},
            {"compare --base saved -f short", 2, "short: is not the text"},
            {"compare --base saved --save-base again", 2, "already a saved base"},
-           {"compare --base cut", 3, "cut: "},
+           {"compare --base cut", 3, "cut: is damaged"},
+           {"compare --base zeroed", 3, "zeroed: is damaged"},
+           {"perplexity --save-base out/", 2, "names a folder"},
+           {"perplexity --save-base L1-E0.bin --force", 2, "an expert file"},
+           {"perplexity --save-base scribe.kconv --force", 2, "name of a manifest"},
            {"compare --base damaged", 3, "damaged: is damaged"},
            {"compare --base later", 3, "later krun"},
            {"imatrix -o out", 2, "a text is required"},
@@ -186,6 +222,7 @@ TEST_F(Evaluating, RefusesWhatItCannotDoAndLosesNothing) {
            {"bench --cache-type-k q3_k", 2, "is not a cache type"}}) {
     expect_refusal("krun " + line + " -m scribe", status, text);
   }
+  expect_refusal("krun perplexity -m saved", 2, "is a saved base");
 }
 
 TEST_F(Evaluating, AnImatrixCountsEachExpertsTokensAndImprovesAQuantization) {

@@ -15,8 +15,12 @@ struct Side {
   explicit Side(LoadedModel model)
       : loaded(std::move(model)),
         tokenizer(loaded.vocabulary(), origin()),
-        vocabulary(vocabulary_fingerprint(loaded.vocabulary(), tokenizer)) {}
+        vocabulary(vocabulary_fingerprint(tokenizer)) {}
   const std::string& origin() const { return loaded.model().metadata.origin(); }
+  std::optional<Token> end_token() const {
+    const auto& ids = tokenizer.vocabulary().special_ids;
+    return ids.contains("eos") ? std::optional(ids.at("eos")) : std::nullopt;
+  }
 
   LoadedModel loaded;
   Tokenizer tokenizer;
@@ -47,6 +51,7 @@ class Compare final : public TextCommand {
     const std::optional<std::string> text = read_text();
     std::optional<SavedBase> saved = open_saved_base(system_files(), base_);
     const std::unique_ptr<Backend> backend = open_streaming_backend(saved ? 1 : 2);
+    store_options().may_be_unused = !saved;
     const Side side(open_model());
     return saved ? compare_with_saved(side, *backend, text, *saved)
                  : compare_with_model(side, *backend, text);
@@ -59,6 +64,9 @@ class Compare final : public TextCommand {
     if (base.vocabulary != side.vocabulary) return refuse_vocabulary(side);
     Chunks& chunks = base.chunks;
     check_length(side.loaded, chunks.length);
+    if (most_chunks() != SIZE_MAX && most_chunks() > chunks.count()) {
+      print_notes({fmt::format("{} has only {}", base_, format_plural(chunks.count(), "chunk"))});
+    }
     chunks.bos = side.tokenizer.added_bos();
     chunks.tokens.resize(std::min(chunks.count(), most_chunks()) * chunks.length);
     if (text && cut_into_chunks(side.tokenizer, *text, chunks.length, chunks.count()).tokens !=
@@ -71,13 +79,22 @@ class Compare final : public TextCommand {
 
   int compare_with_model(const Side& side, Backend& backend,
                          const std::optional<std::string>& text) {
-    const Side base(
-        LoadedModel(system_files(), base_, {.cache_bytes = store_options().cache_bytes}));
+    // --experts and --indexer are for the first of the two that is a store.
+    StoreOptions store = side.loaded.experts() == nullptr
+                             ? store_options()
+                             : StoreOptions{.cache_bytes = store_options().cache_bytes};
+    store.may_be_unused = false;
+    const Side base(LoadedModel(system_files(), base_, store));
     print_notes(base.loaded.notes());
     const Chunks chunks = cut_text(base.loaded, base.tokenizer, text);
     if (base.vocabulary != side.vocabulary ||
         cut_text(side.loaded, side.tokenizer, text, chunks.length).tokens != chunks.tokens) {
       return refuse_vocabulary(side);
+    }
+    if (side.end_token() != base.end_token()) {
+      print_notes(
+          {fmt::format("{} and {} have different EOS tokens, so their replies may end differently",
+                       side.origin(), base_)});
     }
     std::unique_ptr<Predictions> predictions = predict_with(base.loaded, backend, chunks);
     if (!saved_.empty()) {

@@ -13,22 +13,29 @@ std::string spelled(const Tokenizer& tokenizer, std::span<const Token> tokens) {
   return text;
 }
 
+// A broken model's can have hundreds of digits.
+std::string figure(double value, int decimals) {
+  return value < 1e7 ? fmt::format("{:.{}f}", value, decimals) : fmt::format("{:.3e}", value);
+}
+
 }  // namespace
 
 double perplexity_change(const Comparison& comparison) {
   return 100 * (comparison.loss_change.exponential() - 1);
 }
 
+std::string format_perplexity(const Mean& loss) {
+  return figure(loss.exponential(), 4) + " ± " + figure(loss.exponential_error(), 4);
+}
+
 std::string format_comparison(const Comparison& comparison) {
-  const auto perplexity = [](const Mean& loss) {
-    return fmt::format("{:.4f} ± {:.4f}", loss.exponential(), loss.exponential_error());
-  };
+  const double change = perplexity_change(comparison);
   return format_table(
       "<<",
-      {{"perplexity", perplexity(comparison.loss)},
-       {"  of the base", perplexity(comparison.base_loss)},
-       {"  change", fmt::format("{:+.3f}% ± {:.3f}%", perplexity_change(comparison),
-                                100 * comparison.loss_change.exponential_error())},
+      {{"perplexity", format_perplexity(comparison.loss)},
+       {"  of the base", format_perplexity(comparison.base_loss)},
+       {"  change", fmt::format("{}{}% ± {}%", change >= 0 ? "+" : "", figure(change, 3),
+                                figure(100 * comparison.loss_change.exponential_error(), 3))},
        {"KL divergence", fmt::format("{:.6f} ± {:.6f}", comparison.divergence.value(),
                                      comparison.divergence.error())},
        {"  99th percentile", fmt::format("{:.6f}", comparison.divergence_percentile(0.99))},

@@ -8,6 +8,7 @@ namespace kconv {
 // In percent.
 double perplexity_change(const Comparison& comparison);
 
+std::string format_perplexity(const Mean& loss);
 std::string format_comparison(const Comparison& comparison);
 std::string format_layers(const Comparison& comparison);
 // As members of the open object.

@@ -45,7 +45,7 @@ ModelCommand::ModelCommand(Description description) : Command(description) {
 void ModelCommand::add_text_options(std::string_view about) {
   add({"-p,--prompt", "TEXT", std::string(about),
        [this](const std::string& text) { prompt_ = text; }});
-  add_text("-f,--file", "PATH", "A UTF-8 file with the text", file_);
+  add_path("-f,--file", "A UTF-8 file with the text", file_, false);
 }
 
 void ModelCommand::add_device_options() {

@@ -1,12 +1,18 @@
 #include "tools/krun/output_file.h"
 
+#include "formats/expert_store.h"
 #include "formats/io/path.h"
+#include "formats/manifest.h"
 #include "quant/error.h"
 
 namespace kconv {
 
 void check_output(const std::string& path, bool may_replace,
                   std::span<const LoadedModel* const> models, const std::string& text_path) {
+  if (path.ends_with('/')) fail_usage("{}: names a folder; give a file's name", path);
+  if (path.ends_with(kManifestEnding) || starts_like_expert(file_name(path))) {
+    fail_usage("{}: has the name of a manifest or an expert file; choose another output", path);
+  }
   FileSystem& files = system_files();
   for (const std::string& name : {path, temporary_beside(path)}) {
     const std::optional<FileStatus> existing = files.status(name);

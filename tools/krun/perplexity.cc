@@ -2,6 +2,7 @@
 
 #include "runtime/eval/saved_base.h"
 #include "tools/krun/commands.h"
+#include "tools/krun/comparison_report.h"
 #include "tools/krun/output_file.h"
 #include "tools/krun/text_command.h"
 #include "tools/terminal/output.h"
@@ -23,14 +24,13 @@ class MeasurePerplexity final : public TextCommand {
     const std::optional<std::string> text = read_text();
     const std::unique_ptr<Backend> backend = open_streaming_backend();
     const LoadedModel loaded = open_model();
-    const Vocabulary vocabulary = loaded.vocabulary();
-    const Tokenizer tokenizer(vocabulary, loaded.model().metadata.origin());
+    const Tokenizer tokenizer(loaded.vocabulary(), loaded.model().metadata.origin());
     const Chunks chunks = cut_text(loaded, tokenizer, text);
     std::unique_ptr<Predictions> model = predict_with(loaded, *backend, chunks);
     if (!saved_.empty()) {
       check_output(saved_, is_forced(), std::array{&loaded}, text_path());
       model = saving(std::move(model), system_files(), saved_, chunks,
-                     vocabulary_fingerprint(vocabulary, tokenizer));
+                     vocabulary_fingerprint(tokenizer));
     }
     const auto [loss, batches] = supervised([&](const EvaluationOptions& options) {
       return measure_perplexity(*model, chunks, options, !saved_.empty());
@@ -45,9 +45,8 @@ class MeasurePerplexity final : public TextCommand {
       add_statistics(document, loaded);
       print_document(document);
     } else {
-      print_result(fmt::format("perplexity {:.4f} ± {:.4f} on {}: {}\n", loss.exponential(),
-                               loss.exponential_error(), printable(text_name(text)),
-                               describe(chunks, batches)));
+      print_result(fmt::format("perplexity {} on {}: {}\n", format_perplexity(loss),
+                               printable(text_name(text)), describe(chunks, batches)));
     }
     print_statistics(loaded);
     return 0;

@@ -45,6 +45,11 @@ class Serve final : public ModelCommand {
       print_notes({"the model has no known chat format, so only /v1/completions will answer"});
     }
     Sequence sequence(loaded, *backend, context_ != 0 ? context_ : kDefaultContext);
+    if (sequence.context() < context_) {
+      print_notes(
+          {fmt::format("the context is {} tokens, which is all that the model was trained for",
+                       sequence.context())});
+    }
 
     if (options_.model_name.empty()) options_.model_name = name_of(tokenizer.origin());
     options_.log = print_diagnostic;
