@@ -25,7 +25,7 @@ NARROW_K2 = synthetic.K2_TRUE_SIZE | {
     "num_attention_heads": 16,
 }
 SOURCES = {
-    "GPT-2 medium": lambda _: download("openai-community/gpt2-medium"),
+    "GPT-2": lambda _: download("openai-community/gpt2"),
     "SmolLM2-135M": lambda _: download("HuggingFaceTB/SmolLM2-135M-Instruct"),
     "Narrow K2": lambda folder: synthetic.write_k2(folder / "k2", **NARROW_K2),
 }
