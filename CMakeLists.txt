@@ -2,15 +2,17 @@ cmake_minimum_required(VERSION 3.25)
 project(kconv VERSION 0.1.0 LANGUAGES CXX)
 
 option(KCONV_TESTS "Build the tests and benchmarks" ON)
+option(KCONV_CUDA "Build the GPU backend if there is a CUDA toolkit" ON)
 option(KCONV_WERROR "Treat warnings as errors" OFF)
 option(KCONV_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 include(GNUInstallDirs)
 include(cmake/options.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
 
 # Lowest layer first. Each links only to those before it.
-foreach(layer quant formats convert verify runtime tools)
+foreach(layer quant formats convert verify runtime runtime/cuda tools)
   add_subdirectory(${layer})
 endforeach()
 

@@ -8,39 +8,13 @@
 #include <span>
 
 #include "convert/graph/tensor.h"
+#include "runtime/view.h"
 
 namespace kconv {
 
 class ExpertCache;
 
 using Token = uint32_t;
-
-// F32 values in a backend's memory, as `tokens` by `heads` vectors of `width`. Owns nothing, and
-// only its backend may follow the pointer.
-struct View {
-  float* data = nullptr;
-  size_t tokens = 0;
-  size_t width = 0;
-  size_t token_stride = 0;
-  size_t heads = 1;
-  size_t head_stride = 0;
-
-  float* at(size_t token, size_t head = 0) const {
-    return data + token * token_stride + head * head_stride;
-  }
-  View rows(size_t first, size_t count) const {
-    return {at(first), count, width, token_stride, heads, head_stride};
-  }
-  // The same part of every vector.
-  View part(size_t first, size_t count) const {
-    return {data + first, tokens, count, token_stride, heads, head_stride};
-  }
-  View head(size_t index) const { return {at(0, index), tokens, width, token_stride}; }
-  // Cuts each token's one vector into equal heads.
-  View split(size_t count) const {
-    return {data, tokens, width / count, token_stride, count, width / count};
-  }
-};
 
 // Long runs of tokens are worked on this many at a time, which bounds the memory that a step takes.
 inline constexpr size_t kSliceTokens = 256;
@@ -75,13 +49,6 @@ enum class CacheKind : uint8_t { kKeys, kValues };
 struct Rotation {
   WeightPtr frequencies;
   float magnitude = 1;
-};
-
-// What a gated feed-forward layer makes of its two projections: silu(gate) * up or, with caps,
-// Kimi K3's SiTU, which is cap(gate) * sigmoid(gate) * cap(up) for cap(x) = c * tanh(x / c).
-struct Gating {
-  float gate_cap = 0;  // 0 for SwiGLU
-  float up_cap = 0;
 };
 
 // Scores are sigmoids of the router's output. A token takes the best experts by score plus bias,
@@ -164,13 +131,17 @@ struct BackendOptions {
   // to read are still kept, up to `kept_bytes` of them.
   bool is_streamed = false;
   uint64_t kept_bytes = 0;
+
+  // A usage error if its blocks do not divide the width.
+  const Codec& cache_codec(CacheKind kind, size_t width) const;
 };
 
 struct BackendUsage {
-  uint64_t multiplied_bytes = 0;  // of weights, as they are stored
-  uint64_t held_bytes = 0;        // of activations and caches
-  uint64_t peak_bytes = 0;        // the most of those since the last call
-  uint64_t working_bytes = 0;     // the most that operations take besides, as far as seen
+  uint64_t multiplied_bytes = 0;     // of weights, as they are stored
+  uint64_t held_bytes = 0;           // of activations and caches
+  uint64_t peak_bytes = 0;           // the most of those since the last call
+  uint64_t working_bytes = 0;        // the most that operations take besides, as far as seen
+  uint64_t room_bytes = UINT64_MAX;  // for held_bytes, if they are in a device's own memory
 };
 
 // Operations take effect in the order called. It must outlive all that it makes. Not thread-safe.
@@ -188,6 +159,10 @@ class Backend {
   virtual CachePtr make_cache(CacheKind kind, size_t tokens, size_t heads, size_t width) = 0;
   virtual void remember(View from, size_t position, DeviceCache& cache) = 0;
 
+  // "cpu" or "cuda".
+  virtual std::string_view name() const = 0;
+  // For people, as in "NVIDIA H100".
+  virtual std::string hardware() const = 0;
   virtual BackendUsage usage() = 0;
   // Replaces the observer, which may be empty.
   virtual void observe(InputObserver observer) = 0;
@@ -214,7 +189,8 @@ class Backend {
   // A causal convolution of each channel, and then SiLU, in place. The taps are [channels, rows of
   // `history` + 1]. `history` holds the inputs that came before, and is moved on.
   virtual void convolve(const DeviceWeight& taps, View history, View values) = 0;
-  // `state` has, for each head, a token of [key channels, value channels], and is moved on.
+  // `state` has a token for each head, with a value for each pair of channels in whatever order the
+  // backend likes. It starts as zeros, and is moved on.
   virtual void apply_delta_rule(const DeltaInputs& in, View state, View out) = 0;
   virtual void rotate(const Rotation& rotation, size_t first_position, View values) = 0;
   virtual void attend(const AttentionInputs& in, View out) = 0;

@@ -9,8 +9,8 @@ cmake --preset lint >/dev/null
 
 tracked() { git ls-files -z --cached --others --exclude-standard "$@"; }
 
-tracked '*.cc' '*.h' | xargs -0 clang-format-19 --dry-run --Werror
-tracked '*.sh' .ci/run tests/bench/run | xargs -0 shellcheck
+tracked '*.cc' '*.h' '*.cu' '*.cuh' '*.inc' | xargs -0 clang-format-19 --dry-run --Werror
+tracked '*.sh' .ci/run tests/bench/run tests/cuda/run | xargs -0 shellcheck
 "$ruff" check --quiet tests
 "$ruff" format --quiet --check tests
 
@@ -22,7 +22,7 @@ tidy() {
   key=$({
     clang-tidy-19 --version
     cat .clang-tidy cmake/options.cmake
-    g++ -std=c++20 -I. -MM -MT '' "$1" | tr -d ':\\\n' | xargs cat | sed "s|$PWD||"
+    g++ -std=c++20 -I. -Itests/stand_in/include -MM -MT '' "$1" | tr -d ':\\\n' | xargs cat | sed "s|$PWD||"
   } | sha256sum) || return 1
   [[ -e $PASSED/${key%% *} ]] && return
   clang-tidy-19 -p build-lint --quiet --extra-arg={-Wno-unknown-warning-option,-Wno-error} "$1" 2>&1 |

@@ -84,18 +84,31 @@ class Stored final : public Tensor {
 // One row.
 class Literal final : public Tensor {
  public:
-  Literal(const Codec& codec, std::string bytes)
-      : Tensor({bytes.size() / codec.block_bytes}),
+  Literal(const Codec& codec, Shape shape, std::string bytes)
+      : Tensor(std::move(shape)),
         codec_(codec),
         bytes_(std::move(bytes)),
         hash_(hash_of(bytes_of(bytes_))) {}
 
   const Codec& exact_codec() const override { return codec_; }
-  bool yields(const Codec& codec) const override { return codec == codec_; }
+  bool yields(const Codec& codec) const override {
+    return codec == codec_ || (codec == kF32 && codec_.decode != nullptr);
+  }
   void list_reads(const Tile& /*tile*/, std::vector<Extent>& /*reads*/) const override {}
-  void read(const Tile& tile, const Codec& /*codec*/, ReadContext& /*context*/,
+  void read(const Tile& tile, const Codec& codec, ReadContext& /*context*/,
             MutableBytes out) const override {
-    std::memcpy(out.data(), &bytes_[codec_.bytes_for(tile.first_column)], out.size());
+    const size_t size_bytes = codec.bytes_for(tile.column_count);
+    for (uint64_t row = 0; row < tile.row_count; ++row) {
+      const Bytes from = bytes_of(bytes_).subspan(
+          codec_.bytes_for((tile.first_row + row) * columns() + tile.first_column),
+          codec_.bytes_for(tile.column_count));
+      uint8_t* to = out.data() + row * size_bytes;
+      if (codec == codec_) {
+        std::ranges::copy(from, to);
+      } else {
+        codec_.decode(from, {reinterpret_cast<float*>(to), tile.column_count});
+      }
+    }
   }
   std::string describe(const Tile& /*tile*/) const override {
     return fmt::format("literal({})", hash_.hex());
@@ -119,14 +132,20 @@ TensorPtr stored_bytes(std::string_view name, const Extent& data) {
   return stored_tensor(name, kRawBytes, {data.size_bytes}, data);
 }
 
+TensorPtr literal_tensor(const Codec& codec, Shape shape, std::string bytes) {
+  require(bytes.size() == codec.bytes_for(element_count(shape)));
+  return std::make_shared<Literal>(codec, std::move(shape), std::move(bytes));
+}
+
 TensorPtr literal_bytes(std::string bytes) {
-  return std::make_shared<Literal>(kRawBytes, std::move(bytes));
+  Shape shape{bytes.size()};
+  return literal_tensor(kRawBytes, std::move(shape), std::move(bytes));
 }
 
 TensorPtr literal_floats(std::span<const float> values) {
   std::string bytes(values.size_bytes(), '\0');
   kF32.encode(values, writable_bytes(std::span(bytes)));
-  return std::make_shared<Literal>(kF32, std::move(bytes));
+  return literal_tensor(kF32, {values.size()}, std::move(bytes));
 }
 
 std::string origin_of(std::string_view name, const Extent& data) {

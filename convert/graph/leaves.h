@@ -17,6 +17,7 @@ TensorPtr stored_tensor(std::string_view name, const Codec& codec, Shape shape, 
 // Bytes that are only ever copied.
 TensorPtr stored_bytes(std::string_view name, const Extent& data);
 
+TensorPtr literal_tensor(const Codec& codec, Shape shape, std::string bytes);
 TensorPtr literal_bytes(std::string bytes);
 TensorPtr literal_floats(std::span<const float> values);
 

@@ -9,7 +9,7 @@
 #define HWY_TARGET_INCLUDE "runtime/cpu/block_products.cc"
 #include <hwy/foreach_target.h>
 
-#include "runtime/cpu/codebook_layouts-inl.h"
+#include "runtime/cpu/block_layouts-inl.h"
 #include "runtime/cpu/row_lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -87,11 +87,13 @@ class RowBand {
 
 // Calls `sink.take(layout, first_weight)` for each block of the rows.
 template <class L, class Sink>
-HWY_INLINE void for_each_block(const RowBand& band, size_t width, Sink& sink) {
+HWY_INLINE void for_each_block(const RowBand& band, size_t width, const WordCodebook* codebook,
+                               Sink& sink) {
   constexpr size_t kBlockBytes = L::kBlockBytes;
   constexpr size_t kBlockWeights = L::kWeights;
   alignas(64) std::array<uint32_t, kStageWords> words;
   L layout;
+  layout.codebook = codebook;
   for (size_t first = 0; first < width; first += kStageWeights) {
     const size_t blocks = std::min(kStageWeights, width - first) / kBlockWeights;
     const size_t offset_bytes = first / kBlockWeights * kBlockBytes;
@@ -233,10 +235,11 @@ HWY_NOINLINE void multiply_panel(const RoundedRun* inputs, size_t count, size_t 
 
 template <class L>
 void block_product(const RoundedRun* inputs, size_t count, const StoredRows& rows, Outputs out) {
+  const WordCodebook* codebook = word_codebook(rows.codec);
   if (count == 1) {
     for (size_t first = 0; first < rows.count; first += kLanes) {
       SingleProduct product{inputs, splat(0)};
-      for_each_block<L>(RowBand(rows, first), rows.width, product);
+      for_each_block<L>(RowBand(rows, first), rows.width, codebook, product);
       store_some(product.sum, out.data + first, rows.count - first);
     }
     return;
@@ -248,7 +251,7 @@ void block_product(const RoundedRun* inputs, size_t count, const StoredRows& row
 #pragma GCC unroll 1
     for (size_t band = 0; band < kTileBands; ++band) {
       PanelFiller<L::kRun> filler{panel + band};
-      for_each_block<L>(RowBand(rows, first + band * kLanes), rows.width, filler);
+      for_each_block<L>(RowBand(rows, first + band * kLanes), rows.width, codebook, filler);
     }
     multiply_panel<DotOf<L>>(inputs, count, rows.width / RoundedRun::kSize, panel,
                              rows.count - first, out.from(0, first));
@@ -256,20 +259,14 @@ void block_product(const RoundedRun* inputs, size_t count, const StoredRows& row
 }
 
 template <class... Layouts>
-BlockProduct find_among(const Codec& codec) {
+BlockProduct find_among(const std::tuple<Layouts...>& /*layouts*/, const Codec& codec) {
   BlockProduct found = nullptr;
-  ((found = Layouts::kCodec == codec ? block_product<Layouts> : found), ...);
+  ((found = Layouts::kTypeId == codec.gguf_id ? block_product<Layouts> : found), ...);
   return found;
 }
 
 BlockProduct find_block_product_kernel(const Codec& codec) {
-  return find_among<NibbleLayout<id_of("Q4_0"), 4, false>, NibbleLayout<id_of("Q4_1"), 4, true>,
-                    NibbleLayout<id_of("Q5_0"), 5, false>, NibbleLayout<id_of("Q5_1"), 5, true>,
-                    ByteLayout<id_of("Q8_0")>, ByteLayout<id_of("Q8_1")>, Q2KLayout, Q3KLayout,
-                    AffineKLayout<id_of("Q4_K"), 4>, AffineKLayout<id_of("Q5_K"), 5>, Q6KLayout,
-                    Iq1SLayout, Iq1MLayout, Iq2XxsLayout, Iq2XsLayout, Iq2SLayout, Iq3XxsLayout,
-                    Iq3SLayout, Iq4NlLayout, Iq4XsLayout, Tq1Layout, Tq2Layout, Q1Layout, Q2Layout,
-                    Mxfp4Layout, Nvfp4Layout>(codec);
+  return find_among(BlockLayouts(), codec);
 }
 
 #else

@@ -3,7 +3,6 @@
 #include <new>
 #include <utility>
 
-#include "quant/error.h"
 #include "runtime/cpu/attention.h"
 #include "runtime/cpu/cpu_cache.h"
 #include "runtime/cpu/cpu_experts.h"
@@ -39,12 +38,7 @@ class CpuBackend final : public Backend {
   }
 
   CachePtr make_cache(CacheKind kind, size_t tokens, size_t heads, size_t width) override {
-    const Codec& codec = kind == CacheKind::kKeys ? *options_.key_type : *options_.value_type;
-    if (width % codec.block_weights != 0) {
-      fail_usage(
-          "--cache-type-{}: {} has blocks of {}, but this model's heads have {} values; choose f16",
-          kind == CacheKind::kKeys ? 'k' : 'v', codec.name, codec.block_weights, width);
-    }
+    const Codec& codec = options_.cache_codec(kind, width);
     attention_bytes_ = std::max(attention_bytes_, attention_working_bytes(tokens, width));
     return std::make_unique<CpuCache>(codec, tokens, heads, width,
                                       hold(codec.bytes_for(tokens * heads * width)));
@@ -57,6 +51,9 @@ class CpuBackend final : public Backend {
       (find_beyond(vector, kF32.limit) ? has_lost_values_ : has_overflowed_) = true;
     });
   }
+
+  std::string_view name() const override { return "cpu"; }
+  std::string hardware() const override { return "the CPU"; }
 
   BackendUsage usage() override {
     return {multiplier_.multiplied_bytes(), held_bytes_, std::exchange(peak_bytes_, held_bytes_),

@@ -31,6 +31,7 @@ class CpuWeight final : public DeviceWeight {
   bool is_kept() const { return !kept_.empty(); }
   std::span<const float> values() const { return kept_; }
 
+  void read(const Tile& tile, const Codec& codec, MutableBytes out) const;
   // These two use `space` unless the rows are already in memory in that form.
   Vectors float_rows(size_t first, size_t count, std::optional<Scratch>& space) const;
   StoredRows stored_rows(size_t first, size_t count, std::optional<Scratch>& space) const;
@@ -38,8 +39,6 @@ class CpuWeight final : public DeviceWeight {
   void prefetch(size_t first, size_t count) const;
 
  private:
-  void read(const Tile& tile, const Codec& codec, MutableBytes out) const;
-
   std::string name_;
   TensorPtr tensor_;
   const ByteSource* source_;

@@ -41,7 +41,9 @@ void MemoryPlan::measure(const Engine& engine, bool makes_logits) {
     step_bytes_ = std::max(step_bytes_, rows * peak_of(backend, [&] { network.logits(state); }));
     fixed_bytes_ += kF32.bytes_for((rows + 1) * network.vocabulary_size());
   }
-  working_bytes_ = std::max(working_bytes_, backend.usage().working_bytes);
+  const BackendUsage usage = backend.usage();
+  working_bytes_ = std::max(working_bytes_, usage.working_bytes);
+  device_bytes_ = usage.room_bytes - std::min(usage.room_bytes, usage.held_bytes);
   if (const ExpertCache* cache = engine.loaded().experts()) {
     fixed_bytes_ += cache->capacity_bytes() - cache->statistics().held_bytes;
   }
@@ -68,7 +70,9 @@ size_t MemoryPlan::chunks_per_batch(const MemoryLimit& limit) const {
         "--ctx-size",
         limit.bytes, chunks_.length, divide_up(least + (least - limit.bytes) / 3 + 2 * kMiB, kMiB));
   }
-  const size_t most = limit.bytes < least ? 1 : (limit.bytes - fixed) / chunk_bytes;
+  const uint64_t room = std::min(limit.bytes - std::min(limit.bytes, fixed),
+                                 device_bytes_ - std::min(device_bytes_, step_bytes_ * 3 / 2));
+  const size_t most = limit.bytes < least ? 1 : std::max<size_t>(room / chunk_bytes, 1);
   return divide_up(chunks_.count(), divide_up(chunks_.count(), most));
 }
 

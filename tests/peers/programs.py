@@ -16,6 +16,9 @@ PEERS = Path(sys.prefix)
 PEER_FILES = PEERS / "share/kconv"
 GGML = PEERS / "lib/libggml-base.so"
 
+# Expected values and speeds are the CPU's, whatever GPU the machine has.
+os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
 
 class Measurement(NamedTuple):
     seconds: float

@@ -11,7 +11,10 @@ namespace kconv {
 
 namespace fs = std::filesystem;
 
-std::string data_path(const std::string& name) { return KCONV_TEST_DATA "/" + name; }
+std::string data_path(const std::string& name) {
+  const char* moved = std::getenv("KCONV_TEST_DATA");
+  return (moved != nullptr ? moved : KCONV_TEST_DATA) + ("/" + name);
+}
 
 std::string read_file(const std::string& path) {
   std::string contents(fs::file_size(path), '\0');

@@ -19,7 +19,7 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Not;
 
-// A path under tests/data.
+// A path under tests/data, or the copy of it that KCONV_TEST_DATA names.
 std::string data_path(const std::string& name);
 
 std::string read_file(const std::string& path);

@@ -24,7 +24,10 @@ Process::Process(std::vector<std::string> command, const std::string& prelude)
     : out_(::memfd_create("out", MFD_CLOEXEC)), err_(::memfd_create("err", MFD_CLOEXEC)) {
   command.front() =
       std::filesystem::read_symlink("/proc/self/exe").replace_filename(command.front());
-  command.insert(command.begin(), {"/bin/sh", "-c", prelude + R"(; exec "$0" "$@")"});
+  // Only the tests in tests/cuda are to depend on what GPU the machine has.
+  command.insert(
+      command.begin(),
+      {"/bin/sh", "-c", "export CUDA_VISIBLE_DEVICES=-1; " + prelude + R"(; exec "$0" "$@")"});
   std::vector<char*> words(command.size() + 1);
   for (size_t i = 0; i < command.size(); ++i) words[i] = command[i].data();
   posix_spawn_file_actions_t actions;

@@ -46,7 +46,8 @@ class Bench final : public ModelCommand {
 
     if (is_json()) {
       JsonWriter document = begin_document("bench", 1);
-      document.member("prompt_tokens", prompt_tokens_)
+      document.member("device", backend->name())
+          .member("prompt_tokens", prompt_tokens_)
           .member("prompt_tokens_per_s", prompt.tokens_per_s);
       document.member("decode_tokens", decode_tokens_)
           .member("decode_tokens_per_s", decode.tokens_per_s);

@@ -7,8 +7,8 @@ namespace {
 
 // llama.cpp has options of several letters after one dash, which the parser takes for a single one.
 void spell_out(std::span<const char*> words) {
-  constexpr std::array<std::array<const char*, 2>, 2> kSpellings{
-      {{"-ctk", "--cache-type-k"}, {"-ctv", "--cache-type-v"}}};
+  constexpr std::array<std::array<const char*, 2>, 3> kSpellings{
+      {{"-ctk", "--cache-type-k"}, {"-ctv", "--cache-type-v"}, {"-ngl", "--n-gpu-layers"}}};
   for (size_t i = 1; i < words.size(); ++i) {
     const std::string_view before = words[i - 1];
     if (before == "-p" || before == "--prompt" || before == "--system") continue;

@@ -1,7 +1,6 @@
 #include "tools/krun/model_command.h"
 
 #include "quant/error.h"
-#include "runtime/cpu/cpu_backend.h"
 #include "tools/terminal/output.h"
 #include "tools/terminal/text_file.h"
 #include "tools/terminal/units.h"
@@ -35,6 +34,13 @@ const Codec& parse_cache_type(const std::string& text) {
   fail_usage("\"{}\" is not a cache type; choose one of {}", text, cache_type_names());
 }
 
+DeviceKind parse_device(const std::string& text) {
+  if (text == "auto") return DeviceKind::kAuto;
+  if (text == "cpu") return DeviceKind::kCpu;
+  if (text == "cuda") return DeviceKind::kCuda;
+  fail_usage("\"{}\" is not a device; choose auto, cpu or cuda", text);
+}
+
 }  // namespace
 
 ModelCommand::ModelCommand(Description description) : Command(description) {
@@ -50,11 +56,18 @@ void ModelCommand::add_text_options(std::string_view about) {
 
 void ModelCommand::add_device_options() {
   add_threads("-t,--threads", backend_.threads);
-  add({"--device", "NAME", "auto, cpu or cuda (default: auto)", [this](const std::string& text) {
-         if (text != "auto" && text != "cpu" && text != "cuda") {
-           fail_usage("\"{}\" is not a device; choose auto, cpu or cuda", text);
-         }
-         device_ = text;
+  add({"--device", "NAME", "auto, cpu or cuda (default: auto)",
+       [this](const std::string& text) { device_ = parse_device(text); }});
+  add({"--gpu-memory", "SIZE",
+       "The most GPU memory for weights; the others are copied in as needed (default: most of what "
+       "is free)",
+       [this](const std::string& text) {
+         gpu_.weight_bytes = text == "0" ? 0 : parse_size(text);
+       }});
+  add({"--n-gpu-layers", "N",
+       "The most layers to keep on the GPU for good; -1 for all that fit (default)",
+       [this](const std::string& text) {
+         gpu_.resident_layers = text == "-1" ? SIZE_MAX : parse_count(text);
        }});
   add_paths(
       "--experts",
@@ -113,12 +126,13 @@ void ModelCommand::add_statistics(JsonWriter& document, const LoadedModel& loade
 }
 
 std::unique_ptr<Backend> ModelCommand::open_backend() const {
-  if (device_ == "cuda") fail_resource("--device: this krun has no CUDA backend; use --device cpu");
   BackendOptions options = backend_;
   for (const Codec** type : {&options.key_type, &options.value_type}) {
     if (*type == nullptr) *type = options.is_exact ? &kF32 : &kF16;
   }
-  return make_cpu_backend(options);
+  ChosenDevice chosen = choose_device(device_, options, gpu_);
+  if (!chosen.note.empty()) print_notes({chosen.note});
+  return std::move(chosen.backend);
 }
 
 std::optional<std::string> ModelCommand::read_text() const {

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "runtime/backend.h"
+#include "runtime/cuda/device_choice.h"
 #include "runtime/loaded_model.h"
 #include "tools/terminal/command.h"
 
@@ -34,7 +34,8 @@ class ModelCommand : public Command {
   std::string model_;
   std::optional<std::string> prompt_;
   std::string file_;
-  std::string device_ = "auto";
+  DeviceKind device_ = DeviceKind::kAuto;
+  GpuOptions gpu_;
   StoreOptions store_;
   BackendOptions backend_;
   bool is_json_ = false;

@@ -1,0 +1,216 @@
+#include "runtime/cuda/cuda_backend.h"
+
+#include "quant/error.h"
+#include "runtime/cuda/cuda_experts.h"
+#include "runtime/cuda/kernels/attention.h"
+#include "runtime/cuda/kernels/recurrence.h"
+
+namespace kconv::gpu {
+namespace {
+
+struct CudaCache final : DeviceCache {
+  static const Cache& of(const DeviceCache& cache) {
+    return static_cast<const CudaCache&>(cache).cache;
+  }
+
+  Cache cache;
+  std::shared_ptr<uint8_t> memory;
+};
+
+CacheType cache_type_of(const Codec& codec, CacheKind kind) {
+  if (codec == kF32) return CacheType::kF32;
+  if (codec == kF16) return CacheType::kF16;
+  if (codec == kBF16) return CacheType::kBF16;
+  if (codec == kQ8_0) return CacheType::kQ8_0;
+  fail_usage(
+      "--cache-type-{}: a GPU has no {} cache; choose f32, f16, bf16 or q8_0, or use --device cpu",
+      kind == CacheKind::kKeys ? 'k' : 'v', codec.name);
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(const BackendOptions& options, const GpuOptions& gpu)
+      : options_(options), multiplier_(device_, options, gpu) {
+    // For decoded rows, cuBLAS's own space, and what the pool cannot use.
+    constexpr uint64_t kSpareBytes = 256 * kMiB;
+    const uint64_t free_bytes = device_.free_bytes();
+    room_bytes_ = free_bytes - std::min(free_bytes, multiplier_.cache().most_bytes() + kSpareBytes);
+    forget_fault();
+  }
+
+  std::string_view name() const override { return "cuda"; }
+  std::string hardware() const override { return device_.name(); }
+
+  WeightPtr load(std::string name, TensorPtr tensor) override {
+    auto weight = std::make_unique<CudaWeight>(std::move(name), std::move(tensor),
+                                               options_.is_streamed ? nullptr : &mapped_);
+    if (weight->host.tensor().shape().size() == 1) multiplier_.values_of(*weight);
+    return weight;
+  }
+
+  Activations allocate(size_t tokens, size_t width) override {
+    return multiplier_.allocate(tokens, width);
+  }
+
+  void download(View from, std::span<float> to) override {
+    const Activations together = allocate(from.tokens, from.heads * from.width);
+    copy(from, together.split(from.heads));
+    device_.download(together.data, kF32.bytes_for(together.tokens * together.width), to.data());
+  }
+
+  void copy(View from, View to) override { gpu::copy(device_, from, to); }
+  void clear(View values) override { gpu::clear(device_, values); }
+
+  CachePtr make_cache(CacheKind kind, size_t tokens, size_t heads, size_t width) override {
+    const Codec& codec = options_.cache_codec(kind, width);
+    auto made = std::make_unique<CudaCache>();
+    made->memory = device_.allocate<uint8_t>(codec.bytes_for(tokens * heads * width));
+    made->cache = {
+        made->memory.get(),    cache_type_of(codec, kind), codec.limit, tokens, heads, width,
+        codec.bytes_for(width)};
+    return made;
+  }
+
+  void remember(View from, size_t position, DeviceCache& cache) override {
+    gpu::remember(device_, from, position, CudaCache::of(cache), fault_.get());
+  }
+
+  BackendUsage usage() override {
+    return {multiplied_bytes_, device_.held_bytes(), device_.take_peak_bytes(),
+            multiplier_.host_bytes(), room_bytes_};
+  }
+
+  void observe(InputObserver observer) override { observer_ = std::move(observer); }
+
+  void check_finite(View values, uint32_t place) override {
+    gpu::check_finite(device_, values, place, fault_.get());
+  }
+
+  std::optional<Fault> take_fault() override {
+    FaultRecord record;
+    device_.download(fault_.get(), sizeof record, &record);
+    if (record.first == FaultRecord().first) return std::nullopt;
+    forget_fault();
+    return Fault{static_cast<uint32_t>(record.first / 2), record.first % 2 == 1};
+  }
+
+  void look_up(const DeviceWeight& table, std::span<const Token> rows, View out) override {
+    multiplier_.look_up(CudaWeight::of(table), rows, out);
+  }
+
+  void multiply(const DeviceWeight& weight, View in, View out) override {
+    const CudaWeight& own = CudaWeight::of(weight);
+    if (observer_) show({own.host.name(), 0, in.heads, false, in});
+    multiplied_bytes_ += in.heads * out.width * own.row_bytes();
+    multiplier_.multiply(own, in, out);
+  }
+
+  void add(View addend, View sum) override { gpu::add(device_, addend, sum); }
+  void add_bias(const DeviceWeight& bias, View sum) override {
+    gpu::add_bias(device_, values_of(bias), sum);
+  }
+  void normalize(View in, const DeviceWeight& gain, float epsilon, bool centres,
+                 View out) override {
+    gpu::normalize(device_, in, values_of(gain), epsilon, centres, out);
+  }
+  void gelu(View values) override { gpu::gelu(device_, values); }
+  void apply_gating(const Gating& gating, View gate, View up) override {
+    gpu::apply_gating(device_, gating, gate, up);
+  }
+  void scale_by_sigmoid(View gate, View values) override {
+    gpu::scale_by_sigmoid(device_, gate, values);
+  }
+  void mix_streams(View streams, const DeviceWeight& scorer, float epsilon, View out) override {
+    gpu::mix_streams(device_, streams, values_of(scorer), epsilon, out);
+  }
+  void convolve(const DeviceWeight& taps, View history, View values) override {
+    gpu::convolve(device_, values_of(taps), history, values);
+  }
+
+  void apply_delta_rule(const DeltaInputs& in, View state, View out) override {
+    if (in.keys.width > kMostDeltaWidth) {
+      fail_input(
+          "cuda: delta attention has heads of {} channels, and at most {} fit; use --device cpu",
+          in.keys.width, kMostDeltaWidth);
+    }
+    gpu::apply_delta_rule(device_,
+                          {in.queries, in.keys, in.values, in.decays, values_of(in.rates),
+                           in.lowest_log_decay, in.strengths},
+                          state, out);
+  }
+
+  void rotate(const Rotation& rotation, size_t first_position, View values) override {
+    gpu::rotate(device_, values_of(*rotation.frequencies),
+                CudaWeight::of(*rotation.frequencies).host.tensor().columns(), rotation.magnitude,
+                first_position, values);
+  }
+
+  void attend(const AttentionInputs& in, View out) override {
+    const KeyChoice* choice = in.choice;
+    const ChosenKeys chosen = choice != nullptr
+                                  ? choose_keys(device_, choice->queries, choice->weights,
+                                                choice->keys, choice->count, in.position)
+                                  : ChosenKeys{};
+    gpu::attend(device_, in.queries, in.position, CudaCache::of(in.keys),
+                CudaCache::of(in.values != nullptr ? *in.values : in.keys), in.scale, chosen, out);
+  }
+
+  std::unique_ptr<Routing> route(const RoutedExperts& experts, View in) override {
+    const Activations scores = allocate(in.tokens, experts.count);
+    multiply(*experts.router, in, scores);
+    note_non_finite(device_, scores, fault_.get());
+    return std::make_unique<CudaRouting>(multiplier_, experts, scores);
+  }
+
+  void add_experts(const RoutedExperts& experts, Routing& routing, View in, View sum) override {
+    CudaRouting::Observer observer;
+    if (observer_) {
+      observer = [&](size_t role, uint32_t expert, View inputs) {
+        show({experts.names[role], expert, experts.count, true, inputs});
+      };
+    }
+    multiplied_bytes_ +=
+        static_cast<CudaRouting&>(routing).add_outputs(in, sum, observer, on_expert_progress);
+  }
+
+ private:
+  const float* values_of(const DeviceWeight& weight) {
+    return multiplier_.values_of(CudaWeight::of(weight));
+  }
+
+  void forget_fault() {
+    const FaultRecord none;
+    fault_ = multiplier_.upload(std::span(&none, 1));
+  }
+
+  // Gives the observer a copy of values that are on the device.
+  void show(WeightInputs inputs) {
+    const View all = inputs.values;
+    for_each_slice(all.tokens, [&](size_t first, size_t count) {
+      const size_t width = all.heads * all.width;
+      const Scratch values(count * width);
+      download(all.rows(first, count), values.floats());
+      inputs.values = View{values.floats().data(), count, width, width}.split(all.heads);
+      observer_(inputs);
+    });
+  }
+
+  BackendOptions options_;
+  MappedSource mapped_;
+  Device device_;
+  Multiplier multiplier_;
+  std::shared_ptr<FaultRecord> fault_;
+  InputObserver observer_;
+  uint64_t multiplied_bytes_ = 0;
+  uint64_t room_bytes_ = 0;
+};
+
+}  // namespace
+}  // namespace kconv::gpu
+
+std::unique_ptr<kconv::Backend> kconv::make_cuda_backend(const BackendOptions& options,
+                                                         const GpuOptions& gpu) {
+  gpu::cache_type_of(*options.key_type, CacheKind::kKeys);
+  gpu::cache_type_of(*options.value_type, CacheKind::kValues);
+  return std::make_unique<gpu::CudaBackend>(options, gpu);
+}

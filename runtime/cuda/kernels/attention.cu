@@ -1,0 +1,244 @@
+// Softmax attention in one pass over the keys, keeping the highest score so far. A block takes a
+// few queries that share a key head, so that each key is read once for them all. If that makes too
+// few blocks, the keys are split among more, and the parts are merged.
+#include "runtime/cuda/kernels/attention.h"
+
+#include "runtime/cuda/kernels/arithmetic.cuh"
+
+namespace kconv::gpu {
+namespace {
+
+// For the softmax, each warp has a query and each lane a key.
+constexpr unsigned kQueries = kBlockWarps;
+constexpr unsigned kTileKeys = kWarp;
+
+struct Q8Block {
+  uint16_t scale;
+  int8_t codes[32];
+};
+
+KCONV_DEVICE float cached_value(CacheType type, const uint8_t* vector, unsigned k) {
+  if (type == CacheType::kF32) return reinterpret_cast<const float*>(vector)[k];
+  if (type == CacheType::kQ8_0) {
+    const Q8Block& block = reinterpret_cast<const Q8Block*>(vector)[k / 32];
+    return from_f16_bits(block.scale) * static_cast<float>(block.codes[k % 32]);
+  }
+  const uint16_t bits = reinterpret_cast<const uint16_t*>(vector)[k];
+  return type == CacheType::kF16 ? from_f16_bits(bits) : from_bf16_bits(bits);
+}
+
+// A warp takes 32 values.
+__global__ void remember_kernel(View from, size_t position, Cache cache, FaultRecord* fault) {
+  const unsigned k = blockIdx.y * kBlockThreads + threadIdx.x;
+  if (k >= from.width) return;
+  float value = vector_of(from, blockIdx.x)[k];
+  if (!(fabsf(value) <= cache.limit)) {
+    atomicExch(is_finite(value) ? &fault->has_overflowed : &fault->has_lost_values, 1U);
+    value = 0;
+  }
+  uint8_t* to = cache.vector(blockIdx.x % from.heads, position + blockIdx.x / from.heads);
+  if (cache.type == CacheType::kF32) {
+    reinterpret_cast<float*>(to)[k] = value;
+  } else if (cache.type == CacheType::kQ8_0) {
+    const float scale = warp_max(fabsf(value)) / 127;
+    Q8Block& block = reinterpret_cast<Q8Block*>(to)[k / 32];
+    block.codes[k % 32] = static_cast<int8_t>(scale > 0x1p-100F ? roundf(value * (1 / scale)) : 0);
+    if (lane() == 0) block.scale = __half_as_ushort(__float2half_rn(scale));
+  } else {
+    reinterpret_cast<uint16_t*>(to)[k] = cache.type == CacheType::kF16
+                                             ? __half_as_ushort(__float2half_rn(value))
+                                             : __bfloat16_as_ushort(__float2bfloat16_rn(value));
+  }
+}
+
+// A query's softmax over some of its keys: the highest score, and the sum of exp(score - peak).
+struct Share {
+  float peak, total;
+};
+
+// A key head's queries count through its query heads and then through the tokens. They are cut into
+// groups, which are single tokens if each has its own keys, and no block spans two.
+struct Attention {
+  View queries, out;
+  Cache keys, values;
+  const uint32_t* chosen;
+  float scale;
+  unsigned position, chosen_count;
+  unsigned sharing;  // query heads for each key head
+  unsigned groups, group_size, group_blocks;
+  unsigned splits, split_keys;
+  Share* shares;  // this and the next are for each vector and then each split
+  float* sums;
+};
+
+class QueryBlock {
+ public:
+  KCONV_DEVICE explicit QueryBlock(const Attention& a)
+      : a_(a),
+        key_head_(blockIdx.x / a.group_blocks / a.groups),
+        group_(blockIdx.x / a.group_blocks % a.groups),
+        first_(blockIdx.x % a.group_blocks * kQueries),
+        key_width_(static_cast<unsigned>(a.keys.width)),
+        value_width_(static_cast<unsigned>(a.out.width)),
+        queries_(shared_memory<float>()),
+        sums_(queries_ + kQueries * key_width_),
+        scores_(sums_ + kQueries * value_width_),
+        rescales_(scores_ + kQueries * kTileKeys) {}
+
+  static size_t shared_bytes(const Attention& a) {
+    return sizeof(float) * kQueries * (a.keys.width + a.out.width + kTileKeys + 1);
+  }
+
+  KCONV_DEVICE void run() const {
+    for (unsigned q = 0; q < kQueries; ++q) {
+      const float* query = vector_of(a_.queries, vector(q));
+      for (unsigned k = threadIdx.x; k < key_width_; k += kBlockThreads) {
+        queries_[q * key_width_ + k] = query[k];
+      }
+      for (unsigned k = threadIdx.x; k < value_width_; k += kBlockThreads) {
+        sums_[q * value_width_ + k] = 0;
+      }
+    }
+    Share share{-INFINITY, 0};
+    const unsigned end = std::min((blockIdx.y + 1) * a_.split_keys, visible(kQueries - 1));
+    for (unsigned first = blockIdx.y * a_.split_keys; first < end; first += kTileKeys) {
+      const unsigned count = std::min(end - first, unsigned{kTileKeys});
+      __syncthreads();
+      score(first, count);
+      __syncthreads();
+      weigh(first, share);
+      __syncthreads();
+      add_values(first, count);
+    }
+    for (unsigned q = 0; q < kQueries && first_ + q < a_.group_size; ++q) {
+      const size_t part = size_t{vector(q)} * a_.splits + blockIdx.y;
+      if (threadIdx.x == q * kWarp) a_.shares[part] = share;
+      for (unsigned k = threadIdx.x; k < value_width_; k += kBlockThreads) {
+        a_.sums[part * value_width_ + k] = sums_[q * value_width_ + k];
+      }
+    }
+  }
+
+ private:
+  // Past the end of the group, the last query is computed again.
+  KCONV_DEVICE unsigned place(unsigned q) const {
+    return group_ * a_.group_size + std::min(first_ + q, a_.group_size - 1);
+  }
+  KCONV_DEVICE unsigned vector(unsigned q) const {
+    return place(q) / a_.sharing * static_cast<unsigned>(a_.queries.heads) +
+           key_head_ * a_.sharing + place(q) % a_.sharing;
+  }
+  KCONV_DEVICE unsigned visible(unsigned q) const {
+    const unsigned earlier = a_.position + place(q) / a_.sharing + 1;
+    return a_.chosen != nullptr ? std::min(earlier, a_.chosen_count) : earlier;
+  }
+  KCONV_DEVICE const uint8_t* cached(const Cache& cache, unsigned i) const {
+    return cache.vector(key_head_,
+                        a_.chosen != nullptr ? a_.chosen[size_t{group_} * a_.chosen_count + i] : i);
+  }
+
+  KCONV_DEVICE void score(unsigned first, unsigned count) const {
+    for (unsigned i = warp_in_block(); i < count; i += kBlockWarps) {
+      const uint8_t* key = cached(a_.keys, first + i);
+      float dots[kQueries] = {};
+      for (unsigned k = lane(); k < key_width_; k += kWarp) {
+        const float value = cached_value(a_.keys.type, key, k);
+#pragma unroll
+        for (unsigned q = 0; q < kQueries; ++q) dots[q] += value * queries_[q * key_width_ + k];
+      }
+#pragma unroll
+      for (unsigned q = 0; q < kQueries; ++q) {
+        const float dot = warp_sum(dots[q]);
+        if (lane() == 0) scores_[q * kTileKeys + i] = dot * a_.scale + faults(dot);
+      }
+    }
+  }
+
+  // Turns the warp's scores into weights. A split holds whole tiles.
+  KCONV_DEVICE void weigh(unsigned first, Share& share) const {
+    const bool is_seen = first + lane() < visible(warp_in_block());
+    const float score = is_seen ? scores_[threadIdx.x] : -INFINITY;
+    const float peak = fmaxf(share.peak, warp_max(score));
+    const float weight = is_seen ? expf(score - peak) : 0;
+    const float rescale = peak == share.peak ? 1 : expf(share.peak - peak);
+    share = {peak, share.total * rescale + warp_sum(weight)};
+    scores_[threadIdx.x] = weight;
+    if (lane() == 0) rescales_[warp_in_block()] = rescale;
+  }
+
+  KCONV_DEVICE void add_values(unsigned first, unsigned count) const {
+    for (unsigned k = threadIdx.x; k < value_width_; k += kBlockThreads) {
+      float sums[kQueries];
+#pragma unroll
+      for (unsigned q = 0; q < kQueries; ++q) sums[q] = sums_[q * value_width_ + k] * rescales_[q];
+      for (unsigned i = 0; i < count; ++i) {
+        const float value = cached_value(a_.values.type, cached(a_.values, first + i), k);
+#pragma unroll
+        for (unsigned q = 0; q < kQueries; ++q) sums[q] += value * scores_[q * kTileKeys + i];
+      }
+#pragma unroll
+      for (unsigned q = 0; q < kQueries; ++q) sums_[q * value_width_ + k] = sums[q];
+    }
+  }
+
+  const Attention& a_;
+  unsigned key_head_, group_, first_, key_width_, value_width_;
+  float *queries_, *sums_, *scores_, *rescales_;
+};
+
+__global__ void attend_kernel(const __grid_constant__ Attention a) { QueryBlock(a).run(); }
+
+__global__ void merge_splits_kernel(Attention a) {
+  const Share* shares = a.shares + size_t{blockIdx.x} * a.splits;
+  const float* sums = a.sums + size_t{blockIdx.x} * a.splits * a.out.width;
+  float peak = -INFINITY;
+  for (unsigned split = 0; split < a.splits; ++split) peak = fmaxf(peak, shares[split].peak);
+  for (size_t k = threadIdx.x; k < a.out.width; k += kBlockThreads) {
+    float sum = 0;
+    float total = 0;
+    for (unsigned split = 0; split < a.splits; ++split) {
+      const float rescale = expf(shares[split].peak - peak);
+      sum += rescale * sums[split * a.out.width + k];
+      total += rescale * shares[split].total;
+    }
+    vector_of(a.out, blockIdx.x)[k] = sum / total;
+  }
+}
+
+}  // namespace
+
+void remember(const Device& device, View from, size_t position, const Cache& cache,
+              FaultRecord* fault) {
+  launch(device, {from.tokens * from.heads, divide_up(from.width, kBlockThreads)}, remember_kernel,
+         from, position, cache, fault);
+}
+
+void attend(Device& device, View queries, size_t position, const Cache& keys, const Cache& values,
+            float scale, const ChosenKeys& chosen, View out) {
+  constexpr size_t kBlocksPerProcessor = 4;
+  constexpr size_t kFewestSplitTiles = 2;
+  const auto narrow = [](size_t size) { return static_cast<unsigned>(size); };
+  Attention a{
+      queries, out, keys, values, chosen.keys.get(), scale, narrow(position), narrow(chosen.count)};
+  a.sharing = narrow(queries.heads / keys.heads);
+  a.groups = narrow(chosen.keys ? queries.tokens : 1);
+  a.group_size = narrow(queries.tokens / a.groups * a.sharing);
+  a.group_blocks = narrow(divide_up(a.group_size, kQueries));
+
+  const size_t blocks = keys.heads * a.groups * a.group_blocks;
+  const size_t tiles = divide_up(chosen.keys ? chosen.count : position + queries.tokens, kTileKeys);
+  const size_t wanted_splits = divide_up(kBlocksPerProcessor * device.processor_count(), blocks);
+  const size_t split_tiles = std::max(divide_up(tiles, wanted_splits), kFewestSplitTiles);
+  a.splits = narrow(divide_up(tiles, split_tiles));
+  a.split_keys = narrow(split_tiles * kTileKeys);
+
+  const size_t vectors = queries.tokens * queries.heads;
+  const std::shared_ptr<Share> shares = device.allocate<Share>(vectors * a.splits);
+  const std::shared_ptr<float> sums = device.allocate<float>(vectors * a.splits * out.width);
+  a.shares = shares.get();
+  a.sums = sums.get();
+  launch(device, {blocks, a.splits, QueryBlock::shared_bytes(a)}, attend_kernel, a);
+  launch(device, {vectors}, merge_splits_kernel, a);
+}
+
+}  // namespace kconv::gpu
