@@ -104,7 +104,7 @@ struct AttentionInputs {
   const KeyChoice* choice = nullptr;
 };
 
-// What a weight is about to be multiplied by, in the host's memory. Head h meets the weight's
+// What a weight is about to be multiplied by. Head h meets the weight's
 // matrix `matrix + h`. Tokens are shown in the order of the text.
 struct WeightInputs {
   std::string_view name;
@@ -137,11 +137,11 @@ struct BackendOptions {
 };
 
 struct BackendUsage {
-  uint64_t multiplied_bytes = 0;     // of weights, as they are stored
-  uint64_t held_bytes = 0;           // of activations and caches
-  uint64_t peak_bytes = 0;           // the most of those since the last call
-  uint64_t working_bytes = 0;        // the most that operations take besides, as far as seen
-  uint64_t room_bytes = UINT64_MAX;  // for held_bytes, if they are in a device's own memory
+  uint64_t multiplied_bytes = 0;       // of weights, as they are stored
+  uint64_t held_bytes = 0;             // of activations and caches
+  uint64_t peak_bytes = 0;             // the most of those since the last call
+  uint64_t working_bytes = 0;          // the most that operations take besides, as far as seen
+  std::optional<uint64_t> room_bytes;  // for held_bytes, if they are in a device's own memory
 };
 
 // Operations take effect in the order called. It must outlive all that it makes. Not thread-safe.
@@ -166,6 +166,8 @@ class Backend {
   virtual BackendUsage usage() = 0;
   // Replaces the observer, which may be empty.
   virtual void observe(InputObserver observer) = 0;
+  // Adds the tokens' squares to `sums`, which are on the host and have each head's in turn.
+  virtual void add_squares(View values, std::span<float> sums) = 0;
   // The two are apart so that a device need not wait after each check. The second gives the lowest
   // `place` at which values were not finite, and forgets it.
   virtual void check_finite(View values, uint32_t place) = 0;

@@ -26,7 +26,7 @@ fi
 programs=(gpu_tests gpu_bench krun)
 cmake --build --preset release --target "${programs[@]}" >&2
 
-rm -rf "$out"/{bin,lib,libc,data}
+rm -rf "${out:?}"/{bin,lib,libc,data}
 mkdir -p "$out"/{bin,lib,libc,data}
 for program in "${programs[@]}"; do
   strip -o "$out/bin/$program" "build/bin/$program"

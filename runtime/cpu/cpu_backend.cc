@@ -62,6 +62,14 @@ class CpuBackend final : public Backend {
 
   void observe(InputObserver observer) override { observer_ = std::move(observer); }
 
+  void add_squares(View values, std::span<float> sums) override {
+    for (size_t token = 0; token < values.tokens; ++token) {
+      for (size_t head = 0; head < values.heads; ++head) {
+        kconv::add_squares(values.at(token, head), values.width, &sums[head * values.width]);
+      }
+    }
+  }
+
   void check_finite(View values, uint32_t place) override {
     note_non_finite(values);
     const bool has_lost_values = has_lost_values_.exchange(false);

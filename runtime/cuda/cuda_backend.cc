@@ -31,10 +31,8 @@ class CudaBackend final : public Backend {
  public:
   CudaBackend(const BackendOptions& options, const GpuOptions& gpu)
       : options_(options), multiplier_(device_, options, gpu) {
-    // For decoded rows, cuBLAS's own space, and what the pool cannot use.
-    constexpr uint64_t kSpareBytes = 256 * kMiB;
-    const uint64_t free_bytes = device_.free_bytes();
-    room_bytes_ = free_bytes - std::min(free_bytes, multiplier_.cache().most_bytes() + kSpareBytes);
+    const uint64_t taken = multiplier_.cache().most_bytes() + spare_bytes(device_);
+    room_bytes_ = device_.memory_bytes() - std::min(device_.memory_bytes(), taken);
     forget_fault();
   }
 
@@ -49,7 +47,8 @@ class CudaBackend final : public Backend {
   }
 
   Activations allocate(size_t tokens, size_t width) override {
-    return multiplier_.allocate(tokens, width);
+    std::shared_ptr<float> memory = device_.allocate<float>(tokens * width);
+    return {{memory.get(), tokens, width, width}, std::move(memory)};
   }
 
   void download(View from, std::span<float> to) override {
@@ -63,11 +62,12 @@ class CudaBackend final : public Backend {
 
   CachePtr make_cache(CacheKind kind, size_t tokens, size_t heads, size_t width) override {
     const Codec& codec = options_.cache_codec(kind, width);
+    const size_t vector_bytes = codec.bytes_for(round_up(width, 4));
     auto made = std::make_unique<CudaCache>();
-    made->memory = device_.allocate<uint8_t>(codec.bytes_for(tokens * heads * width));
+    made->memory = device_.allocate<uint8_t>(tokens * heads * vector_bytes);
     made->cache = {
-        made->memory.get(),    cache_type_of(codec, kind), codec.limit, tokens, heads, width,
-        codec.bytes_for(width)};
+        made->memory.get(), cache_type_of(codec, kind), codec.limit, tokens, heads, width,
+        vector_bytes};
     return made;
   }
 
@@ -81,6 +81,14 @@ class CudaBackend final : public Backend {
   }
 
   void observe(InputObserver observer) override { observer_ = std::move(observer); }
+
+  void add_squares(View values, std::span<float> sums) override {
+    const std::shared_ptr<float> on_device = device_.scratch<float>(sums.size());
+    sum_squares(device_, values, on_device.get());
+    std::vector<float> fresh(sums.size());
+    device_.download(on_device.get(), sums.size_bytes(), fresh.data());
+    for (size_t i = 0; i < sums.size(); ++i) sums[i] += fresh[i];
+  }
 
   void check_finite(View values, uint32_t place) override {
     gpu::check_finite(device_, values, place, fault_.get());
@@ -100,7 +108,7 @@ class CudaBackend final : public Backend {
 
   void multiply(const DeviceWeight& weight, View in, View out) override {
     const CudaWeight& own = CudaWeight::of(weight);
-    if (observer_) show({own.host.name(), 0, in.heads, false, in});
+    if (observer_) observer_({own.host.name(), 0, in.heads, false, in});
     multiplied_bytes_ += in.heads * out.width * own.row_bytes();
     multiplier_.multiply(own, in, out);
   }
@@ -166,7 +174,7 @@ class CudaBackend final : public Backend {
     CudaRouting::Observer observer;
     if (observer_) {
       observer = [&](size_t role, uint32_t expert, View inputs) {
-        show({experts.names[role], expert, experts.count, true, inputs});
+        observer_({experts.names[role], expert, experts.count, true, inputs});
       };
     }
     multiplied_bytes_ +=
@@ -181,18 +189,6 @@ class CudaBackend final : public Backend {
   void forget_fault() {
     const FaultRecord none;
     fault_ = multiplier_.upload(std::span(&none, 1));
-  }
-
-  // Gives the observer a copy of values that are on the device.
-  void show(WeightInputs inputs) {
-    const View all = inputs.values;
-    for_each_slice(all.tokens, [&](size_t first, size_t count) {
-      const size_t width = all.heads * all.width;
-      const Scratch values(count * width);
-      download(all.rows(first, count), values.floats());
-      inputs.values = View{values.floats().data(), count, width, width}.split(all.heads);
-      observer_(inputs);
-    });
   }
 
   BackendOptions options_;

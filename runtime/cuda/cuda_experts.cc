@@ -38,6 +38,11 @@ std::vector<Route> choose_routes(Multiplier& multiplier, const RoutedExperts& ex
   return routes;
 }
 
+Activations scratch_of(const Device& device, size_t tokens, size_t width) {
+  std::shared_ptr<float> memory = device.scratch<float>(tokens * width);
+  return {{memory.get(), tokens, width, width}, std::move(memory)};
+}
+
 // Each token as a head of one, so that it meets a matrix of its own.
 View as_heads(View tokens) {
   return {tokens.data, 1, tokens.width, 0, tokens.tokens, tokens.token_stride};
@@ -109,7 +114,7 @@ WeightCache::Claim CudaRouting::claim(uint32_t expert, const LoadedExpert* file)
     }
   };
   return multiplier_.cache().claim(CudaWeight::of(*experts_.router).experts[expert], expert_bytes_,
-                                   load);
+                                   load, WeightCache::Kind::kExpert);
 }
 
 void CudaRouting::prefetch(uint32_t expert) const {
@@ -166,8 +171,8 @@ void CudaRouting::add_together(std::span<const Assignment> assignments, View in,
     multiply_vectors(device, matrices, multiplier_.is_exact(), as_heads(from), as_heads(to),
                      gating);
   };
-  const Activations states = multiplier_.allocate(assignments.size(), in.width);
-  const Activations gated = multiplier_.allocate(assignments.size(), experts_.width);
+  const Activations states = scratch_of(device, assignments.size(), in.width);
+  const Activations gated = scratch_of(device, assignments.size(), experts_.width);
   gather_tokens(device, listed.get(), in, states);
   project(kGate, states, gated, std::nullopt);
   project(kUp, states, gated, experts_.gating);
@@ -185,9 +190,9 @@ void CudaRouting::add_alone(uint32_t expert, std::span<const Assignment> assignm
     matrix.data = assignments.front().expert + matrix.offset_bytes;
     multiplier_.multiply(matrix, from, to);
   };
-  const Activations states = multiplier_.allocate(assignments.size(), in.width);
-  const Activations gated = multiplier_.allocate(assignments.size(), experts_.width);
-  const Activations lifted = multiplier_.allocate(assignments.size(), experts_.width);
+  const Activations states = scratch_of(device, assignments.size(), in.width);
+  const Activations gated = scratch_of(device, assignments.size(), experts_.width);
+  const Activations lifted = scratch_of(device, assignments.size(), experts_.width);
   gather_tokens(device, listed.get(), in, states);
   project(kGate, states, gated);
   project(kUp, states, lifted);

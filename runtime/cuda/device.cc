@@ -17,6 +17,7 @@ bool has_driver() {
   return cudaDriverGetVersion(&version) == cudaSuccess && version != 0;
 }
 
+// By default a pool gives its memory back whenever the host waits, which is once for each token.
 void set_pool_to_keep_memory() {
   cudaMemPool_t pool = nullptr;
   uint64_t kept_bytes = UINT64_MAX;
@@ -81,21 +82,19 @@ Device::Identity::Identity() {
   }
 }
 
-// By default a pool gives its memory back whenever the host waits, which is once for each token.
-Device::Device() { set_pool_to_keep_memory(); }
+Device::Device() {
+  set_pool_to_keep_memory();
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "measure the GPU's memory");
+  memory_bytes_ = free;
+}
 
 Device::~Device() {
   cudaMemPool_t pool = nullptr;
   check_later(cudaDeviceSynchronize());
   check_later(cudaDeviceGetDefaultMemPool(&pool, 0));
   if (pool != nullptr) check_later(cudaMemPoolTrimTo(pool, 0));
-}
-
-uint64_t Device::free_bytes() const {
-  size_t free = 0;
-  size_t total = 0;
-  check(cudaMemGetInfo(&free, &total), "measure the GPU's memory");
-  return free;
 }
 
 uint64_t Device::take_peak_bytes() { return std::exchange(peak_bytes_, held_bytes_); }

@@ -70,13 +70,20 @@ class Device {
 
   const std::string& name() const { return identity_.name; }
   unsigned processor_count() const { return identity_.processor_count; }
-  uint64_t free_bytes() const;
+  // What was free when it was opened.
+  uint64_t memory_bytes() const { return memory_bytes_; }
   cudaStream_t stream() const { return stream_; }
 
   // For use on stream(). The device must outlive it.
   template <class T>
   std::shared_ptr<T> allocate(size_t count) {
     return std::static_pointer_cast<T>(allocate_bytes(count * sizeof(T)));
+  }
+  // The same for what does not grow with a batch, which is not counted as held.
+  template <class T>
+  std::shared_ptr<T> scratch(size_t count) const {
+    const auto buffer = std::make_shared<Buffer>(count * sizeof(T), stream_);
+    return {buffer, reinterpret_cast<T*>(buffer->data())};
   }
   uint64_t held_bytes() const { return held_bytes_; }
   // The most that was held since the last call.
@@ -97,6 +104,7 @@ class Device {
 
   Identity identity_;
   Stream stream_;
+  uint64_t memory_bytes_ = 0;
   uint64_t held_bytes_ = 0;
   uint64_t peak_bytes_ = 0;
 };

@@ -1,6 +1,7 @@
 #include "runtime/cuda/multiplier.h"
 
 #include <charconv>
+#include <utility>
 
 namespace kconv::gpu {
 namespace {
@@ -11,25 +12,22 @@ constexpr uint64_t kSmallTransferBytes = 256 * kKiB;
 // One core copies more slowly than the bus, so several fill a pinned buffer, this much at a time.
 constexpr uint64_t kTaskBytes = 512 * kKiB;
 
-// A batch that goes a layer at a time is better served by room for more tokens.
-uint64_t default_weight_bytes(uint64_t free_bytes, bool is_streamed) {
-  if (is_streamed) return free_bytes / 2;
-  return free_bytes - std::min(std::max(free_bytes / 8, 2 * kGiB), free_bytes / 2);
-}
-
-// The output layer counts as one after the last.
-size_t layer_of(std::string_view name) {
-  constexpr std::string_view kBlock = "blk.";
-  size_t layer = SIZE_MAX - 1;
-  if (name.starts_with(kBlock)) {
-    std::from_chars(name.data() + kBlock.size(), name.data() + name.size(), layer);
+// A batch that goes a layer at a time is best served by room for tokens. Otherwise the default
+// leaves room for a long prompt that comes after the weights have settled.
+WeightCache::Limits limits_of(const Device& device, const BackendOptions& options,
+                              const GpuOptions& gpu) {
+  const uint64_t memory = device.memory_bytes();
+  if (gpu.weight_bytes || options.is_streamed) {
+    return {gpu.weight_bytes.value_or(memory / 2), spare_bytes(device)};
   }
-  return layer;
+  return {memory, std::min(2 * kGiB, memory / 4)};
 }
 
 std::vector<Piece> cut_into_pieces(size_t heads, size_t rows, size_t most_rows) {
   std::vector<Piece> pieces;
-  most_rows = std::max<size_t>(most_rows, 1);
+  // cuBLAS is fastest on whole tiles.
+  most_rows = most_rows >= rows || most_rows < 128 ? std::max<size_t>(most_rows, 1)
+                                                   : round_down(most_rows, 128);
   for_each_slice(
       heads,
       [&](size_t head, size_t count) {
@@ -61,11 +59,8 @@ Multiplier::Multiplier(Device& device, const BackendOptions& options, const GpuO
       workers_(options.threads),
       uploader_(device.stream(), std::min(kSmallTransferBytes, gpu.transfer_bytes)),
       blas_(device.stream(), options.is_exact),
-      cache_(
-          device,
-          gpu.weight_bytes.value_or(default_weight_bytes(device.free_bytes(), options.is_streamed)),
-          gpu.transfer_bytes,
-          options.is_streamed ? WeightCache::Order::kByLayer : WeightCache::Order::kByToken),
+      cache_(device, limits_of(device, options, gpu), gpu.transfer_bytes,
+             options.is_streamed ? WeightCache::Order::kByLayer : WeightCache::Order::kByToken),
       piece_bytes_(
           std::clamp(cache_.reserve_bytes() / 4, gpu.transfer_bytes, 8 * gpu.transfer_bytes)) {}
 
@@ -82,11 +77,6 @@ Matrices Multiplier::describe(const CudaWeight& weight, size_t rows) {
     type.codebook = copy.get();
   }
   return {type, rows, weight.host.tensor().columns(), weight.row_bytes()};
-}
-
-Activations Multiplier::allocate(size_t tokens, size_t width) {
-  std::shared_ptr<float> memory = device_.allocate<float>(tokens * width);
-  return {{memory.get(), tokens, width, width}, std::move(memory)};
 }
 
 void Multiplier::send_bytes(Bytes from, Uploader& uploader, uint8_t* to) {
@@ -119,9 +109,21 @@ void Multiplier::send_rows(const CudaWeight& weight, size_t first, size_t count,
       to);
 }
 
+// The head counts as one more layer.
+void Multiplier::enter_layer_of(const CudaWeight& weight) {
+  constexpr std::string_view kBlock = "blk.";
+  const std::string_view name = weight.host.name();
+  size_t layer = layer_count_;
+  if (name.starts_with(kBlock)) {
+    std::from_chars(name.data() + kBlock.size(), name.data() + name.size(), layer);
+    layer_count_ = std::max(layer_count_, layer + 1);
+  }
+  if (std::exchange(layer_, layer) != layer) cache_.start_visit();
+}
+
 void Multiplier::place(const CudaWeight& weight, size_t heads, size_t rows) {
-  weight.is_resident = layer_of(weight.host.name()) < resident_layers_ &&
-                       cache_.has_room_for_resident(heads * rows * weight.row_bytes());
+  weight.is_resident =
+      layer_ < resident_layers_ && cache_.has_room_for_resident(heads * rows * weight.row_bytes());
   for (const Piece& piece : cut_into_pieces(
            heads, rows, weight.is_resident ? heads * rows : piece_bytes_ / weight.row_bytes())) {
     weight.parts.emplace_back(piece);
@@ -129,6 +131,7 @@ void Multiplier::place(const CudaWeight& weight, size_t heads, size_t rows) {
 }
 
 void Multiplier::multiply(const CudaWeight& weight, View in, View out) {
+  enter_layer_of(weight);
   if (weight.parts.empty()) place(weight, in.heads, out.width);
   for (CudaWeight::Part& part : weight.parts) {
     const Piece& piece = part.piece;
@@ -137,7 +140,8 @@ void Multiplier::multiply(const CudaWeight& weight, View in, View out) {
       send_rows(weight, piece.first_head * out.width + piece.first_row, rows, uploader, to);
     };
     const WeightCache::Claim claim =
-        cache_.claim(part.slot, rows * weight.row_bytes(), load, weight.is_resident);
+        cache_.claim(part.slot, rows * weight.row_bytes(), load,
+                     weight.is_resident ? WeightCache::Kind::kResident : WeightCache::Kind::kPiece);
     Matrices matrices = describe(weight, piece.rows);
     matrices.data = claim.data();
     multiply(matrices, inputs_of(piece, in), outputs_of(piece, out));
@@ -151,7 +155,7 @@ void Multiplier::multiply(const Matrices& matrices, View in, View out) {
   for (const Piece& piece :
        cut_into_pieces(in.heads, out.width, kDecodedBytes / kF32.bytes_for(in.width))) {
     const size_t rows = piece.heads * piece.rows;
-    const std::shared_ptr<float> decoded = device_.allocate<float>(rows * in.width);
+    const std::shared_ptr<float> decoded = device_.scratch<float>(rows * in.width);
     decode_rows(device_, matrices, piece.first_head * out.width + piece.first_row,
                 {decoded.get(), rows, in.width, in.width});
     blas_.multiply(decoded.get(), inputs_of(piece, in), outputs_of(piece, out));

@@ -13,6 +13,11 @@ namespace kconv::gpu {
 // With more tokens than this, a matrix is decoded once for them all and goes to cuBLAS.
 inline constexpr size_t kMostVectorTokens = 8;
 
+// For cuBLAS, the scratch of any step, and what the pool cannot use.
+inline uint64_t spare_bytes(const Device& device) {
+  return std::min(512 * kMiB, device.memory_bytes() / 8);
+}
+
 // Brings matrices to the device, and multiplies by them.
 class Multiplier {
  public:
@@ -29,7 +34,6 @@ class Multiplier {
   void send_rows(const CudaWeight& weight, size_t first, size_t count, Uploader& uploader,
                  uint8_t* to);
   void send_bytes(Bytes from, Uploader& uploader, uint8_t* to);
-  Activations allocate(size_t tokens, size_t width);
   // A copy on the device, in time for the next kernel.
   template <class T>
   std::shared_ptr<T> upload(std::span<const T> items) {
@@ -47,11 +51,14 @@ class Multiplier {
   uint64_t host_bytes() const;
 
  private:
+  void enter_layer_of(const CudaWeight& weight);
   void place(const CudaWeight& weight, size_t heads, size_t rows);
 
   Device& device_;
   bool is_exact_;
   size_t resident_layers_;
+  size_t layer_ = 0;
+  size_t layer_count_ = 0;  // as far as seen
   Workers workers_;
   Uploader uploader_;  // on the stream that computes
   Blas blas_;

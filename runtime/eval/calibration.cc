@@ -5,7 +5,6 @@
 #include "formats/gguf_draft.h"
 #include "formats/imatrix.h"
 #include "quant/error.h"
-#include "runtime/cpu/kernels.h"
 
 namespace kconv {
 namespace {
@@ -54,7 +53,7 @@ class SquareSums {
     draft_ = std::make_unique<GgufDraft>(files, path, metadata, tensors_);
   }
 
-  void add(const WeightInputs& in) {
+  void add(Backend& backend, const WeightInputs& in) {
     const auto found = places_.find(in.name);
     if (found == places_.end()) return;
     const size_t place = found->second;
@@ -63,12 +62,8 @@ class SquareSums {
       sums.resize(in.matrix_count * in.values.width);
       draft_->read(2 * place, writable_bytes(std::span(sums)));
     }
-    for (size_t token = 0; token < in.values.tokens; ++token) {
-      for (size_t head = 0; head < in.values.heads; ++head) {
-        add_squares(in.values.at(token, head), in.values.width,
-                    &sums[(in.matrix + head) * in.values.width]);
-      }
-    }
+    backend.add_squares(in.values, std::span(sums).subspan(in.matrix * in.values.width,
+                                                           in.values.heads * in.values.width));
     entries_[place].tokens[in.matrix] += in.values.tokens;
   }
 
@@ -118,7 +113,8 @@ Calibration calibrate(const Engine& engine, const Chunks& chunks, const Evaluati
   sums.create_file(files, output.path,
                    imatrix_metadata(output.dataset, chunks.count(), chunks.length));
 
-  const Observation adding(engine.backend(), [&](const WeightInputs& in) { sums.add(in); });
+  const Observation adding(engine.backend(),
+                           [&](const WeightInputs& in) { sums.add(engine.backend(), in); });
   TokenProgress progress(options.supervision, "calibrating", chunks.tokens.size());
   for_each_slice(
       chunks.count(),

@@ -43,7 +43,9 @@ void MemoryPlan::measure(const Engine& engine, bool makes_logits) {
   }
   const BackendUsage usage = backend.usage();
   working_bytes_ = std::max(working_bytes_, usage.working_bytes);
-  device_bytes_ = usage.room_bytes - std::min(usage.room_bytes, usage.held_bytes);
+  if (usage.room_bytes) {
+    device_bytes_ = *usage.room_bytes - std::min(*usage.room_bytes, usage.held_bytes);
+  }
   if (const ExpertCache* cache = engine.loaded().experts()) {
     fixed_bytes_ += cache->capacity_bytes() - cache->statistics().held_bytes;
   }
@@ -59,10 +61,13 @@ void MemoryPlan::measure_sequence(const Engine& engine, size_t context) {
 
 size_t MemoryPlan::chunks_per_batch(const MemoryLimit& limit) const {
   // What one step frees may stay with the allocator while the next one runs.
+  const uint64_t step_bytes = step_bytes_ * 3 / 2;
+  const uint64_t token_bytes = state_bytes_ + expert_bytes_;
+  const auto on_host = [&](uint64_t bytes) { return device_bytes_ ? 0 : bytes; };
   const uint64_t fixed =
-      peak_resident_bytes() + kMarginBytes + fixed_bytes_ + working_bytes_ + step_bytes_ * 3 / 2;
-  const uint64_t chunk_bytes = chunks_.length * (state_bytes_ + expert_bytes_ + kListBytes);
-  const uint64_t least = fixed + std::max(chunk_bytes, sequence_bytes_);
+      peak_resident_bytes() + kMarginBytes + fixed_bytes_ + working_bytes_ + on_host(step_bytes);
+  const uint64_t chunk_bytes = chunks_.length * (on_host(token_bytes) + kListBytes);
+  const uint64_t least = fixed + std::max(chunk_bytes, on_host(sequence_bytes_));
   if (limit.bytes < least && limit.is_firm) {
     // A higher limit also raises its shares, which take up to a quarter of it.
     fail_usage(
@@ -70,9 +75,11 @@ size_t MemoryPlan::chunks_per_batch(const MemoryLimit& limit) const {
         "--ctx-size",
         limit.bytes, chunks_.length, divide_up(least + (least - limit.bytes) / 3 + 2 * kMiB, kMiB));
   }
-  const uint64_t room = std::min(limit.bytes - std::min(limit.bytes, fixed),
-                                 device_bytes_ - std::min(device_bytes_, step_bytes_ * 3 / 2));
-  const size_t most = limit.bytes < least ? 1 : std::max<size_t>(room / chunk_bytes, 1);
+  size_t most = limit.bytes < least ? 1 : (limit.bytes - fixed) / chunk_bytes;
+  if (device_bytes_) {
+    const uint64_t room = *device_bytes_ - std::min(*device_bytes_, step_bytes);
+    most = std::clamp<size_t>(room / (chunks_.length * token_bytes), 1, most);
+  }
   return divide_up(chunks_.count(), divide_up(chunks_.count(), most));
 }
 

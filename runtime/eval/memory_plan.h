@@ -34,8 +34,8 @@ class MemoryPlan {
   uint64_t working_bytes_ = 0;
   uint64_t step_bytes_ = 0;  // of the largest step that takes a slice of tokens
   uint64_t sequence_bytes_ = 0;
-  uint64_t device_bytes_ = UINT64_MAX;  // that a GPU has for tokens
-  uint64_t state_bytes_ = 0;            // this and the next are for each token
+  std::optional<uint64_t> device_bytes_;  // that a GPU has for tokens
+  uint64_t state_bytes_ = 0;              // this and the next are for each token
   uint64_t expert_bytes_ = 0;
 };
 

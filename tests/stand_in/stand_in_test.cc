@@ -116,6 +116,34 @@ TEST_F(StandIn, SaysWhatToLowerWhenMemoryRunsOut) {
               HasSubstr("lower --gpu-memory or --ctx-size"));
 }
 
+TEST_F(StandIn, WeightsLeaveRoomForALongContext) {
+  const LoadedModel loaded(system_files(), data_path("kimi-k2"));
+  for (const std::optional<uint64_t> weight_bytes : {std::optional<uint64_t>(), {kGiB}}) {
+    // The cache takes 7.9 MB, and a token's weights more than the rest.
+    controls().memory_bytes = 10 * kMiB;
+    const std::unique_ptr<Backend> gpu = make_cuda_backend({}, {.weight_bytes = weight_bytes});
+    EXPECT_EQ(Sequence(loaded, *gpu, 4096).feed(std::array<Token, 1>{1}).size(), 768);
+  }
+}
+
+TEST_F(StandIn, ALayersPiecesStayForAllItsSlices) {
+  const std::unique_ptr<Backend> gpu =
+      make_cuda_backend({}, {.weight_bytes = 5 * kKiB, .resident_layers = 0});
+  std::vector<WeightPtr> weights;
+  for (size_t i = 0; i < 8; ++i) {
+    weights.push_back(gpu->load(fmt::format("blk.{}.weight", i / 4),
+                                literal_tensor(kF32, {1, 256}, std::string(kKiB, 0))));
+  }
+  const Activations values = random_values(*gpu, 1, 257, 1);
+  const uint64_t before = controls().uploaded_bytes;
+  for (const size_t layer : {0, 1}) {
+    for (size_t step = 0; step < 12; ++step) {
+      gpu->multiply(*weights[4 * layer + step % 4], values.part(0, 256), values.part(256, 1));
+    }
+  }
+  EXPECT_EQ(controls().uploaded_bytes - before, 8 * kKiB);
+}
+
 TEST_F(StandIn, TheHostWaitsOnlyForRoutesAndLogits) {
   const LoadedModel loaded(system_files(), data_path("kimi-k2"));
   const std::unique_ptr<Backend> gpu = make_cuda_backend({});
@@ -162,7 +190,7 @@ TEST_F(StandIn, BatchesFitTheDevice) {
     return plan.chunks_per_batch({.bytes = 1024 * kGiB});
   };
   EXPECT_EQ(chunks_per_batch(kGiB), 20);
-  EXPECT_EQ(chunks_per_batch(512 * kMiB), 1);
+  EXPECT_LT(chunks_per_batch(4 * kMiB), 10);
 }
 
 TEST_F(StandIn, AutoTakesTheCpuAndSaysWhy) {

@@ -37,13 +37,14 @@ std::vector<float> elementwise(Backend& backend) {
   backend.copy(y.split(7).part(3, 2), x.part(260, 14).split(7));
   backend.clear(x.part(280, 9));
   append(backend, x, all);
+  backend.add_squares(random_values(backend, 3, 301, 4).split(7), std::span(all).first(301));
   return all;
 }
 
 std::vector<float> norms(Backend& backend) {
-  const Activations x = random_values(backend, 3, 602, 1, 5);
-  const Activations y = backend.allocate(3, 602);
-  const WeightPtr gain = random_weight(backend, kF32, {301}, 2);
+  const Activations x = random_values(backend, 3, 2202, 1, 5);
+  const Activations y = backend.allocate(3, 2202);
+  const WeightPtr gain = random_weight(backend, kF32, {1101}, 2);
   std::vector<float> all;
   backend.normalize(x.split(2), *gain, 1e-5F, true, y.split(2));
   append(backend, y, all);

@@ -9,7 +9,8 @@ namespace kconv::gpu {
 namespace {
 
 // For the softmax, each warp has a query and each lane a key.
-constexpr unsigned kQueries = kBlockWarps;
+constexpr unsigned kQueries = 4;
+static_assert(kQueries == kBlockWarps);
 constexpr unsigned kTileKeys = kWarp;
 
 struct Q8Block {
@@ -17,21 +18,45 @@ struct Q8Block {
   int8_t codes[32];
 };
 
-KCONV_DEVICE float cached_value(CacheType type, const uint8_t* vector, unsigned k) {
-  if (type == CacheType::kF32) return reinterpret_cast<const float*>(vector)[k];
-  if (type == CacheType::kQ8_0) {
-    const Q8Block& block = reinterpret_cast<const Q8Block*>(vector)[k / 32];
-    return from_f16_bits(block.scale) * static_cast<float>(block.codes[k % 32]);
+// Values 4 * quad to 4 * quad + 3.
+template <CacheType kType>
+KCONV_DEVICE float4 cached_quad(const uint8_t* vector, unsigned quad) {
+  if constexpr (kType == CacheType::kF32) {
+    return reinterpret_cast<const float4*>(vector)[quad];
+  } else if constexpr (kType == CacheType::kQ8_0) {
+    const Q8Block& block = reinterpret_cast<const Q8Block*>(vector)[quad / 8];
+    const auto value = [&](unsigned i) {
+      return from_f16_bits(block.scale) * static_cast<float>(block.codes[quad % 8 * 4 + i]);
+    };
+    return {value(0), value(1), value(2), value(3)};
+  } else {
+    const uint2 bits = reinterpret_cast<const uint2*>(vector)[quad];
+    const auto value = [](uint32_t low) {
+      return kType == CacheType::kF16 ? from_f16_bits(low) : from_bf16_bits(low);
+    };
+    return {value(bits.x), value(bits.x >> 16), value(bits.y), value(bits.y >> 16)};
   }
-  const uint16_t bits = reinterpret_cast<const uint16_t*>(vector)[k];
-  return type == CacheType::kF16 ? from_f16_bits(bits) : from_bf16_bits(bits);
+}
+
+// Calls `use` with the type as a constant, which keeps the choice out of its loops.
+template <class Use>
+KCONV_DEVICE void with_type(CacheType type, const Use& use) {
+  if (type == CacheType::kF16) return use(std::integral_constant<CacheType, CacheType::kF16>());
+  if (type == CacheType::kF32) return use(std::integral_constant<CacheType, CacheType::kF32>());
+  if (type == CacheType::kBF16) return use(std::integral_constant<CacheType, CacheType::kBF16>());
+  use(std::integral_constant<CacheType, CacheType::kQ8_0>());
+}
+
+KCONV_DEVICE float4 scaled(float4 x, float factor, float4 plus = {}) {
+  return {fmaf(x.x, factor, plus.x), fmaf(x.y, factor, plus.y), fmaf(x.z, factor, plus.z),
+          fmaf(x.w, factor, plus.w)};
 }
 
 // A warp takes 32 values.
 __global__ void remember_kernel(View from, size_t position, Cache cache, FaultRecord* fault) {
   const unsigned k = blockIdx.y * kBlockThreads + threadIdx.x;
-  if (k >= from.width) return;
-  float value = vector_of(from, blockIdx.x)[k];
+  if (k >= round_up(from.width, 4)) return;
+  float value = k < from.width ? vector_of(from, blockIdx.x)[k] : 0;
   if (!(fabsf(value) <= cache.limit)) {
     atomicExch(is_finite(value) ? &fault->has_overflowed : &fault->has_lost_values, 1U);
     value = 0;
@@ -68,7 +93,7 @@ struct Attention {
   unsigned groups, group_size, group_blocks;
   unsigned splits, split_keys;
   Share* shares;  // this and the next are for each vector and then each split
-  float* sums;
+  float4* sums;
 };
 
 class QueryBlock {
@@ -78,25 +103,26 @@ class QueryBlock {
         key_head_(blockIdx.x / a.group_blocks / a.groups),
         group_(blockIdx.x / a.group_blocks % a.groups),
         first_(blockIdx.x % a.group_blocks * kQueries),
-        key_width_(static_cast<unsigned>(a.keys.width)),
-        value_width_(static_cast<unsigned>(a.out.width)),
-        queries_(shared_memory<float>()),
-        sums_(queries_ + kQueries * key_width_),
-        scores_(sums_ + kQueries * value_width_),
-        rescales_(scores_ + kQueries * kTileKeys) {}
+        key_quads_(static_cast<unsigned>(divide_up(a.keys.width, 4))),
+        value_quads_(static_cast<unsigned>(divide_up(a.out.width, 4))),
+        queries_(shared_memory<float4>()),
+        sums_(queries_ + size_t{kQueries} * key_quads_),
+        scores_(sums_ + size_t{kQueries} * value_quads_),
+        rescales_(scores_ + kTileKeys) {}
 
   static size_t shared_bytes(const Attention& a) {
-    return sizeof(float) * kQueries * (a.keys.width + a.out.width + kTileKeys + 1);
+    return sizeof(float4) *
+           (kQueries * (divide_up(a.keys.width, 4) + divide_up(a.out.width, 4)) + kTileKeys + 1);
   }
 
   KCONV_DEVICE void run() const {
     for (unsigned q = 0; q < kQueries; ++q) {
       const float* query = vector_of(a_.queries, vector(q));
-      for (unsigned k = threadIdx.x; k < key_width_; k += kBlockThreads) {
-        queries_[q * key_width_ + k] = query[k];
+      for (unsigned k = threadIdx.x; k < 4 * key_quads_; k += kBlockThreads) {
+        part_of(queries_[q * key_quads_ + k / 4], k % 4) = k < a_.keys.width ? query[k] : 0;
       }
-      for (unsigned k = threadIdx.x; k < value_width_; k += kBlockThreads) {
-        sums_[q * value_width_ + k] = 0;
+      for (unsigned quad = threadIdx.x; quad < value_quads_; quad += kBlockThreads) {
+        sums_[q * value_quads_ + quad] = {};
       }
     }
     Share share{-INFINITY, 0};
@@ -104,22 +130,27 @@ class QueryBlock {
     for (unsigned first = blockIdx.y * a_.split_keys; first < end; first += kTileKeys) {
       const unsigned count = std::min(end - first, unsigned{kTileKeys});
       __syncthreads();
-      score(first, count);
+      with_type(a_.keys.type, [&](auto type) { score<decltype(type)::value>(first, count); });
       __syncthreads();
       weigh(first, share);
       __syncthreads();
-      add_values(first, count);
+      with_type(a_.values.type,
+                [&](auto type) { add_values<decltype(type)::value>(first, count); });
     }
     for (unsigned q = 0; q < kQueries && first_ + q < a_.group_size; ++q) {
       const size_t part = size_t{vector(q)} * a_.splits + blockIdx.y;
       if (threadIdx.x == q * kWarp) a_.shares[part] = share;
-      for (unsigned k = threadIdx.x; k < value_width_; k += kBlockThreads) {
-        a_.sums[part * value_width_ + k] = sums_[q * value_width_ + k];
+      for (unsigned quad = threadIdx.x; quad < value_quads_; quad += kBlockThreads) {
+        a_.sums[part * value_quads_ + quad] = sums_[q * value_quads_ + quad];
       }
     }
   }
 
  private:
+  static KCONV_DEVICE float& part_of(float4& quad, unsigned i) {
+    return reinterpret_cast<float*>(&quad)[i];
+  }
+
   // Past the end of the group, the last query is computed again.
   KCONV_DEVICE unsigned place(unsigned q) const {
     return group_ * a_.group_size + std::min(first_ + q, a_.group_size - 1);
@@ -137,19 +168,24 @@ class QueryBlock {
                         a_.chosen != nullptr ? a_.chosen[size_t{group_} * a_.chosen_count + i] : i);
   }
 
+  template <CacheType kType>
   KCONV_DEVICE void score(unsigned first, unsigned count) const {
     for (unsigned i = warp_in_block(); i < count; i += kBlockWarps) {
       const uint8_t* key = cached(a_.keys, first + i);
       float dots[kQueries] = {};
-      for (unsigned k = lane(); k < key_width_; k += kWarp) {
-        const float value = cached_value(a_.keys.type, key, k);
+#pragma unroll 4
+      for (unsigned quad = lane(); quad < key_quads_; quad += kWarp) {
+        const float4 k = cached_quad<kType>(key, quad);
 #pragma unroll
-        for (unsigned q = 0; q < kQueries; ++q) dots[q] += value * queries_[q * key_width_ + k];
+        for (unsigned q = 0; q < kQueries; ++q) {
+          const float4 x = queries_[q * key_quads_ + quad];
+          dots[q] += k.x * x.x + k.y * x.y + k.z * x.z + k.w * x.w;
+        }
       }
 #pragma unroll
       for (unsigned q = 0; q < kQueries; ++q) {
         const float dot = warp_sum(dots[q]);
-        if (lane() == 0) scores_[q * kTileKeys + i] = dot * a_.scale + faults(dot);
+        if (lane() == 0) part_of(scores_[i], q) = dot * a_.scale + faults(dot);
       }
     }
   }
@@ -157,40 +193,54 @@ class QueryBlock {
   // Turns the warp's scores into weights. A split holds whole tiles.
   KCONV_DEVICE void weigh(unsigned first, Share& share) const {
     const bool is_seen = first + lane() < visible(warp_in_block());
-    const float score = is_seen ? scores_[threadIdx.x] : -INFINITY;
+    float& own = part_of(scores_[lane()], warp_in_block());
+    const float score = is_seen ? own : -INFINITY;
     const float peak = fmaxf(share.peak, warp_max(score));
     const float weight = is_seen ? expf(score - peak) : 0;
     const float rescale = peak == share.peak ? 1 : expf(share.peak - peak);
     share = {peak, share.total * rescale + warp_sum(weight)};
-    scores_[threadIdx.x] = weight;
-    if (lane() == 0) rescales_[warp_in_block()] = rescale;
+    own = weight;
+    if (lane() == 0) part_of(*rescales_, warp_in_block()) = rescale;
   }
 
+  template <CacheType kType>
   KCONV_DEVICE void add_values(unsigned first, unsigned count) const {
-    for (unsigned k = threadIdx.x; k < value_width_; k += kBlockThreads) {
-      float sums[kQueries];
+    for (unsigned quad = threadIdx.x; quad < value_quads_; quad += kBlockThreads) {
+      float4 sums[kQueries];
 #pragma unroll
-      for (unsigned q = 0; q < kQueries; ++q) sums[q] = sums_[q * value_width_ + k] * rescales_[q];
+      for (unsigned q = 0; q < kQueries; ++q) {
+        sums[q] = scaled(sums_[q * value_quads_ + quad], part_of(*rescales_, q));
+      }
+#pragma unroll 8
       for (unsigned i = 0; i < count; ++i) {
-        const float value = cached_value(a_.values.type, cached(a_.values, first + i), k);
-#pragma unroll
-        for (unsigned q = 0; q < kQueries; ++q) sums[q] += value * scores_[q * kTileKeys + i];
+        const float4 value = cached_quad<kType>(cached(a_.values, first + i), quad);
+        const float4 weights = scores_[i];
+        sums[0] = scaled(value, weights.x, sums[0]);
+        sums[1] = scaled(value, weights.y, sums[1]);
+        sums[2] = scaled(value, weights.z, sums[2]);
+        sums[3] = scaled(value, weights.w, sums[3]);
       }
 #pragma unroll
-      for (unsigned q = 0; q < kQueries; ++q) sums_[q * value_width_ + k] = sums[q];
+      for (unsigned q = 0; q < kQueries; ++q) sums_[q * value_quads_ + quad] = sums[q];
     }
   }
 
   const Attention& a_;
-  unsigned key_head_, group_, first_, key_width_, value_width_;
-  float *queries_, *sums_, *scores_, *rescales_;
+  unsigned key_head_, group_, first_, key_quads_, value_quads_;
+  float4 *queries_, *sums_;
+  float4 *scores_, *rescales_;  // each has a part for each query
 };
 
-__global__ void attend_kernel(const __grid_constant__ Attention a) { QueryBlock(a).run(); }
+__global__ void __launch_bounds__(kBlockThreads, kFewestBlocks)
+    attend_kernel(const __grid_constant__ Attention a) {
+  QueryBlock(a).run();
+}
 
 __global__ void merge_splits_kernel(Attention a) {
   const Share* shares = a.shares + size_t{blockIdx.x} * a.splits;
-  const float* sums = a.sums + size_t{blockIdx.x} * a.splits * a.out.width;
+  const size_t stride = round_up(a.out.width, 4);
+  const float* sums =
+      reinterpret_cast<const float*>(a.sums) + size_t{blockIdx.x} * a.splits * stride;
   float peak = -INFINITY;
   for (unsigned split = 0; split < a.splits; ++split) peak = fmaxf(peak, shares[split].peak);
   for (size_t k = threadIdx.x; k < a.out.width; k += kBlockThreads) {
@@ -198,7 +248,7 @@ __global__ void merge_splits_kernel(Attention a) {
     float total = 0;
     for (unsigned split = 0; split < a.splits; ++split) {
       const float rescale = expf(shares[split].peak - peak);
-      sum += rescale * sums[split * a.out.width + k];
+      sum += rescale * sums[split * stride + k];
       total += rescale * shares[split].total;
     }
     vector_of(a.out, blockIdx.x)[k] = sum / total;
@@ -234,7 +284,8 @@ void attend(Device& device, View queries, size_t position, const Cache& keys, co
 
   const size_t vectors = queries.tokens * queries.heads;
   const std::shared_ptr<Share> shares = device.allocate<Share>(vectors * a.splits);
-  const std::shared_ptr<float> sums = device.allocate<float>(vectors * a.splits * out.width);
+  const std::shared_ptr<float4> sums =
+      device.allocate<float4>(vectors * a.splits * divide_up(out.width, 4));
   a.shares = shares.get();
   a.sums = sums.get();
   launch(device, {blocks, a.splits, QueryBlock::shared_bytes(a)}, attend_kernel, a);

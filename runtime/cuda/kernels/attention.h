@@ -7,7 +7,8 @@ namespace kconv::gpu {
 
 enum class CacheType : uint8_t { kF32, kF16, kBF16, kQ8_0 };
 
-// Each head's vectors lie together, in the order of the tokens.
+// Each head's vectors lie together, in the order of the tokens. Zeros pad each to a multiple of
+// four.
 struct Cache {
   uint8_t* data;
   CacheType type;

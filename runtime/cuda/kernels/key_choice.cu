@@ -23,32 +23,53 @@ __global__ void score_keys_kernel(View queries, View weights, View keys, size_t 
   if (lane() == 0) scores.at(token)[key] = score;
 }
 
-// A block takes a token. It finds the lowest rank to keep a bit at a time, which needs no sorting.
+constexpr unsigned kDigits = 256;
+
+// The lowest of the `count` highest ranks, or anything between it and the next. It is found a byte
+// at a time, by counting, which needs no sorting.
+KCONV_DEVICE Rank lowest_kept(const float* scores, unsigned visible, unsigned count) {
+  auto* counts = shared_memory<unsigned>();
+  Rank lowest = 0;
+  unsigned candidates = visible;  // that start as `lowest` does; `count` of them are still wanted
+  for (int shift = 56; shift >= 0 && candidates > count; shift -= 8) {
+    for (unsigned digit = threadIdx.x; digit < kDigits; digit += kBlockThreads) counts[digit] = 0;
+    __syncthreads();
+#pragma unroll 8
+    for (unsigned key = threadIdx.x; key < visible; key += kBlockThreads) {
+      const Rank digit = (rank_of(scores[key], key) ^ lowest) >> shift;
+      if (digit < kDigits) atomicAdd(&counts[digit], 1U);
+    }
+    __syncthreads();
+    unsigned digit = kDigits - 1;
+    while (counts[digit] < count) count -= counts[digit--];
+    candidates = counts[digit];
+    lowest |= Rank{digit} << shift;
+    __syncthreads();
+  }
+  return lowest;
+}
+
+// A block takes a token, and each thread lists a range of its keys.
 __global__ void select_keys_kernel(View all_scores, size_t position, unsigned count,
                                    uint32_t* chosen) {
   const float* scores = all_scores.at(blockIdx.x);
   const auto visible = static_cast<unsigned>(position + blockIdx.x + 1);
-  Rank lowest = 0;
-  unsigned kept = visible;
-  for (Rank bit = Rank{1} << 63; bit != 0 && kept > count; bit >>= 1) {
-    unsigned own = 0;
-    for (unsigned key = threadIdx.x; key < visible; key += kBlockThreads) {
-      own += rank_of(scores[key], key) >= (lowest | bit) ? 1 : 0;
+  const Rank lowest = lowest_kept(scores, visible, count);
+  const auto step = static_cast<unsigned>(divide_up(visible, kBlockThreads));
+  const auto for_each_kept = [&](const auto& use) {
+    for (unsigned key = threadIdx.x * step; key < (threadIdx.x + 1) * step && key < visible;
+         ++key) {
+      if (rank_of(scores[key], key) >= lowest) use(key);
     }
-    if (const unsigned above = block_sum(own); above >= count) {
-      lowest |= bit;
-      kept = above;
-    }
-  }
-  if (warp_in_block() != 0) return;
+  };
+  unsigned own = 0;
+  for_each_kept([&](unsigned /*key*/) { ++own; });
+  auto* counts = shared_memory<unsigned>();
+  counts[threadIdx.x] = own;
+  __syncthreads();
   uint32_t* next = chosen + size_t{blockIdx.x} * count;
-  for (unsigned first = 0; first < visible; first += kWarp) {
-    const unsigned key = first + lane();
-    const bool is_kept = key < visible && rank_of(scores[key], key) >= lowest;
-    const unsigned lanes = __ballot_sync(kAllLanes, is_kept);
-    if (is_kept) next[__popc(lanes & ((1U << lane()) - 1))] = key;
-    next += __popc(lanes);
-  }
+  for (unsigned earlier = 0; earlier < threadIdx.x; ++earlier) next += counts[earlier];
+  for_each_kept([&](unsigned key) { *next++ = key; });
 }
 
 }  // namespace
@@ -60,8 +81,8 @@ ChosenKeys choose_keys(Device& device, View queries, View weights, View keys, si
   ChosenKeys chosen{device.allocate<uint32_t>(queries.tokens * count), count};
   launch(device, {divide_up(keys.tokens, kBlockWarps), queries.tokens}, score_keys_kernel, queries,
          weights, keys, position, scores);
-  launch(device, {queries.tokens, 1, kBlockSumBytes}, select_keys_kernel, scores, position,
-         static_cast<unsigned>(count), chosen.keys.get());
+  launch(device, {queries.tokens, 1, kDigits * sizeof(unsigned)}, select_keys_kernel, scores,
+         position, static_cast<unsigned>(count), chosen.keys.get());
   return chosen;
 }
 

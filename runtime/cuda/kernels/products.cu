@@ -11,8 +11,6 @@ namespace kconv::gpu {
 namespace {
 
 constexpr unsigned kStageWeights = 2048;
-// On each processor. Without this, ptxas spills a few registers to make room for one more.
-constexpr unsigned kFewestBlocks = 4;
 
 // With room for a start that is not aligned, and for reading past the last block.
 template <class L>
@@ -230,7 +228,7 @@ template <class L, class Run>
 void multiply_blocks(Device& device, const Matrices& matrices, View in, const Destination& to) {
   const size_t vectors = in.tokens * in.heads;
   const size_t run_count = in.width / kRunWeights;
-  const std::shared_ptr<uint4> inputs = device.allocate<uint4>(vectors * Run::kPieces * run_count);
+  const std::shared_ptr<uint4> inputs = device.scratch<uint4>(vectors * Run::kPieces * run_count);
   launch(device, {divide_up(run_count, kBlockWarps), vectors}, lay_out_kernel<Run>, in,
          inputs.get());
   launch(device,

@@ -18,6 +18,8 @@ constexpr unsigned kAllLanes = 0xFFFFFFFF;
 // Every kernel has blocks of this size.
 constexpr unsigned kBlockWarps = 4;
 constexpr unsigned kBlockThreads = kBlockWarps * kWarp;
+// On each processor. Without such a bound, ptxas may spill registers to make room for one more.
+constexpr unsigned kFewestBlocks = 4;
 // The most blocks that a grid may have in y.
 constexpr size_t kMostGridRows = 65535;
 
@@ -54,8 +56,7 @@ KCONV_DEVICE size_t warp_in_grid() { return size_t{blockIdx.x} * kBlockWarps + w
 KCONV_DEVICE size_t thread_in_grid() { return size_t{blockIdx.x} * kBlockThreads + threadIdx.x; }
 
 // These give every thread the same result.
-template <class T>
-KCONV_DEVICE T warp_sum(T value) {
+KCONV_DEVICE float warp_sum(float value) {
 #pragma unroll
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     value += __shfl_xor_sync(kAllLanes, value, distance);
@@ -76,13 +77,12 @@ KCONV_DEVICE T warp_max(T value) {
 constexpr size_t kBlockSumBytes = kBlockWarps * sizeof(float);
 
 // Takes kBlockSumBytes of shared memory.
-template <class T>
-KCONV_DEVICE T block_sum(T value) {
-  T* sums = shared_memory<T>();
+KCONV_DEVICE float block_sum(float value) {
+  auto* sums = shared_memory<float>();
   value = warp_sum(value);
   if (lane() == 0) sums[warp_in_block()] = value;
   __syncthreads();
-  T total = 0;
+  float total = 0;
   for (unsigned warp = 0; warp < kBlockWarps; ++warp) total += sums[warp];
   __syncthreads();
   return total;

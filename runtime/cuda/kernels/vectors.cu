@@ -7,51 +7,54 @@
 namespace kconv::gpu {
 namespace {
 
+// With one token a single block does all the work, so each thread keeps several loads under way.
+constexpr unsigned kLoads = 8;
+
+template <class Term>
+KCONV_DEVICE float sum_over(size_t width, const Term& term) {
+  float sum = 0;
+#pragma unroll 8
+  for (unsigned k = threadIdx.x; k < static_cast<unsigned>(width); k += kBlockThreads) {
+    sum += term(k);
+  }
+  return block_sum(sum);
+}
+
 // A block takes a vector, and each thread keeps to its own values, so that it may work in place.
 __global__ void normalize_kernel(View in, const float* gain, float epsilon, bool centres,
                                  View out) {
   const float* x = vector_of(in, blockIdx.x);
   const auto width = static_cast<float>(in.width);
-  float mean = 0;
-  if (centres) {
-    for (size_t k = threadIdx.x; k < in.width; k += kBlockThreads) mean += x[k];
-    mean = block_sum(mean) / width;
-  }
-  float squares = 0;
-  for (size_t k = threadIdx.x; k < in.width; k += kBlockThreads) {
-    squares += (x[k] - mean) * (x[k] - mean);
-  }
+  const float mean = centres ? sum_over(in.width, [&](unsigned k) { return x[k]; }) / width : 0;
+  const float variance =
+      sum_over(in.width, [&](unsigned k) { return (x[k] - mean) * (x[k] - mean); }) / width +
+      epsilon;
   // Squares that overflow must not turn the vector into zeros.
-  const float variance = block_sum(squares) / width + epsilon;
   const float scale = 1 / sqrtf(variance) + faults(variance);
   float* to = vector_of(out, blockIdx.x);
-  for (size_t k = threadIdx.x; k < in.width; k += kBlockThreads) {
-    to[k] = (x[k] - mean) * scale * gain[k];
+  for (unsigned first = threadIdx.x; first < in.width; first += kLoads * kBlockThreads) {
+    float results[kLoads] = {};
+#pragma unroll
+    for (unsigned i = 0; i < kLoads; ++i) {
+      const unsigned k = first + i * kBlockThreads;
+      if (k < in.width) results[i] = (x[k] - mean) * scale * gain[k];
+    }
+#pragma unroll
+    for (unsigned i = 0; i < kLoads; ++i) {
+      const unsigned k = first + i * kBlockThreads;
+      if (k < in.width) to[k] = results[i];
+    }
   }
 }
 
-// The output is the average of the streams so far.
-__global__ void mix_streams_kernel(View streams, const float* scorer, float epsilon, View out) {
-  float* mixed = out.at(blockIdx.x);
-  float peak = -INFINITY;
-  float total = 0;
-  for (size_t head = 0; head < streams.heads; ++head) {
-    const float* stream = streams.at(blockIdx.x, head);
-    float squares = 0;
-    float dot = 0;
-    for (size_t k = threadIdx.x; k < out.width; k += kBlockThreads) {
-      squares += stream[k] * stream[k];
-      dot += stream[k] * scorer[k];
-    }
-    const float mean_square = block_sum(squares) / static_cast<float>(out.width);
-    const float score = block_sum(dot) / sqrtf(mean_square + epsilon);
-    const float earlier = total * expf(peak - fmaxf(peak, score));
-    peak = fmaxf(peak, score);
-    const float share = expf(score - peak);
-    total = earlier + share;
-    for (size_t k = threadIdx.x; k < out.width; k += kBlockThreads) {
-      mixed[k] = ((head == 0 ? 0 : earlier * mixed[k]) + share * stream[k]) / total;
-    }
+// A block takes a token's stream.
+__global__ void score_streams_kernel(View streams, const float* scorer, float epsilon,
+                                     float* scores) {
+  const float* x = vector_of(streams, blockIdx.x);
+  const float squares = sum_over(streams.width, [&](unsigned k) { return x[k] * x[k]; });
+  const float dot = sum_over(streams.width, [&](unsigned k) { return x[k] * scorer[k]; });
+  if (threadIdx.x == 0) {
+    scores[blockIdx.x] = dot / sqrtf(squares / static_cast<float>(streams.width) + epsilon);
   }
 }
 
@@ -141,9 +144,34 @@ void normalize(const Device& device, View in, const float* gain, float epsilon, 
          centres, out);
 }
 
-void mix_streams(const Device& device, View streams, const float* scorer, float epsilon, View out) {
-  launch(device, {streams.tokens, 1, kBlockSumBytes}, mix_streams_kernel, streams, scorer, epsilon,
-         out);
+void mix_streams(Device& device, View streams, const float* scorer, float epsilon, View out) {
+  const std::shared_ptr<float> memory = device.allocate<float>(streams.tokens * streams.heads);
+  float* all_scores = memory.get();
+  launch(device, {streams.tokens * streams.heads, 1, kBlockSumBytes}, score_streams_kernel, streams,
+         scorer, epsilon, all_scores);
+  for_each_value(device, out, [=] __device__(unsigned token, size_t k) {
+    const float* scores = all_scores + token * streams.heads;
+    float peak = -INFINITY;
+    for (size_t head = 0; head < streams.heads; ++head) peak = fmaxf(peak, scores[head]);
+    float sum = 0;
+    float total = 0;
+    for (size_t head = 0; head < streams.heads; ++head) {
+      const float share = expf(scores[head] - peak);
+      sum += share * streams.at(token, head)[k];
+      total += share;
+    }
+    out.at(token)[k] = sum / total;
+  });
+}
+
+void sum_squares(const Device& device, View values, float* sums) {
+  for_each_value(device, values.rows(0, 1), [=] __device__(unsigned head, size_t k) {
+    float sum = 0;
+    for (size_t token = 0; token < values.tokens; ++token) {
+      sum += values.at(token, head)[k] * values.at(token, head)[k];
+    }
+    sums[head * values.width + k] = sum;
+  });
 }
 
 }  // namespace kconv::gpu

@@ -18,6 +18,9 @@ struct FaultRecord {
 void note_non_finite(const Device& device, View values, FaultRecord* fault);
 void check_finite(const Device& device, View values, uint32_t place, FaultRecord* fault);
 
+// Over the tokens, for each head in turn.
+void sum_squares(const Device& device, View values, float* sums);
+
 void copy(const Device& device, View from, View to);
 void clear(const Device& device, View values);
 void add(const Device& device, View addend, View sum);
@@ -29,6 +32,6 @@ void rotate(const Device& device, const float* frequencies, size_t pairs, float 
             size_t first_position, View values);
 void normalize(const Device& device, View in, const float* gain, float epsilon, bool centres,
                View out);
-void mix_streams(const Device& device, View streams, const float* scorer, float epsilon, View out);
+void mix_streams(Device& device, View streams, const float* scorer, float epsilon, View out);
 
 }  // namespace kconv::gpu

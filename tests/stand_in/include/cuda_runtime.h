@@ -21,6 +21,9 @@ struct dim3 {
   dim3(unsigned first = 1, unsigned second = 1) : x(first), y(second) {}
   unsigned x, y;
 };
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
@@ -62,13 +65,9 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return value;
 }
 
-inline unsigned __ballot_sync(unsigned mask, bool vote) {
-  const std::array<uint64_t, 32>& votes = stand_in::exchange(mask, vote ? 1 : 0);
-  unsigned lanes = 0;
-  for (unsigned lane = 0; lane < 32; ++lane) lanes |= votes[lane] << lane;
-  return lanes;
+inline unsigned atomicAdd(unsigned* word, unsigned value) {
+  return std::exchange(*word, *word + value);
 }
-
 inline unsigned atomicExch(unsigned* word, unsigned value) { return std::exchange(*word, value); }
 inline unsigned long long atomicMin(unsigned long long* word, unsigned long long value) {
   return std::exchange(*word, std::min(*word, value));
@@ -80,7 +79,6 @@ inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(va
 inline int __float2int_rn(float value) {
   return std::isfinite(value) ? static_cast<int>(std::lrint(value)) : 0;
 }
-inline int __popc(unsigned bits) { return std::popcount(bits); }
 
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return static_cast<unsigned>((uint64_t{high} << 32 | low) >> shift % 32);
