@@ -43,7 +43,8 @@ endif()
 # CMake knows nvcc's C++20 only from version 3.25.2, and would otherwise ask for C++17 as well.
 set(CMAKE_CUDA_STANDARD_DEFAULT "")
 string(APPEND CMAKE_CUDA_FLAGS
-  " -std=c++20 --extended-lambda --expt-relaxed-constexpr -Xptxas -warn-spills")
+  " -std=c++20 --extended-lambda --expt-relaxed-constexpr -Xptxas -warn-spills"
+  " -Xfatbin -compress-all")
 if(KCONV_WERROR)
   string(APPEND CMAKE_CUDA_FLAGS " --Werror all-warnings -Xptxas --warning-as-error")
 endif()

@@ -41,7 +41,7 @@ ldd "$out"/bin/* | grep -o '/[^ ]*\.so[^ ]*' | sort -u | while read -r library; 
 done
 # The driver and cuBLAS ask for these by name, and they must be of the same version as the rest.
 cp -L "$(dirname "$(ldd "$out/bin/krun" | grep -o '/[^ ]*/libc\.so[^ ]*')")"/lib{dl.so.2,rt.so.1,pthread.so.0} "$out/libc"
-cp -r tests/data/{kimi-k2,kimi-k3,scribe} "$out/data"
+cp -r tests/data/{kimi-k2,kimi-k3} "$out/data"
 cp tests/cuda/run "$out/run"
 
 size=$(du -sb "$out" | cut -f1)

@@ -63,7 +63,8 @@ void WeightCache::make_room(uint64_t size_bytes) {
 
 void WeightCache::fill(Slot& slot, uint64_t size_bytes, const Load& load) {
   try {
-    Slot::Contents& contents = slot.contents_.emplace(size_bytes, copying_);
+    slot.contents_ = std::make_unique<Slot::Contents>(size_bytes, copying_);
+    Slot::Contents& contents = *slot.contents_;
     load(uploader_, contents.buffer.data());
     check(cudaEventRecord(contents.last_access, copying_), "copy weights");
     check(cudaStreamWaitEvent(device_.stream(), contents.last_access), "copy weights");

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <algorithm>
 #include <vector>
 
 #include "runtime/cuda/uploader.h"
@@ -22,7 +22,7 @@ class WeightCache {
     Slot& operator=(const Slot&) = delete;
     ~Slot();
 
-    bool is_held() const { return contents_.has_value(); }
+    bool is_held() const { return contents_ != nullptr; }
 
    private:
     friend WeightCache;
@@ -35,7 +35,7 @@ class WeightCache {
     };
 
     WeightCache* cache_ = nullptr;
-    std::optional<Contents> contents_;
+    std::unique_ptr<Contents> contents_;
     uint64_t uses_ = 0;
     uint64_t last_use_ = 0;
     uint64_t last_visit_ = 0;

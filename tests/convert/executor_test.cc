@@ -10,7 +10,6 @@
 namespace kconv {
 namespace {
 
-using Hashes = std::map<std::string, std::string>;
 using namespace std::chrono_literals;
 
 constexpr DequantOptions kThreeShards{.max_shard_bytes = 30'000};

@@ -1,6 +1,5 @@
 // Kernels, a block at a time, with a fiber for each thread.
 #include <cuda_pipeline_primitives.h>
-#include <sanitizer/common_interface_defs.h>
 
 #include <algorithm>
 #include <boost/context/fiber.hpp>
@@ -12,8 +11,12 @@
 #include "tests/stand_in/controls.h"
 
 // Null unless AddressSanitizer is there, which must be told whenever the stack changes.
-#pragma weak __sanitizer_start_switch_fiber
-#pragma weak __sanitizer_finish_switch_fiber
+// NOLINTBEGIN(readability-identifier-naming, bugprone-reserved-identifier): the names are its own
+extern "C" [[gnu::weak]] void __sanitizer_start_switch_fiber(void** frames, const void* bottom,
+                                                             size_t size_bytes);
+extern "C" [[gnu::weak]] void __sanitizer_finish_switch_fiber(void* frames, const void** bottom,
+                                                              size_t* size_bytes);
+// NOLINTEND(readability-identifier-naming, bugprone-reserved-identifier)
 
 namespace stand_in {
 namespace {
@@ -155,7 +158,7 @@ class Block {
 
 }  // namespace
 
-cudaError_t launch(const cudaLaunchConfig_t& config, std::function<void()> thread) {
+cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
   insist(config.blockDim.x == Block::kWarps * kLanes, "only blocks of four warps are written here");
   const dim3 grid = config.gridDim;
   if (grid.x == 0 || grid.x > INT32_MAX || grid.y == 0 || grid.y > 65535 ||
@@ -163,20 +166,19 @@ cudaError_t launch(const cudaLaunchConfig_t& config, std::function<void()> threa
     return cudaErrorInvalidValue;
   }
   const uint32_t seed = controls().seed * 7919 + static_cast<uint32_t>(++controls().launches);
-  return enqueue(config.stream,
-                 [grid, seed, shared_bytes = config.dynamicSmemBytes, kernel = std::move(thread)] {
-                   std::minstd_rand random(seed);
-                   std::vector<uint4> shared((shared_bytes + 15) / 16);
-                   block_memory = shared.data();
-                   gridDim = grid;
-                   const uint64_t count = uint64_t{grid.x} * grid.y;
-                   for (uint64_t i = 0; i < count; ++i) {
-                     const uint64_t block = seed % 2 == 0 ? i : count - 1 - i;
-                     blockIdx = dim3(block % grid.x, block / grid.x);
-                     std::ranges::fill(shared, uint4{~0U, ~0U, ~0U, ~0U});
-                     Block::the().run(kernel, random);
-                   }
-                 });
+  return enqueue(config.stream, [grid, seed, shared_bytes = config.dynamicSmemBytes, kernel] {
+    std::minstd_rand random(seed);
+    std::vector<uint4> shared((shared_bytes + 15) / 16);
+    block_memory = shared.data();
+    gridDim = grid;
+    const uint64_t count = uint64_t{grid.x} * grid.y;
+    for (uint64_t i = 0; i < count; ++i) {
+      const uint64_t block = seed % 2 == 0 ? i : count - 1 - i;
+      blockIdx = dim3(block % grid.x, block / grid.x);
+      std::ranges::fill(shared, uint4{~0U, ~0U, ~0U, ~0U});
+      Block::the().run(kernel, random);
+    }
+  });
 }
 
 const std::array<uint64_t, 32>& exchange(unsigned mask, uint64_t value) {

@@ -34,8 +34,9 @@ void move_path(const std::string& from, const std::string& to);
 void link_file(const std::string& target, const std::string& link, bool is_symbolic);
 bool exists(const std::string& path);
 std::string sha256(Bytes data);
+using Hashes = std::map<std::string, std::string>;
 // The SHA-256 of every file below a folder, by relative path.
-std::map<std::string, std::string> hash_tree(const std::string& folder);
+Hashes hash_tree(const std::string& folder);
 std::vector<std::string> list_tree(const std::string& folder);
 
 // The message of the error that `action` must throw.

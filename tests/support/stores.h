@@ -7,8 +7,6 @@
 
 namespace kconv {
 
-using Hashes = std::map<std::string, std::string>;
-
 class StoreTest : public ScratchTest {
  protected:
   const std::string k3_ = data_path("kimi-k3");

@@ -36,7 +36,7 @@ template <unsigned kCount>
 struct RunPieces {
   static constexpr unsigned kPieces = kCount;
 
-  KCONV_DEVICE uint4& piece(unsigned p) const { return first[p * run_count]; }
+  KCONV_DEVICE uint4& piece(unsigned p) const { return first[size_t{p} * run_count]; }
 
   uint4* first;
   unsigned run_count;

@@ -42,7 +42,7 @@ inline dim3 threadIdx, blockIdx, gridDim;
 inline uint4* block_memory;
 
 namespace stand_in {
-cudaError_t launch(const cudaLaunchConfig_t& config, std::function<void()> thread);
+cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& kernel);
 // Gives each lane what every lane passed.
 const std::array<uint64_t, 32>& exchange(unsigned mask, uint64_t value);
 }  // namespace stand_in
