@@ -31,6 +31,8 @@ struct Vocabulary {
   bool adds_bos = false;
   bool adds_eos = false;
   std::map<std::string, std::string> chat_templates;  // the main one is "default"
+  // For a plan: where llama.cpp would tokenize differently from the model.
+  std::vector<std::string> notes;
 };
 
 // Reads tokenizer.json or tiktoken.model, and pads to the embedding's `token_count` rows.
