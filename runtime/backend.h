@@ -45,17 +45,19 @@ class DeviceCache {
 using CachePtr = std::unique_ptr<DeviceCache>;
 enum class CacheKind : uint8_t { kKeys, kValues };
 
-// Each pair of neighbours turns by its frequency times the position.
+// Each pair of values turns by its frequency times the position.
 struct Rotation {
   WeightPtr frequencies;
   float magnitude = 1;
+  bool pairs_halves = false;  // a pair is one value from each half, and not two neighbours
 };
 
-// Scores are sigmoids of the router's output. A token takes the best experts by score plus bias,
-// from the groups whose two best are best, and weighs them by score alone.
+// Scores are sigmoids of the router's output, or its softmax. A token takes the best experts by
+// score plus any bias, from the best groups, and weighs them by score alone. With a bias a group
+// counts by its two best experts, and without by its best.
 struct RoutedExperts {
   WeightPtr router;
-  WeightPtr bias;
+  WeightPtr bias;  // may be null
   // The experts are either these, as [experts, outputs, inputs], or a layer of a store's.
   WeightPtr gate, up, down;
   ExpertCache* cache = nullptr;
@@ -69,6 +71,7 @@ struct RoutedExperts {
   size_t used_groups = 1;
   bool normalizes = true;
   float scale = 1;
+  bool is_softmax = false;
 };
 
 // The experts that some tokens chose, in whatever form the backend keeps them.
@@ -102,6 +105,8 @@ struct AttentionInputs {
   const DeviceCache* values;  // if null, each value is the start of its key
   float scale;
   const KeyChoice* choice = nullptr;
+  // Unless it is 0, a token sees only this many keys, ending with its own. Not with a choice.
+  size_t window = 0;
 };
 
 // What a weight is about to be multiplied by. Head h meets the weight's
@@ -149,7 +154,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // The tensor's files must outlive the weight.
+  // The tensor's files must outlive the weight. The observer is not shown one without a name.
   virtual WeightPtr load(std::string name, TensorPtr tensor) = 0;
   virtual Activations allocate(size_t tokens, size_t width) = 0;
   // `from` has one head.
@@ -166,6 +171,8 @@ class Backend {
   virtual BackendUsage usage() = 0;
   // Replaces the observer, which may be empty.
   virtual void observe(InputObserver observer) = 0;
+  // Shows the observer the inputs of a weight that is applied in some other way than as a whole.
+  virtual void show_inputs(std::string_view name, View in) = 0;
   // Adds the tokens' squares to `sums`, which are on the host and have each head's in turn.
   virtual void add_squares(View values, std::span<float> sums) = 0;
   // The two are apart so that a device need not wait after each check. The second gives the lowest

@@ -30,7 +30,7 @@ struct ExpertLayout {
   uint32_t end_layer;
   uint32_t experts_per_layer;
   uint64_t module_weights;
-  // The source names of an expert's gate, down and up weights.
+  // The source names of an expert's gate, down and up weights, after the decoder_root().
   std::array<std::string, 3> (*weight_names)(uint32_t layer, uint32_t expert);
 };
 
@@ -51,6 +51,8 @@ struct SpineDialect {
 
 struct Architecture {
   std::span<const std::string_view> class_names;
+  // As JSON, what transformers' class has for the settings that a config leaves out.
+  std::string_view defaults;
   // Takes every tensor that the config calls for. Refuses no setting that leaves the tensors known.
   void (*map_tensors)(TensorMap& map);
   std::string_view gguf_name;
@@ -59,13 +61,25 @@ struct Architecture {
   // Null if it has no routed experts.
   ExpertLayout (*expert_layout)(const ModelConfig& config) = nullptr;
   const SpineDialect* spine_dialect = nullptr;
+  // The same as describe(), but leaves attn_kv_b whole. Null if it has no such layout.
+  void (*describe_unsplit)(const ModelConfig& config, Model& model) = nullptr;
 };
 
 extern const Architecture kGpt2;
 extern const Architecture kLlama;
-extern const Architecture kDeepseek2;
+extern const Architecture kMistral;
+extern const Architecture kMixtral;
+extern const Architecture kQwen2;
+extern const Architecture kQwen3;
+extern const Architecture kQwen3Moe;
+extern const Architecture kDeepseekV2;
+extern const Architecture kDeepseekV3;
+extern const Architecture kKimiK25;
 extern const Architecture kKimiK3;
 
+std::span<const Architecture* const> all_architectures();
+
+// With the defaults of its class, if that is known.
 ModelConfig config_of(const Checkpoint& checkpoint);
 // Empty if the config names no class.
 std::string_view class_name_of(const ModelConfig& config);
@@ -73,7 +87,7 @@ std::string_view class_name_of(const ModelConfig& config);
 const Architecture* find_architecture(const ModelConfig& config);
 
 // The others refuse a model that they do not cover.
-Model build_model(const Weights& weights);
+Model build_model(const Weights& weights, bool unsplits_mla = false);
 const Architecture& architecture_with_experts(const ModelConfig& config);
 ExpertGeometry expert_geometry(const ModelConfig& config);
 // Gives a model that was read from a spine llama.cpp's keys and tensors.

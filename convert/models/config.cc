@@ -1,5 +1,6 @@
 #include "convert/models/config.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -8,14 +9,28 @@
 
 namespace kconv {
 
+ModelConfig ModelConfig::with_defaults(std::string_view defaults) const {
+  ModelConfig config = *this;
+  config.defaults_ = std::make_shared<const Json>(Json::parse(defaults, origin_));
+  return config;
+}
+
 const Json& ModelConfig::operator[](std::string_view key) const {
-  const Json& inner = json_["text_config"][key];
-  return inner.is_null() ? json_[key] : inner;
+  const Json& inner = json_["text_config"];
+  const Json& value = inner[key].is_null() ? json_[key] : inner[key];
+  if (!value.is_null() || defaults_ == nullptr) return value;
+  const bool is_listed =
+      std::ranges::count(json_.keys(), key) != 0 || std::ranges::count(inner.keys(), key) != 0;
+  return is_listed ? value : (*defaults_)[key];
+}
+
+const Json& ModelConfig::value_or_default(std::string_view key) const {
+  return has(key) || defaults_ == nullptr ? (*this)[key] : (*defaults_)[key];
 }
 
 uint64_t ModelConfig::count(std::string_view key, std::optional<uint64_t> fallback) const {
   if (fallback && !has(key)) return *fallback;
-  const double value = (*this)[key].number().value_or(-1);
+  const double value = value_or_default(key).number().value_or(-1);
   if (value < 0 || value > INT32_MAX || value != std::floor(value)) refuse(key, "a whole number");
   return static_cast<uint64_t>(value);
 }
@@ -28,7 +43,7 @@ uint64_t ModelConfig::size(std::string_view key, std::optional<uint64_t> fallbac
 
 double ModelConfig::real(std::string_view key, std::optional<double> fallback) const {
   if (fallback && !has(key)) return *fallback;
-  const double value = (*this)[key].number().value_or(NAN);
+  const double value = value_or_default(key).number().value_or(NAN);
   if (std::isnan(value) || std::abs(value) > std::numeric_limits<float>::max()) {
     refuse(key, "a finite number");
   }
@@ -54,7 +69,9 @@ std::string_view ModelConfig::text(std::string_view key, std::string_view fallba
 }
 
 void ModelConfig::allow_only(std::string_view key, std::string_view only) const {
-  if (has(key) && (*this)[key].text() != only) refuse_unsupported(key);
+  if (!has(key)) return;
+  const std::optional<double> number = (*this)[key].number();
+  if ((number ? fmt::format("{}", *number) : (*this)[key].text()) != only) refuse_unsupported(key);
 }
 
 void ModelConfig::refuse_unsupported(std::string_view key) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -8,12 +9,15 @@
 
 namespace kconv {
 
-// Typed access to a model's config.json. A key that is null counts as absent. One that is absent
-// with no fallback, or that has another type, is an input error.
+// Typed access to a model's config.json. A key that is left out has its class's default. One that
+// is null, or has no default, takes the caller's fallback, since null often means "none"; without a
+// fallback, null takes the default too. No value at all, or another type, is an input error.
 class ModelConfig {
  public:
   // The keys of a "text_config" are laid over the others. `json` must outlive this.
   ModelConfig(const Json& json, std::string origin) : json_(json), origin_(std::move(origin)) {}
+  // `defaults` is a JSON object.
+  ModelConfig with_defaults(std::string_view defaults) const;
 
   const Json& json() const { return json_; }
   const std::string& origin() const { return origin_; }
@@ -36,7 +40,10 @@ class ModelConfig {
   [[noreturn]] void refuse(std::string_view key, std::string_view expected) const;
 
  private:
+  const Json& value_or_default(std::string_view key) const;
+
   const Json& json_;
+  std::shared_ptr<const Json> defaults_;
   std::string origin_;
 };
 

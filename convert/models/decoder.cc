@@ -3,20 +3,41 @@
 #include <fmt/core.h>
 
 namespace kconv {
+namespace {
+
+// Training changes every row, so a few tell a head of its own from a copy.
+bool has_same_sample(const Tensor& a, const Tensor& b) {
+  constexpr uint64_t kRows = 8;
+  for (uint64_t row = 0; row < a.rows(); row += divide_up(a.rows(), kRows)) {
+    const Tile tile = a.whole().with_rows(row, 1);
+    if (fetch_values(a, tile) != fetch_values(b, tile)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+std::string decoder_root(const Weights& weights) {
+  for (std::string root : {"language_model.model.", "model.language_model.", ""}) {
+    if (weights.find(root + "layers.0.input_layernorm.weight") != nullptr) return root;
+  }
+  return "model.";
+}
 
 void map_decoder(TensorMap& map,
                  const std::function<void(uint64_t, const LayerNames&)>& map_layer) {
   const uint64_t hidden = map.config().size("hidden_size");
-  const Shape embedding{map.config().size("vocab_size"), hidden};
-  map.rename("model.embed_tokens", "token_embd", embedding);
+  const std::string root = decoder_root(map.weights());
+  map.rename(root + "embed_tokens", "token_embd", {map.config().size("vocab_size"), hidden});
   for (uint64_t layer = 0; layer < map.config().size("num_hidden_layers"); ++layer) {
-    const LayerNames names{fmt::format("model.layers.{}.", layer), fmt::format("blk.{}.", layer)};
+    const LayerNames names{fmt::format("{}layers.{}.", root, layer), fmt::format("blk.{}.", layer)};
     map.rename(names.from + "input_layernorm", names.to + "attn_norm", {hidden});
     map.rename(names.from + "post_attention_layernorm", names.to + "ffn_norm", {hidden});
     map_layer(layer, names);
   }
-  map.rename("model.norm", "output_norm", {hidden});
-  map_head(map, false, embedding);
+  map.rename(root + "norm", "output_norm", {hidden});
+  map_head(map, root.starts_with("language_model.") ? "language_model.lm_head" : "lm_head",
+           root + "embed_tokens");
   map.drop("RoPE frequencies, which are computed",
            [](std::string_view name) { return name.ends_with("rotary_emb.inv_freq"); });
 }
@@ -33,13 +54,34 @@ void map_feed_forward(TensorMap& map, const std::string& from, const std::string
   }
 }
 
-void map_head(TensorMap& map, bool tied_by_default, const Shape& shape) {
-  if (map.config().flag("tie_word_embeddings", tied_by_default)) {
-    map.drop("a head that is tied to the embedding",
-             [](std::string_view name) { return name == "lm_head.weight"; });
-  } else {
-    map.rename("lm_head", "output", shape);
+void map_dense_layer(TensorMap& map, const LayerNames& names) {
+  map_feed_forward(map, names.from + "mlp.", names.to, "", map.config().size("intermediate_size"));
+}
+
+void map_head(TensorMap& map, const std::string& head, const std::string& embedding) {
+  const std::string name = head + ".weight";
+  const TensorPtr table = map.take(embedding + ".weight");
+  // A wrapper holds the head, so its own setting counts besides its text_config's.
+  bool is_tied = map.config().flag("tie_word_embeddings", false) ||
+                 map.config().json()["tie_word_embeddings"].boolean().value_or(false);
+  // transformers too keeps a head that differs, whatever the config says.
+  if (is_tied && map.is_readable(name) && map.is_readable(embedding + ".weight")) {
+    const Tensor& own = *map.weights().find(name)->tensor;
+    is_tied = own.shape() == table->shape() && has_same_sample(own, *table);
   }
+  if (is_tied) {
+    map.drop("a head that is tied to the embedding",
+             [&](std::string_view other) { return other == name; });
+  } else {
+    map.rename(head, "output", table->shape());
+  }
+}
+
+void drop_vision(TensorMap& map) {
+  map.drop("vision", [](std::string_view name) {
+    if (name.starts_with("model.")) name.remove_prefix(name.find('.') + 1);
+    return name.starts_with("vision_tower.") || name.starts_with("mm_projector.");
+  });
 }
 
 void describe_decoder(const ModelConfig& config, Model& model) {
@@ -50,7 +92,7 @@ void describe_decoder(const ModelConfig& config, Model& model) {
   model.set_count("feed_forward_length", config.size("intermediate_size"));
   model.set_count("vocab_size", config.size("vocab_size"));
   model.set_count("attention.head_count", config.size("num_attention_heads"));
-  model.set_real("attention.layer_norm_rms_epsilon", config.positive("rms_norm_eps", 1e-6));
+  model.set_real("attention.layer_norm_rms_epsilon", config.positive("rms_norm_eps"));
 }
 
 }  // namespace kconv

@@ -5,14 +5,21 @@
 
 namespace kconv {
 
-// The value of expert_gating_func.
+// The values of expert_gating_func.
+inline constexpr uint32_t kSoftmaxGating = 1;
 inline constexpr uint32_t kSigmoidGating = 2;
+
+// For each layer, 1 if attention.sliding_window holds there. Absent if it holds in all.
+inline constexpr std::string_view kWindowedLayersKey = "kconv.attention.windowed_layers";
 
 // One layer's source prefix and its GGUF prefix, each with its final dot.
 struct LayerNames {
   std::string from;
   std::string to;
 };
+
+// What the names of the embedding and the layers start with: "model.", or a wrapper's longer path.
+std::string decoder_root(const Weights& weights);
 
 // Maps the embedding, the norms and the head, and calls `map_layer` for the rest of each layer.
 void map_decoder(TensorMap& map, const std::function<void(uint64_t, const LayerNames&)>& map_layer);
@@ -21,8 +28,14 @@ void map_decoder(TensorMap& map, const std::function<void(uint64_t, const LayerN
 void map_feed_forward(TensorMap& map, const std::string& from, const std::string& to,
                       std::string_view suffix, uint64_t width);
 
-// A tied head is left out, and loaders then use the embedding.
-void map_head(TensorMap& map, bool tied_by_default, const Shape& shape);
+// The same for the "mlp." of a layer without experts.
+void map_dense_layer(TensorMap& map, const LayerNames& names);
+
+// A head that is tied to the embedding is left out, and loaders then use that. Both are source
+// modules.
+void map_head(TensorMap& map, const std::string& head, const std::string& embedding);
+
+void drop_vision(TensorMap& map);
 
 void describe_decoder(const ModelConfig& config, Model& model);
 

@@ -7,6 +7,9 @@ namespace kconv {
 namespace {
 
 constexpr std::array<std::string_view, 1> kClassNames{"GPT2LMHeadModel"};
+constexpr std::string_view kDefaults = R"({
+  "vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12,
+  "layer_norm_epsilon": 1e-5, "tie_word_embeddings": true})";
 
 uint64_t feed_forward_width(const ModelConfig& config) {
   return config.size("n_inner", 4 * config.size("n_embd"));
@@ -27,8 +30,7 @@ void map_tensors(TensorMap& map) {
     map.rename_bias(from, to, shape[1]);
   };
 
-  const Shape embedding{config.size("vocab_size"), hidden};
-  map.rename(root + "wte", "token_embd", embedding);
+  map.rename(root + "wte", "token_embd", {config.size("vocab_size"), hidden});
   map.rename(root + "wpe", "position_embd", {config.size("n_positions"), hidden});
   for (uint64_t layer = 0; layer < config.size("n_layer"); ++layer) {
     const std::string from = fmt::format("{}h.{}.", root, layer);
@@ -41,7 +43,7 @@ void map_tensors(TensorMap& map) {
     conv1d(from + "mlp.c_proj", to + "ffn_down", {width, hidden});
   }
   norm(root + "ln_f", "output_norm");
-  map_head(map, true, embedding);
+  map_head(map, "lm_head", root + "wte");
   map.drop("attention masks, which are computed", [](std::string_view name) {
     return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
   });
@@ -62,11 +64,11 @@ void describe(const ModelConfig& config, Model& model) {
   model.set_count("embedding_length", config.size("n_embd"));
   model.set_count("feed_forward_length", feed_forward_width(config));
   model.set_count("attention.head_count", config.size("n_head"));
-  model.set_real("attention.layer_norm_epsilon", config.positive("layer_norm_epsilon", 1e-5));
+  model.set_real("attention.layer_norm_epsilon", config.positive("layer_norm_epsilon"));
 }
 
 }  // namespace
 
-const Architecture kGpt2{kClassNames, map_tensors, "gpt2", describe};
+const Architecture kGpt2{kClassNames, kDefaults, map_tensors, "gpt2", describe};
 
 }  // namespace kconv

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "convert/graph/transforms.h"
+#include "convert/models/experts.h"
 #include "convert/models/latent_attention.h"
 
 namespace kconv {
@@ -83,8 +84,7 @@ void map_indexer(TensorMap& map, const LayerNames& names) {
 }
 
 std::array<std::string, 3> expert_weight_names(uint32_t layer, uint32_t expert) {
-  const std::string prefix =
-      fmt::format("language_model.model.layers.{}.block_sparse_moe.experts.{}.", layer, expert);
+  const std::string prefix = fmt::format("layers.{}.block_sparse_moe.experts.{}.", layer, expert);
   return {prefix + "w1.weight", prefix + "w2.weight", prefix + "w3.weight"};
 }
 
@@ -103,16 +103,7 @@ void map_experts(TensorMap& map, const LayerNames& names) {
   map.rename(from + "routed_expert_up_proj", names.to + "moe_latent_up", {hidden, narrow});
   map_feed_forward(map, from + "shared_experts.", names.to, "_shexp",
                    width * config.size("num_shared_experts"));
-
-  for (const auto& [role, matrix] : {std::pair("gate", "w1"), {"up", "w3"}, {"down", "w2"}}) {
-    const Shape shape =
-        std::string_view(role) == "down" ? Shape{narrow, width} : Shape{width, narrow};
-    std::vector<TensorPtr> parts;
-    for (uint64_t expert = 0; expert < experts; ++expert) {
-      parts.push_back(map.take(fmt::format("{}experts.{}.{}.weight", from, expert, matrix), shape));
-    }
-    map.put(fmt::format("{}ffn_{}_exps.weight", names.to, role), stack(std::move(parts)));
-  }
+  map_routed_experts(map, from, names.to, experts, {width, narrow});
 }
 
 void map_tensors(TensorMap& map) {
@@ -133,14 +124,12 @@ void map_tensors(TensorMap& map) {
     (is_latent_layer(config, layer) ? map_latent_attention : map_linear_attention)(map, names);
     if (lists_layer(config["dsa_config"]["dsa_layers"], layer)) map_indexer(map, names);
     if (layer < config.count("first_k_dense_replace")) {
-      map_feed_forward(map, names.from + "mlp.", names.to, "", config.size("intermediate_size"));
+      map_dense_layer(map, names);
     } else {
       map_experts(map, names);
     }
   }
-  map.drop("vision", [](std::string_view name) {
-    return name.starts_with("vision_tower.") || name.starts_with("mm_projector.");
-  });
+  drop_vision(map);
 }
 
 // Each of these would select other mathematics, and neither dialect has a key to say so.
@@ -244,6 +233,7 @@ constexpr SpineDialect kDs4{"Kimi K3", describe_spine, translate_kimi_k3};
 
 }  // namespace
 
-const Architecture kKimiK3{kClassNames, map_tensors, "kimi-k3", describe, expert_layout, &kDs4};
+const Architecture kKimiK3{kClassNames, "{}",          map_tensors, "kimi-k3",
+                           describe,    expert_layout, &kDs4};
 
 }  // namespace kconv

@@ -5,6 +5,10 @@
 
 namespace kconv {
 
+// Whether the matrix that expands the latent is in two halves, as llama.cpp now has it, or whole,
+// as in the checkpoint and in older GGUFs.
+enum class LatentLayout : uint8_t { kSplit, kUnsplit };
+
 struct LatentSizes {
   static LatentSizes of(const ModelConfig& config);
 
@@ -22,6 +26,7 @@ std::array<NamedTensor, 2> split_expansion(const TensorPtr& expansion, const Lat
                                            const std::string& block);
 
 // All but the number of heads.
-void describe_latent_attention(const LatentSizes& n, Model& model);
+void describe_latent_attention(const LatentSizes& n, Model& model,
+                               LatentLayout layout = LatentLayout::kSplit);
 
 }  // namespace kconv

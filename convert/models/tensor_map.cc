@@ -68,7 +68,24 @@ void TensorMap::drop(std::string_view rule, const std::function<bool(std::string
   }
 }
 
-void TensorMap::refuse_unknown() const {
+bool TensorMap::is_readable(std::string_view source_name) const {
+  const Weight* weight = weights_.find(source_name);
+  return weight != nullptr && weight->is_numeric() &&
+         weights_.checkpoint().has_data(weight->stored->data);
+}
+
+bool TensorMap::is_idle_bias(std::string_view name) const {
+  if (!name.ends_with(".bias") || !is_readable(name)) return false;
+  const Weight* matrix = weights_.find(fmt::format("{}.weight", name.substr(0, name.rfind('.'))));
+  const Tensor& bias = *weights_.find(name)->tensor;
+  if (matrix == nullptr || !is_taken(*matrix) || bias.shape() != Shape{matrix->tensor->rows()}) {
+    return false;
+  }
+  return std::ranges::all_of(fetch_values(bias, bias.whole()), [](float x) { return x == 0; });
+}
+
+void TensorMap::refuse_unknown() {
+  drop("biases that are all zero", [&](std::string_view name) { return is_idle_bias(name); });
   const auto first = std::find(fates_.begin(), fates_.end(), Fate::kUnknown);
   if (first == fates_.end()) return;
   fail_input(

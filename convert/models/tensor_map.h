@@ -14,6 +14,7 @@ class TensorMap {
   TensorMap(const Weights& weights, const ModelConfig& config);
 
   const ModelConfig& config() const { return config_; }
+  const Weights& weights() const { return weights_; }
   bool has(std::string_view source_name) const { return weights_.find(source_name) != nullptr; }
 
   // An input error unless the tensor is there, holds numbers and has this shape.
@@ -28,8 +29,12 @@ class TensorMap {
   // Accounts for the tensors not yet taken whose names match.
   void drop(std::string_view rule, const std::function<bool(std::string_view)>& matches);
 
-  // An input error if any tensor was neither taken nor dropped.
-  void refuse_unknown() const;
+  // Whether the tensor's values can be looked at while planning.
+  bool is_readable(std::string_view source_name) const;
+
+  // An input error if any tensor was neither taken nor dropped. First drops biases of zeros on
+  // modules that have none, which GPTQ's and AWQ's exporters write.
+  void refuse_unknown();
   bool is_taken(const Weight& weight) const { return fates_[index_of(weight)] == Fate::kTaken; }
   std::vector<NamedTensor>& tensors() { return tensors_; }
   const std::vector<DroppedTensors>& dropped() const { return dropped_; }
@@ -37,6 +42,7 @@ class TensorMap {
  private:
   enum class Fate : uint8_t { kUnknown, kTaken, kDropped };
 
+  bool is_idle_bias(std::string_view name) const;
   size_t index_of(const Weight& weight) const { return &weight - weights_.all().data(); }
 
   const Weights& weights_;

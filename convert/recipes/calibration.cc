@@ -27,6 +27,28 @@ std::string name_some(std::span<const std::string_view> names) {
                      names.size() == 2 ? "" : "s");
 }
 
+// attn_kv_b is multiplied by each token's latent, and its two halves by queries and by averages of
+// latents, so the entries of one layout cannot serve the other.
+bool is_in_other_layout(std::string_view name, const Imatrix& imatrix) {
+  const std::string_view role = LayerName(name).rest;
+  const std::string block(name.substr(0, name.size() - role.size()));
+  if (role == "attn_kv_b.weight") return imatrix.entries.contains(block + "attn_v_b.weight");
+  return (role == "attn_k_b.weight" || role == "attn_v_b.weight") &&
+         imatrix.entries.contains(block + "attn_kv_b.weight");
+}
+
+// Empty unless that is why some of these have no entry.
+std::string layout_advice(std::span<const std::string_view> names, const Imatrix& imatrix) {
+  for (const std::string_view name : names) {
+    if (!is_in_other_layout(name, imatrix)) continue;
+    const bool is_unsplit = name.ends_with("attn_kv_b.weight");
+    return fmt::format("; it was made with attn_kv_b {}, so calibrate on {}",
+                       is_unsplit ? "split" : "whole",
+                       is_unsplit ? "a GGUF written with --unsplit-mla" : "the checkpoint");
+  }
+  return "";
+}
+
 void note_unreached(std::span<const Section> sections, const std::string& path, Plan& plan) {
   std::vector<std::string_view> unreached;
   for (const Section& section : sections) {
@@ -94,15 +116,16 @@ void calibrate(std::span<Section> sections, std::span<const std::string> entry_n
     }
   }
   if (!needed.empty()) {
+    const std::string advice = layout_advice(needed, imatrix);
     fail_input(
-        "{}: has no entry for {}, and types of so few bits need one; calibrate again, exclude "
-        "fewer entries, or choose a "
-        "wider type there with --tensor-type",
-        path, name_some(needed));
+        "{}: has no entry for {}, and types of so few bits need one{}, or choose a wider type "
+        "there with --tensor-type",
+        path, name_some(needed),
+        advice.empty() ? "; calibrate again, exclude fewer entries" : advice);
   }
   if (!missed.empty()) {
-    plan.warnings.push_back(fmt::format("{}: has no entry for {}, where all columns count alike",
-                                        path, name_some(missed)));
+    plan.warnings.push_back(fmt::format("{}: has no entry for {}, where all columns count alike{}",
+                                        path, name_some(missed), layout_advice(missed, imatrix)));
   } else if (!is_used) {
     plan.notes.push_back(fmt::format("{}: changes no weight, since none is encoded with it", path));
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "convert/models/decoder.h"
 #include "convert/recipes/roles.h"
 #include "quant/error.h"
 
@@ -34,7 +35,8 @@ void prune_keys(Model& model, const std::set<uint64_t>& layers) {
   // An array as long as the model is deep has a setting for each layer.
   std::vector<std::string> keys;
   for (const GgufMetadata::Entry& entry : metadata.entries()) {
-    if (entry.key.starts_with(model.key("")) && !entry.key.ends_with("dimension_sections") &&
+    const bool is_setting = entry.key.starts_with(model.key("")) || entry.key == kWindowedLayersKey;
+    if (is_setting && !entry.key.ends_with("dimension_sections") &&
         entry.type == GgufType::kArray && metadata.array_size(entry.key) == count) {
       keys.push_back(entry.key);
     }

@@ -37,6 +37,7 @@ void record_options(const QuantizeOptions& options, std::string_view name, Plan&
                   {"keep-split", flag(options.keeps_splits)},
                   {"name", std::string(name)},
                   {"pre-tokenizer", options.pre_tokenizer}};
+  if (options.unsplits_mla) plan.options.emplace_back("unsplit-mla", "true");
   options.splits.add_options(plan);
   for (const TypeRule& rule : types.rules) plan.options.emplace_back("tensor-type", rule.text());
   options.edits.add_options(plan.options);
@@ -133,7 +134,7 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
   if (options.keeps_splits) {
     fail_usage("--keep-split: {} is not a GGUF; use --split-max-size instead", source.folder());
   }
-  Model model = build_model(weights);
+  Model model = build_model(weights, options.unsplits_mla);
   model.metadata.set_string("general.type", "model");
   // Never the folder's name, which would make the bytes depend on where the source lies.
   model.metadata.set_string(
@@ -151,6 +152,11 @@ Plan plan_quantize(const GgufModel& source, const std::string& path,
   if (is_imatrix(source.metadata)) {
     fail_input("{}: is an importance matrix, not a model; give it after --imatrix",
                source.metadata.origin());
+  }
+  if (options.unsplits_mla) {
+    fail_usage(
+        "--unsplit-mla: {} is a GGUF, whose layout stays as it is; convert the checkpoint instead",
+        source.metadata.origin());
   }
   Model model = model_of(source, Checks::kFloatsAndBlocks);
   if (!options.name.empty()) model.metadata.set_string("general.name", options.name);

@@ -19,6 +19,7 @@ struct QuantizeOptions {
   std::string name;           // general.name; if empty, a GGUF's own or the config's model_type
   std::string pre_tokenizer;  // if empty, a GGUF's own, or recognised from the tokenizer
   KeyEdits edits;
+  bool unsplits_mla = false;  // attn_kv_b stays whole; only for a checkpoint
 
   // These two are for a GGUF source.
   bool allows_requantizing = false;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "convert/graph/leaves.h"
+#include "convert/models/decoder.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 
@@ -51,17 +52,18 @@ Hash StoreSource::sample(std::span<const Weight* const> weights) const {
 
 void StoreSource::find_experts() {
   const ExpertLayout layout = architecture_.expert_layout(config_);
+  const std::string root = decoder_root(weights_);
   experts_.reserve(3 * geometry_.count());
   for (size_t i = 0; i < geometry_.count(); ++i) {
     for (const std::string& name :
          layout.weight_names(geometry_.at(i).layer, geometry_.at(i).expert)) {
-      const Weight* weight = weights_.find(name);
+      const Weight* weight = weights_.find(root + name);
       if (weight == nullptr || weight->scales == nullptr) {
         fail_input(
             "{}: has no packed tensor \"{}\", and expert files hold packed weights; use the "
             "model's "
             "INT4 or MXFP4 release",
-            checkpoint().folder(), name);
+            checkpoint().folder(), root + name);
       }
       const StoredTensor& scales = *weight->scales;
       const ExpertPacking packing{scales.dtype->codec != nullptr ? scales.dtype : find_dtype("U8"),

@@ -33,7 +33,7 @@ std::vector<size_t> choose_keys(const KeyChoice& choice, size_t token, size_t vi
 // Some of a key head's queries, which count through its query heads and then through the tokens.
 class QueryBlock {
  public:
-  // They see the keys in `chosen` or, if it is empty, all that are not later than themselves.
+  // They see the keys in `chosen` or, if it is empty, all in the window that ends with themselves.
   QueryBlock(const AttentionInputs& in, size_t key_head, size_t first, size_t count,
              std::span<const size_t> chosen)
       : in_(in),
@@ -43,7 +43,8 @@ class QueryBlock {
         first_(first),
         count_(count),
         chosen_(chosen),
-        key_count_(visible(count - 1)),
+        first_key_(round_down(earliest(0), kTileKeys)),
+        key_count_(visible(count - 1) - first_key_),
         scores_(count * key_count_),
         tile_(kTileKeys * keys_.width() + kPanelRows) {}
 
@@ -67,8 +68,11 @@ class QueryBlock {
         kTileKeys);
     for (size_t i = 0; i < count_; ++i) {
       const std::span<float> row = scores_.floats().subspan(i * key_count_, key_count_);
-      softmax(row.first(visible(i)), in_.scale);
-      std::ranges::fill(row.subspan(visible(i)), 0);
+      const size_t begin = earliest(i) - first_key_;
+      const size_t end = visible(i) - first_key_;
+      std::ranges::fill(row.first(begin), 0);
+      softmax(row.subspan(begin, end - begin), in_.scale);
+      std::ranges::fill(row.subspan(end), 0);
     }
   }
 
@@ -93,13 +97,16 @@ class QueryBlock {
   size_t visible(size_t i) const {
     return chosen_.empty() ? in_.position + (first_ + i) / sharing_ + 1 : chosen_.size();
   }
+  size_t earliest(size_t i) const {
+    return in_.window == 0 ? 0 : visible(i) - std::min(visible(i), in_.window);
+  }
   float* own(const View& view, size_t i) const {
     return view.at((first_ + i) / sharing_, key_head_ * sharing_ + (first_ + i) % sharing_);
   }
 
   Vectors decode(const CpuCache& cache, size_t first, size_t count) const {
     float* tile = tile_.floats().data();
-    if (chosen_.empty()) cache.read(key_head_, first, count, tile);
+    if (chosen_.empty()) cache.read(key_head_, first_key_ + first, count, tile);
     for (size_t i = 0; !chosen_.empty() && i < count; ++i) {
       cache.read(key_head_, chosen_[first + i], 1, tile + i * cache.width());
     }
@@ -110,6 +117,7 @@ class QueryBlock {
   const CpuCache& keys_;
   size_t sharing_, key_head_, first_, count_;
   std::span<const size_t> chosen_;
+  size_t first_key_;  // starts a tile, so that sums have the same order in any batch
   size_t key_count_;
   Scratch scores_, tile_;
 };

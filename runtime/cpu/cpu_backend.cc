@@ -61,6 +61,9 @@ class CpuBackend final : public Backend {
   }
 
   void observe(InputObserver observer) override { observer_ = std::move(observer); }
+  void show_inputs(std::string_view name, View in) override {
+    if (observer_ && !name.empty()) observer_({name, 0, in.heads, false, in});
+  }
 
   void add_squares(View values, std::span<float> sums) override {
     for (size_t token = 0; token < values.tokens; ++token) {
@@ -106,7 +109,7 @@ class CpuBackend final : public Backend {
   }
 
   void multiply(const DeviceWeight& weight, View in, View out) override {
-    if (observer_) observer_({CpuWeight::of(weight).name(), 0, in.heads, false, in});
+    show_inputs(CpuWeight::of(weight).name(), in);
     multiplier_.multiply(CpuWeight::of(weight), 0, in, out);
   }
 
@@ -187,8 +190,9 @@ class CpuBackend final : public Backend {
   void rotate(const Rotation& rotation, size_t first_position, View values) override {
     turns_.prepare(CpuWeight::of(*rotation.frequencies).values(), rotation.magnitude,
                    first_position, values.tokens);
-    for_each_vector(
-        values, [&](size_t token, size_t head) { turns_.apply(token, values.at(token, head)); });
+    for_each_vector(values, [&](size_t token, size_t head) {
+      turns_.apply(token, rotation.pairs_halves, values.at(token, head));
+    });
   }
 
   void attend(const AttentionInputs& in, View out) override {

@@ -15,9 +15,9 @@ void prefetch(const RoutedExperts& experts, size_t expert, size_t inputs) {
 }  // namespace
 
 CpuRouting::CpuRouting(const RoutedExperts& experts, View scores) {
-  const std::span<const float> bias = CpuWeight::of(*experts.bias).values();
+  const auto bias = experts.bias ? CpuWeight::of(*experts.bias).values() : std::span<const float>();
   for (size_t token = 0; token < scores.tokens; ++token) {
-    for (const Route& route : choose_experts(experts, {scores.at(token), bias.size()}, bias)) {
+    for (const Route& route : choose_experts(experts, {scores.at(token), scores.width}, bias)) {
       choices_[route.expert].push_back({static_cast<uint32_t>(token), route.weight});
     }
   }

@@ -31,13 +31,14 @@ class Turns {
   }
 
   // `token` counts from the first position.
-  void apply(size_t token, float* pairs) const {
+  void apply(size_t token, bool pairs_halves, float* values) const {
+    const size_t gap = pairs_halves ? frequencies_.size() : 1;
     for (const Turn turn :
          std::span(turns_).subspan(token * frequencies_.size(), frequencies_.size())) {
-      const float even = pairs[0];
-      pairs[0] = even * turn.cosine - pairs[1] * turn.sine;
-      pairs[1] = even * turn.sine + pairs[1] * turn.cosine;
-      pairs += 2;
+      const float first = values[0];
+      values[0] = first * turn.cosine - values[gap] * turn.sine;
+      values[gap] = first * turn.sine + values[gap] * turn.cosine;
+      values += pairs_halves ? 1 : 2;
     }
   }
 

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "runtime/cpu/kernels.h"
+
 namespace kconv {
 
 std::vector<size_t> largest(std::span<const float> values, size_t count) {
@@ -21,20 +23,25 @@ std::vector<size_t> largest(std::span<const float> values, size_t count) {
 std::vector<Route> choose_experts(const RoutedExperts& experts,
                                   std::span<const float> router_output,
                                   std::span<const float> bias) {
-  std::vector<float> scores(bias.size());
-  std::vector<float> biased(bias.size());
-  for (size_t i = 0; i < bias.size(); ++i) {
-    scores[i] = 1 / (1 + std::exp(-router_output[i]));
-    biased[i] = scores[i] + bias[i];
+  const size_t count = router_output.size();
+  std::vector<float> scores(router_output.begin(), router_output.end());
+  if (experts.is_softmax) {
+    softmax(scores, 1);
+  } else {
+    for (float& score : scores) score = 1 / (1 + std::exp(-score));
   }
+  std::vector<float> biased = scores;
+  for (size_t i = 0; i < bias.size(); ++i) biased[i] += bias[i];
 
-  const size_t group_size = bias.size() / experts.groups;
+  const size_t group_size = count / experts.groups;
   std::vector<float> group_scores(experts.groups);
   for (size_t group = 0; group < experts.groups; ++group) {
     const std::span members = std::span(biased).subspan(group * group_size, group_size);
-    for (const size_t best : largest(members, 2)) group_scores[group] += members[best];
+    for (const size_t best : largest(members, bias.empty() ? 1 : 2)) {
+      group_scores[group] += members[best];
+    }
   }
-  std::vector<float> eligible(bias.size(), -INFINITY);
+  std::vector<float> eligible(count, -INFINITY);
   for (const size_t group : largest(group_scores, experts.used_groups)) {
     std::copy_n(&biased[group * group_size], group_size, &eligible[group * group_size]);
   }

@@ -81,6 +81,9 @@ class CudaBackend final : public Backend {
   }
 
   void observe(InputObserver observer) override { observer_ = std::move(observer); }
+  void show_inputs(std::string_view name, View in) override {
+    if (observer_ && !name.empty()) observer_({name, 0, in.heads, false, in});
+  }
 
   void add_squares(View values, std::span<float> sums) override {
     const std::shared_ptr<float> on_device = device_.scratch<float>(sums.size());
@@ -108,7 +111,7 @@ class CudaBackend final : public Backend {
 
   void multiply(const DeviceWeight& weight, View in, View out) override {
     const CudaWeight& own = CudaWeight::of(weight);
-    if (observer_) observer_({own.host.name(), 0, in.heads, false, in});
+    show_inputs(own.host.name(), in);
     multiplied_bytes_ += in.heads * out.width * own.row_bytes();
     multiplier_.multiply(own, in, out);
   }
@@ -150,7 +153,7 @@ class CudaBackend final : public Backend {
   void rotate(const Rotation& rotation, size_t first_position, View values) override {
     gpu::rotate(device_, values_of(*rotation.frequencies),
                 CudaWeight::of(*rotation.frequencies).host.tensor().columns(), rotation.magnitude,
-                first_position, values);
+                rotation.pairs_halves, first_position, values);
   }
 
   void attend(const AttentionInputs& in, View out) override {
@@ -160,7 +163,8 @@ class CudaBackend final : public Backend {
                                                 choice->keys, choice->count, in.position)
                                   : ChosenKeys{};
     gpu::attend(device_, in.queries, in.position, CudaCache::of(in.keys),
-                CudaCache::of(in.values != nullptr ? *in.values : in.keys), in.scale, chosen, out);
+                CudaCache::of(in.values != nullptr ? *in.values : in.keys), in.scale, in.window,
+                chosen, out);
   }
 
   std::unique_ptr<Routing> route(const RoutedExperts& experts, View in) override {

@@ -24,12 +24,14 @@ PlaneScale plane_scale_of(const ExpertPacking& packing) {
 std::vector<Route> choose_routes(Multiplier& multiplier, const RoutedExperts& experts,
                                  View scores) {
   const auto narrow = [](size_t count) { return static_cast<unsigned>(count); };
-  const RoutingRule rule{multiplier.values_of(CudaWeight::of(*experts.bias)),
-                         narrow(experts.used),
-                         narrow(experts.groups),
-                         narrow(experts.used_groups),
-                         experts.normalizes,
-                         experts.scale};
+  const RoutingRule rule{
+      experts.bias ? multiplier.values_of(CudaWeight::of(*experts.bias)) : nullptr,
+      narrow(experts.used),
+      narrow(experts.groups),
+      narrow(experts.used_groups),
+      experts.normalizes,
+      experts.scale,
+      experts.is_softmax};
   Device& device = multiplier.device();
   std::vector<Route> routes(scores.tokens * experts.used);
   const std::shared_ptr<Route> chosen = device.allocate<Route>(routes.size());

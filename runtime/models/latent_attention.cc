@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "convert/models/latent_attention.h"
+
 namespace kconv {
 namespace {
 
@@ -11,13 +13,14 @@ constexpr float kLatentEpsilon = 1e-6F;
 }  // namespace
 
 LatentAttention::Sizes::Sizes(const Loader& loader)
-    : hidden(loader.size("embedding_length")),
+    : is_split(loader.count("attention.key_length_mla", 0) != 0),
+      hidden(loader.size("embedding_length")),
       heads(loader.size("attention.head_count")),
       query_rank(loader.count("attention.q_lora_rank", 0)),
       latent(loader.size("attention.kv_lora_rank")),
-      key(loader.size("attention.key_length_mla")),
+      key(loader.size(is_split ? "attention.key_length_mla" : "attention.key_length")),
       shared(loader.size("rope.dimension_count")),
-      value(loader.size("attention.value_length_mla")) {
+      value(loader.size(is_split ? "attention.value_length_mla" : "attention.value_length")) {
   loader.expect(shared < key, "rope.dimension_count");
 }
 
@@ -38,9 +41,8 @@ LatentAttention::LatentAttention(Loader& loader, const std::string& block)
              n_.query_rank != 0 ? n_.query_rank : n_.hidden),
       compress_(loader, block + "attn_kv_a_mqa", n_.latent + n_.shared, n_.hidden),
       latent_norm_(loader, block + "attn_kv_a_norm", n_.latent, kLatentEpsilon),
-      query_to_latent_(loader.weight(block + "attn_k_b.weight", {n_.heads, n_.latent, n_.own()})),
-      latent_to_value_(loader.weight(block + "attn_v_b.weight", {n_.heads, n_.value, n_.latent})),
       output_(loader, block + "attn_output", n_.hidden, n_.heads * n_.value) {
+  load_expansion(loader, block);
   if (n_.query_rank != 0) {
     low_rank_ = {{loader, block + "attn_q_a", n_.query_rank, n_.hidden},
                  {loader, block + "attn_q_a_norm", n_.query_rank, kLatentEpsilon}};
@@ -49,6 +51,20 @@ LatentAttention::LatentAttention(Loader& loader, const std::string& block)
   if (loader.has(block + "attn_gate.weight")) {
     gate_.emplace(loader, block + "attn_gate", n_.heads * n_.value, n_.hidden);
   }
+}
+
+void LatentAttention::load_expansion(Loader& loader, const std::string& block) {
+  if (n_.is_split) {
+    query_to_latent_ = loader.weight(block + "attn_k_b.weight", {n_.heads, n_.latent, n_.own()});
+    latent_to_value_ = loader.weight(block + "attn_v_b.weight", {n_.heads, n_.value, n_.latent});
+    return;
+  }
+  expansion_name_ = block + "attn_kv_b.weight";
+  const auto [keys, values] =
+      split_expansion(loader.tensor(expansion_name_, {n_.heads * (n_.own() + n_.value), n_.latent}),
+                      {n_.heads, n_.query_rank, n_.latent, n_.own(), n_.shared, n_.value}, block);
+  query_to_latent_ = backend_->load("", keys.tensor);
+  latent_to_value_ = backend_->load("", values.tensor);
 }
 
 Past LatentAttention::make_past(size_t context) const {
@@ -60,6 +76,7 @@ Activations LatentAttention::operator()(View in, const Past& past, size_t positi
                                         const Rotary* rotary) const {
   const Activations fresh = compress_(in);
   latent_norm_.apply(fresh.part(0, n_.latent), fresh.part(0, n_.latent));
+  backend_->show_inputs(expansion_name_, fresh.part(0, n_.latent));
 
   const Activations low_rank = low_rank_ ? low_rank_->norm(low_rank_->down(in)) : Activations{in};
   const Activations projected = query_(low_rank);

@@ -22,6 +22,7 @@ class LatentAttention {
     explicit Sizes(const Loader& loader);
     size_t own() const { return key - shared; }
 
+    bool is_split;
     size_t hidden, heads, query_rank, latent, key, shared, value;
   };
   struct LowRankQuery {
@@ -37,6 +38,7 @@ class LatentAttention {
     Norm key_norm;
   };
 
+  void load_expansion(Loader& loader, const std::string& block);
   Activations gather(View in, View low_rank, View queries, const Past& past, size_t position,
                      float scale) const;
 
@@ -46,6 +48,7 @@ class LatentAttention {
   Linear query_, compress_;
   Norm latent_norm_;
   WeightPtr query_to_latent_, latent_to_value_;
+  std::string expansion_name_;  // if those two are the halves of one tensor
   std::optional<Indexer> indexer_;
   std::optional<Linear> gate_;
   Linear output_;

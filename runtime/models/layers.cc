@@ -70,12 +70,12 @@ Past make_attention_past(Backend& backend, size_t context, size_t key_heads, siz
 }
 
 Activations self_attention(Backend& backend, const Past& past, size_t position, View queries,
-                           View keys, View values, float score_scale) {
+                           View keys, View values, float score_scale, size_t window) {
   backend.remember(keys, position, *past.keys);
   backend.remember(values, position, *past.values);
   Activations mixed = backend.allocate(queries.tokens, queries.heads * values.width);
   backend.attend({queries, position, *past.keys, past.values.get(),
-                  score_scale / std::sqrt(static_cast<float>(queries.width))},
+                  score_scale / std::sqrt(static_cast<float>(queries.width)), nullptr, window},
                  mixed.split(queries.heads));
   return mixed;
 }
@@ -86,23 +86,31 @@ std::optional<RoutedExperts> load_experts(Loader& loader, size_t layer, size_t i
                                           Gating gating) {
   const std::string block = block_name(layer);
   if (!loader.has(block + "ffn_gate_inp.weight")) return std::nullopt;
-  loader.expect(loader.count("expert_gating_func", 1) == kSigmoidGating, "expert_gating_func");
+  // Only sigmoids come with a bias. llama.cpp's converter omits the key if the config names none.
+  const bool has_bias = loader.has(block + "exp_probs_b.bias");
+  const uint64_t function =
+      loader.count("expert_gating_func", has_bias ? kSigmoidGating : kSoftmaxGating);
+  loader.expect(function == kSigmoidGating || function == kSoftmaxGating, "expert_gating_func");
   const size_t count = loader.size("expert_count");
-  RoutedExperts experts{.router = loader.weight(block + "ffn_gate_inp.weight",
-                                                {count, loader.size("embedding_length")}),
-                        .bias = loader.weight(block + "exp_probs_b.bias", {count}),
-                        .cache = loader.experts(),
-                        .layer = static_cast<uint32_t>(layer),
-                        .names = {block + "ffn_gate_exps.weight", block + "ffn_up_exps.weight",
-                                  block + "ffn_down_exps.weight"},
-                        .count = count,
-                        .width = loader.size("expert_feed_forward_length"),
-                        .gating = gating,
-                        .used = loader.size("expert_used_count"),
-                        .groups = loader.size("expert_group_count", 1),
-                        .used_groups = loader.size("expert_group_used_count", 1),
-                        .normalizes = loader.flag("expert_weights_norm", false),
-                        .scale = loader.real("expert_weights_scale", 1)};
+  RoutedExperts experts{
+      .router =
+          loader.weight(block + "ffn_gate_inp.weight", {count, loader.size("embedding_length")}),
+      .bias = has_bias || function == kSigmoidGating
+                  ? loader.weight(block + "exp_probs_b.bias", {count})
+                  : nullptr,
+      .cache = loader.experts(),
+      .layer = static_cast<uint32_t>(layer),
+      .names = {block + "ffn_gate_exps.weight", block + "ffn_up_exps.weight",
+                block + "ffn_down_exps.weight"},
+      .count = count,
+      .width = loader.size("expert_feed_forward_length", loader.count("feed_forward_length", 0)),
+      .gating = gating,
+      .used = loader.size("expert_used_count"),
+      .groups = loader.size("expert_group_count", 1),
+      .used_groups = loader.size("expert_group_used_count", 1),
+      .normalizes = loader.flag("expert_weights_norm", false),
+      .scale = loader.real("expert_weights_scale", 1),
+      .is_softmax = function == kSoftmaxGating};
   loader.expect(count % experts.groups == 0 && experts.used_groups <= experts.groups,
                 "expert_group_count");
   loader.expect(experts.used <= count / experts.groups * experts.used_groups, "expert_used_count");

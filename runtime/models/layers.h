@@ -51,7 +51,7 @@ class GatedFeedForward {
 Past make_attention_past(Backend& backend, size_t context, size_t key_heads, size_t width);
 // Remembers the keys and values, and gives each token's heads side by side.
 Activations self_attention(Backend& backend, const Past& past, size_t position, View queries,
-                           View keys, View values, float score_scale = 1);
+                           View keys, View values, float score_scale = 1, size_t window = 0);
 
 std::string block_name(size_t layer);
 

@@ -42,6 +42,14 @@ std::string_view Loader::text(std::string_view key, std::string_view fallback) c
   return model_.metadata.string(model_.key(key), fallback);
 }
 
+int32_t Loader::for_layer(std::string_view whole_key, size_t layer, int32_t fallback) const {
+  if (!model_.metadata.has(whole_key)) return fallback;
+  const std::vector<int32_t> values = model_.metadata.i32s(whole_key);
+  if (layer < values.size()) return values[layer];
+  fail_input("{}: key \"{}\" has no value for layer {}; convert the model again with kconv",
+             model_.metadata.origin(), whole_key, layer);
+}
+
 void Loader::expect(bool holds, std::string_view key) const {
   if (holds) return;
   fail_input("{}: key \"{}\" has a value that is not supported; convert the model again with kconv",

@@ -21,6 +21,8 @@ class Loader {
   float real(std::string_view key, std::optional<float> fallback = {}) const;
   bool flag(std::string_view key, bool fallback) const;
   std::string_view text(std::string_view key, std::string_view fallback) const;
+  // A whole key's number for the layer, or `fallback` if the model lacks the key.
+  int32_t for_layer(std::string_view whole_key, size_t layer, int32_t fallback) const;
   // An input error about the key unless `holds`.
   void expect(bool holds, std::string_view key) const;
 
@@ -48,6 +50,8 @@ class Loader {
 
 std::unique_ptr<Network> make_gpt2(Loader& loader);
 std::unique_ptr<Network> make_llama(Loader& loader);
+std::unique_ptr<Network> make_qwen2(Loader& loader);
+std::unique_ptr<Network> make_qwen3(Loader& loader);
 std::unique_ptr<Network> make_deepseek2(Loader& loader);
 std::unique_ptr<Network> make_kimi_k3(Loader& loader);
 

@@ -11,10 +11,11 @@ struct NetworkKind {
   std::unique_ptr<Network> (*make)(Loader& loader);
 };
 
-constexpr std::array kNetworks{NetworkKind{"gpt2", make_gpt2}, NetworkKind{"llama", make_llama},
-                               NetworkKind{"deepseek2", make_deepseek2},
-                               NetworkKind{"kimi-k3", make_kimi_k3},
-                               NetworkKind{"kimi-k31", make_kimi_k3}};
+constexpr std::array kNetworks{
+    NetworkKind{"gpt2", make_gpt2},       NetworkKind{"llama", make_llama},
+    NetworkKind{"qwen2", make_qwen2},     NetworkKind{"qwen3", make_qwen3},
+    NetworkKind{"qwen3moe", make_qwen3},  NetworkKind{"deepseek2", make_deepseek2},
+    NetworkKind{"kimi-k3", make_kimi_k3}, NetworkKind{"kimi-k31", make_kimi_k3}};
 
 }  // namespace
 
@@ -29,8 +30,8 @@ std::unique_ptr<Network> make_network(const Model& model, ExpertCache* experts, 
     loader.refuse_unused();
     return network;
   }
-  fail_input("{}: the architecture \"{}\" is not supported; use one of {}", model.metadata.origin(),
-             architecture, known);
+  fail_input("{}: the architecture \"{}\" is not supported by krun, which runs {}; try llama.cpp",
+             model.metadata.origin(), architecture, known);
 }
 
 size_t trained_context(const Model& model) {

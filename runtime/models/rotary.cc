@@ -19,10 +19,11 @@ std::vector<float> yarn_divisors(const Loader& loader, size_t dimensions, double
   const auto pair_turning = [&](double turns) {
     return size * std::log(context / (turns * 2 * std::numbers::pi)) / (2 * std::log(base));
   };
-  const double low =
-      std::max(std::floor(pair_turning(loader.real("rope.scaling.yarn_beta_fast", 32))), 0.0);
-  const double high =
-      std::min(std::ceil(pair_turning(loader.real("rope.scaling.yarn_beta_slow", 1))), size - 1);
+  const bool truncates = loader.flag("rope.scaling.yarn_truncate", true);
+  const double first = pair_turning(loader.real("rope.scaling.yarn_beta_fast", 32));
+  const double last = pair_turning(loader.real("rope.scaling.yarn_beta_slow", 1));
+  const double low = std::max(truncates ? std::floor(first) : first, 0.0);
+  const double high = std::min(truncates ? std::ceil(last) : last, size - 1);
   std::vector<float> divisors(dimensions / 2);
   for (size_t pair = 0; pair < divisors.size(); ++pair) {
     const double slowed =
@@ -50,9 +51,10 @@ Rotary::Rotary(Loader& loader, size_t default_dimensions)
         multiplier != 0) {
       score_scale = (1 + multiplier * growth) * (1 + multiplier * growth);
     } else {
-      rotation.magnitude = 1 + 0.1F * growth;
+      rotation.magnitude = loader.real("rope.scaling.yarn_attn_factor", 1 + 0.1F * growth);
     }
   }
+  rotation.magnitude *= loader.real("rope.scaling.attn_factor", 1);
   if (loader.has("rope_freqs.weight")) {
     const TensorPtr stored = loader.tensor("rope_freqs.weight", {divisors.size()});
     divisors = fetch_values(*stored, stored->whole());

@@ -218,7 +218,7 @@ TEST_F(Quantize, RefusesSettingsThatGgufCannotExpress) {
            {"yarn", "longrope", R"("type" is "longrope")"},
            {"DeepseekV3ForCausalLM", "Other", R"(architecture "Other" is not supported)"},
            {R"("n_group": 1)", R"("n_group": 5)", "a divisor of n_routed_experts"},
-           {R"("kv_lora_rank")", R"("absent")", R"("kv_lora_rank" is missing)"}}) {
+           {R"("kv_lora_rank": 128)", R"("kv_lora_rank": 1.5)", R"("kv_lora_rank" is 1.5)"}}) {
     replace_in_file(config, from, to);
     EXPECT_THAT(refusal(path("source")), AllOf(HasSubstr("config.json: "), HasSubstr(message)));
     replace_in_file(config, to, from);

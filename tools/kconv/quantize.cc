@@ -135,6 +135,8 @@ class Quantize final : public WritingCommand {
     add_all(splits_.declare("The largest file (default: 48G, or with TYPE no limit)",
                             "The most tensors in a file"));
     add_flag("--keep-split", "Split as the source GGUF is split", options_.keeps_splits);
+    add_flag("--unsplit-mla", "Leave attn_kv_b whole, as vLLM's GGUF loader wants it",
+             options_.unsplits_mla);
     add_text("--name", "TEXT", "The model's name in the GGUF (default: its model_type)",
              options_.name);
     add_text("--pre-tokenizer", "NAME",

@@ -88,13 +88,18 @@ struct Attention {
   Cache keys, values;
   const uint32_t* chosen;
   float scale;
-  unsigned position, chosen_count;
+  unsigned position, chosen_count, window;
   unsigned sharing;  // query heads for each key head
   unsigned groups, group_size, group_blocks;
-  unsigned splits, split_keys;
+  unsigned first_key, splits, split_keys;  // the splits leave out keys that no query sees
   Share* shares;  // this and the next are for each vector and then each split
   float4* sums;
 };
+
+// The start of the tile with the earliest key in a window that ends before `end`.
+constexpr unsigned first_tile_key(unsigned end, unsigned window) {
+  return window == 0 || end < window ? 0 : (end - window) / kTileKeys * kTileKeys;
+}
 
 class QueryBlock {
  public:
@@ -126,8 +131,10 @@ class QueryBlock {
       }
     }
     Share share{-INFINITY, 0};
-    const unsigned end = std::min((blockIdx.y + 1) * a_.split_keys, visible(kQueries - 1));
-    for (unsigned first = blockIdx.y * a_.split_keys; first < end; first += kTileKeys) {
+    const unsigned split_start = a_.first_key + blockIdx.y * a_.split_keys;
+    const unsigned start = std::max(split_start, first_tile_key(visible(0), a_.window));
+    const unsigned end = std::min(split_start + a_.split_keys, visible(kQueries - 1));
+    for (unsigned first = start; first < end; first += kTileKeys) {
       const unsigned count = std::min(end - first, unsigned{kTileKeys});
       __syncthreads();
       with_type(a_.keys.type, [&](auto type) { score<decltype(type)::value>(first, count); });
@@ -192,7 +199,9 @@ class QueryBlock {
 
   // Turns the warp's scores into weights. A split holds whole tiles.
   KCONV_DEVICE void weigh(unsigned first, Share& share) const {
-    const bool is_seen = first + lane() < visible(warp_in_block());
+    const unsigned key = first + lane();
+    const unsigned end = visible(warp_in_block());
+    const bool is_seen = key < end && (a_.window == 0 || key + a_.window >= end);
     float& own = part_of(scores_[lane()], warp_in_block());
     const float score = is_seen ? own : -INFINITY;
     const float peak = fmaxf(share.peak, warp_max(score));
@@ -264,19 +273,28 @@ void remember(const Device& device, View from, size_t position, const Cache& cac
 }
 
 void attend(Device& device, View queries, size_t position, const Cache& keys, const Cache& values,
-            float scale, const ChosenKeys& chosen, View out) {
+            float scale, size_t window, const ChosenKeys& chosen, View out) {
   constexpr size_t kBlocksPerProcessor = 4;
   constexpr size_t kFewestSplitTiles = 2;
   const auto narrow = [](size_t size) { return static_cast<unsigned>(size); };
-  Attention a{
-      queries, out, keys, values, chosen.keys.get(), scale, narrow(position), narrow(chosen.count)};
+  Attention a{queries,
+              out,
+              keys,
+              values,
+              chosen.keys.get(),
+              scale,
+              narrow(position),
+              narrow(chosen.count),
+              narrow(window)};
   a.sharing = narrow(queries.heads / keys.heads);
   a.groups = narrow(chosen.keys ? queries.tokens : 1);
   a.group_size = narrow(queries.tokens / a.groups * a.sharing);
   a.group_blocks = narrow(divide_up(a.group_size, kQueries));
 
   const size_t blocks = keys.heads * a.groups * a.group_blocks;
-  const size_t tiles = divide_up(chosen.keys ? chosen.count : position + queries.tokens, kTileKeys);
+  a.first_key = first_tile_key(a.position + 1, a.window);
+  const size_t tiles =
+      divide_up(chosen.keys ? chosen.count : position + queries.tokens - a.first_key, kTileKeys);
   const size_t wanted_splits = divide_up(kBlocksPerProcessor * device.processor_count(), blocks);
   const size_t split_tiles = std::max(divide_up(tiles, wanted_splits), kFewestSplitTiles);
   a.splits = narrow(divide_up(tiles, split_tiles));

@@ -34,6 +34,6 @@ ChosenKeys choose_keys(Device& device, View queries, View weights, View keys, si
                        size_t position);
 
 void attend(Device& device, View queries, size_t position, const Cache& keys, const Cache& values,
-            float scale, const ChosenKeys& chosen, View out);
+            float scale, size_t window, const ChosenKeys& chosen, View out);
 
 }  // namespace kconv::gpu

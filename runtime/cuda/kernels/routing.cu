@@ -16,6 +16,19 @@ KCONV_DEVICE Rank next_best(unsigned count, Rank ceiling, const RankOf& rank) {
   return warp_max(best);
 }
 
+struct Softmax {
+  float peak, total;
+};
+
+KCONV_DEVICE Softmax softmax_of(const float* values, unsigned count) {
+  float peak = -INFINITY;
+  for (unsigned i = lane(); i < count; i += kWarp) peak = fmaxf(peak, values[i]);
+  peak = warp_max(peak);
+  float total = 0;
+  for (unsigned i = lane(); i < count; i += kWarp) total += expf(values[i] - peak);
+  return {peak, warp_sum(total)};
+}
+
 // A warp takes a token.
 __global__ void choose_experts_kernel(RoutingRule rule, View router_output, Rank* all_group_ranks,
                                       Route* all_routes) {
@@ -23,15 +36,23 @@ __global__ void choose_experts_kernel(RoutingRule rule, View router_output, Rank
   if (token >= router_output.tokens) return;
   const auto count = static_cast<unsigned>(router_output.width);
   const unsigned group_size = count / rule.groups;
-  const auto score = [&](unsigned expert) { return sigmoid(router_output.at(token)[expert]); };
-  const auto biased = [&](unsigned expert) { return score(expert) + rule.bias[expert]; };
+  const float* outputs = router_output.at(token);
+  const Softmax softmax = rule.is_softmax ? softmax_of(outputs, count) : Softmax{};
+  const auto score = [&](unsigned expert) {
+    return rule.is_softmax ? expf(outputs[expert] - softmax.peak) / softmax.total
+                           : sigmoid(outputs[expert]);
+  };
+  const auto biased = [&](unsigned expert) {
+    return score(expert) + (rule.bias != nullptr ? rule.bias[expert] : 0);
+  };
+  const unsigned counted_members = std::min(rule.bias != nullptr ? 2U : 1U, group_size);
 
   Rank* group_ranks = all_group_ranks + token * rule.groups;
   for (unsigned group = 0; group < rule.groups; ++group) {
     const unsigned first = group * group_size;
     float sum = 0;
     Rank member = ~Rank{0};
-    for (unsigned taken = 0; taken < 2 && taken < group_size; ++taken) {
+    for (unsigned taken = 0; taken < counted_members; ++taken) {
       member =
           next_best(group_size, member, [&](unsigned i) { return rank_of(biased(first + i), i); });
       sum += biased(first + index_of(member));

@@ -7,10 +7,11 @@ namespace kconv::gpu {
 
 // As in RoutedExperts.
 struct RoutingRule {
-  const float* bias;
+  const float* bias;  // may be null
   unsigned used, groups, used_groups;
   bool normalizes;
   float scale;
+  bool is_softmax;
 };
 
 struct Route {

@@ -125,16 +125,17 @@ void scale_by_sigmoid(const Device& device, View gate, View values) {
 }
 
 void rotate(const Device& device, const float* frequencies, size_t pairs, float magnitude,
-            size_t first_position, View values) {
+            bool pairs_halves, size_t first_position, View values) {
   for_each_value(device, values.part(0, pairs), [=] __device__(unsigned vector, size_t k) {
     const size_t position = first_position + vector / values.heads;
     const float angle = static_cast<float>(position) * frequencies[k];
     const float cosine = cosf(angle) * magnitude;
     const float sine = sinf(angle) * magnitude;
-    float* pair = vector_of(values, vector) + 2 * k;
-    const float even = pair[0];
-    pair[0] = even * cosine - pair[1] * sine;
-    pair[1] = even * sine + pair[1] * cosine;
+    float* pair = vector_of(values, vector) + (pairs_halves ? k : 2 * k);
+    const size_t gap = pairs_halves ? pairs : 1;
+    const float first = pair[0];
+    pair[0] = first * cosine - pair[gap] * sine;
+    pair[gap] = first * sine + pair[gap] * cosine;
   });
 }
 

@@ -29,7 +29,7 @@ void gelu(const Device& device, View values);
 void apply_gating(const Device& device, Gating gating, View gate, View up);
 void scale_by_sigmoid(const Device& device, View gate, View values);
 void rotate(const Device& device, const float* frequencies, size_t pairs, float magnitude,
-            size_t first_position, View values);
+            bool pairs_halves, size_t first_position, View values);
 void normalize(const Device& device, View in, const float* gain, float epsilon, bool centres,
                View out);
 void mix_streams(Device& device, View streams, const float* scorer, float epsilon, View out);

@@ -1,0 +1,32 @@
+// Qwen2 and Qwen2.5.
+#include "convert/models/grouped_attention.h"
+
+namespace kconv {
+namespace {
+
+constexpr std::array<std::string_view, 1> kClassNames{"Qwen2ForCausalLM"};
+constexpr std::string_view kDefaults = R"({
+  "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32,
+  "num_attention_heads": 32, "num_key_value_heads": 32, "max_position_embeddings": 32768,
+  "rms_norm_eps": 1e-6, "rope_theta": 1e4, "sliding_window": 4096, "max_window_layers": 28})";
+
+void map_tensors(TensorMap& map) {
+  map_decoder(map, [&](uint64_t, const LayerNames& names) {
+    map_grouped_attention(map, names, {.has_input_biases = true});
+    map_dense_layer(map, names);
+  });
+}
+
+void describe(const ModelConfig& config, Model& model) {
+  describe_decoder(config, model);
+  describe_grouped_attention(config, model);
+  if (config.flag("use_sliding_window", false)) {
+    describe_window(config, config.count("max_window_layers"), model);
+  }
+}
+
+}  // namespace
+
+const Architecture kQwen2{kClassNames, kDefaults, map_tensors, "qwen2", describe};
+
+}  // namespace kconv

@@ -1,0 +1,58 @@
+// Qwen3 with routed experts.
+#include <algorithm>
+
+#include "convert/models/experts.h"
+#include "convert/models/qwen3.h"
+
+namespace kconv {
+namespace {
+
+constexpr std::array<std::string_view, 1> kClassNames{"Qwen3MoeForCausalLM"};
+constexpr std::string_view kDefaults = R"({
+  "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24,
+  "num_attention_heads": 32, "num_key_value_heads": 4, "max_position_embeddings": 32768,
+  "rms_norm_eps": 1e-6, "rope_theta": 1e4, "sliding_window": 4096, "moe_intermediate_size": 768,
+  "num_experts_per_tok": 8})";
+constexpr uint64_t kDefaultExperts = 128;
+
+bool is_dense(const ModelConfig& config, uint64_t layer) {
+  return (layer + 1) % config.size("decoder_sparse_step", 1) != 0 ||
+         std::ranges::any_of(config["mlp_only_layers"].items(), [&](const Json& item) {
+           return item.number() == static_cast<double>(layer);
+         });
+}
+
+void map_tensors(TensorMap& map) {
+  const ModelConfig& config = map.config();
+  const uint64_t hidden = config.size("hidden_size");
+  const uint64_t experts = local_expert_count(config, kDefaultExperts);
+  map_decoder(map, [&](uint64_t layer, const LayerNames& names) {
+    map_qwen3_attention(map, names);
+    if (is_dense(config, layer)) return map_dense_layer(map, names);
+    map.rename(names.from + "mlp.gate", names.to + "ffn_gate_inp", {experts, hidden});
+    map_routed_experts(map, names.from + "mlp.", names.to, experts,
+                       {config.size("moe_intermediate_size"), hidden});
+  });
+}
+
+void describe(const ModelConfig& config, Model& model) {
+  config.allow_only("decoder_sparse_step", "1");
+  for (uint64_t layer = 0; layer < config.size("num_hidden_layers"); ++layer) {
+    if (is_dense(config, layer)) config.refuse_unsupported("mlp_only_layers");
+  }
+  describe_qwen3(config, 0, model);
+  describe_expert_counts(config, local_expert_count(config, kDefaultExperts), model);
+  model.set_count("expert_feed_forward_length", config.size("moe_intermediate_size"));
+  const bool normalizes = config.flag("norm_topk_prob", false);
+  model.metadata.set_bool(model.key("expert_weights_norm"), normalizes);
+  if (normalizes) return;
+  model.notes.emplace_back(
+      "llama.cpp normalizes the experts' weights, although norm_topk_prob is false; krun follows "
+      "the model");
+}
+
+}  // namespace
+
+const Architecture kQwen3Moe{kClassNames, kDefaults, map_tensors, "qwen3moe", describe};
+
+}  // namespace kconv
