@@ -30,7 +30,7 @@ struct ExpertLayout {
   uint32_t end_layer;
   uint32_t experts_per_layer;
   uint64_t module_weights;
-  // The source names of an expert's gate, down and up weights, after the decoder_root().
+  // The source names of an expert's gate, down and up weights, from the layer's number on.
   std::array<std::string, 3> (*weight_names)(uint32_t layer, uint32_t expert);
 };
 

@@ -17,27 +17,34 @@ bool has_same_sample(const Tensor& a, const Tensor& b) {
 
 }  // namespace
 
-std::string decoder_root(const Weights& weights) {
-  for (std::string root : {"language_model.model.", "model.language_model.", ""}) {
-    if (weights.find(root + "layers.0.input_layernorm.weight") != nullptr) return root;
+DecoderPaths DecoderPaths::of(const Weights& weights) {
+  const std::array<DecoderPaths, 5> known{{
+      {"model.", "model.layers.", "lm_head"},
+      {"", "layers.", "lm_head"},
+      {"model.language_model.", "model.language_model.layers.", "lm_head"},
+      {"language_model.model.", "language_model.model.layers.", "language_model.lm_head"},
+      // transformers 5.17 saves Kimi K2.5 so, by undoing a renaming that is meant for its vision.
+      {"language_model.model.", "language_model.model.blocks.", "language_model.lm_head"},
+  }};
+  for (const DecoderPaths& paths : known) {
+    if (weights.find(paths.layers + "0.input_layernorm.weight") != nullptr) return paths;
   }
-  return "model.";
+  return known.front();
 }
 
 void map_decoder(TensorMap& map,
                  const std::function<void(uint64_t, const LayerNames&)>& map_layer) {
   const uint64_t hidden = map.config().size("hidden_size");
-  const std::string root = decoder_root(map.weights());
-  map.rename(root + "embed_tokens", "token_embd", {map.config().size("vocab_size"), hidden});
+  const DecoderPaths paths = DecoderPaths::of(map.weights());
+  map.rename(paths.root + "embed_tokens", "token_embd", {map.config().size("vocab_size"), hidden});
   for (uint64_t layer = 0; layer < map.config().size("num_hidden_layers"); ++layer) {
-    const LayerNames names{fmt::format("{}layers.{}.", root, layer), fmt::format("blk.{}.", layer)};
+    const LayerNames names{fmt::format("{}{}.", paths.layers, layer), fmt::format("blk.{}.", layer)};
     map.rename(names.from + "input_layernorm", names.to + "attn_norm", {hidden});
     map.rename(names.from + "post_attention_layernorm", names.to + "ffn_norm", {hidden});
     map_layer(layer, names);
   }
-  map.rename(root + "norm", "output_norm", {hidden});
-  map_head(map, root.starts_with("language_model.") ? "language_model.lm_head" : "lm_head",
-           root + "embed_tokens");
+  map.rename(paths.root + "norm", "output_norm", {hidden});
+  map_head(map, paths.head, paths.root + "embed_tokens");
   map.drop("RoPE frequencies, which are computed",
            [](std::string_view name) { return name.ends_with("rotary_emb.inv_freq"); });
 }

@@ -18,8 +18,14 @@ struct LayerNames {
   std::string to;
 };
 
-// What the names of the embedding and the layers start with: "model.", or a wrapper's longer path.
-std::string decoder_root(const Weights& weights);
+// Where a checkpoint keeps its decoder, which may be inside a wrapper.
+struct DecoderPaths {
+  static DecoderPaths of(const Weights& weights);
+
+  std::string root;    // such as "model."
+  std::string layers;  // what comes before a layer's number
+  std::string head;
+};
 
 // Maps the embedding, the norms and the head, and calls `map_layer` for the rest of each layer.
 void map_decoder(TensorMap& map, const std::function<void(uint64_t, const LayerNames&)>& map_layer);

@@ -63,7 +63,7 @@ void map_experts(TensorMap& map, const LayerNames& names) {
 void drop_prediction_layers(TensorMap& map) {
   const uint64_t layers = map.config().size("num_hidden_layers");
   const uint64_t announced = map.config().count("num_nextn_predict_layers", 0);
-  const std::string prefix = decoder_root(map.weights()) + "layers.";
+  const std::string prefix = DecoderPaths::of(map.weights()).layers;
   map.drop("multi-token prediction", [&](std::string_view name) {
     uint64_t layer = 0;
     if (name.starts_with(prefix)) std::from_chars(name.begin() + prefix.size(), name.end(), layer);
@@ -179,7 +179,7 @@ void describe(const ModelConfig& config, Model& model) {
 }
 
 std::array<std::string, 3> expert_weight_names(uint32_t layer, uint32_t expert) {
-  const std::string prefix = fmt::format("layers.{}.mlp.experts.{}.", layer, expert);
+  const std::string prefix = fmt::format("{}.mlp.experts.{}.", layer, expert);
   return {prefix + "gate_proj.weight", prefix + "down_proj.weight", prefix + "up_proj.weight"};
 }
 

@@ -56,14 +56,14 @@ void describe(const ModelConfig& config, Model& model) {
   }
   config.allow_only("scale_attn_weights", "true");
   config.allow_only("scale_attn_by_inverse_layer_idx", "false");
-  if (config.size("n_embd") % config.size("n_head") != 0) {
-    config.refuse("n_head", "a divisor of n_embd");
-  }
+  // transformers takes either. No shape would show that the default is wrong.
+  const char* heads = config.has("num_attention_heads") ? "num_attention_heads" : "n_head";
+  if (config.size("n_embd") % config.size(heads) != 0) config.refuse(heads, "a divisor of n_embd");
   model.set_count("block_count", config.size("n_layer"));
   model.set_count("context_length", config.size("n_positions"));
   model.set_count("embedding_length", config.size("n_embd"));
   model.set_count("feed_forward_length", feed_forward_width(config));
-  model.set_count("attention.head_count", config.size("n_head"));
+  model.set_count("attention.head_count", config.size(heads));
   model.set_real("attention.layer_norm_epsilon", config.positive("layer_norm_epsilon"));
 }
 

@@ -84,7 +84,7 @@ void map_indexer(TensorMap& map, const LayerNames& names) {
 }
 
 std::array<std::string, 3> expert_weight_names(uint32_t layer, uint32_t expert) {
-  const std::string prefix = fmt::format("layers.{}.block_sparse_moe.experts.{}.", layer, expert);
+  const std::string prefix = fmt::format("{}.block_sparse_moe.experts.{}.", layer, expert);
   return {prefix + "w1.weight", prefix + "w2.weight", prefix + "w3.weight"};
 }
 

@@ -52,18 +52,18 @@ Hash StoreSource::sample(std::span<const Weight* const> weights) const {
 
 void StoreSource::find_experts() {
   const ExpertLayout layout = architecture_.expert_layout(config_);
-  const std::string root = decoder_root(weights_);
+  const std::string layers = DecoderPaths::of(weights_).layers;
   experts_.reserve(3 * geometry_.count());
   for (size_t i = 0; i < geometry_.count(); ++i) {
     for (const std::string& name :
          layout.weight_names(geometry_.at(i).layer, geometry_.at(i).expert)) {
-      const Weight* weight = weights_.find(root + name);
+      const Weight* weight = weights_.find(layers + name);
       if (weight == nullptr || weight->scales == nullptr) {
         fail_input(
             "{}: has no packed tensor \"{}\", and expert files hold packed weights; use the "
             "model's "
             "INT4 or MXFP4 release",
-            checkpoint().folder(), root + name);
+            checkpoint().folder(), layers + name);
       }
       const StoredTensor& scales = *weight->scales;
       const ExpertPacking packing{scales.dtype->codec != nullptr ? scales.dtype : find_dtype("U8"),

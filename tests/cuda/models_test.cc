@@ -3,6 +3,7 @@
 #include "runtime/eval/bundled_text.h"
 #include "runtime/eval/calibration.h"
 #include "runtime/sequence.h"
+#include "tests/support/decoders.h"
 #include "tests/support/ggufs.h"
 #include "tests/support/problems.h"
 
@@ -58,6 +59,21 @@ TEST_F(Models, K3MatchesItFromAStoreThatIsLargerThanTheCache) {
 TEST_F(Models, K31AttendsToWhatTheIndexerChooses) {
   quantize(k31(), path("k31.gguf"));
   EXPECT_LT(k3_error(path("k31.gguf"), "k31.logits", kThreeK3Experts), 1e-3);
+}
+
+TEST_F(Models, OtherArchitecturesMatchTheCpu) {
+  write_decoder(path("qwen"), "Qwen3MoeForCausalLM",
+                R"("use_sliding_window": true, "sliding_window": 3)");
+  write_decoder(path("mixtral"), "MixtralForCausalLM");
+  quantize(data_path("kimi-k2"), path("unsplit.gguf"),
+           {.types = {.mix = &mix_named("Q8_0")}, .unsplits_mla = true});
+  const std::vector<Token> tokens{5, 300, 7, 7, 90, 41};
+  for (const char* name : {"qwen", "mixtral", "unsplit.gguf"}) {
+    EXPECT_LT(largest_difference(logits_of(path(name), *make_cuda_backend({}), tokens),
+                                 logits_of(path(name), *make_cpu_backend({}), tokens)),
+              1e-3)
+        << name;
+  }
 }
 
 // The experts alone, since a whole model takes the stand-in long.

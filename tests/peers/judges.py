@@ -64,7 +64,10 @@ def llama_cpp_text(model, prompt, count, *flags):
     return run(PEERS / "bin/llama-completion", "-m", model, "-p", prompt, *options).stdout
 
 
+def notes_on(source, folder):
+    return run_json(KCONV, "quantize", source, folder / "unwritten.gguf", "--dry-run")["notes"]
+
+
 def suggested_flags(source, folder):
     """What kconv says that llama.cpp needs for this model."""
-    notes = run_json(KCONV, "quantize", source, folder / "unwritten.gguf", "--dry-run")["notes"]
-    return " ".join(re.findall(r"run it with (.*)", "\n".join(notes))).split()
+    return " ".join(re.findall(r"run it with (.*)", "\n".join(notes_on(source, folder)))).split()

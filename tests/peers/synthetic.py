@@ -256,3 +256,15 @@ def write_llama(folder, layers, hidden, heads, key_heads, width=512):
     for number in range(layers):
         tensors |= weights(f"model.layers.{number}.", layer)
     return write_checkpoint(folder, c, [tensors], True, DATA / "kimi-k2")
+
+
+def write_hollow(folder, kind, settings):
+    """The tensors that transformers gives this model type, as holes. Only `settings` are saved."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
+    shapes = {name: ("BF16", list(tensor.shape)) for name, tensor in model.state_dict().items()}
+    config = {"architectures": [type(model).__name__], "eos_token_id": 514} | settings
+    return write_checkpoint(folder, config, [shapes], True, DATA / "kimi-k2")

@@ -1,17 +1,22 @@
 """Small random models that use each setting, through krun and llama.cpp against transformers."""
 
+import json
+import re
 import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from safetensors.numpy import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors.numpy import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import judges
+from ggufs import LLAMA_IMATRIX, LLAMA_QUANTIZE, keys_of, their_types
 from judges import gguf_tensors, krun_logits, krun_tokens, quantize, transformers_logits
-from programs import KCONV, KRUN, PEERS, run
-from synthetic import DATA
+from programs import KCONV, KRUN, run, run_json
+from synthetic import DATA, write_hollow
 
 K2 = DATA / "kimi-k2"
 PROMPT = "You are a helpful assistant. Write a program that shows a ball bouncing inside. " * 3
@@ -37,9 +42,17 @@ DEEPSEEK = {
     "qk_rope_head_dim": 16,
     "v_head_dim": 20,
 }
+V2 = DEEPSEEK | {"n_shared_experts": 2, "routed_scaling_factor": 4.0}
+GROUPED = {"num_key_value_heads": 2}
+MIXTRAL = GROUPED | {"num_local_experts": 12, "intermediate_size": 64}
+QWEN3 = GROUPED | {"head_dim": 32}
+QWEN3_MOE = QWEN3 | {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+NORMALIZED = QWEN3_MOE | {"norm_topk_prob": True}
+WINDOW = {"use_sliding_window": True, "sliding_window": 16}
 SCALED = {"rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 32}
 YARN = SCALED | {"rope_type": "yarn"}
 LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+V2_YARN = YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}
 CASES = {
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 2}),
     "wide-heads": ("llama", {"head_dim": 40, "tie_word_embeddings": True}),
@@ -50,13 +63,34 @@ CASES = {
     "fused": ("deepseek_v3", DEEPSEEK | {"n_shared_experts": 2, "norm_topk_prob": False}),
     "full-rank": ("deepseek_v3", DEEPSEEK | {"q_lora_rank": None}),
     "prefixed": ("gpt2", {"n_inner": 160, "tie_word_embeddings": False}),
+    "mistral": ("mistral", GROUPED | {"head_dim": 32, "sliding_window": None}),
+    "mixtral": ("mixtral", MIXTRAL),
+    "fused-mixtral": ("mixtral", MIXTRAL),
+    "qwen2": ("qwen2", GROUPED | {"tie_word_embeddings": True}),
+    "qwen2-yarn": ("qwen2", GROUPED | {"rope_parameters": YARN}),
+    "qwen3": ("qwen3", QWEN3),
+    "qwen3-yarn": ("qwen3", QWEN3 | {"rope_parameters": YARN | {"attention_factor": 0.9}}),
+    "qwen3-moe": ("qwen3_moe", NORMALIZED),
+    "fused-qwen3-moe": ("qwen3_moe", NORMALIZED),
+    "v2": ("deepseek_v2", V2),
+    "v2-lite": ("deepseek_v2", V2 | {"q_lora_rank": None, "rope_parameters": V2_YARN, "n_group": 1, "topk_group": 1}),
+}
+# With part of the note that says how llama.cpp differs.
+DIFFERENCES = {
+    "mistral-window": ("mistral", GROUPED | {"sliding_window": 16}, "beyond 16 tokens"),
+    "mixtral-window": ("mixtral", MIXTRAL | {"sliding_window": 16}, "beyond 16 tokens"),
+    "qwen2-window": ("qwen2", GROUPED | WINDOW | {"max_window_layers": 1}, "beyond 16 tokens"),
+    "qwen3-window": ("qwen3", QWEN3 | WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}, "beyond 16 tokens"),
+    "qwen3-moe-window": ("qwen3_moe", NORMALIZED | WINDOW, "beyond 16 tokens"),
+    "qwen3-biases": ("qwen3", QWEN3 | {"attention_bias": True}, "will not load"),
+    "unnormalized": ("qwen3_moe", QWEN3_MOE, "norm_topk_prob is false"),
+    "v2-groups": ("deepseek_v2", V2 | {"topk_method": "group_limited_greedy"}, "by the best alone"),
+    "no-mscale": ("deepseek_v3", DEEPSEEK | {"rope_parameters": YARN}, "no mscale_all_dim"),
+    "untruncated": ("llama", {"rope_parameters": YARN | {"truncate": False}}, "rounds the ends"),
 }
 
 
-def write_random_model(folder, kind, settings, fused=False):
-    torch.manual_seed(1)
-    ends = {"bos_token_id": 512, "eos_token_id": 514}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **COMMON | settings | ends))
+def save_random(model, folder, fused=False):
     for name, tensor in model.state_dict().items():
         tensor.normal_(1 if "norm" in name or "ln_" in name else 0, 0.15)
     model.save_pretrained(folder, save_original_format=not fused)
@@ -65,30 +99,194 @@ def write_random_model(folder, kind, settings, fused=False):
     return folder
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_logits_match_transformers(case, tmp_path):
-    source = write_random_model(tmp_path / "source", *CASES[case], fused=case == "fused")
+def config_for(kind, settings):
+    return AutoConfig.for_model(kind, **COMMON | settings | {"bos_token_id": 512, "eos_token_id": 514})
+
+
+def write_random_model(folder, kind, settings, fused=False):
+    torch.manual_seed(1)
+    return save_random(AutoModelForCausalLM.from_config(config_for(kind, settings)), folder, fused)
+
+
+def edit_config(source, edit):
+    config = json.loads((source / "config.json").read_text())
+    edit(config)
+    (source / "config.json").write_text(json.dumps(config))
+
+
+def check_krun(source, *others):
+    """Gives transformers' logits for the prompt."""
     ids = krun_tokens(source, PROMPT)
     expected = transformers_logits(source, ids)
+    for model in (source, *others):
+        assert np.abs(krun_logits(model, ids) - expected).max() < 1e-3, model
+    return expected
+
+
+def llama_cpp_error(model, expected, *flags, prompt=PROMPT):
+    return np.abs(judges.llama_cpp_last_logits(model, prompt, *flags) - expected).max()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_match_transformers(case, tmp_path):
+    source = write_random_model(tmp_path / "source", *CASES[case], fused="fused" in case)
     converted = quantize(source, tmp_path / "f32.gguf", "F32")
-    for model in (source, converted):
-        assert np.abs(krun_logits(model, ids) - expected).max() < 1e-3
-    flags = judges.suggested_flags(source, tmp_path)
-    assert (
-        np.abs(judges.llama_cpp_last_logits(converted, PROMPT, *flags) - expected[-1]).max() < 0.01
+    expected = check_krun(source, converted)
+    assert all("run it with" in note for note in judges.notes_on(source, tmp_path))
+    assert llama_cpp_error(converted, expected[-1], *judges.suggested_flags(source, tmp_path)) < (
+        0.01 if CASES[case][0] == "gpt2" else 1e-3
     )
 
 
-def test_a_yarn_that_llama_cpp_runs_differently_is_named(tmp_path):
-    source = write_random_model(
-        tmp_path / "source", "deepseek_v3", DEEPSEEK | {"rope_parameters": YARN}
+@pytest.mark.parametrize("case", DIFFERENCES)
+def test_krun_follows_the_model_where_the_plan_says_that_llama_cpp_does_not(case, tmp_path):
+    kind, settings, words = DIFFERENCES[case]
+    source = write_random_model(tmp_path / "source", kind, settings)
+    converted = quantize(source, tmp_path / "f32.gguf", "F32")
+    expected = check_krun(source, converted)
+    [note] = judges.notes_on(source, tmp_path)
+    assert words in note
+    if "will not load" in note:
+        with pytest.raises(AssertionError, match="wrong number of tensors"):
+            llama_cpp_error(converted, expected[-1])
+        return
+    assert llama_cpp_error(converted, expected[-1]) > 0.01
+    if "window" in case:
+        start = "You are a helpful"
+        count = len(krun_tokens(source, start))
+        assert count <= 16
+        assert llama_cpp_error(converted, expected[count - 1], prompt=start) < 1e-3
+
+
+def test_a_window_holds_across_slices_of_a_long_text(tmp_path):
+    source = write_random_model(tmp_path / "source", "mistral", GROUPED | {"sliding_window": 70})
+    ids = np.random.default_rng(1).integers(0, 768, 400).tolist()
+    assert np.abs(krun_logits(source, ids) - transformers_logits(source, ids)).max() < 1e-3
+
+
+def test_krun_runs_what_llama_cpps_converter_writes(tmp_path):
+    names = ["llama3", "mistral", "mixtral", "qwen2-yarn", "qwen3-yarn", "qwen3-moe", "groups"]
+    names += ["v2-lite", "v2-groups", "untruncated"]
+    sources = [
+        write_random_model(tmp_path / name / "source", *(CASES | DIFFERENCES)[name][:2])
+        for name in names
+    ]
+    run(sys.executable, Path(__file__).with_name("their_converter.py"), *sources)
+    for source in sources:
+        check_krun(source, source.with_name("theirs.gguf"))
+
+
+@pytest.mark.parametrize("case", ["llama3", "qwen2-yarn", "v2-lite", "mixtral"])
+def test_the_older_spelling_of_rope_gives_the_same_file(case, tmp_path):
+    def respell(config):
+        scaling = config.pop("rope_parameters")
+        config["rope_theta"] = int(scaling.pop("rope_theta"))
+        scaling["type"] = scaling.pop("rope_type")
+        config["rope_scaling"] = None if scaling["type"] == "default" else scaling
+
+    source = write_random_model(tmp_path / "source", *CASES[case])
+    newer = quantize(source, tmp_path / "newer.gguf", "F32")
+    edit_config(source, respell)
+    assert quantize(source, tmp_path / "older.gguf", "F32").read_bytes() == newer.read_bytes()
+
+
+KINDS = "gpt2 llama mistral mixtral qwen2 qwen3 qwen3_moe deepseek_v2 deepseek_v3".split()
+
+
+def least_settings(kind):
+    if kind == "deepseek_v2":
+        return {"num_experts_per_tok": 2}
+    return {"use_sliding_window": True} if "qwen" in kind else {}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_sizes_that_are_left_out_are_those_of_the_class(kind, tmp_path):
+    source = write_hollow(tmp_path / "source", kind, least_settings(kind))
+    run(KCONV, "quantize", source, tmp_path / "unwritten.gguf", "--dry-run")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_other_settings_that_are_left_out_are_those_of_the_class(kind, tmp_path):
+    given = {"vocab_size": 768, "n_embd": 192, "n_layer": 4, "bos_token_id": 512, "eos_token_id": 514}
+    given |= {"hidden_size": 192, "intermediate_size": 8, "moe_intermediate_size": 2}
+    given |= {"num_hidden_layers": 30 if kind == "qwen2" else 4} | least_settings(kind)
+    if "deepseek" in kind:
+        given |= {"q_lora_rank": 8, "kv_lora_rank": 8, "v_head_dim": 2}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **given))
+    source = save_random(model, tmp_path / "source", fused=True)
+    whole = quantize(source, tmp_path / "whole.gguf", "F32")
+    given |= {"architectures": [type(model).__name__], "model_type": kind}
+    (source / "config.json").write_text(json.dumps(given))
+    assert quantize(source, tmp_path / "bare.gguf", "F32").read_bytes() == whole.read_bytes()
+
+
+VISION = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+VISION |= {"num_attention_heads": 2, "pos_emb_height": 4, "pos_emb_width": 4}
+
+
+@pytest.mark.parametrize("layout", ["language_model.model.layers", "language_model.model.blocks", "model.language_model.layers"])
+def test_kimi_k25_runs_as_its_text_model(layout, tmp_path):
+    torch.manual_seed(1)
+    is_built_in = layout.startswith("model.")
+    config = AutoConfig.for_model(
+        "kimi_k25",
+        text_config=config_for("deepseek_v3", DEEPSEEK).to_dict(),
+        vision_config=VISION,
+        projection_hidden_size=32,
+        tie_word_embeddings=is_built_in,
     )
-    assert "no mscale_all_dim" in run(KCONV, "quantize", source, tmp_path / "a.gguf").stderr
+    model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    source = save_random(model, tmp_path / "source", fused=is_built_in)
+    tensors = load_file(source / "model.safetensors")
+    if layout == "language_model.model.layers":
+        tensors = {name.replace(".model.blocks.", ".model.layers."): t for name, t in tensors.items()}
+        save_file(tensors, source / "model.safetensors")
+    assert layout + ".0.input_layernorm.weight" in tensors
     ids = krun_tokens(source, PROMPT)
-    assert (
-        np.abs(krun_logits(tmp_path / "a.gguf", ids) - transformers_logits(source, ids)).max()
-        < 1e-3
-    )
+    with torch.no_grad():
+        expected = model(torch.tensor([ids])).logits[0].numpy()
+    converted = quantize(source, tmp_path / "f32.gguf", "F32")
+    run(KCONV, "dequant", source, tmp_path / "plain")
+    for artifact in (source, converted, tmp_path / "plain"):
+        assert np.abs(krun_logits(artifact, ids) - expected).max() < 1e-3
+    assert llama_cpp_error(converted, expected[-1]) < 1e-3
+
+
+def test_a_head_of_its_own_is_kept_although_the_config_ties_it(tmp_path):
+    source = write_random_model(tmp_path / "source", *CASES["qwen3"])
+    edit_config(source, lambda config: config.update(tie_word_embeddings=True))
+    check_krun(source, quantize(source, tmp_path / "f32.gguf", "F32"))
+
+
+@pytest.mark.parametrize("case", ["groups", "v2-lite"])
+def test_unsplit_mla_runs_in_krun_and_llama_cpp(case, tmp_path):
+    source = write_random_model(tmp_path / "source", *CASES[case])
+    unsplit = quantize(source, tmp_path / "f32.gguf", "F32", "--unsplit-mla")
+    expected = check_krun(source, unsplit)
+    assert llama_cpp_error(unsplit, expected[-1]) < 1e-3
+    original = load_file(source / "model.safetensors")["model.layers.1.self_attn.kv_b_proj.weight"]
+    assert np.array_equal(gguf_tensors(unsplit)["blk.1.attn_kv_b.weight"].data, original)
+    assert not [key for key in keys_of(unsplit) if key.endswith("_mla")]
+    ours = gguf_tensors(quantize(source, tmp_path / "q.gguf", "Q5_0", "--unsplit-mla"))
+    assert {name: t.tensor_type.name for name, t in ours.items()} == their_types(unsplit, "Q5_0")
+
+
+@pytest.mark.parametrize("case", ["mixtral", "qwen3-moe", "qwen2", "v2", "unsplit"])
+def test_imatrix_and_perplexity_match_llama_cpp(case, tmp_path):
+    source = write_random_model(tmp_path / "source", *CASES.get(case, CASES["groups"]))
+    model = quantize(source, tmp_path / "f32.gguf", "F32", *["--unsplit-mla"] * (case == "unsplit"))
+    text = ["-m", model, "-f", "/usr/share/common-licenses/GPL-3", "-c", 128, "--chunks", 2]
+    paths = tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
+    run(KRUN, "imatrix", *text, "-o", paths[0])
+    log = run(LLAMA_IMATRIX, *text, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-o", paths[1])
+    ours, theirs = map(gguf_tensors, paths)
+    assert ours.keys() == theirs.keys()
+    for name, tensor in theirs.items():
+        np.testing.assert_allclose(ours[name].data, tensor.data, rtol=1e-3, err_msg=name)
+    perplexity = float(re.search(r"PPL = ([\d.]+)", log.stdout + log.stderr)[1])
+    assert run_json(KRUN, "perplexity", *text)["perplexity"] == pytest.approx(perplexity, 1e-3)
+    quantize(model, tmp_path / "q.gguf", "Q4_0", "--imatrix", paths[0])
+    assert 0 < run_json(KRUN, "compare", "-m", tmp_path / "q.gguf", "--base", *text[1:])["kl_mean"] < 1
 
 
 SPECIAL_MIXES = {
@@ -103,7 +301,7 @@ def test_special_cases_of_the_mix_match_llama_quantize(case, tmp_path):
     kind, settings = SPECIAL_MIXES[case]
     source = write_random_model(tmp_path / "source", kind, {"hidden_size": 256} | settings)
     plain = quantize(source, tmp_path / "f32.gguf", "F32")
-    run(PEERS / "bin/llama-quantize", plain, tmp_path / "theirs.gguf", "Q4_K_M")
+    run(LLAMA_QUANTIZE, plain, tmp_path / "theirs.gguf", "Q4_K_M")
     ours = gguf_tensors(quantize(source, tmp_path / "ours.gguf", "Q4_K_M"))
     for name, tensor in gguf_tensors(tmp_path / "theirs.gguf").items():
         assert ours[name].tensor_type == tensor.tensor_type, name

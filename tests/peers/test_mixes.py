@@ -11,6 +11,7 @@ import pytest
 import ggufs
 import synthetic
 from ggufs import LLAMA_QUANTIZE, their_types
+from judges import quantize
 from programs import KCONV, measure, run_json
 
 # kconv reads these and cannot make them.
@@ -79,6 +80,15 @@ def deepseek2(folder, **sizes):
     return from_shapes(folder, "deepseek2", keys, shapes_of(checkpoint), checkpoint)
 
 
+def converted(folder, kind, **settings):
+    """Both a checkpoint in transformers' own shapes, and kconv's GGUF of it."""
+    sizes = {"vocab_size": 768, "hidden_size": 256, "intermediate_size": 256, "eos_token_id": 514}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 64}
+    checkpoint = synthetic.write_hollow(folder / "checkpoint", kind, sizes | settings)
+    gguf = quantize(checkpoint, folder / "model.gguf", "F16")
+    return Model(gguf, ggufs.write_imatrix(folder / "imatrix", shapes_of(checkpoint), True), checkpoint)
+
+
 def gguf_only(architecture, *sizes, **options):
     return lambda folder: from_shapes(folder, architecture, *ggufs.decoder(*sizes, **options))
 
@@ -89,6 +99,9 @@ MODELS = {
     "8 experts and a shared one": lambda f: deepseek2(f, num_hidden_layers=17, n_routed_experts=8),
     "tied, with rows of 576": gguf_only("llama", 30, 576, 9, 3, is_tied=True),
     "70B": gguf_only("llama", 80, 256, 4, 2),
+    "Mixtral's checkpoint": lambda f: converted(f, "mixtral", num_hidden_layers=9),
+    "Qwen2 of 72B": lambda f: converted(f, "qwen2", num_hidden_layers=80, num_key_value_heads=2),
+    "Qwen3-MoE": lambda f: converted(f, "qwen3_moe", num_hidden_layers=17, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=256),
     "falcon": gguf_only("falcon", 32, 256, 4, 1, is_fused=True),
 }
 

@@ -1,4 +1,4 @@
-"""GPT-2 and SmolLM2, against transformers, compressed-tensors and llama.cpp."""
+"""GPT-2, SmolLM2 and Qwen, against transformers, compressed-tensors and llama.cpp."""
 
 import shutil
 
@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import judges
 from judges import gguf_tensors, krun_logits, krun_tokens, quantize, transformers_logits
-from programs import KCONV, KRUN, PEERS, run, run_json
+from programs import KCONV, KRUN, PEERS, download, run, run_json
 
 TEXT = "In 1843 Ada Lovelace's notes on the Analytical Engine described how it could compute"
 AWKWARD_TEXTS = [
@@ -56,6 +56,22 @@ def test_q4_k_m_continues_a_prompt_in_llama_cpp_and_krun(real_model, tmp_path):
     prompt = "The days of the week are Monday, Tuesday, Wednesday,"
     assert f"{prompt} Thursday, Friday" in judges.llama_cpp_text(first, prompt, 4)
     assert f"{prompt} Thursday, Friday" in run(KRUN, "-m", first, "-p", prompt, "-n", 4).stdout
+
+
+@pytest.mark.parametrize("repository", ["Qwen/Qwen3-0.6B", "Qwen/Qwen2.5-0.5B-Instruct"])
+def test_qwen_matches_transformers_in_krun_and_llama_cpp(repository, tmp_path):
+    try:
+        source = download(repository)
+    except OSError as error:
+        pytest.skip(f"the hub does not serve {repository}: {error}")
+    ids = AutoTokenizer.from_pretrained(source)(TEXT).input_ids
+    expected = transformers_logits(source, ids)
+    converted = quantize(source, tmp_path / "f32.gguf", "F32")
+    for model in (source, converted):
+        assert krun_tokens(model, TEXT) == ids
+        assert np.abs(krun_logits(model, ids) - expected).max() < 5e-3
+    assert np.abs(judges.llama_cpp_last_logits(converted, TEXT) - expected[-1]).max() < 5e-3
+    converted.unlink()
 
 
 @pytest.mark.parametrize("mix", ["Q4_K_M", "Q4_0", "Q8_0"])

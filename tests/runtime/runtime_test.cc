@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "runtime/cpu/cpu_backend.h"
 #include "runtime/cpu/routing.h"
 #include "runtime/generation.h"
@@ -177,6 +179,17 @@ TEST(Routing, ChoosesWithinTheBestGroupsAndWeighsWithoutTheBias) {
   EXPECT_EQ(routes[0].expert, 5);
   EXPECT_EQ(routes[1].expert, 4);
   EXPECT_FLOAT_EQ(routes[0].weight, 1.5F);
+}
+
+TEST(Routing, RanksGroupsByTheirBestWhereThereIsNoBias) {
+  const RoutedExperts experts{
+      .used = 1, .groups = 2, .used_groups = 1, .normalizes = false, .is_softmax = true};
+  // Scores are 0.4, 0.05 and 0.3, 0.25.
+  const std::vector<Route> routes =
+      choose_experts(experts, std::array{std::log(8.0F), 0.0F, std::log(6.0F), std::log(5.0F)}, {});
+  ASSERT_EQ(routes.size(), 1);
+  EXPECT_EQ(routes[0].expert, 0);
+  EXPECT_NEAR(routes[0].weight, 0.4F, 1e-6);
 }
 
 }  // namespace

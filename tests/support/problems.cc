@@ -58,9 +58,11 @@ std::vector<float> norms(Backend& backend) {
 
 std::vector<float> rotation(Backend& backend) {
   const Activations x = random_values(backend, 3, 50, 1);
-  const Rotation turns{weight_of(backend, kF32, {3}, std::array{1.0F, 0.03F, 1e-4F}), 1.2F};
+  Rotation turns{weight_of(backend, kF32, {3}, std::array{1.0F, 0.03F, 1e-4F}), 1.2F};
   backend.rotate(turns, 0, x.split(5).part(0, 6));
   backend.rotate(turns, 200'000, x.split(5).part(4, 6));
+  turns.pairs_halves = true;
+  backend.rotate(turns, 7, x.split(5).part(1, 6));
   return downloaded(backend, x);
 }
 
@@ -86,7 +88,8 @@ struct Heads {
 };
 
 // A prompt, and then single tokens.
-std::vector<float> attend(Backend& backend, const Heads& n, size_t earlier, size_t chosen = 0) {
+std::vector<float> attend(Backend& backend, const Heads& n, size_t earlier, size_t chosen = 0,
+                          size_t window = 0) {
   const size_t tokens = earlier + 4;
   const CachePtr keys = backend.make_cache(CacheKind::kKeys, tokens + 1, n.keys, n.key_width);
   const CachePtr values = backend.make_cache(CacheKind::kValues, tokens + 1, n.keys, n.value_width);
@@ -104,9 +107,10 @@ std::vector<float> attend(Backend& backend, const Heads& n, size_t earlier, size
     const KeyChoice choice{index_queries.split(2), weights, index_keys.rows(0, position + count),
                            chosen};
     const Activations out = backend.allocate(count, n.queries * n.value_width);
-    backend.attend({queries.split(n.queries), position, *keys,
-                    n.has_values ? values.get() : nullptr, 0.2F, chosen != 0 ? &choice : nullptr},
-                   out.split(n.queries));
+    backend.attend(
+        {queries.split(n.queries), position, *keys, n.has_values ? values.get() : nullptr, 0.2F,
+         chosen != 0 ? &choice : nullptr, window},
+        out.split(n.queries));
     append(backend, out, all);
   }
   return all;
@@ -137,7 +141,7 @@ std::vector<float> delta_rule(Backend& backend) {
 // A type for each projection. In the long batch, some experts have a few tokens and some many.
 std::vector<float> route(Backend& backend, RoutedExperts experts) {
   experts.router = random_weight(backend, kF32, {experts.count, 32}, 1, 0.2F);
-  experts.bias = random_weight(backend, kF32, {experts.count}, 2, 0.2F);
+  if (!experts.is_softmax) experts.bias = random_weight(backend, kF32, {experts.count}, 2, 0.2F);
   experts.gate = random_weight(backend, kQ4_0, {experts.count, 7, 32}, 3, 0.2F);
   experts.up = random_weight(backend, kMXFP4, {experts.count, 7, 32}, 4, 0.2F);
   experts.down = random_weight(backend, kBF16, {experts.count, 32, 7}, 5, 0.2F);
@@ -169,6 +173,21 @@ const std::map<std::string, Problem>& backend_problems() {
        [](Backend& backend) { return attend(backend, {5, 1, 160, 96, false}, 200); }},
       {"sparse attention",
        [](Backend& backend) { return attend(backend, {5, 1, 64, 32, false}, 150, 70); }},
+      // Each window starts in another tile of keys than the next token's.
+      {"windowed attention",
+       [](Backend& backend) { return attend(backend, {2, 1, 32, 32, true}, 226, 0, 100); }},
+      {"attention to one key",
+       [](Backend& backend) { return attend(backend, {1, 1, 32, 32, true}, 62, 0, 1); }},
+      {"softmax experts",
+       [](Backend& backend) {
+         return route(backend, {.count = 40,
+                                .used = 3,
+                                .groups = 5,
+                                .used_groups = 2,
+                                .normalizes = false,
+                                .scale = 4,
+                                .is_softmax = true});
+       }},
       {"experts",
        [](Backend& backend) {
          return route(backend, {.count = 11, .gating = {4, 2}, .used = 3, .normalizes = false});
