@@ -1,1 +1,2 @@
-kconv_layer(runtime PUBLIC kconv_convert PRIVATE kconv_highway PkgConfig::httplib PkgConfig::pcre2)
+kconv_layer(runtime PUBLIC kconv_convert
+  PRIVATE kconv_highway PkgConfig::httplib PkgConfig::pcre2 PkgConfig::utf8proc)

@@ -1,6 +1,7 @@
 #include "runtime/completion.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/chat/reply_reader.h"
 #include "runtime/tokenizer/text_stream.h"
@@ -11,6 +12,13 @@ namespace {
 // At least one token must be left to feed, for its logits.
 bool extends(std::span<const Token> prompt, std::span<const Token> held) {
   return prompt.size() > held.size() && std::ranges::equal(prompt.first(held.size()), held);
+}
+
+// The space that SentencePiece puts before a text is no part of it.
+bool starts_with_prefix(const Tokenizer& tokenizer, const CompletionRequest& request) {
+  const auto is_silent = [&](Token token) { return tokenizer.bytes_of(token).empty(); };
+  return tokenizer.vocabulary().space_prefix != SpacePrefix::kNone &&
+         (request.format != nullptr || std::ranges::all_of(request.prompt.tokens, is_silent));
 }
 
 }  // namespace
@@ -37,9 +45,13 @@ Completion complete(Sequence& sequence, const Tokenizer& tokenizer,
     options.end_token = tokenizer.find_added(request.format->end_of_turn);
     reader.emplace(tokenizer, *request.format, request.prompt.ends_in_reasoning);
   }
+  bool drops_space = starts_with_prefix(tokenizer, request);
   const auto take = [&](Token token) {
     result.tokens.push_back(token);
-    const std::string_view bytes = reader ? reader->read(token) : tokenizer.bytes_of(token);
+    std::string_view bytes = reader ? reader->read(token) : tokenizer.bytes_of(token);
+    if (!bytes.empty() && std::exchange(drops_space, false) && bytes.starts_with(' ')) {
+      bytes.remove_prefix(1);
+    }
     if (reader && reader->is_reasoning()) {
       deliver(reasoning.add(bytes), true);
     } else {

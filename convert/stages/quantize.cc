@@ -141,9 +141,10 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
       "general.name", options.name.empty() ? source.config()["model_type"].text() : options.name);
   model.metadata.set_u32(kFileTypeKey, options.types.mix->file_type);
   model.metadata.set_u32(kVersionKey, kQuantizationVersion);
-  write_vocabulary(
-      read_vocabulary(source, model.find("token_embd.weight")->rows(), options.pre_tokenizer),
-      model.metadata);
+  const Vocabulary vocabulary =
+      read_vocabulary(source, model.find("token_embd.weight")->rows(), options.pre_tokenizer);
+  write_vocabulary(vocabulary, model.metadata);
+  model.notes.insert(model.notes.end(), vocabulary.notes.begin(), vocabulary.notes.end());
   return plan_model(std::move(model), {.checkpoint = &source}, path, options);
 }
 

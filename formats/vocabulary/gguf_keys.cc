@@ -11,6 +11,16 @@ namespace kconv {
 namespace {
 
 constexpr std::string_view kDs4Model = "kimi-k3-tiktoken";
+constexpr std::string_view kScoresKey = "tokenizer.ggml.scores";
+constexpr std::string_view kSpacePrefixKey = "tokenizer.ggml.add_space_prefix";
+
+// What llama.cpp has no key for. Each is written only where its absence would mean something else.
+constexpr std::string_view kComposesKey = "kconv.tokenizer.nfc";
+constexpr std::string_view kSchemeKey = "kconv.tokenizer.prepend_scheme";
+constexpr std::string_view kSplitKey = "kconv.tokenizer.split";
+constexpr std::string_view kPieceMergesKey = "kconv.tokenizer.merges";
+
+std::string rule_key(std::string_view rule) { return fmt::format("kconv.tokenizer.{}_ids", rule); }
 
 std::string id_key(std::string_view kind) {
   return fmt::format("tokenizer.ggml.{}_token_id", kind);
@@ -19,6 +29,85 @@ std::string id_key(std::string_view kind) {
 std::vector<std::string> strings_at(const GgufMetadata& metadata, std::string_view key) {
   const std::vector<std::string_view> views = metadata.strings(key);
   return {views.begin(), views.end()};
+}
+
+// The start of an array of f32, as GGUF encodes it.
+std::string scores_head(uint64_t count) {
+  std::string head;
+  append_scalar(head, static_cast<uint32_t>(GgufType::kFloat32));
+  append_scalar(head, count);
+  return head;
+}
+
+// Without the key all are 0, as in llama.cpp.
+std::vector<float> read_scores(const GgufMetadata& metadata, size_t count) {
+  std::vector<float> scores(count);
+  const auto entry = std::ranges::find(metadata.entries(), kScoresKey, &GgufMetadata::Entry::key);
+  if (entry == metadata.entries().end()) return scores;
+  const std::string head = scores_head(count);
+  if (entry->type != GgufType::kArray || !entry->encoded.starts_with(head)) {
+    fail_input("{}: key \"{}\" is not an f32 for each of {} tokens; convert the model again",
+               metadata.origin(), kScoresKey, count);
+  }
+  for (size_t id = 0; id < count; ++id) {
+    scores[id] = load<float>(&entry->encoded[head.size() + sizeof(float) * id]);
+  }
+  return scores;
+}
+
+Vocabulary read_piece_keys(const GgufMetadata& metadata) {
+  Vocabulary vocabulary{.pre_tokenizer = "default",
+                        .tokens = strings_at(metadata, "tokenizer.ggml.tokens"),
+                        .types = metadata.i32s("tokenizer.ggml.token_type"),
+                        .splits_at_spaces = metadata.flag(kSplitKey, false),
+                        .adds_bos = true};
+  vocabulary.scores = read_scores(metadata, vocabulary.tokens.size());
+  if (metadata.has(kPieceMergesKey)) vocabulary.merges = strings_at(metadata, kPieceMergesKey);
+  if (metadata.flag(kSpacePrefixKey, true)) {
+    const std::string_view scheme = metadata.string(kSchemeKey, "");
+    vocabulary.space_prefix = SpacePrefix::kEveryPart;
+    if (scheme == "always") vocabulary.space_prefix = SpacePrefix::kEveryBarePart;
+    if (scheme == "first") vocabulary.space_prefix = SpacePrefix::kFirstBarePart;
+  }
+  // llama.cpp's defaults.
+  if (vocabulary.tokens.size() > 2) {
+    vocabulary.special_ids = {{"unknown", 0}, {"bos", 1}, {"eos", 2}};
+  }
+  return vocabulary;
+}
+
+void write_piece_keys(const Vocabulary& vocabulary, GgufMetadata& metadata) {
+  std::string scores = scores_head(vocabulary.scores.size());
+  for (const float score : vocabulary.scores) append_scalar(scores, score);
+  metadata.set({std::string(kScoresKey), GgufType::kArray, std::move(scores)});
+  const SpacePrefix prefix = vocabulary.space_prefix;
+  metadata.set_bool(kSpacePrefixKey, prefix != SpacePrefix::kNone);
+  if (prefix == SpacePrefix::kEveryBarePart) metadata.set_string(kSchemeKey, "always");
+  if (prefix == SpacePrefix::kFirstBarePart) metadata.set_string(kSchemeKey, "first");
+  if (vocabulary.splits_at_spaces) metadata.set_bool(kSplitKey, true);
+  if (!vocabulary.merges.empty()) metadata.set_strings(kPieceMergesKey, vocabulary.merges);
+}
+
+void read_rule_keys(const GgufMetadata& metadata, Vocabulary& vocabulary) {
+  for (const auto& [name, rule] : kTokenRules) {
+    if (!metadata.has(rule_key(name))) continue;
+    for (const int32_t id : metadata.i32s(rule_key(name))) vocabulary.rules[id].*rule = true;
+  }
+}
+
+void write_rule_keys(const Vocabulary& vocabulary, GgufMetadata& metadata) {
+  for (const auto& [name, rule] : kTokenRules) {
+    std::vector<int32_t> ids;
+    for (const auto& [id, rules] : vocabulary.rules) {
+      if (rules.*rule) ids.push_back(static_cast<int32_t>(id));
+    }
+    if (!ids.empty()) metadata.set_i32s(rule_key(name), ids);
+  }
+}
+
+bool composes_by_default(const Vocabulary& vocabulary) {
+  const PreTokenizer* known = find_pre_tokenizer(vocabulary.pre_tokenizer);
+  return known != nullptr && known->composes;
 }
 
 Vocabulary read_ds4_tokens(const GgufMetadata& metadata) {
@@ -35,10 +124,11 @@ Vocabulary read_ds4_tokens(const GgufMetadata& metadata) {
 Vocabulary read_tokens(const GgufMetadata& metadata) {
   const std::string_view model = metadata.string("tokenizer.ggml.model");
   if (model == kDs4Model) return read_ds4_tokens(metadata);
+  if (model == "llama") return read_piece_keys(metadata);
   if (model != "gpt2") {
     fail_input(
-        "{}: has a \"{}\" vocabulary, and only byte-level BPE is supported; give token ids "
-        "to \"krun logits\" instead",
+        "{}: has a \"{}\" vocabulary, and only byte-level BPE and SentencePiece BPE are "
+        "supported; give token ids to \"krun logits\" instead",
         metadata.origin(), model);
   }
   return {.pre_tokenizer = std::string(metadata.string("tokenizer.ggml.pre")),
@@ -74,11 +164,19 @@ void write_ds4_tokens(const Vocabulary& vocabulary, GgufMetadata& metadata) {
 }
 
 void write_vocabulary(const Vocabulary& vocabulary, GgufMetadata& metadata) {
-  metadata.set_string("tokenizer.ggml.model", "gpt2");
+  metadata.set_string("tokenizer.ggml.model", vocabulary.is_sentence_piece() ? "llama" : "gpt2");
   metadata.set_string("tokenizer.ggml.pre", vocabulary.pre_tokenizer);
   metadata.set_strings("tokenizer.ggml.tokens", vocabulary.tokens);
   metadata.set_i32s("tokenizer.ggml.token_type", vocabulary.types);
-  metadata.set_strings("tokenizer.ggml.merges", vocabulary.merges);
+  if (vocabulary.is_sentence_piece()) {
+    write_piece_keys(vocabulary, metadata);
+  } else {
+    metadata.set_strings("tokenizer.ggml.merges", vocabulary.merges);
+  }
+  if (vocabulary.composes != composes_by_default(vocabulary)) {
+    metadata.set_bool(kComposesKey, vocabulary.composes);
+  }
+  write_rule_keys(vocabulary, metadata);
   for (const auto& [kind, id] : vocabulary.special_ids) metadata.set_u32(id_key(kind), id);
   metadata.set_bool("tokenizer.ggml.add_bos_token", vocabulary.adds_bos);
   metadata.set_bool("tokenizer.ggml.add_eos_token", vocabulary.adds_eos);
@@ -107,8 +205,10 @@ Vocabulary read_vocabulary(const GgufMetadata& metadata) {
     if (id < vocabulary.tokens.size()) vocabulary.special_ids[kind] = static_cast<uint32_t>(id);
   }
   const PreTokenizer* known = find_pre_tokenizer(vocabulary.pre_tokenizer);
-  vocabulary.adds_bos =
-      metadata.flag("tokenizer.ggml.add_bos_token", known != nullptr && known->adds_bos);
+  if (known != nullptr) vocabulary.adds_bos = known->adds_bos;
+  vocabulary.adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", vocabulary.adds_bos);
+  vocabulary.composes = metadata.flag(kComposesKey, composes_by_default(vocabulary));
+  read_rule_keys(metadata, vocabulary);
   vocabulary.adds_eos = metadata.flag("tokenizer.ggml.add_eos_token", false);
   if (metadata.has("tokenizer.chat_template")) {
     vocabulary.chat_templates["default"] = metadata.string("tokenizer.chat_template");

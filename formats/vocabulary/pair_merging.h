@@ -9,11 +9,12 @@
 
 namespace kconv {
 
-// Byte-pair encoding. Starting from single bytes, keeps joining the adjacent parts that
-// `rank_of(left, right)` ranks lowest, the leftmost on ties, until it ranks no pair. `left` and
-// `right` are neighbouring views of `bytes`.
+// Byte-pair encoding. Starting from single bytes, or from characters, keeps joining the adjacent
+// parts that `rank_of(left, right)` ranks lowest, the leftmost on ties, until it ranks no pair.
+// `left` and `right` are neighbouring views of `bytes`.
 template <class RankOf>
-std::vector<std::string_view> merge_pairs(std::string_view bytes, RankOf rank_of) {
+std::vector<std::string_view> merge_pairs(std::string_view bytes, RankOf rank_of,
+                                          bool starts_from_characters = false) {
   // A part is known by its first byte. An end of 0 marks one that was joined to the one before.
   std::vector<size_t> ends(bytes.size());
   std::vector<size_t> previous(bytes.size());
@@ -28,11 +29,16 @@ std::vector<std::string_view> merge_pairs(std::string_view bytes, RankOf rank_of
     }
   };
 
-  for (size_t i = 0; i < bytes.size(); ++i) {
-    ends[i] = i + 1;
-    previous[i] = i - 1;
+  const auto continues = [&](size_t at) {
+    return starts_from_characters && at < bytes.size() && (bytes[at] & 0xC0) == 0x80 &&
+           (bytes[at - 1] & 0x80) != 0;
+  };
+  for (size_t start = 0, last = 0; start < bytes.size(); last = start, start = ends[start]) {
+    previous[start] = last;
+    ends[start] = start + 1;
+    while (continues(ends[start])) ++ends[start];
   }
-  for (size_t i = 0; i < bytes.size(); ++i) offer(i);
+  for (size_t start = 0; start < bytes.size(); start = ends[start]) offer(start);
   while (!pairs.empty()) {
     const auto [rank, left, end] = pairs.top();
     pairs.pop();

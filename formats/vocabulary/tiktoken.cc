@@ -1,9 +1,9 @@
 // tiktoken.model: one "base64(bytes) rank" a line. The rank is the token's id.
-#include <charconv>
 #include <unordered_map>
 
 #include "formats/vocabulary/byte_map.h"
 #include "formats/vocabulary/pair_merging.h"
+#include "formats/vocabulary/plain_text.h"
 #include "formats/vocabulary/token_files.h"
 #include "quant/error.h"
 
@@ -30,14 +30,12 @@ std::string from_base64(std::string_view text) {
 }
 
 std::vector<std::string> read_ranks(const InputFile& input) {
-  constexpr std::string_view kBlanks = " \t\r";
-  const std::string text = read_whole(*input.file);
+  constexpr std::string_view kBlanks = " \t";
+  const std::string text = read_plain_text(input);
   std::string_view rest = text;
-  if (rest.starts_with("\xEF\xBB\xBF")) rest.remove_prefix(3);
   std::vector<std::string> tokens;
   for (size_t line_number = 1; !rest.empty(); ++line_number) {
-    std::string_view line = rest.substr(0, rest.find('\n'));
-    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
+    std::string_view line = take_line(rest);
     line = line.substr(0, line.find_last_not_of(kBlanks) + 1);
     if (line.empty()) continue;
     std::string bytes = from_base64(line.substr(0, line.find_first_of(kBlanks)));

@@ -1,18 +1,45 @@
-// The readers behind read_vocabulary(). Each fills a vocabulary whose tokens start out unused.
+// The parts of read_vocabulary(). The readers fill a vocabulary whose tokens start out unused, and
+// recognise a pre-tokenizer only if it has none yet. `origin` names the file in errors.
 #pragma once
 
 #include "formats/vocabulary/vocabulary.h"
 
 namespace kconv {
 
-void read_tokenizer_json(const InputFile& input, Vocabulary& vocabulary);
-void read_tiktoken(const InputFile& input, Vocabulary& vocabulary);
+inline constexpr std::string_view kTokenizerSettingsName = "tokenizer_config.json";
 
-// `origin` names the file in errors.
+void read_tiktoken(const InputFile& input, Vocabulary& vocabulary);
+// `settings` is tokenizer_config.json, or null.
+void read_sentence_piece(const InputFile& input, const Json& settings, Vocabulary& vocabulary);
+// Takes scores from `pieces`, a tokenizer.model, if there is one with the same tokens.
+void read_tokenizer_json(const InputFile& input, const InputFile* pieces, Vocabulary& vocabulary);
+// vocab.json and the merges.txt beside it.
+void read_vocab_and_merges(const Checkpoint& checkpoint, const InputFile& input,
+                           const Json& settings, Vocabulary& vocabulary);
+
+// What the files that list no added tokens leave to added_tokens.json and to the settings.
+void read_loose_tokens(const Checkpoint& checkpoint, const Json& settings, Vocabulary& vocabulary);
+void read_added_tokens_decoder(const Checkpoint& checkpoint, const Json& settings,
+                               Vocabulary& vocabulary);
+// The config's numbers count before the settings' names only if `config_first`.
+void choose_special_ids(const Checkpoint& checkpoint, const Json& settings, bool config_first,
+                        Vocabulary& vocabulary);
+std::map<std::string, std::string> read_chat_templates(const Checkpoint& checkpoint,
+                                                       const Json& settings);
+std::vector<std::string> differences_in_llama_cpp(const Vocabulary& vocabulary);
+
+// A whole number, however it is spelled.
+std::optional<uint64_t> token_id_of(const Json& value);
 void set_token(Vocabulary& vocabulary, const std::string& origin, std::optional<uint64_t> id,
                std::string text, int32_t type);
-// `entry` has "content" and "special".
+// From an object of tokens and their ids.
+void set_normal_tokens(Vocabulary& vocabulary, const std::string& origin, const Json& ids);
+// Refuses a merge whose parts or result are not tokens.
+void check_merges(const Vocabulary& vocabulary, const std::string& origin);
+// `entry` has "special" and the token's rules, or is null.
 void set_added_token(Vocabulary& vocabulary, const std::string& origin, std::optional<uint64_t> id,
-                     const Json& entry);
+                     const std::string& text, const Json& entry);
+// Makes it a SentencePiece vocabulary, with the score of an unused token throughout.
+void start_sentence_piece(Vocabulary& vocabulary, const std::string& origin);
 
 }  // namespace kconv

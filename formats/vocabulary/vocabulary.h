@@ -1,6 +1,7 @@
-// A byte-level BPE vocabulary in GGUF's terms, whichever file it came from.
+// A byte-level BPE or SentencePiece vocabulary in GGUF's terms, whichever file it came from.
 #pragma once
 
+#include <array>
 #include <map>
 #include <optional>
 #include <string>
@@ -13,19 +14,58 @@ namespace kconv {
 
 // The values of tokenizer.ggml.token_type.
 inline constexpr int32_t kNormalToken = 1;
+inline constexpr int32_t kUnknownToken = 2;
 inline constexpr int32_t kControlToken = 3;      // not printed
 inline constexpr int32_t kUserDefinedToken = 4;  // printed, and always recognised in text
 inline constexpr int32_t kUnusedToken = 5;
+inline constexpr int32_t kByteToken = 6;  // <0x0A>, for characters that have no token
 
 // In Kimi's vocabularies, this many special tokens follow the ranks.
 inline constexpr size_t kReservedTokens = 256;
 
+// SentencePiece spells a space so.
+inline constexpr std::string_view kSpaceMark = "\u2581";
+// The score of a token that was added to a SentencePiece vocabulary, as llama.cpp's converter
+// gives.
+inline constexpr float kAddedScore = -1000;
+
+// Which parts of a text get a space in front. Added tokens divide a text into parts.
+enum class SpacePrefix : uint8_t {
+  kNone,
+  kEveryPart,  // as in SentencePiece and llama.cpp
+  // The tokenizers library's Metaspace, which adds none to a part that starts with one.
+  kEveryBarePart,
+  kFirstBarePart,
+};
+
+// How an added token is found in text, in the terms of the tokenizers library.
+struct TokenRules {
+  bool lstrip = false;       // it takes in the white space before it
+  bool rstrip = false;       // or after it
+  bool single_word = false;  // not next to a letter, digit or underscore
+  bool normalized = false;   // it and the text are compared after both are normalized
+
+  bool operator==(const TokenRules&) const = default;
+};
+inline constexpr std::array<std::pair<std::string_view, bool TokenRules::*>, 4> kTokenRules{
+    {{"lstrip", &TokenRules::lstrip},
+     {"rstrip", &TokenRules::rstrip},
+     {"single_word", &TokenRules::single_word},
+     {"normalized", &TokenRules::normalized}}};
+
 struct Vocabulary {
-  std::string pre_tokenizer;
-  // By id. Normal tokens are spelled by the byte map; the others are plain text.
+  std::string pre_tokenizer;  // "default" for SentencePiece
+  // By id. Normal tokens are spelled by the byte map, or in SentencePiece with kSpaceMark. The
+  // others are plain text.
   std::vector<std::string> tokens;
   std::vector<int32_t> types;
-  std::vector<std::string> merges;  // "left right", best first
+  // "left right", best first. In SentencePiece, any that there are count instead of the scores.
+  std::vector<std::string> merges;
+  std::vector<float> scores;             // by id, and only in SentencePiece
+  std::map<uint32_t, TokenRules> rules;  // of the added tokens that have any
+  bool composes = false;                 // text is put in Unicode's form NFC first
+  SpacePrefix space_prefix = SpacePrefix::kNone;
+  bool splits_at_spaces = false;  // in SentencePiece: each space starts a word
   // By GGUF's names: "bos", "eos", "eot", "unknown", "padding".
   std::map<std::string, uint32_t, std::less<>> special_ids;
   bool adds_bos = false;
@@ -33,9 +73,11 @@ struct Vocabulary {
   std::map<std::string, std::string> chat_templates;  // the main one is "default"
   // For a plan: where llama.cpp would tokenize differently from the model.
   std::vector<std::string> notes;
+
+  bool is_sentence_piece() const { return !scores.empty(); }
 };
 
-// Reads tokenizer.json or tiktoken.model, and pads to the embedding's `token_count` rows.
+// Reads whichever token files the checkpoint has, and pads to the embedding's `token_count` rows.
 // `pre_tokenizer`, unless empty, is used instead of recognising the file's own.
 Vocabulary read_vocabulary(const Checkpoint& checkpoint, uint64_t token_count,
                            const std::string& pre_tokenizer = "");

@@ -17,7 +17,8 @@ bool is_written_in(const ChatFormat& format, std::string_view source) {
   const auto has = [&](std::string_view text) {
     return source.find(text) != std::string_view::npos;
   };
-  return has(format.markers.front()) && std::ranges::none_of(format.signs_of_others, has);
+  return has(format.sign.empty() ? format.markers.front() : format.sign) &&
+         std::ranges::none_of(format.signs_of_others, has);
 }
 
 std::optional<std::string_view> missing_marker(const ChatFormat& format,
@@ -50,6 +51,7 @@ const ChatFormat* recognise_chat_format(const Tokenizer& tokenizer) {
   const std::string_view source = template_of(tokenizer);
   for (const ChatFormat* format : kChatFormats) {
     if (!source.empty() && !is_written_in(*format, source)) continue;
+    if (source.empty() && !format->sign.empty() && !tokenizer.find_added(format->sign)) continue;
     if (!missing_marker(*format, tokenizer)) return format;
   }
   return nullptr;

@@ -9,7 +9,7 @@ struct ChatOptions {
   std::optional<bool> thinks;          // empty for the model's default
 };
 
-// "kimi-k3, kimi-k2, ... or llama3"
+// "kimi-k3, kimi-k2, ... or mistral"
 std::string chat_format_names();
 // A usage error if there is none of this name.
 const ChatFormat& find_chat_format(std::string_view name);

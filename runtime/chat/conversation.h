@@ -18,7 +18,7 @@ inline constexpr std::string_view kThinkEnd = "</think>";
 struct Message {
   std::string_view role;  // one of the three above
   std::string content;
-  // Only Kimi's formats have a place for these.
+  // Few formats have a place for these.
   std::string name;
   std::string reasoning;
 };

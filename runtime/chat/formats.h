@@ -23,6 +23,9 @@ struct ChatFormat {
   } tags;
   // A template with one of these has the markers too, but puts something else between them.
   std::span<const std::string_view> signs_of_others;
+  // Set where the markers do not tell it from other formats. It is looked for in the template or,
+  // if there is none, among the tokens.
+  std::string_view sign;
 };
 
 extern const ChatFormat kChatMlFormat;
@@ -30,10 +33,13 @@ extern const ChatFormat kDeepSeekFormat;
 extern const ChatFormat kKimiK2Format;
 extern const ChatFormat kKimiK3Format;
 extern const ChatFormat kLlama3Format;
+extern const ChatFormat kMistralFormat;
+extern const ChatFormat kQwen3Format;
 
 // The first that fits is taken. ChatML precedes Llama 3, since fine-tunes add its markers to that
 // vocabulary in order to use them.
 inline constexpr std::array kChatFormats{&kKimiK3Format, &kKimiK2Format, &kDeepSeekFormat,
-                                         &kChatMlFormat, &kLlama3Format};
+                                         &kChatMlFormat, &kQwen3Format,  &kLlama3Format,
+                                         &kMistralFormat};
 
 }  // namespace kconv

@@ -6,10 +6,12 @@ namespace kconv {
 
 void PromptWriter::encode_pending() {
   const Vocabulary& vocabulary = tokenizer_.vocabulary();
-  const std::vector<Token> tokens = tokenizer_.encode(pending_, [&](Token id) {
+  const auto accepts = [&](Token id) {
     return vocabulary.types[id] == kUserDefinedToken &&
            std::ranges::count(markers_, vocabulary.tokens[id]) == 0;
-  });
+  };
+  const TextPlace place = prompt_.tokens.empty() ? TextPlace::kFirst : TextPlace::kAfterToken;
+  const std::vector<Token> tokens = tokenizer_.encode(pending_, accepts, place);
   prompt_.tokens.insert(prompt_.tokens.end(), tokens.begin(), tokens.end());
   pending_.clear();
 }

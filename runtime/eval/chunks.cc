@@ -22,9 +22,10 @@ Chunks cut_into_chunks(const Tokenizer& tokenizer, std::string_view text, size_t
   if (text.ends_with('\n')) text.remove_suffix(1);
   Chunks chunks{length, {}, tokenizer.added_bos()};
   if (chunks.bos) chunks.tokens.push_back(*chunks.bos);
-  while (!text.empty() && chunks.count() < most) {
+  for (TextPlace place = TextPlace::kFirst; !text.empty() && chunks.count() < most;
+       place = TextPlace::kAfterText) {
     const std::string_view piece = first_piece(text);
-    std::ranges::copy(tokenizer.encode_plain(piece), std::back_inserter(chunks.tokens));
+    std::ranges::copy(tokenizer.encode_plain(piece, place), std::back_inserter(chunks.tokens));
     text.remove_prefix(piece.size());
   }
   chunks.tokens.resize(std::min(chunks.count(), most) * length);

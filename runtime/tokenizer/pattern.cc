@@ -3,12 +3,19 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include "formats/vocabulary/plain_text.h"
 #include "quant/bytes.h"
 #include "quant/error.h"
 
 namespace kconv {
 
-Pattern::Pattern(std::string_view expression) {
+Pattern::Pattern(std::string_view written) {
+  // PCRE2's \s also takes U+180E, which has not been white space since Unicode 6.3.
+  std::string expression = replace_all(written, R"(\s)", R"(\p{White_Space})");
+  expression = replace_all(expression, R"(\S)", R"(\P{White_Space})");
+  // New emoji come into use sooner than a PCRE2 that knows them, and these are their places.
+  expression =
+      replace_all(expression, R"(\p{S}])", R"(\p{S}\x{1F6D8}-\x{1F6DC}\x{1FA70}-\x{1FAFF}])");
   int error = 0;
   PCRE2_SIZE error_offset = 0;
   code_.reset(pcre2_compile(bytes_of(expression).data(), expression.size(),

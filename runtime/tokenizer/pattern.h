@@ -11,7 +11,7 @@ namespace kconv {
 // A pre-tokenizer's regular expression, over UTF-8. Safe to share between threads.
 class Pattern {
  public:
-  explicit Pattern(std::string_view expression);
+  explicit Pattern(std::string_view written);
 
   // Appends the matches and the text between them, in order. Invalid UTF-8 matches nothing.
   void split(std::string_view text, std::vector<std::string_view>& pieces) const;

@@ -1,86 +1,80 @@
 #include "runtime/tokenizer/tokenizer.h"
 
 #include <algorithm>
+#include <charconv>
 
-#include "formats/vocabulary/byte_map.h"
-#include "formats/vocabulary/pair_merging.h"
+#include "formats/vocabulary/plain_text.h"
 #include "quant/error.h"
+#include "runtime/tokenizer/unicode.h"
 
 namespace kconv {
 namespace {
 
-uint64_t pair_key(Token left, Token right) { return uint64_t{left} << 32 | right; }
+Vocabulary with_plain_tokens(Vocabulary vocabulary) {
+  for (Token id = 0; id < vocabulary.tokens.size(); ++id) {
+    std::string& text = vocabulary.tokens[id];
+    if (vocabulary.types[id] == kNormalToken) text = plain_bytes(vocabulary, text);
+    if (vocabulary.types[id] == kByteToken && text.size() == 6 && text.starts_with("<0x")) {
+      uint8_t byte = 0;
+      std::from_chars(&text[3], &text[5], byte, 16);
+      text.assign(1, static_cast<char>(byte));
+    }
+  }
+  return vocabulary;
+}
+
+Merging merging_of(const Vocabulary& vocabulary, const std::string& origin) {
+  if (vocabulary.is_sentence_piece()) {
+    return vocabulary.merges.empty() ? Merging::kByScore : Merging::kListed;
+  }
+  const PreTokenizer* known = find_pre_tokenizer(vocabulary.pre_tokenizer);
+  if (known == nullptr) {
+    fail_input(
+        "{}: the pre-tokenizer \"{}\" is not supported; give token ids to \"krun logits\" instead",
+        origin, vocabulary.pre_tokenizer);
+  }
+  return known->merging;
+}
 
 }  // namespace
 
 Tokenizer::Tokenizer(Vocabulary vocabulary, std::string origin)
-    : vocabulary_(std::move(vocabulary)), origin_(std::move(origin)) {
-  const PreTokenizer* known = find_pre_tokenizer(vocabulary_.pre_tokenizer);
-  if (known == nullptr) {
-    fail_input(
-        "{}: the pre-tokenizer \"{}\" is not supported; give token ids to \"krun logits\" instead",
-        origin_, vocabulary_.pre_tokenizer);
-  }
-  merging_ = known->merging;
-  for (const std::string_view expression : known->patterns) {
-    if (!expression.empty()) patterns_.emplace_back(expression);
-  }
-
-  for (Token id = 0; id < vocabulary_.tokens.size(); ++id) {
-    std::string& text = vocabulary_.tokens[id];
-    if (vocabulary_.types[id] == kNormalToken) {
-      text = unspell_bytes(text).value_or(text);
-      normal_tokens_.emplace(text, id);
-    } else if (vocabulary_.types[id] != kUnusedToken && !text.empty()) {
-      added_by_first_byte_[static_cast<uint8_t>(text.front())].push_back(id);
+    : vocabulary_(with_plain_tokens(std::move(vocabulary))),
+      origin_(std::move(origin)),
+      words_(vocabulary_, merging_of(vocabulary_, origin_)) {
+  if (const PreTokenizer* known = find_pre_tokenizer(vocabulary_.pre_tokenizer)) {
+    for (const std::string_view expression : known->patterns) {
+      if (!expression.empty()) patterns_.emplace_back(expression);
     }
   }
-  for (std::vector<Token>& added : added_by_first_byte_) {
-    std::ranges::stable_sort(added, std::greater(),
-                             [&](Token id) { return vocabulary_.tokens[id].size(); });
+  for (Token id = 0; id < vocabulary_.tokens.size(); ++id) {
+    const std::string& text = vocabulary_.tokens[id];
+    const int32_t type = vocabulary_.types[id];
+    if (type == kNormalToken || type == kUnusedToken || type == kByteToken || text.empty())
+      continue;
+    added_ids_.emplace(text, id);
+    const TokenRules rules =
+        vocabulary_.rules.contains(id) ? vocabulary_.rules.at(id) : TokenRules{};
+    if (rules.normalized) {
+      added_normalized_.add(id, normalized(text, true), rules);
+    } else {
+      added_as_written_.add(id, text, rules);
+    }
   }
-  if (merging_ != Merging::kByTokenRank) index_merges();
-}
-
-void Tokenizer::index_merges() {
-  for (uint32_t rank = 0; rank < vocabulary_.merges.size(); ++rank) {
-    const std::string_view merge = vocabulary_.merges[rank];
-    const size_t space = merge.find(' ');
-    const std::optional<Token> left = find(unspell_bytes(merge.substr(0, space)).value_or(""));
-    const std::optional<Token> right = find(unspell_bytes(merge.substr(space + 1)).value_or(""));
-    if (left && right) merge_ranks_.emplace(pair_key(*left, *right), rank);
-  }
-}
-
-std::optional<Token> Tokenizer::find(std::string_view bytes) const {
-  const auto found = normal_tokens_.find(bytes);
-  return found == normal_tokens_.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::optional<Token> Tokenizer::find_added(std::string_view spelling) const {
-  if (spelling.empty()) return std::nullopt;
-  for (const Token id : added_by_first_byte_[static_cast<uint8_t>(spelling.front())]) {
-    if (vocabulary_.tokens[id] == spelling) return id;
-  }
-  return std::nullopt;
+  const auto found = added_ids_.find(spelling);
+  return found == added_ids_.end() ? std::nullopt : std::optional(found->second);
 }
 
-void Tokenizer::encode_word(std::string_view word, std::vector<Token>& tokens) const {
-  if (const std::optional<Token> whole = find(word); whole && merging_ != Merging::kListed) {
-    tokens.push_back(*whole);
-    return;
-  }
-  const auto rank_of = [&](std::string_view left,
-                           std::string_view right) -> std::optional<uint32_t> {
-    if (merging_ == Merging::kByTokenRank) return find({left.data(), left.size() + right.size()});
-    const auto rank =
-        merge_ranks_.find(pair_key(find(left).value_or(-1), find(right).value_or(-1)));
-    return rank == merge_ranks_.end() ? std::nullopt : std::optional(rank->second);
-  };
-  // Some vocabularies lack a few control bytes, and their own tokenizers drop those too.
-  for (const std::string_view part : merge_pairs(word, rank_of)) {
-    if (const std::optional<Token> token = find(part)) tokens.push_back(*token);
-  }
+// SentencePiece's mark for a space is a space here, in the tokens too.
+std::string Tokenizer::normalized(std::string_view text, bool takes_prefix) const {
+  if (!vocabulary_.is_sentence_piece())
+    return vocabulary_.composes ? to_nfc(text) : std::string(text);
+  const bool has_prefix =
+      takes_prefix && !text.empty() && vocabulary_.space_prefix == SpacePrefix::kEveryPart;
+  return (has_prefix ? " " : "") + replace_all(text, kSpaceMark, " ");
 }
 
 void Tokenizer::encode_words(std::string_view text, std::vector<Token>& tokens) const {
@@ -90,27 +84,45 @@ void Tokenizer::encode_words(std::string_view text, std::vector<Token>& tokens) 
     for (const std::string_view word : words) pattern.split(word, finer);
     words = std::move(finer);
   }
-  for (const std::string_view word : words) encode_word(word, tokens);
+  for (const std::string_view word : words) words_.encode(word, tokens);
 }
 
-std::vector<Token> Tokenizer::encode(std::string_view text,
-                                     const std::function<bool(Token)>& accepts) const {
-  std::vector<Token> tokens;
-  for (size_t at = 0; at < text.size();) {
-    const std::vector<Token>& candidates = added_by_first_byte_[static_cast<uint8_t>(text[at])];
-    const auto added = std::ranges::find_if(candidates, [&](Token id) {
-      return text.substr(at).starts_with(vocabulary_.tokens[id]) && accepts(id);
-    });
-    if (added == candidates.end()) {
-      ++at;
-      continue;
-    }
-    encode_words(text.substr(0, at), tokens);
-    tokens.push_back(*added);
-    text.remove_prefix(at + vocabulary_.tokens[*added].size());
-    at = 0;
+void Tokenizer::encode_pieces(std::string_view text, TextPlace place,
+                              std::vector<Token>& tokens) const {
+  const SpacePrefix prefix = vocabulary_.space_prefix;
+  const bool wants_prefix =
+      (prefix == SpacePrefix::kEveryBarePart && place != TextPlace::kAfterText) ||
+      (prefix == SpacePrefix::kFirstBarePart && place == TextPlace::kFirst);
+  std::string prefixed;
+  if (wants_prefix && !text.empty() && !text.starts_with(' ')) {
+    prefixed = " " + std::string(text);
+    text = prefixed;
   }
-  encode_words(text, tokens);
+  while (!text.empty()) {
+    const std::string_view word =
+        vocabulary_.splits_at_spaces ? text.substr(0, text.find(' ', 1)) : text;
+    words_.encode(word, tokens);
+    text.remove_prefix(word.size());
+  }
+}
+
+// The steps are those of the tokenizers library, in its order.
+std::vector<Token> Tokenizer::encode(std::string_view text, const TokenFilter& accepts,
+                                     TextPlace place) const {
+  std::vector<Token> tokens;
+  for (const AddedTokens::Part& written : added_as_written_.split(text, accepts)) {
+    const std::string normal = normalized(written.text, place != TextPlace::kAfterText);
+    for (const AddedTokens::Part& part : added_normalized_.split(normal, accepts)) {
+      if (vocabulary_.is_sentence_piece()) {
+        encode_pieces(part.text, place, tokens);
+      } else {
+        encode_words(part.text, tokens);
+      }
+      if (part.token) tokens.push_back(*part.token);
+      place = TextPlace::kAfterToken;
+    }
+    if (written.token) tokens.push_back(*written.token);
+  }
   return tokens;
 }
 
@@ -118,8 +130,8 @@ std::vector<Token> Tokenizer::encode(std::string_view text) const {
   return encode(text, [](Token) { return true; });
 }
 
-std::vector<Token> Tokenizer::encode_plain(std::string_view text) const {
-  return encode(text, [&](Token id) { return vocabulary_.types[id] == kUserDefinedToken; });
+std::vector<Token> Tokenizer::encode_plain(std::string_view text, TextPlace place) const {
+  return encode(text, [&](Token id) { return vocabulary_.types[id] == kUserDefinedToken; }, place);
 }
 
 std::optional<Token> Tokenizer::added_bos() const {
@@ -143,8 +155,8 @@ std::vector<Token> Tokenizer::encode_prompt(std::string_view text) const {
 
 std::string_view Tokenizer::bytes_of(Token token) const {
   const int32_t type = token < vocabulary_.types.size() ? vocabulary_.types[token] : kUnusedToken;
-  return type == kControlToken || type == kUnusedToken ? std::string_view()
-                                                       : vocabulary_.tokens[token];
+  const bool is_silent = type == kControlToken || type == kUnusedToken || type == kUnknownToken;
+  return is_silent ? std::string_view() : vocabulary_.tokens[token];
 }
 
 bool Tokenizer::ends_generation(Token token) const {

@@ -1,16 +1,17 @@
 #pragma once
 
-#include <functional>
 #include <unordered_map>
 
-#include "formats/vocabulary/pre_tokenizers.h"
-#include "formats/vocabulary/vocabulary.h"
-#include "runtime/backend.h"
+#include "runtime/tokenizer/added_tokens.h"
 #include "runtime/tokenizer/pattern.h"
+#include "runtime/tokenizer/word_encoder.h"
 
 namespace kconv {
 
-// Byte-level BPE. Safe to share between threads.
+// Where a text stands in a longer one, which decides whether SentencePiece puts a space before it.
+enum class TextPlace : uint8_t { kFirst, kAfterToken, kAfterText };
+
+// Byte-level BPE or SentencePiece. Safe to share between threads.
 class Tokenizer {
  public:
   // `origin` names the model in errors.
@@ -23,9 +24,10 @@ class Tokenizer {
   // The same, after a BOS if the model wants one or the text is empty.
   std::vector<Token> encode_prompt(std::string_view text) const;
   // As llama.cpp without parse_special: user-defined tokens are recognised, control tokens are not.
-  std::vector<Token> encode_plain(std::string_view text) const;
+  std::vector<Token> encode_plain(std::string_view text, TextPlace place = TextPlace::kFirst) const;
   // Of the added tokens, recognises only those that `accepts`.
-  std::vector<Token> encode(std::string_view text, const std::function<bool(Token)>& accepts) const;
+  std::vector<Token> encode(std::string_view text, const TokenFilter& accepts,
+                            TextPlace place = TextPlace::kFirst) const;
   // The BOS, if the vocabulary asks for one before every text.
   std::optional<Token> added_bos() const;
   // What the token prints as, which is nothing for a control token. It may be part of a character.
@@ -34,23 +36,22 @@ class Tokenizer {
   // The control or user-defined token with this spelling.
   std::optional<Token> find_added(std::string_view spelling) const;
 
-  // Its normal tokens are plain bytes.
+  // Its normal and byte tokens are plain bytes.
   const Vocabulary& vocabulary() const { return vocabulary_; }
   const std::string& origin() const { return origin_; }
 
  private:
-  void index_merges();
+  std::string normalized(std::string_view text, bool takes_prefix) const;
   void encode_words(std::string_view text, std::vector<Token>& tokens) const;
-  void encode_word(std::string_view word, std::vector<Token>& tokens) const;
-  std::optional<Token> find(std::string_view bytes) const;
+  void encode_pieces(std::string_view text, TextPlace place, std::vector<Token>& tokens) const;
 
   Vocabulary vocabulary_;
   std::string origin_;
-  Merging merging_;
+  WordEncoder words_;
   std::vector<Pattern> patterns_;
-  std::unordered_map<std::string_view, Token> normal_tokens_;
-  std::unordered_map<uint64_t, uint32_t> merge_ranks_;       // by the two tokens' ids
-  std::array<std::vector<Token>, 256> added_by_first_byte_;  // longest first
+  std::unordered_map<std::string_view, Token> added_ids_;
+  AddedTokens added_as_written_;
+  AddedTokens added_normalized_;
 };
 
 }  // namespace kconv

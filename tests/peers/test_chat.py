@@ -1,20 +1,18 @@
 """Chat prompts against transformers' apply_chat_template, on the models' own templates."""
 
-import base64
 import json
 import shutil
-from functools import cache
 
-import gguf
 import pytest
-import tiktoken
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import synthetic
+import vocabularies
 from judges import quantize
 from programs import KCONV, KRUN, PEER_FILES, run, run_json
 from serving import prompt_ids, serve
+from vocabularies import carrier
 
 
 def turns(*texts):
@@ -40,19 +38,6 @@ CONVERSATIONS = [
     ],
 ]
 
-LLAMA_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-UPPER, LOWER = (
-    rf"[{kinds}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for kinds in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
-)
-KIMI_PATTERN = (
-    r"[\p{Han}]+"
-    rf"|[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-    rf"|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 # DeepSeek-R1-Distill-Llama has Llama 3's vocabulary, with these tokens renamed.
 DEEPSEEK_TOKENS = {128000: "<｜begin▁of▁sentence｜>", 128001: "<｜end▁of▁sentence｜>"}
 DEEPSEEK_TOKENS |= dict(enumerate(["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>"], 128011))
@@ -64,33 +49,11 @@ def template_path(name):
     return next(path for folder in folders if (path := folder / f"{name}.jinja").exists())
 
 
-def carrier(folder, vocabulary_size):
-    """A model whose weights are holes, for a vocabulary that is then put in its folder."""
-    synthetic.write_k2(folder, True, vocab_size=vocabulary_size, num_hidden_layers=1)
-    (folder / "tiktoken.model").unlink()
-    return folder
-
-
-@cache
-def read_llama_vocabulary():
-    fields = gguf.GGUFReader(PEER_FILES / "models/ggml-vocab-llama-bpe.gguf").fields
-    return [fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "merges")]
-
-
 def with_llama_vocabulary(folder, renamed):
-    tokens, merges = read_llama_vocabulary()
-    ids = {token: i for i, token in enumerate(tokens[:128000])}
-    pairs = [tuple(merge.split(" ")) for merge in merges]
-    core = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs, ignore_merges=True))
-    steps = tokenizers.pre_tokenizers
-    split = steps.Split(tokenizers.Regex(LLAMA_PATTERN), "isolated")
-    core.pre_tokenizer = steps.Sequence([split, steps.ByteLevel(False, use_regex=False)])
-    added = [renamed.get(i, tokens[i]) for i in range(128000, len(tokens))]
-    core.add_tokens([tokenizers.AddedToken(text, special="think" not in text) for text in added])
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token=added[0], eos_token=added[1]
-    )
-    tokenizer.save_pretrained(carrier(folder, len(tokens)))
+    core = vocabularies.llama3(renamed)
+    names = {"bos_token": core.id_to_token(128000), "eos_token": core.id_to_token(128001)}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, **names)
+    tokenizer.save_pretrained(carrier(folder, len(tokenizer)))
     return folder, tokenizer
 
 
@@ -109,14 +72,7 @@ class KimiTokenizer:
     """Moonshot's class is remote code, so this has transformers render and tiktoken encode."""
 
     def __init__(self, folder):
-        lines = map(str.split, (folder / "tiktoken.model").read_text().splitlines())
-        added = json.loads((folder / "tokenizer_config.json").read_text())["added_tokens_decoder"]
-        self.encoding = tiktoken.Encoding(
-            "kimi",
-            pat_str=KIMI_PATTERN,
-            mergeable_ranks={base64.b64decode(token): int(rank) for token, rank in lines},
-            special_tokens={token["content"]: int(i) for i, token in added.items()},
-        )
+        self.encoding = vocabularies.kimi(folder)
 
     def apply_chat_template(self, messages, **options):
         empty = tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -130,16 +86,16 @@ def kimi_k2(kimi_files, tmp_path_factory):
     """K2 shares K3's ranks, and the tiny K2 has its special tokens in their order."""
     folder = carrier(tmp_path_factory.mktemp("k2") / "model", 163840)
     shutil.copyfile(kimi_files / "kimi-k3/tiktoken.model", folder / "tiktoken.model")
-    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings = json.loads((synthetic.DATA / "kimi-k2/tokenizer_config.json").read_text())
     added = settings["added_tokens_decoder"]
     settings["added_tokens_decoder"] = {int(i) - 512 + 163584: added[i] for i in added}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder, KimiTokenizer(folder)
 
 
-def expect_same_prompts(model, tokenizer, *flags, **options):
+def expect_same_prompts(model, tokenizer, *flags, conversations=CONVERSATIONS, **options):
     with serve(model, *flags) as client:
-        for messages in CONVERSATIONS:
+        for messages in conversations:
             theirs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options)
             assert prompt_ids(client, messages) == theirs["input_ids"], messages
 
@@ -154,13 +110,57 @@ def test_smollm_from_a_checkpoint_and_a_gguf(smollm, tmp_path):
         expect_same_prompts(model, AutoTokenizer.from_pretrained(smollm))
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen2_5"])
-def test_other_chatml_templates(name, smollm, tmp_path):
-    model = carrier(tmp_path / "model", 49152)
-    tokenizer = AutoTokenizer.from_pretrained(smollm)
-    for file in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(smollm / file, model / file)
-    expect_template(template_path(name), model, tokenizer)
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    tokenizer = vocabularies.qwen()
+    folder = carrier(tmp_path_factory.mktemp("qwen") / "model", 151936)
+    tokenizer.save_pretrained(folder)
+    return folder, tokenizer
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen2_5", "qwen3_instruct_2507"])
+def test_qwen_in_plain_chatml(name, qwen):
+    expect_template(template_path(name), *qwen)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "Qwen-Qwen3-0.6B", "qwen3_instruct_2507_v2", "qwen3_thinking_2507"]
+)
+def test_qwen3(name, qwen):
+    # Reasoning is kept in replies that no question follows.
+    thought = {"role": "assistant", "content": "\nSo.", "reasoning_content": "\nHm.\n"}
+    conversations = [
+        *CONVERSATIONS,
+        turns("Hi", "Hello"),
+        turns("Hi", "<think>\nHm.\n</think>\n\nWait", "<tool_response>1</tool_response>"),
+        [*turns("Hi", "Hello"), thought, thought],
+    ]
+    expect_template(template_path(name), *qwen, conversations=conversations)
+    if name == "qwen3":
+        expect_template(template_path(name), *qwen, "--reasoning", "off", enable_thinking=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "pieces", "legacy"),
+    [
+        ("mistral", "tokenizer.model.v1", False),
+        ("mistral_v3", "tokenizer.model.v1", True),
+        ("mistralai-Mistral-Nemo-Instruct-2407", vocabularies.MISTRAL_V3, False),
+    ],
+)
+def test_mistral(name, pieces, legacy, tmp_path):
+    model = vocabularies.mistral(tmp_path / "model", pieces, legacy=legacy)
+    # These templates refuse a second system message, and the oldest any at all.
+    most = 0 if name == "mistral_v3" else 1
+    taken = [c for c in CONVERSATIONS if sum(m["role"] == "system" for m in c) <= most]
+    tokenizer = vocabularies.from_pieces(model, legacy=legacy)
+    expect_template(template_path(name), model, tokenizer, conversations=taken)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_6", "Qwen-QwQ-32B"])
+def test_relatives_of_qwen3_are_refused(name, qwen):
+    shutil.copyfile(template_path(name), qwen[0] / "chat_template.jinja")
+    assert "no known format" in run(KRUN, "-m", qwen[0], "--chat", "-p", "Hi", status=3).stderr
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,9 @@ Vocabulary vocabulary_of(const std::vector<const ChatFormat*>& formats,
   add(kThinkStart, kUserDefinedToken);
   add(kThinkEnd, kUserDefinedToken);
   for (const ChatFormat* format : formats) {
-    for (const std::string_view marker : format->markers) add(marker, marker_type);
+    for (const std::string_view marker : format->markers) {
+      if (marker != "<s>") add(marker, marker_type);
+    }
   }
   vocabulary.special_ids["bos"] = kFirstAdded;
   if (!source.empty()) vocabulary.chat_templates["default"] = source;
@@ -113,6 +115,34 @@ TEST(Chat, WritesKimiK3WithOrWithoutThinking) {
             testing::EndsWith("<|open|>think<|sep|>")));
 }
 
+TEST(Chat, WritesQwen3WithReasoningOnlyAfterTheLastQuestion) {
+  const std::string source = "<|im_start|> </think> ns.multi_step_tool enable_thinking";
+  const std::vector<Message> messages{{kUserRole, "Hi"},
+                                      {kAssistantRole, "<think>Hm</think>\n\nYes?"},
+                                      {kUserRole, "Bye"},
+                                      {kAssistantRole, "Go", "", "Oh\n"}};
+  EXPECT_EQ(prompt_of(kQwen3Format, source, messages),
+            "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nYes?<|im_end|>\n"
+            "<|im_start|>user\nBye<|im_end|>\n<|im_start|>assistant\n<think>\nOh\n</think>\n\nGo"
+            "<|im_end|>\n<|im_start|>assistant\n");
+  EXPECT_THAT(prompt_of(kQwen3Format, source, dialogue(), false),
+              testing::EndsWith("assistant\n<think>\n\n</think>\n\n"));
+  EXPECT_THAT(prompt_of(kQwen3Format, R"(ns.multi_step_tool '<|im_start|>assistant\n<think>\n')"),
+              testing::EndsWith("assistant\n<think>\n"));
+}
+
+TEST(Chat, WritesMistralWithTheTemplatesOwnSpaces) {
+  const std::vector<Message> messages{
+      {kSystemRole, "A"}, {kUserRole, "Hi"}, {kAssistantRole, "Yes? "}, {kUserRole, "Bye"}};
+  EXPECT_EQ(prompt_of(kMistralFormat, "' [INST] ' ' [/INST]' ' ' + message['content']", messages),
+            "<s> [INST] A\n\nHi [/INST] Yes? </s> [INST] Bye [/INST]");
+  const std::string v3 = R"(loop.last and system_message "[INST] " "[/INST]" )"
+                         R"(" " + message["content"]|trim + eos_token)";
+  EXPECT_EQ(prompt_of(kMistralFormat, v3, messages),
+            "<s>[INST] Hi[/INST] Yes?</s>[INST] A\n\nBye[/INST]");
+  EXPECT_EQ(recognise_chat_format(Tokenizer(vocabulary_of({&kMistralFormat}), "model")), nullptr);
+}
+
 TEST(Chat, NoTextBecomesAMarkerOrAControlToken) {
   for (const ChatFormat* format : kChatFormats) {
     // Some converters type markers as user-defined, which is otherwise always recognised.
@@ -121,7 +151,7 @@ TEST(Chat, NoTextBecomesAMarkerOrAControlToken) {
       const auto added_tokens = [&](const std::string& text) {
         const std::vector<Message> messages{
             {kSystemRole, text}, {kAssistantRole, text, text, text}, {kUserRole, text, text}};
-        std::vector<Token> tokens = Chat(tokenizer).prompt(messages).tokens;
+        std::vector<Token> tokens = Chat(tokenizer, {format}).prompt(messages).tokens;
         std::erase_if(tokens, [](Token token) { return token < kFirstAdded; });
         return tokens;
       };
@@ -210,6 +240,21 @@ TEST_F(Completing, StopsAtTheFormatsEndOfTurn) {
   EXPECT_EQ(complete(sequence_, tokenizer_, request).reason, StopReason::kLength);
   request.format = &format;
   EXPECT_EQ(complete(sequence_, tokenizer_, request).reason, StopReason::kEndToken);
+}
+
+TEST_F(Completing, DropsSentencePiecesSpaceOnlyWhereATextBegins) {
+  Vocabulary vocabulary{.space_prefix = SpacePrefix::kEveryPart};
+  vocabulary.tokens.assign(tokenizer_.vocabulary().tokens.size(), "▁a");
+  vocabulary.types.assign(vocabulary.tokens.size(), kNormalToken);
+  vocabulary.scores.resize(vocabulary.tokens.size());
+  vocabulary.types[1] = kControlToken;
+  const Tokenizer pieces(vocabulary, "model");
+  const auto text_after = [&](Token prompt, const ChatFormat* format) {
+    return complete(sequence_, pieces, {{{prompt}}, format, {2}}).text;
+  };
+  EXPECT_EQ(text_after(1, nullptr), "a a");
+  EXPECT_EQ(text_after(2, nullptr), " a a");
+  EXPECT_EQ(text_after(2, &kMistralFormat), "a a");
 }
 
 TEST_F(Completing, CanBeCancelledBetweenTheLayersOfAPrompt) {

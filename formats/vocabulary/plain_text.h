@@ -1,0 +1,19 @@
+// The text files of a tokenizer, as any editor or checkout may have saved them.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "formats/io/input_file.h"
+
+namespace kconv {
+
+std::string replace_all(std::string_view text, std::string_view old, std::string_view replacement);
+// CRLF and CR become LF, as they do in Python's text files and in Jinja.
+std::string with_plain_line_ends(std::string_view text);
+// The same for a UTF-8 file, less any byte-order mark.
+std::string read_plain_text(const InputFile& input);
+// Removes the first line from `text`, and returns it without its end.
+std::string_view take_line(std::string_view& text);
+
+}  // namespace kconv

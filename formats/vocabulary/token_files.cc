@@ -1,0 +1,104 @@
+// Putting tokens in their places.
+#include "formats/vocabulary/token_files.h"
+
+#include <cmath>
+#include <unordered_set>
+
+#include "formats/vocabulary/plain_text.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+bool looks_like_control(std::string_view text) {
+  const auto between = [&](std::string_view start, std::string_view end) {
+    return text.starts_with(start) && text.ends_with(end);
+  };
+  return between("<|", "|>") || between("<\uFF5C", "\uFF5C>") || between("<unused", ">") ||
+         text == "<pad>" || text == "<mask>";
+}
+
+}  // namespace
+
+std::optional<uint64_t> token_id_of(const Json& value) {
+  const double number = value.number().value_or(-1);
+  if (number < 0 || number > UINT32_MAX || number != std::floor(number)) return std::nullopt;
+  return static_cast<uint64_t>(number);
+}
+
+void set_token(Vocabulary& vocabulary, const std::string& origin, std::optional<uint64_t> id,
+               std::string text, int32_t type) {
+  if (text.empty()) fail_input("{}: has an empty token; download this file again", origin);
+  if (!id || *id >= vocabulary.tokens.size()) {
+    fail_input(
+        "{}: token \"{}\" has no id among the model's {} tokens; use the tokenizer that came "
+        "with these weights",
+        origin, text, vocabulary.tokens.size());
+  }
+  vocabulary.tokens[*id] = std::move(text);
+  vocabulary.types[*id] = type;
+}
+
+void set_normal_tokens(Vocabulary& vocabulary, const std::string& origin, const Json& ids) {
+  for (size_t i = 0; i < ids.keys().size(); ++i) {
+    const std::optional<uint64_t> id = token_id_of(ids.items()[i]);
+    if (id && *id < vocabulary.types.size() && vocabulary.types[*id] != kUnusedToken) {
+      fail_input("{}: gives the id {} to both \"{}\" and \"{}\"; download this file again", origin,
+                 *id, vocabulary.tokens[*id], ids.keys()[i]);
+    }
+    set_token(vocabulary, origin, id, ids.keys()[i], kNormalToken);
+  }
+}
+
+void check_merges(const Vocabulary& vocabulary, const std::string& origin) {
+  const std::unordered_set<std::string_view> tokens(vocabulary.tokens.begin(),
+                                                    vocabulary.tokens.end());
+  for (size_t rank = 0; rank < vocabulary.merges.size(); ++rank) {
+    std::string_view right = vocabulary.merges[rank];
+    const std::string left(right.substr(0, right.find(' ')));
+    right.remove_prefix(std::min(left.size() + 1, right.size()));
+    if (tokens.contains(left) && tokens.contains(right) &&
+        tokens.contains(left + std::string(right))) {
+      continue;
+    }
+    fail_input("{}: merge {} does not join two tokens into a third; download the tokenizer again",
+               origin, rank + 1);
+  }
+}
+
+void set_added_token(Vocabulary& vocabulary, const std::string& origin, std::optional<uint64_t> id,
+                     const std::string& text, const Json& entry) {
+  if (!id) {
+    fail_input("{}: added token \"{}\" has no id; download this file again", origin, text);
+  }
+  // Tokenizers often define a few tokens more than the embedding has. The model cannot use them.
+  if (*id >= vocabulary.tokens.size()) return;
+  const bool is_control = entry["special"].boolean() == true || looks_like_control(text);
+  std::string spelling = text;
+  if (vocabulary.is_sentence_piece()) {
+    if (!is_control) spelling = replace_all(text, kSpaceMark, " ");
+    if (vocabulary.tokens[*id] != text) {
+      vocabulary.scores[*id] = kAddedScore;
+    } else if (vocabulary.types[*id] == kByteToken || spelling != text) {
+      return;  // text reaches these through the pieces that they already are
+    }
+  }
+  set_token(vocabulary, origin, id, spelling, is_control ? kControlToken : kUserDefinedToken);
+
+  TokenRules rules;
+  for (const auto& [name, rule] : kTokenRules) rules.*rule = entry[name].boolean() == true;
+  vocabulary.rules[static_cast<uint32_t>(*id)] = rules;
+}
+
+void start_sentence_piece(Vocabulary& vocabulary, const std::string& origin) {
+  if (!vocabulary.pre_tokenizer.empty() && vocabulary.pre_tokenizer != "default") {
+    fail_usage(
+        "{}: is a SentencePiece vocabulary, which has no pre-tokenizer; leave out "
+        "--pre-tokenizer",
+        origin);
+  }
+  vocabulary.pre_tokenizer = "default";
+  vocabulary.scores.assign(vocabulary.tokens.size(), -10000);
+}
+
+}  // namespace kconv
