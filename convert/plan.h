@@ -24,7 +24,7 @@ struct Section {
   std::string name;
   TensorPtr tensor;
   const Codec* codec;
-  // For a tensor that is copied as bytes, its real type and shape.
+  // The type and shape that it is stored under, where the codec and the tensor do not say them.
   const StoredTensor* copied = nullptr;
   bool is_tensor = true;
   // The type that it would have had, if its rows divided into that type's blocks.
@@ -80,6 +80,8 @@ struct Plan {
   std::vector<PlannedFile> files;
   std::vector<Section> sections;
   std::vector<Piece> pieces;
+  // The stored forms that sections point to, where they are not the source's.
+  std::vector<std::shared_ptr<const StoredTensor>> made_forms;
   // Picks the paths, in the root and the homes, that a loader could take for ours, and that
   // therefore cannot stay unless they are ours. May be empty.
   std::function<bool(std::string_view)> is_confusable;

@@ -53,6 +53,7 @@ ModelSummary summarize_checkpoint(const Checkpoint& checkpoint) {
   }
   try {
     const Weights weights(checkpoint);
+    summary.notes = weights.notes();
     for (const Weight& weight : weights.all()) {
       add_tensor(summary, {weight.name, weight.encoding, weight.shape(), weight.stored_bytes});
     }

@@ -28,12 +28,6 @@ bool is_companion(std::string_view name) {
                      [&](auto start) { return name.starts_with(start); });
 }
 
-std::vector<std::string> sorted_names(FileSystem& files, const std::string& folder) {
-  std::vector<std::string> names = files.open_directory(folder)->names();
-  std::sort(names.begin(), names.end());
-  return names;
-}
-
 }  // namespace
 
 Checkpoint::Checkpoint(FileSystem& files, const std::string& path) {
@@ -79,23 +73,16 @@ void Checkpoint::open_config(FileSystem& files) {
   open_companions(files);
 }
 
-// The same order as transformers. Folders hold other safetensors files too, so never glob.
-std::string Checkpoint::choose_entry(FileSystem& files) const {
-  const std::string_view named = config_["transformers_weights"].text();
-  for (const std::string_view name : {named, kSingleShardName, kIndexName}) {
-    if (stays_inside(name) && files.status(join_path(folder_, name))) return std::string(name);
+std::string Checkpoint::choose_entry(FileSystem& files) {
+  const std::string& named = config_["transformers_weights"].text();
+  if (stays_inside(named) && files.status(join_path(folder_, named))) return named;
+  std::string entry = find_entry(files, folder_, "");
+  if (entry == kSingleShardName && files.status(join_path(folder_, kIndexName))) {
+    notes_.push_back(fmt::format(
+        "{} is read and {} is not, as in transformers; name the index if the single file is stale",
+        join_path(folder_, entry), kIndexName));
   }
-  std::string remedy = "name a checkpoint folder, a safetensors file or a GGUF";
-  for (const std::string& name : sorted_names(files, folder_)) {
-    if (name.starts_with("pytorch_model")) {
-      remedy = "pickled weights are never loaded, so download the safetensors version";
-    } else if (name.ends_with(".safetensors") || name.ends_with(".gguf")) {
-      remedy =
-          fmt::format("download the index, or name a file such as {}", join_path(folder_, name));
-      break;
-    }
-  }
-  fail_input("{}: holds neither {} nor {}; {}", folder_, kSingleShardName, kIndexName, remedy);
+  return entry;
 }
 
 // The index is parsed twice rather than kept: for the largest models it has half a million entries.
@@ -140,21 +127,7 @@ void Checkpoint::open_indexed(FileSystem& files, const std::string& index_name) 
 }
 
 void Checkpoint::open_shards(FileSystem& files, const std::vector<std::string>& names) {
-  std::vector<std::string> missing;
-  for (const std::string& name : names) {
-    const std::string path = join_path(folder_, name);
-    if (files.status(path + ".incomplete")) {
-      fail_input(
-          "{0}: is still being downloaded, as {0}.incomplete shows; finish the download, or delete "
-          "that file",
-          path);
-    }
-    if (!files.status(path)) missing.push_back(path);
-  }
-  if (!missing.empty()) {
-    fail_input("{}: shard is missing ({} of {} missing in all); finish the download",
-               missing.front(), missing.size(), names.size());
-  }
+  expect_shards(files, folder_, names);
   for (const std::string& name : names) {
     shards_.push_back(&add_input(files, inputs_, folder_, name));
     read_safetensors_header(*shards_.back(), tensors_);

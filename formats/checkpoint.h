@@ -5,15 +5,12 @@
 #include <string_view>
 #include <vector>
 
+#include "formats/checkpoint_entry.h"
 #include "formats/io/input_file.h"
 #include "formats/json.h"
-#include "formats/safetensors.h"
+#include "formats/transposer.h"
 
 namespace kconv {
-
-inline constexpr std::string_view kConfigName = "config.json";
-inline constexpr std::string_view kSingleShardName = "model.safetensors";
-inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
 
 // A Hugging Face checkpoint, with every header read and checked against the index. Immutable, and
 // so safe to share between threads. What it hands out lives as long as it does.
@@ -46,8 +43,12 @@ class Checkpoint {
   // Null if there is no such companion.
   Json companion_json(std::string_view name) const;
 
+  Transposer& transposer() const { return transposer_; }
+  // What the user should know about the choice of files.
+  const std::vector<std::string>& notes() const { return notes_; }
+
  private:
-  std::string choose_entry(FileSystem& files) const;
+  std::string choose_entry(FileSystem& files);
   void open_indexed(FileSystem& files, const std::string& index_name);
   void open_shards(FileSystem& files, const std::vector<std::string>& names);
   void open_config(FileSystem& files);
@@ -63,6 +64,8 @@ class Checkpoint {
   std::vector<const InputFile*> companions_;
   std::vector<StoredTensor> tensors_;
   std::vector<const StoredTensor*> by_name_;
+  std::vector<std::string> notes_;
+  mutable Transposer transposer_;
 };
 
 }  // namespace kconv

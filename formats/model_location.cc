@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "formats/checkpoint.h"
+#include "formats/checkpoint_entry.h"
 #include "formats/expert_store.h"
 #include "formats/gguf.h"
 #include "formats/io/path.h"
@@ -27,15 +27,35 @@ std::string hub_cache() {
   return ".";
 }
 
+// `repository` is a "models--" folder. A download by commit leaves no ref.
+std::string snapshot_in(FileSystem& files, const std::string& repository) {
+  const std::string snapshots = join_path(repository, "snapshots");
+  const std::string ref = join_path(repository, "refs/main");
+  std::vector<std::string> commits;
+  if (files.status(ref)) {
+    const std::string text = read_whole(files, ref);
+    commits.push_back(text.substr(0, text.find_last_not_of(" \r\n") + 1));
+  } else if (is_folder(files, snapshots)) {
+    commits = files.open_directory(snapshots)->names();
+  }
+  if (commits.size() > 1) {
+    fail_input("{}: holds {} revisions, and none is marked as main; name one of its folders",
+               snapshots, commits.size());
+  }
+  if (commits.empty() || !stays_inside(commits[0]) ||
+      !is_folder(files, join_path(snapshots, commits[0]))) {
+    fail_input("{}: holds no downloaded revision; finish the download", repository);
+  }
+  return join_path(snapshots, commits[0]);
+}
+
 std::optional<std::string> find_snapshot(FileSystem& files, std::string id) {
+  if (id.ends_with('/')) id.pop_back();
   if (!stays_inside(id) || std::count(id.begin(), id.end(), '/') > 1) return std::nullopt;
   if (const size_t slash = id.find('/'); slash != std::string::npos) id.replace(slash, 1, "--");
   const std::string repository = join_path(hub_cache(), "models--" + id);
-  if (!files.status(repository + "/refs/main")) return std::nullopt;
-  std::string commit = read_whole(files, repository + "/refs/main");
-  commit.erase(commit.find_last_not_of(" \r\n") + 1);
-  const std::string snapshot = repository + "/snapshots/" + commit;
-  return files.status(snapshot) ? std::optional(snapshot) : std::nullopt;
+  return is_folder(files, repository) ? std::optional(snapshot_in(files, repository))
+                                      : std::nullopt;
 }
 
 std::optional<std::string> find_split(FileSystem& files, const std::string& path) {
@@ -61,6 +81,10 @@ ModelLocation locate_model(FileSystem& files, const std::string& typed) {
       files.status(spine) && !files.status(join_path(typed, kConfigName))) {
     return {spine, true};
   }
+  if (is_folder(files, join_path(typed, "snapshots")) &&
+      is_folder(files, join_path(typed, "blobs"))) {
+    return {snapshot_in(files, typed)};
+  }
   if (const std::optional<FileStatus> status = files.status(typed)) {
     return {typed, !status->is_directory && (typed.ends_with(".gguf") ||
                                              has_gguf_magic(*files.open(typed, Access::kRead)))};
@@ -72,6 +96,15 @@ ModelLocation locate_model(FileSystem& files, const std::string& typed) {
       "{}: no such file or folder, nor a repository in the Hugging Face cache; check the "
       "path, or download the model first",
       typed);
+}
+
+std::string with_variant(FileSystem& files, const std::string& typed, const std::string& variant) {
+  if (variant.empty()) return typed;
+  const std::string folder = locate_model(files, typed).path;
+  if (!is_folder(files, folder)) {
+    fail_usage("--variant: {} is a file already; name its folder, or leave the flag out", folder);
+  }
+  return join_path(folder, find_entry(files, folder, variant));
 }
 
 }  // namespace kconv

@@ -126,6 +126,7 @@ inline constexpr const Codec& kIQ4_XS = codec_named("IQ4_XS");
 inline constexpr const Codec& kTQ1_0 = codec_named("TQ1_0");
 inline constexpr const Codec& kTQ2_0 = codec_named("TQ2_0");
 inline constexpr const Codec& kMXFP4 = codec_named("MXFP4");
+inline constexpr const Codec& kNVFP4 = codec_named("NVFP4");
 inline constexpr const Codec& kQ1_0 = codec_named("Q1_0");
 inline constexpr const Codec& kQ2_0 = codec_named("Q2_0");
 // Q8_0 as a spine has it. Its revisions count from 101, to tell its pieces from the others'.

@@ -6,31 +6,14 @@
 #define HWY_TARGET_INCLUDE "quant/nibble_planes.cc"
 #include <hwy/foreach_target.h>
 
-#include "quant/vector_ops-inl.h"
+#include "quant/narrow_floats-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kconv::HWY_NAMESPACE {
 
-constexpr std::array<float, 16> kE2M1Values{0,     0.5,  1,  1.5,  2,  3,  4,  6,
-                                            -0.0F, -0.5, -1, -1.5, -2, -3, -4, -6};
-
 template <NibbleKind kKind>
 HWY_INLINE Floats value_of(Words code) {
-  if constexpr (kKind == NibbleKind::kInt4) {
-    return hn::ConvertTo(kFloats, hn::Sub(hn::BitCast(kInts, code), hn::Set(kInts, 8)));
-  } else if constexpr (hn::MaxLanes(kFloats) == kE2M1Values.size()) {
-    return hn::TableLookupLanes(hn::LoadU(kFloats, kE2M1Values.data()),
-                                hn::IndicesFromVec(kFloats, code));
-  } else {
-    // Placed at the top of an F32's mantissa, codes 1 to 7 count 0.75, 1, 1.5, 2, 3, 4, 6 from the
-    // exponent of one half. Only code 1 needs mending, and code 0.
-    const Words magnitude = hn::And(code, hn::Set(kWords, 7));
-    const Words half = hn::Set(kWords, 0x3F000000);
-    const Words normal = hn::Add(hn::ShiftLeft<22>(magnitude), half);
-    Words bits = hn::IfThenElse(hn::Eq(magnitude, hn::Set(kWords, 1)), half, normal);
-    bits = hn::IfThenZeroElse(hn::Eq(magnitude, hn::Zero(kWords)), bits);
-    return hn::BitCast(kFloats, hn::Or(bits, hn::ShiftLeft<28>(hn::Xor(code, magnitude))));
-  }
+  return kKind == NibbleKind::kInt4 ? to_floats(code - splat_word(8)) : e2m1_values(code);
 }
 
 // Each lane takes one byte of codes and gives that byte's two weights.

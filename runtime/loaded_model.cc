@@ -1,6 +1,7 @@
 #include "runtime/loaded_model.h"
 
 #include "convert/graph/leaves.h"
+#include "convert/tensor_scales.h"
 #include "formats/model_location.h"
 #include "quant/error.h"
 
@@ -19,7 +20,9 @@ LoadedModel::LoadedModel(FileSystem& files, const std::string& typed, const Stor
   }
   if (!location.is_gguf) {
     checkpoint_ = std::make_unique<Checkpoint>(files, location.path);
-    model_ = build_model(Weights(*checkpoint_));
+    const Weights weights(*checkpoint_);
+    model_ = build_model(weights);
+    notes_ = weights.notes();
     return;
   }
   model_.metadata = gguf_.metadata;
@@ -28,6 +31,7 @@ LoadedModel::LoadedModel(FileSystem& files, const std::string& typed, const Stor
     model_.tensors.push_back(
         {tensor.name, stored_tensor(tensor.name, *tensor.codec, tensor.shape, tensor.data)});
   }
+  fold_in_scales(model_);
   if (!is_store) return;
   experts_ = open_experts(files, gguf_, store, model_.notes);
   indexer_ = attach_indexer(files, experts_->spine(), store, gguf_.inputs, model_);

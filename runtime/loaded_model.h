@@ -16,7 +16,7 @@ class LoadedModel {
   Vocabulary vocabulary() const;
   // Null unless it is a store.
   ExpertCache* experts() const { return experts_.get(); }
-  // About a store's parts.
+  // About a checkpoint's files or a store's parts.
   const std::vector<std::string>& notes() const { return notes_; }
 
  private:

@@ -63,7 +63,13 @@ Budget divide_memory(FileSystem& files, const Plan& plan, const JobOptions& opti
         std::max(budget.source_bytes, SourceBuffer::footprint_bytes(loads_of(plan, piece)));
     budget.output_bytes = std::max<uint64_t>(budget.output_bytes, piece.size_bytes);
   }
-  const uint64_t lane = budget.source_bytes + budget.output_bytes + kThreadBytes;
+  const Checkpoint* checkpoint = plan.source.checkpoint;
+  const uint64_t useful_bands = checkpoint != nullptr ? checkpoint->transposer().useful_bytes() : 0;
+  uint64_t lane = budget.source_bytes + budget.output_bytes + kThreadBytes;
+  if (useful_bands != 0) {
+    lane += Transposer::kThreadBytes;
+    fixed_bytes += Transposer::kLeastBytes;
+  }
   budget.minimum_bytes = round_up(fixed_bytes + lane + kMarginBytes, kMiB);
   if (max_memory_bytes < fixed_bytes + lane) {
     fail_usage(
@@ -71,8 +77,13 @@ Budget divide_memory(FileSystem& files, const Plan& plan, const JobOptions& opti
         plan.artifact, max_memory_bytes, budget.minimum_bytes / kMiB);
   }
 
-  // The first lane computes too. More threads get at most half of what is left, and lanes the rest.
   uint64_t spare = max_memory_bytes - fixed_bytes - lane;
+  if (useful_bands != 0) {
+    const uint64_t more = std::min(useful_bands - Transposer::kLeastBytes, spare / 2);
+    budget.band_bytes = Transposer::kLeastBytes + more;
+    spare -= more;
+  }
+  // The first lane computes too. More threads get at most half of what is left, and lanes the rest.
   budget.threads =
       std::min<uint64_t>(resolve_threads(options.threads), 1 + spare / 2 / kThreadBytes);
   spare -= (budget.threads - 1) * kThreadBytes;

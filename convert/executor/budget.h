@@ -11,6 +11,7 @@ struct Budget {
   size_t lanes;
   uint64_t source_bytes;
   uint64_t output_bytes;
+  uint64_t band_bytes;     // for the source's Transposer, if that is used
   uint64_t minimum_bytes;  // the least --max-memory that this plan runs in
 };
 

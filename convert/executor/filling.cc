@@ -68,7 +68,8 @@ void add_batches(const JobContext& job, const JobState& state, uint32_t index,
     Batch::Work& work = batches.back().work;
     ++work.piece_count;
     if (work.position == kNowhere && !reads.empty()) {
-      work.position = {reads.front().input->index, reads.front().offset_bytes};
+      const InputFile& input = *reads.front().input;
+      work.position = {input.index, input.place_bytes + reads.front().offset_bytes};
       earliest = std::min(earliest, work.position);
     }
   }

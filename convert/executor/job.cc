@@ -133,6 +133,7 @@ class Job {
     paths_.check_safe(files);
     check_manifest_place(files, paths_);
     const Budget budget = divide_memory(files, plan, options_, fixed_memory_bytes);
+    if (budget.band_bytes != 0) plan.source.checkpoint->transposer().set_memory(budget.band_bytes);
     options_.supervision.check();
     if (!options_.is_dry_run) files.make_directories(parent_path(paths_.manifest()));
     return {files, plan, options_, paths_, plan_identity(plan), budget};

@@ -1,6 +1,7 @@
 #include "convert/executor/source_buffer.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "quant/error.h"
@@ -9,7 +10,8 @@ namespace kconv {
 namespace {
 
 bool comes_before(const Extent& a, const Extent& b) {
-  return std::pair(a.input->index, a.offset_bytes) < std::pair(b.input->index, b.offset_bytes);
+  return std::tuple(a.input->index, a.input->place_bytes, a.offset_bytes) <
+         std::tuple(b.input->index, b.input->place_bytes, b.offset_bytes);
 }
 
 // Widens each extent to whole blocks, and joins those that then touch.

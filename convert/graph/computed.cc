@@ -55,6 +55,40 @@ class Elementwise final : public Tensor {
   std::vector<TensorPtr> operands_;
 };
 
+class Scaled final : public Tensor {
+ public:
+  explicit Scaled(Factored parts) : Tensor(parts.blocks->shape()), parts_(std::move(parts)) {}
+
+  const Codec& exact_codec() const override { return kF32; }
+  bool yields(const Codec& codec) const override { return codec == kF32; }
+
+  void list_reads(const Tile& tile, std::vector<Extent>& reads) const override {
+    parts_.blocks->list_reads(tile, reads);
+    parts_.factors->list_reads(parts_.factors->whole(), reads);
+  }
+
+  void read(const Tile& tile, const Codec& /*codec*/, ReadContext& context,
+            MutableBytes out) const override {
+    const Scratch factors(parts_.factors->columns());
+    parts_.factors->read(parts_.factors->whole(), kF32, context, factors.bytes());
+    parts_.blocks->read(tile, kF32, context, out);
+    auto* value = reinterpret_cast<float*>(out.data());
+    for (uint64_t row = tile.first_row; row < tile.end_row(); ++row) {
+      const float factor = factors.floats()[row / (rows() / factors.floats().size())];
+      for (uint64_t column = 0; column < tile.column_count; ++column) *value++ *= factor;
+    }
+  }
+
+  std::string describe(const Tile& tile) const override {
+    return fmt::format("scaled({}{})", parts_.blocks->describe(tile),
+                       parts_.factors->describe(parts_.factors->whole()));
+  }
+  std::string origin(uint64_t row) const override { return parts_.blocks->origin(row); }
+
+ private:
+  Factored parts_;
+};
+
 class Sha256Digits final : public Tensor {
  public:
   Sha256Digits(std::string_view name, const Extent& data)
@@ -94,6 +128,14 @@ TensorPtr negated_exponential(TensorPtr vector, uint64_t size) {
   return std::make_shared<Elementwise>("exponential", formula, std::vector{std::move(vector)},
                                        size);
 }
+
+TensorPtr reciprocal(TensorPtr vector) {
+  const uint64_t size = vector->columns();
+  return std::make_shared<Elementwise>(
+      "reciprocal", [](float x, float) { return 1 / x; }, std::vector{std::move(vector)}, size);
+}
+
+TensorPtr multiplied_out(Factored parts) { return std::make_shared<Scaled>(std::move(parts)); }
 
 TensorPtr sha256_digits(std::string_view name, const Extent& data) {
   return std::make_shared<Sha256Digits>(name, data);

@@ -186,9 +186,7 @@ class Int4 final : public Packed {
   }
 
   void check_shape(Bytes stored) const {
-    Shape stated(2);
-    const size_t each_bytes = stored.size() / 2;
-    for (size_t i = 0; i < 2; ++i) std::memcpy(&stated[i], &stored[i * each_bytes], each_bytes);
+    const Shape stated = parse_stated_shape(stored);
     if (stated == shape()) return;
     fail_input("{} says {}, but the codes and scales make {}; download this file again",
                origin_of(stated_shape_->name, stated_shape_->data), to_string(stated),
@@ -267,6 +265,13 @@ class Mxfp4 final : public Packed {
 };
 
 }  // namespace
+
+Shape parse_stated_shape(Bytes stored) {
+  Shape stated(2);
+  const size_t each_bytes = stored.size() / 2;
+  for (size_t i = 0; i < 2; ++i) std::memcpy(&stated[i], &stored[i * each_bytes], each_bytes);
+  return stated;
+}
 
 TensorPtr packed_int4(const StoredTensor& codes, const StoredTensor& scales,
                       const StoredTensor* stated_shape) {

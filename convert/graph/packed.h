@@ -1,10 +1,14 @@
-// Tensors that unpack four-bit codes and their scales, or repack them as GGUF blocks.
+// The two encodings that expert files hold, unpacked or repacked in one step. For all the others
+// there is coded.h.
 #pragma once
 
 #include "convert/graph/tensor.h"
 #include "formats/safetensors.h"
 
 namespace kconv {
+
+// From a weight_shape, which is two I32 or I64.
+Shape parse_stated_shape(Bytes stored);
 
 // In both, `codes` is a matrix with two weights to a byte, and `scales` has a column for each
 // group of weights. Groups are multiples of 32. The stored tensors must outlive the result.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -74,6 +75,12 @@ struct NamedTensor {
   TensorPtr tensor;
 };
 
+// Values as blocks times a factor, of which there is one for each matrix.
+struct Factored {
+  TensorPtr blocks;
+  TensorPtr factors;
+};
+
 // Immutable, and so safe to share between threads. The model's files must outlive it.
 class Tensor {
  public:
@@ -87,6 +94,10 @@ class Tensor {
 
   // The smallest type that holds these values.
   virtual const Codec& exact_codec() const = 0;
+  // The same, unless that is F32 only to hold products that the model itself rounds.
+  virtual const Codec& native_codec() const { return exact_codec(); }
+  // For NVFP4, whose blocks do not hold the scale of the whole matrix.
+  virtual std::optional<Factored> factored() const { return std::nullopt; }
   // Whether read() gives this type. Every tensor of numbers yields F32.
   virtual bool yields(const Codec& codec) const = 0;
   // Whether reading this type only copies the bytes of a file.
@@ -103,7 +114,7 @@ class Tensor {
   virtual std::string origin(uint64_t row) const = 0;
   // Where in that source tensor a value is.
   virtual Position origin_position(const Position& position) const { return position; }
-  // For a packed weight, its codes and then its scales as they are stored.
+  // For a packed weight, its codes, its scales and any other parts, as they are stored.
   virtual std::vector<NamedTensor> planes() const { return {}; }
 
  private:

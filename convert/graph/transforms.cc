@@ -81,7 +81,13 @@ class PickedRows final : public RowView {
   }
 
   const Codec& exact_codec() const override { return source_->exact_codec(); }
+  const Codec& native_codec() const override { return source_->native_codec(); }
   bool yields(const Codec& codec) const override { return source_->yields(codec); }
+  std::optional<Factored> factored() const override {
+    std::optional<Factored> parts = shape().size() == 2 ? source_->factored() : std::nullopt;
+    if (parts) parts->blocks = pick_rows(parts->blocks, group_rows_, picks_, shape());
+    return parts;
+  }
 
  private:
   uint64_t source_row(uint64_t row) const {
@@ -111,10 +117,19 @@ class Stack final : public RowView {
     }
   }
 
-  const Codec& exact_codec() const override {
-    const Codec& first = parts_.front()->exact_codec();
-    const auto agrees = [&](const TensorPtr& part) { return part->exact_codec() == first; };
-    return std::all_of(parts_.begin(), parts_.end(), agrees) ? first : kF32;
+  const Codec& exact_codec() const override { return shared(&Tensor::exact_codec); }
+  const Codec& native_codec() const override { return shared(&Tensor::native_codec); }
+  std::optional<Factored> factored() const override {
+    std::vector<TensorPtr> blocks;
+    std::vector<TensorPtr> factors;
+    for (const TensorPtr& part : parts_) {
+      const std::optional<Factored> pair = part->factored();
+      if (!pair) return std::nullopt;
+      blocks.push_back(pair->blocks);
+      factors.push_back(pair->factors);
+    }
+    return Factored{stack(std::move(blocks)),
+                    as_row(reshape(stack(std::move(factors)), {parts_.size(), 1}))};
   }
   bool yields(const Codec& codec) const override {
     return std::any_of(yielded_.begin(), yielded_.end(),
@@ -122,6 +137,12 @@ class Stack final : public RowView {
   }
 
  private:
+  const Codec& shared(const Codec& (Tensor::*codec_of)() const) const {
+    const Codec& first = (*parts_.front().*codec_of)();
+    const auto agrees = [&](const TensorPtr& part) { return (*part.*codec_of)() == first; };
+    return std::ranges::all_of(parts_, agrees) ? first : kF32;
+  }
+
   Stretch locate(uint64_t row, uint64_t most) const override {
     const uint64_t part_rows = shape()[1];
     return {*parts_[row / part_rows], row % part_rows, std::min(most, part_rows - row % part_rows)};
@@ -149,6 +170,9 @@ class Transposed final : public Tensor {
 
   const Codec& exact_codec() const override {
     return source_->exact_codec().is_float() ? source_->exact_codec() : kF32;
+  }
+  const Codec& native_codec() const override {
+    return source_->native_codec().is_float() ? source_->native_codec() : kF32;
   }
   bool yields(const Codec& codec) const override { return codec == kF32; }
 

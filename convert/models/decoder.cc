@@ -38,7 +38,8 @@ void map_decoder(TensorMap& map,
   const DecoderPaths paths = DecoderPaths::of(map.weights());
   map.rename(paths.root + "embed_tokens", "token_embd", {map.config().size("vocab_size"), hidden});
   for (uint64_t layer = 0; layer < map.config().size("num_hidden_layers"); ++layer) {
-    const LayerNames names{fmt::format("{}{}.", paths.layers, layer), fmt::format("blk.{}.", layer)};
+    const LayerNames names{fmt::format("{}{}.", paths.layers, layer),
+                           fmt::format("blk.{}.", layer)};
     map.rename(names.from + "input_layernorm", names.to + "attn_norm", {hidden});
     map.rename(names.from + "post_attention_layernorm", names.to + "ffn_norm", {hidden});
     map_layer(layer, names);

@@ -36,7 +36,7 @@ class Chooser {
       has_used_output_type_ = true;
     }
     if (wanted != nullptr) return fit(named, *wanted);
-    if (mix_.base == nullptr) return {&named.tensor->exact_codec()};
+    if (mix_.base == nullptr) return {&named.tensor->native_codec()};
     if (options_.is_pure || mix_.base->is_float()) return fit(named, *mix_.base);
 
     const Codec& type = mix_.type_for(is_head ? Role::kOutput : role, facts_.next(named, role));
@@ -92,7 +92,7 @@ class Chooser {
     if (!is_from_gguf_ && stays_f32(named)) return &kF32;
     if (is_quantizable(named, model_.metadata.string("general.architecture"))) return nullptr;
     const bool is_cast = !is_from_gguf_ && mix_.base != nullptr && mix_.base->is_float();
-    return is_cast ? mix_.base : &named.tensor->exact_codec();
+    return is_cast ? mix_.base : &named.tensor->native_codec();
   }
 
   const Codec* flagged_type(const NamedTensor& named, Role role) {
@@ -101,7 +101,7 @@ class Chooser {
       return options_.embedding_type;
     }
     if (role != Role::kOutput) return nullptr;
-    if (options_.leaves_output) return &named.tensor->exact_codec();
+    if (options_.leaves_output) return &named.tensor->native_codec();
     has_used_output_type_ = true;
     return options_.output_type;
   }
@@ -145,13 +145,16 @@ class Chooser {
 
 // The label of the type that most weights have.
 uint32_t commonest_file_type(const Model& model, std::span<const TypeChoice> choices) {
+  constexpr uint32_t kNvfp4FileType = 39;  // which no mix has
   std::map<uint32_t, uint64_t> weights{{0, 0}};
   for (size_t i = 0; i < choices.size(); ++i) {
+    const uint64_t count = element_count(model.tensors[i].tensor->shape());
+    if (*choices[i].type == kNVFP4) weights[kNvfp4FileType] += count;
     const auto mix = std::ranges::find_if(all_mixes(), [&](const Mix& row) {
       return row.base != nullptr && *row.base == *choices[i].type;
     });
     if (mix == all_mixes().end()) continue;
-    weights[mix->file_type] += element_count(model.tensors[i].tensor->shape());
+    weights[mix->file_type] += count;
   }
   return std::ranges::max_element(weights, {}, [](const auto& entry) { return entry.second; })
       ->first;
@@ -166,6 +169,21 @@ void note_fallbacks(Recipe& recipe) {
     recipe.notes.push_back(
         fmt::format("{} is used for {} tensor{} whose rows do not divide into {} blocks",
                     change.second, count, count == 1 ? "" : "s", change.first));
+  }
+}
+
+void note_rounding(const Model& model, Recipe& recipe) {
+  std::map<std::string_view, uint64_t> counts;
+  for (size_t i = 0; i < recipe.choices.size(); ++i) {
+    const Tensor& tensor = *model.tensors[i].tensor;
+    const Codec& type = *recipe.choices[i].type;
+    if (type == tensor.native_codec() && type != tensor.exact_codec()) ++counts[type.name];
+  }
+  for (const auto& [type, count] : counts) {
+    recipe.notes.push_back(fmt::format(
+        "{} is used for {} packed tensor{} that no block type holds; any rounding is listed as "
+        "error, and --type F32 avoids it",
+        type, count, count == 1 ? "" : "s"));
   }
 }
 
@@ -187,7 +205,9 @@ Recipe choose_types(const Model& model, const TypeOptions& options,
   for (const size_t i : order) recipe.choices[i] = chooser.choose(model.tensors[i]);
   chooser.account(recipe.notes);
   note_fallbacks(recipe);
-  if (options.mix->base == nullptr) recipe.file_type = commonest_file_type(model, recipe.choices);
+  if (options.mix->base != nullptr) return recipe;
+  note_rounding(model, recipe);
+  recipe.file_type = commonest_file_type(model, recipe.choices);
   return recipe;
 }
 

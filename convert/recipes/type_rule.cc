@@ -1,8 +1,5 @@
 #include "convert/recipes/type_rule.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
-
 #include <algorithm>
 #include <sstream>
 
@@ -18,27 +15,16 @@ TypeRule::TypeRule(std::string text, std::string origin)
     fail_usage("\"{}\" is not a rule; write REGEX=TYPE with no spaces, as in ffn_down=Q6_K", text_);
   }
   type_ = &type_named(std::string_view(text_).substr(equals + 1));
-  int error = 0;
-  PCRE2_SIZE offset = 0;
-  code_.reset(
-      pcre2_compile(bytes_of(text_).data(), equals, PCRE2_CASELESS, &error, &offset, nullptr),
-      pcre2_code_free);
-  if (code_ != nullptr) return;
-  std::array<uint8_t, 256> cause{};
-  const int length = std::max(pcre2_get_error_message(error, cause.data(), cause.size()), 0);
-  fail_usage("\"{}\" is not a regular expression: {} at offset {}; correct it",
-             text_.substr(0, equals), text_of(Bytes(cause).first(length)), offset);
+  regex_ = {text_.substr(0, equals), Regex::Mode::kAnywhereInEitherCase};
+  if (regex_.fault().empty()) return;
+  fail_usage("\"{}\" is not a regular expression: {}; correct it", text_.substr(0, equals),
+             regex_.fault());
 }
 
 bool TypeRule::matches(std::string_view name) const {
-  const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match(
-      pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
-  const int result =
-      pcre2_match(code_.get(), bytes_of(name).data(), name.size(), 0, 0, match.get(), nullptr);
-  if (result < 0 && result != PCRE2_ERROR_NOMATCH) {
-    fail_usage("{}: \"{}\" takes too long to match; simplify it", origin_, text_);
-  }
-  return result >= 0;
+  const std::optional<bool> result = regex_.matches(name);
+  if (!result) fail_usage("{}: \"{}\" takes too long to match; simplify it", origin_, text_);
+  return *result;
 }
 
 std::vector<TypeRule> parse_type_rules(std::string text, const std::string& path) {

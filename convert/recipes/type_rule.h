@@ -1,13 +1,11 @@
 #pragma once
 
-#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "convert/regex.h"
 #include "quant/codec.h"
-
-struct pcre2_real_code_8;
 
 namespace kconv {
 
@@ -26,7 +24,7 @@ class TypeRule {
   std::string text_;
   std::string origin_;
   const Codec* type_;
-  std::shared_ptr<pcre2_real_code_8> code_;
+  Regex regex_;
 };
 
 // The rules of a file, with white space between them. "#" starts a comment in place of a rule.

@@ -1,160 +1,238 @@
-// The compressed-tensors library's symmetric INT4 and MXFP4. See docs/formats.md.
+// The modules that the compressed-tensors library writes. See docs/encodings.md.
 #include <algorithm>
+#include <charconv>
+#include <utility>
 
-#include "convert/graph/leaves.h"
 #include "convert/graph/packed.h"
 #include "convert/sources/encoding.h"
+#include "convert/sources/schemes.h"
 #include "quant/error.h"
 #include "quant/nibble_planes.h"
 
 namespace kconv {
 namespace {
 
-struct Scheme {
-  NibbleKind kind;
-  uint64_t group_weights;
-  bool operator==(const Scheme&) const = default;
+bool suits_expert_files(const Scheme& scheme) {
+  return scheme.bits == 4 && scheme.is_symmetric && !scheme.is_reordered && scheme.is_by_group() &&
+         (scheme.is_float ? scheme.block_columns == kRunWeights
+                          : scheme.block_columns % kRunWeights == 0);
+}
+
+// Fields have straddled words since version 0.18. Empty if the config names no version.
+std::optional<bool> writer_straddles(const ModelConfig& settings) {
+  const std::string& version = settings["version"].text();
+  const char* end = version.data() + version.size();
+  std::pair<int, int> number;
+  const auto [dot, error] = std::from_chars(version.data(), end, number.first);
+  if (error != std::errc() || dot == end ||
+      std::from_chars(dot + 1, end, number.second).ec != std::errc()) {
+    return std::nullopt;
+  }
+  return number >= std::pair(0, 18);
+}
+
+class Module {
+ public:
+  // `name` is that of the weight.
+  Module(const StoredTensor& codes, std::string name, Claims& claims)
+      : claims_(claims),
+        name_(std::move(name)),
+        codes_(codes),
+        scales_(claims.get(codes, name_ + "_scale")),
+        zeros_(claims.find(name_ + "_zero_point")),
+        groups_(claims.find(name_ + "_g_idx")),
+        stated_shape_(claims.find(name_ + "_shape")) {
+    expect_matrix(codes, name_ == codes.name ? "I8 F8_E4M3" : "I32 U8");
+    if (stated_shape_ != nullptr) expect_tensor(*stated_shape_, "I32 I64", {2});
+  }
+
+  void claim(const Schemes& schemes, const ModelConfig& settings) {
+    std::vector<Scheme> found = schemes.candidates(stem_of(name_, ".weight"));
+    // The planar kind checks its shape later, which saves a seek for each of Kimi K2's 69,120.
+    if (found.size() != 1 || !is_planar(found[0])) read_shape();
+    std::erase_if(found, [&](const Scheme& scheme) { return !fits(scheme); });
+    if (found.empty()) {
+      refuse_tensor(scales_, fmt::format("does not suit codes of {} {} in any scheme of the config",
+                                         codes_.dtype->name, to_string(codes_.shape)));
+    }
+    if (std::ranges::count(found, found[0]) != std::ssize(found)) {
+      refuse_tensor(codes_, "suits several schemes of the config, and none targets it by name");
+    }
+    const Scheme& scheme = found[0];
+    if (!is_planar(scheme)) {
+      claims_.add(name_, codes_, coding(scheme, settings));
+      return;
+    }
+    claims_.add_planar(name_, codes_, scales_,
+                       scheme.is_float ? packed_mxfp4(codes_, scales_)
+                                       : packed_int4(codes_, scales_, stated_shape_));
+  }
+
+ private:
+  bool is_in_words() const { return has_dtype(codes_, "I32"); }
+  uint64_t rows() const { return codes_.shape[0]; }
+
+  bool is_planar(const Scheme& scheme) const {
+    return suits_expert_files(scheme) && zeros_ == nullptr && groups_ == nullptr &&
+           has_dtype(codes_, scheme.is_float ? "U8" : "I32") &&
+           has_dtype(scales_, scheme.is_float ? "U8 F8_E8M0" : "float") &&
+           columns(scheme) == codes_.data.size_bytes / rows() * 2 &&
+           columns(scheme) % scheme.block_columns == 0;
+  }
+
+  void read_shape() {
+    if (stated_shape_ == nullptr || !claims_.checkpoint.has_data(stated_shape_->data)) return;
+    const Shape shape = parse_stated_shape(FetchingSource().view(stated_shape_->data));
+    if (shape[0] != rows() || shape[1] == 0 || shape[1] > 32 * codes_.shape[1]) {
+      refuse_tensor(*stated_shape_, fmt::format("says {}, which does not suit codes of {}",
+                                                to_string(shape), to_string(codes_.shape)));
+    }
+    stated_columns_ = shape[1];
+  }
+
+  // 0 if it cannot be known.
+  uint64_t columns(const Scheme& scheme) const {
+    if (!is_in_words()) return codes_.shape[1] * (has_dtype(codes_, "U8") ? 2 : 1);
+    if (stated_columns_ != 0 || !scheme.is_by_group() || scales_.shape.empty())
+      return stated_columns_;
+    return scales_.shape.back() * scheme.block_columns;
+  }
+
+  Shape grid(const Scheme& scheme) const {
+    return {scheme.block_rows == 0 ? 1 : divide_up(rows(), scheme.block_rows),
+            scheme.block_columns == 0 ? 1 : divide_up(columns(scheme), scheme.block_columns)};
+  }
+
+  static bool has_shape(const StoredTensor& tensor, const Shape& grid) {
+    return tensor.shape == grid ||
+           (tensor.shape.size() < 2 && grid[1] == 1 && element_count(tensor.shape) == grid[0]);
+  }
+
+  bool fits_words(const Scheme& scheme, bool straddles) const {
+    return Fields{.bits = scheme.bits, .straddles = straddles}.words_for(columns(scheme)) ==
+           codes_.shape[1];
+  }
+
+  bool fits(const Scheme& scheme) const {
+    if (is_in_words() && !scheme.is_float && columns(scheme) == 0)
+      refuse_tensor(codes_, "has no weight_shape");
+    const std::string_view float_type = scheme.bits == 4 ? "U8" : "F8_E4M3";
+    return has_dtype(codes_, scheme.is_float ? float_type : "I32 I8") &&
+           has_dtype(scales_, scheme.is_float ? kAnyScale : "float") &&
+           has_shape(scales_, grid(scheme)) &&
+           (!is_in_words() || fits_words(scheme, true) || fits_words(scheme, false));
+  }
+
+  bool straddles(const Scheme& scheme, const ModelConfig& settings) const {
+    if (32 % scheme.bits == 0 || !fits_words(scheme, false)) return true;
+    if (!fits_words(scheme, true)) return false;
+    if (const std::optional<bool> known = writer_straddles(settings)) return *known;
+    fail_input(
+        "{}: has no \"version\", without which \"{}\" could be packed in two ways; add the version "
+        "of compressed-tensors that wrote it",
+        settings.origin(), codes_.name);
+  }
+
+  Coding coding(const Scheme& scheme, const ModelConfig& settings) const {
+    Coding result{
+        .shape = {rows(), columns(scheme)},
+        .codes = {&codes_, scheme.bits},
+        .scales = &scales_,
+        .block_rows = scheme.block_rows == 0 ? rows() : scheme.block_rows,
+        .block_columns = scheme.block_columns == 0 ? columns(scheme) : scheme.block_columns,
+        .groups = groups_,
+        .stated_shape = stated_shape_,
+        .is_symmetric = scheme.is_symmetric,
+        .is_reordered = scheme.is_reordered};
+    if (is_in_words()) {
+      result.codes.straddles = straddles(scheme, settings);
+    } else if (scheme.is_float) {
+      result.kind = scheme.bits == 4 ? CodeKind::kE2M1 : CodeKind::kE4M3;
+    } else {
+      result.kind = CodeKind::kSigned;
+      result.value_bits = std::exchange(result.codes.bits, 8);
+    }
+    if (has_dtype(scales_, "F8_E4M3")) {
+      result.factor = &claims_.get(codes_, name_ + "_global_scale");
+      result.divides = true;
+      expect_scalar(*result.factor, "float");
+    }
+    if (groups_ != nullptr) expect_tensor(*groups_, "I32", {columns(scheme)});
+    if (groups_ == nullptr && scheme.is_reordered) refuse_tensor(codes_, "has no weight_g_idx");
+    if (zeros_ == nullptr && !scheme.is_symmetric)
+      refuse_tensor(codes_, "has no weight_zero_point");
+    result.zeros = {zeros_, scheme.bits, Fields::Order::kDownColumns, result.codes.straddles};
+    if (zeros_ != nullptr) check_zeros(result.zeros, scheme);
+    return result;
+  }
+
+  void check_zeros(const Fields& zeros, const Scheme& scheme) const {
+    const Shape blocks = grid(scheme);
+    if (is_in_words() && has_dtype(*zeros_, "I32")) {
+      expect_tensor(*zeros_, "I32", {zeros.words_for(blocks[0]), blocks[1]});
+      return;
+    }
+    expect_tensor(*zeros_, scheme.is_float ? "F8_E4M3 float" : "I8",
+                  has_shape(*zeros_, blocks) ? zeros_->shape : blocks);
+  }
+
+  Claims& claims_;
+  std::string name_;
+  const StoredTensor& codes_;
+  const StoredTensor& scales_;
+  const StoredTensor* zeros_;
+  const StoredTensor* groups_;
+  const StoredTensor* stated_shape_;
+  uint64_t stated_columns_ = 0;
 };
 
-[[noreturn]] void refuse_setting(const std::string& origin, const std::string& what) {
-  fail_input(
-      "{}: compressed-tensors with {} is not supported; use the model's BF16, symmetric INT4 "
-      "or MXFP4 release",
-      origin, what);
+// A head that is tied to a quantized embedding has no codes, and a copy of the scales.
+void drop_tied_scales(Claims& claims) {
+  const StoredTensor* scales = claims.checkpoint.find("lm_head.weight_scale");
+  if (scales == nullptr || claims.is_claimed(*scales) ||
+      claims.checkpoint.find("lm_head.weight") != nullptr)
+    return;
+  const bool is_tied = std::ranges::any_of(claims.packed, [](const Weight& weight) {
+    return weight.name.find("embed") != std::string::npos || weight.name.ends_with("wte.weight");
+  });
+  if (is_tied) claims.drop(*scales, "scales of a tied head");
 }
 
-Scheme read_scheme(const Json& weights, const std::string& format, const std::string& origin) {
-  const bool is_mxfp4 = format == "mxfp4-pack-quantized";
-  if (!is_mxfp4 && format != "pack-quantized") {
-    refuse_setting(origin, fmt::format("the format \"{}\"", format));
-  }
-  if (const Json& bits = weights["num_bits"]; bits.number() != 4) {
-    refuse_setting(origin,
-                   "num_bits " + (bits.is_null() ? "8" : JsonWriter().value(bits).finish()));
-  }
-  if ((weights["type"].text() == "float") != is_mxfp4) {
-    refuse_setting(origin, fmt::format("\"{}\" weights in this format", weights["type"].text()));
-  }
-  if (!weights["symmetric"].is_null() && weights["symmetric"].boolean() != true) {
-    refuse_setting(origin, "zero points");
-  }
-  const std::string& order = weights["actorder"].text();
-  if (order == "group" || order == "dynamic" || order == "true") {
-    refuse_setting(origin, "reordered columns (g_idx)");
-  }
-  const std::string& strategy = weights["strategy"].text();
-  if (!strategy.empty() && strategy != "group") {
-    refuse_setting(origin, fmt::format("the strategy \"{}\"", strategy));
-  }
-  const uint64_t group = weights["group_size"].count().value_or(0);
-  if (group == 0 || group % kRunWeights != 0 || (is_mxfp4 && group != kRunWeights)) {
-    refuse_setting(origin, "group_size " + JsonWriter().value(weights["group_size"]).finish());
-  }
-  return {is_mxfp4 ? NibbleKind::kE2M1 : NibbleKind::kInt4, group};
-}
-
-std::vector<Scheme> read_schemes(const Json& settings, const std::string& origin) {
-  if (!settings["transform_config"].items().empty()) refuse_setting(origin, "a transform_config");
-  const std::string& sparsity = settings["sparsity_config"]["format"].text();
-  if (!sparsity.empty() && sparsity != "dense") refuse_setting(origin, "sparse weights");
-  std::vector<Scheme> schemes;
-  for (const Json& group : settings["config_groups"].items()) {
-    if (!group.is_object()) refuse_setting(origin, "a preset in place of a scheme");
-    if (group["weights"].is_null()) continue;
-    const Json& format = group["format"].is_null() ? settings["format"] : group["format"];
-    schemes.push_back(read_scheme(group["weights"], format.text(), origin));
-  }
-  return schemes;
-}
-
-[[noreturn]] void refuse_tensor(const StoredTensor& tensor, std::string_view cause) {
-  fail_input("{} ({} {}) {}; download the whole model again, with its own config",
-             origin_of(tensor.name, tensor.data), tensor.dtype->name, to_string(tensor.shape),
-             cause);
-}
-
-// The tensors say which scheme a module has. Targets cannot: they may name classes in model code.
-Weight claim_module(const StoredTensor& codes, const std::string& weight_name,
-                    const std::vector<Scheme>& schemes, Claims& claims) {
-  const Checkpoint& checkpoint = claims.checkpoint;
-  const StoredTensor* scales = checkpoint.find(weight_name + "_scale");
-  const StoredTensor* stated_shape = checkpoint.find(weight_name + "_shape");
-  if (scales == nullptr) refuse_tensor(codes, "has no weight_scale");
-  if (checkpoint.find(weight_name) != nullptr) refuse_tensor(codes, "has an unpacked twin");
-
-  const bool is_mxfp4 = codes.dtype->name == "U8";
-  if ((!is_mxfp4 && codes.dtype->name != "I32") || codes.shape.size() != 2 ||
-      codes.data.size_bytes == 0) {
-    refuse_tensor(codes, "is not a matrix of packed codes");
-  }
-  const uint64_t columns = codes.shape[1] * codes.dtype->bits / 4;
-  const bool has_scale_type = is_mxfp4
-                                  ? scales->dtype->name == "U8" || scales->dtype->name == "F8_E8M0"
-                                  : scales->dtype->codec != nullptr;
-  const auto fits = [&](const Scheme& scheme) {
-    return (scheme.kind == NibbleKind::kE2M1) == is_mxfp4 && columns % scheme.group_weights == 0 &&
-           scales->shape == Shape{codes.shape[0], columns / scheme.group_weights};
-  };
-  if (!has_scale_type || std::none_of(schemes.begin(), schemes.end(), fits)) {
-    refuse_tensor(*scales, fmt::format("does not suit {} by {} weights in any scheme of the config",
-                                       codes.shape[0], columns));
-  }
-  if (stated_shape != nullptr) {
-    const std::string_view dtype = stated_shape->dtype->name;
-    if (stated_shape->shape != Shape{2} || (dtype != "I32" && dtype != "I64")) {
-      refuse_tensor(*stated_shape, "is not a pair of integers");
-    }
-    claims.claim(*stated_shape);
-  }
-  claims.claim(codes);
-  claims.claim(*scales);
-  return {weight_name,
-          is_mxfp4 ? packed_mxfp4(codes, *scales) : packed_int4(codes, *scales, stated_shape),
-          &codes,
-          is_mxfp4 ? "MXFP4" : "INT4",
-          codes.data.size_bytes + scales->data.size_bytes,
-          true,
-          scales};
-}
-
-bool is_activation_parameter(std::string_view name) {
-  static constexpr std::array<std::string_view, 9> kEndings{
-      ".input_scale",  ".input_zero_point",  ".input_global_scale",
-      ".output_scale", ".output_zero_point", ".output_global_scale",
-      ".q_scale",      ".k_scale",           ".v_scale"};
-  return std::any_of(kEndings.begin(), kEndings.end(),
-                     [&](auto end) { return name.ends_with(end); });
-}
-
-void claim(const Json& settings, const std::string& origin, Claims& claims) {
-  const std::vector<Scheme> schemes = read_schemes(settings, origin);
+void claim(const ModelConfig& settings, Claims& claims) {
+  const Schemes schemes(settings);
+  // Otherwise a float weight beside a scale is codes that were cast without being scaled.
+  const bool may_be_plain = in_lower_case(settings.text("format", "")) == "dense" ||
+                            in_lower_case(settings.text("quantization_status", "")) == "frozen";
   for (const StoredTensor& tensor : claims.checkpoint.tensors()) {
     if (tensor.name.ends_with(".weight_packed")) {
-      const std::string weight_name = tensor.name.substr(0, tensor.name.rfind('_'));
-      claims.packed.push_back(claim_module(tensor, weight_name, schemes, claims));
-    } else if (is_activation_parameter(tensor.name)) {
-      claims.claim(tensor);
-      count_dropped(claims.dropped, "activation quantization");
+      Module(tensor, stem_of(tensor.name, "_packed"), claims).claim(schemes, settings);
+    } else if (tensor.name.ends_with(".weight") && has_dtype(tensor, "I8 F8_E4M3")) {
+      Module(tensor, tensor.name, claims).claim(schemes, settings);
+    } else if (tensor.name.ends_with(".weight") && may_be_plain && has_dtype(tensor, "float")) {
+      for (const char* ending : {"_scale", "_zero_point", "_g_idx", "_global_scale"}) {
+        const StoredTensor* unused = claims.checkpoint.find(tensor.name + ending);
+        if (unused != nullptr) claims.drop(*unused, "scales of weights that are stored as floats");
+      }
     }
   }
+  drop_tied_scales(claims);
 }
 
-uint64_t module_bytes(const Json& settings, const std::string& origin, const Codec& model_type,
-                      uint64_t weights) {
-  const std::vector<Scheme> schemes = read_schemes(settings, origin);
-  if (schemes.empty() ||
-      std::count(schemes.begin(), schemes.end(), schemes[0]) != std::ssize(schemes)) {
+uint64_t module_bytes(const ModelConfig& settings, const Codec& model_type, uint64_t weights) {
+  std::vector<Scheme> schemes = Schemes(settings).all();
+  std::erase_if(schemes, std::not_fn(suits_expert_files));
+  if (schemes.size() != 1) {
     fail_input(
-        "{}: does not give the experts one packing, so their files have no one size; use the "
-        "model's own config",
-        origin);
+        "{}: does not give the experts one packing that expert files hold, which is symmetric INT4 "
+        "in groups or MXFP4; use such a release, or \"kconv quantize\"",
+        settings.origin());
   }
-  const uint64_t scale_bytes = schemes[0].kind == NibbleKind::kE2M1 ? 1 : model_type.block_bytes;
-  return weights / 2 + weights / schemes[0].group_weights * scale_bytes;
+  const uint64_t scale_bytes = schemes[0].is_float ? 1 : model_type.block_bytes;
+  return weights / 2 + weights / schemes[0].block_columns * scale_bytes;
 }
 
 }  // namespace
 
-const SourceEncoding kCompressedTensors{"compressed-tensors", claim, module_bytes};
+const SourceEncoding kCompressedTensors{"compressed-tensors", "", claim, module_bytes};
 
 }  // namespace kconv

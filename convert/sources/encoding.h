@@ -1,6 +1,8 @@
 // What each source encoding provides. The table is in weights.cc.
 #pragma once
 
+#include "convert/graph/coded.h"
+#include "convert/models/config.h"
 #include "convert/sources/weights.h"
 
 namespace kconv {
@@ -11,29 +13,74 @@ class Claims {
   explicit Claims(const Checkpoint& source)
       : checkpoint(source), is_claimed_(source.tensors().size()) {}
 
-  void claim(const StoredTensor& tensor) { is_claimed_[index_of(tensor)] = true; }
+  // Each of these claims what it returns. This one gives null if there is no such tensor.
+  const StoredTensor* find(const std::string& name);
+  // An input error unless `codes` has this companion.
+  const StoredTensor& get(const StoredTensor& codes, const std::string& name);
   bool is_claimed(const StoredTensor& tensor) const { return is_claimed_[index_of(tensor)]; }
+
+  // These claim `codes`, which is the checkpoint's own tensor even if the coding's is transposed.
+  void add(std::string name, const StoredTensor& codes, Coding coding);
+  // For what an expert file can hold. `tensor` is from packed.h.
+  void add_planar(std::string name, const StoredTensor& codes, const StoredTensor& scales,
+                  TensorPtr tensor);
+  void drop(const StoredTensor& tensor, std::string_view rule);
 
   const Checkpoint& checkpoint;
   std::vector<Weight> packed;
   std::vector<DroppedTensors> dropped;
+  std::vector<std::string> notes;
 
  private:
   size_t index_of(const StoredTensor& tensor) const {
     return &tensor - checkpoint.tensors().data();
   }
+  void add_weight(Weight weight);
 
   std::vector<bool> is_claimed_;
 };
 
-// In both functions `settings` is the quantization_config, and `origin` names its file.
+// `settings` is the quantization_config, or else the contents of `settings_file`.
 struct SourceEncoding {
   std::string_view quant_method;
-  void (*claim)(const Json& settings, const std::string& origin, Claims& claims);
-  uint64_t (*module_bytes)(const Json& settings, const std::string& origin, const Codec& model_type,
-                           uint64_t weights);
+  std::string_view settings_file;  // may be empty
+  void (*claim)(const ModelConfig& settings, Claims& claims);
+  // Null if expert files cannot hold it. As packed_module_bytes().
+  uint64_t (*module_bytes)(const ModelConfig& settings, const Codec& model_type,
+                           uint64_t weights) = nullptr;
 };
 
 extern const SourceEncoding kCompressedTensors;
+extern const SourceEncoding kFp8;
+extern const SourceEncoding kModelOpt;
+extern const SourceEncoding kGptOss;
+extern const SourceEncoding kGptq;
+extern const SourceEncoding kAwq;
+
+std::span<const SourceEncoding* const> all_source_encodings();
+
+// For a file of the "int8" variant, whose config says nothing of it.
+void claim_int8_variant(Claims& claims);
+
+// The dtypes that Coding::scales may have, with "float" for the three floats.
+inline constexpr std::string_view kAnyScale = "float F8_E4M3 F8_E8M0 U8";
+
+// `name` without `ending`, or empty if it has another.
+std::string stem_of(const std::string& name, std::string_view ending);
+std::string in_lower_case(std::string_view text);
+// A group_size, with 0 for the -1 that stands for a whole row.
+uint64_t group_size_in(const ModelConfig& settings, std::string_view key);
+// [rows, columns], or the same as "ROWSxCOLUMNS".
+std::pair<uint64_t, uint64_t> block_size_in(const ModelConfig& settings, std::string_view key);
+
+// The others are input errors. `dtypes` has spaces between its names.
+bool has_dtype(const StoredTensor& tensor, std::string_view dtypes);
+void expect_tensor(const StoredTensor& tensor, std::string_view dtypes, const Shape& shape);
+// One element, in any shape.
+void expect_scalar(const StoredTensor& tensor, std::string_view dtypes);
+// Any size but empty.
+void expect_matrix(const StoredTensor& tensor, std::string_view dtypes);
+[[noreturn]] void refuse_tensor(const StoredTensor& tensor, std::string_view cause);
+[[noreturn]] void refuse_setting(const ModelConfig& settings, std::string_view key);
 
 }  // namespace kconv

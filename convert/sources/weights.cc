@@ -11,27 +11,77 @@
 namespace kconv {
 namespace {
 
-constexpr std::array kSourceEncodings{&kCompressedTensors};
+constexpr std::array kSourceEncodings{
+    &kCompressedTensors, &kFp8, &kModelOpt, &kGptOss, &kGptq, &kAwq};
 
-const SourceEncoding& encoding_for(const Json& settings, const std::string& origin) {
-  const std::string& method = settings["quant_method"].text();
+bool ends_with_any(std::string_view name, std::initializer_list<std::string_view> endings) {
+  return std::ranges::any_of(endings,
+                             [&](std::string_view ending) { return name.ends_with(ending); });
+}
+
+// `usual` is taken if the settings name no method.
+const SourceEncoding& encoding_for(const ModelConfig& settings, std::string_view usual = "") {
+  std::string method = in_lower_case(settings.text("quant_method", usual));
+  if (method.empty() && settings.has("quant_algo")) method = kModelOpt.quant_method;
+  std::string known;
   for (const SourceEncoding* encoding : kSourceEncodings) {
     if (encoding->quant_method == method) return *encoding;
+    known += fmt::format(", {}", encoding->quant_method);
   }
   fail_input(
-      "{}: the quantization method \"{}\" is not supported; use the model's BF16 or "
-      "compressed-tensors release",
-      origin, method);
+      "{}: {} is not supported; use the model's BF16 release, or one quantized with any of{}",
+      settings.origin(),
+      method.empty() ? "quantization with no \"quant_method\", such as MLX's,"
+                     : fmt::format("the quantization method \"{}\"", method),
+      known.substr(1));
+}
+
+// False if nothing describes any quantization.
+bool claim_described(Claims& claims) {
+  const Checkpoint& checkpoint = claims.checkpoint;
+  if (const Json& json = quantization_config(checkpoint.config()); !json.is_null()) {
+    const ModelConfig settings(json, join_path(checkpoint.folder(), kConfigName));
+    encoding_for(settings).claim(settings, claims);
+    return true;
+  }
+  for (const SourceEncoding* encoding : kSourceEncodings) {
+    const InputFile* input = checkpoint.companion(encoding->settings_file);
+    if (input == nullptr) continue;
+    const Json json = checkpoint.companion_json(input->name);
+    const ModelConfig settings(json, input->path);
+    encoding_for(settings, encoding->quant_method).claim(settings, claims);
+    return true;
+  }
+  return false;
+}
+
+void claim_all(Claims& claims) {
+  if (!claim_described(claims)) {
+    const auto is_of_variant = [](const InputFile* shard) {
+      return shard->name.find(".int8") != std::string::npos;
+    };
+    if (std::ranges::any_of(claims.checkpoint.shards(), is_of_variant)) claim_int8_variant(claims);
+    return;
+  }
+  for (const StoredTensor& tensor : claims.checkpoint.tensors()) {
+    if (ends_with_any(tensor.name,
+                      {".input_scale", ".input_zero_point", ".input_global_scale", ".output_scale",
+                       ".output_zero_point", ".output_global_scale", ".activation_scale",
+                       ".q_scale", ".k_scale", ".v_scale", ".kv_scale"})) {
+      claims.drop(tensor, "activation quantization");
+    }
+  }
 }
 
 // Passing such a tensor through would give a model that loads and is wrong.
 void refuse_if_quantized(const StoredTensor& tensor) {
-  static constexpr std::array<std::string_view, 8> kEndings{
-      ".weight_packed",     ".weight_scale", ".weight_scale_inv", ".weight_scale_2",
-      ".weight_zero_point", ".weight_g_idx", ".qweight",          "_proj_blocks"};
-  const bool is_narrow_weight = tensor.name.ends_with(".weight") && tensor.dtype->bits <= 8;
-  if (is_narrow_weight || std::any_of(kEndings.begin(), kEndings.end(),
-                                      [&](auto ending) { return tensor.name.ends_with(ending); })) {
+  const bool is_narrow_weight =
+      tensor.name.ends_with(".weight") && (tensor.dtype->bits <= 8 || has_dtype(tensor, "I32 U32"));
+  if (is_narrow_weight ||
+      ends_with_any(tensor.name,
+                    {".weight_packed", ".weight_scale", "_scale_inv", ".weight_scale_2",
+                     ".weight_global_scale", ".weight_zero_point", ".weight_g_idx", ".qweight",
+                     ".qzeros", ".g_idx", "_proj_blocks", "_proj_scales", "_weight.blocks"})) {
     fail_input(
         "{} ({}) is part of a quantized module that is incomplete or that config.json does "
         "not describe; download the whole model, with its own config",
@@ -40,6 +90,8 @@ void refuse_if_quantized(const StoredTensor& tensor) {
 }
 
 }  // namespace
+
+std::span<const SourceEncoding* const> all_source_encodings() { return kSourceEncodings; }
 
 Weight Weight::plain(const StoredTensor& tensor) {
   const Codec* codec = tensor.dtype->codec;
@@ -60,10 +112,9 @@ void count_dropped(std::vector<DroppedTensors>& dropped, std::string_view rule, 
 
 Weights::Weights(const Checkpoint& checkpoint) : checkpoint_(checkpoint) {
   Claims claims(checkpoint);
-  if (const Json& settings = quantization_config(checkpoint.config()); !settings.is_null()) {
-    const std::string origin = join_path(checkpoint.folder(), kConfigName);
-    encoding_for(settings, origin).claim(settings, origin, claims);
-  }
+  claims.notes = checkpoint.notes();
+  claim_all(claims);
+  notes_ = std::move(claims.notes);
   all_ = std::move(claims.packed);
   dropped_ = std::move(claims.dropped);
   for (const StoredTensor& tensor : checkpoint.tensors()) {
@@ -97,17 +148,21 @@ const Json& quantization_config(const Json& config) {
 }
 
 uint64_t packed_module_bytes(const Json& config, const std::string& origin, uint64_t weights) {
-  const Json& settings = quantization_config(config);
-  if (settings.is_null()) {
+  const ModelConfig settings(quantization_config(config), origin);
+  const SourceEncoding* encoding = settings.json().is_null() ? nullptr : &encoding_for(settings);
+  if (encoding == nullptr || encoding->module_bytes == nullptr) {
     fail_input(
-        "{}: has no quantization_config, and expert files hold packed weights; use the "
-        "model's INT4 or MXFP4 release",
-        origin);
+        "{}: has {}, and expert files hold compressed-tensors' packed weights; use the model's "
+        "INT4 "
+        "or MXFP4 release, or \"kconv quantize\"",
+        origin,
+        encoding == nullptr
+            ? "no quantization_config"
+            : fmt::format("the quantization method \"{}\"", encoding->quant_method));
   }
   const bool is_f32 =
       config["dtype"].text() == "float32" || config["torch_dtype"].text() == "float32";
-  return encoding_for(settings, origin)
-      .module_bytes(settings, origin, is_f32 ? kF32 : kBF16, weights);
+  return encoding->module_bytes(settings, is_f32 ? kF32 : kBF16, weights);
 }
 
 }  // namespace kconv

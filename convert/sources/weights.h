@@ -17,7 +17,7 @@ struct Weight {
   std::string_view encoding;   // a dtype, or the name of the packing
   uint64_t stored_bytes;
   bool is_packed = false;
-  const StoredTensor* scales = nullptr;  // if it is packed
+  const StoredTensor* scales = nullptr;  // if it is packed as expert files are
 
   static Weight plain(const StoredTensor& tensor);
   const Shape& shape() const { return is_packed ? tensor->shape() : stored->shape; }
@@ -42,12 +42,14 @@ class Weights {
   const std::vector<Weight>& all() const { return all_; }
   const Weight* find(std::string_view name) const;
   const std::vector<DroppedTensors>& dropped() const { return dropped_; }
+  const std::vector<std::string>& notes() const { return notes_; }
 
  private:
   const Checkpoint& checkpoint_;
   std::vector<Weight> all_;
   std::vector<uint32_t> by_name_;
   std::vector<DroppedTensors> dropped_;
+  std::vector<std::string> notes_;
 };
 
 // Null if the model is not quantized.

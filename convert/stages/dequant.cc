@@ -1,159 +1,22 @@
 #include "convert/stages/dequant.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 
-#include "convert/graph/leaves.h"
-#include "convert/models/architecture.h"
-#include "formats/io/path.h"
-#include "formats/json_writer.h"
-
 namespace kconv {
-namespace {
-
-// Rounding these would change which experts run or how a state decays.
-bool needs_f32(const Weight& weight) {
-  const auto contains = [&](std::string_view part) {
-    return weight.name.find(part) != std::string::npos;
-  };
-  const bool is_matrix = weight.shape().size() == 2 && weight.name.ends_with(".weight");
-  const bool is_router =
-      weight.name.ends_with(".gate.weight") || weight.name.ends_with(".router.weight");
-  return weight.tensor->exact_codec() == kF32 &&
-         (is_router || (!is_matrix && (contains("e_score_correction_bias") || contains("A_log") ||
-                                       contains("dt_bias") || contains("inv_freq") ||
-                                       contains("_conv1d.") || contains(".o_norm."))));
-}
-
-Section section_for(const Weight& weight, const Codec* dtype) {
-  if (!weight.is_numeric()) return {weight.name, weight.tensor, &kRawBytes, weight.stored};
-  if (weight.is_packed) return {weight.name, weight.tensor, dtype != nullptr ? dtype : &kBF16};
-  const bool is_cast = dtype != nullptr && !needs_f32(weight);
-  return {weight.name, weight.tensor, is_cast ? dtype : &weight.tensor->exact_codec()};
-}
-
-// Wider elements go first within a shard, so that each tensor is aligned for its type.
-void add_shard(Plan& plan, std::string name, std::span<Section> sections) {
-  std::stable_sort(sections.begin(), sections.end(), [](const Section& a, const Section& b) {
-    return find_dtype(a.type())->bits > find_dtype(b.type())->bits;
-  });
-  SafetensorsHeader header;
-  for (const Section& section : sections) {
-    header.add(section.name, *find_dtype(section.type()), section.shape());
-  }
-  plan.add_file(std::move(name));
-  plan.add_bytes("header", literal_bytes(header.finish()));
-  for (Section& section : sections) plan.add_tensor(std::move(section));
-}
-
-// Returns the index.
-std::string add_shards(Plan& plan, std::vector<Section> sections, uint64_t max_shard_bytes) {
-  constexpr uint64_t kHeaderEntryBytes = 160;  // more than an entry needs besides its name
-  std::vector<uint64_t> sizes;
-  uint64_t total_bytes = 0;
-  for (const Section& section : sections) {
-    sizes.push_back(section.size_bytes() + section.name.size() + kHeaderEntryBytes);
-    total_bytes += section.size_bytes();
-  }
-  const std::vector<size_t> starts = split_by_size(sizes, max_shard_bytes, kHeaderEntryBytes);
-
-  JsonWriter index(2);
-  index.begin_object().key("metadata").begin_object().member("total_size", total_bytes).end();
-  index.key("weight_map").begin_object();
-  for (size_t i = 1; i < starts.size(); ++i) {
-    const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", i, starts.size() - 1);
-    const std::span shard = std::span(sections).subspan(starts[i - 1], starts[i] - starts[i - 1]);
-    for (const Section& section : shard) index.member(section.name, name);
-    add_shard(plan, name, shard);
-  }
-  return index.finish() + '\n';
-}
-
-std::string torch_name(const Codec& codec) {
-  if (codec == kBF16) return "bfloat16";
-  return codec == kF16 ? "float16" : "float32";
-}
-
-// `dtype` is null if no tensor has changed its type.
-void correct_config(Json& config, const Codec* dtype) {
-  for (const char* key : {"quantization_config", "compression_config", "transformers_weights"}) {
-    config.erase(key);
-  }
-  for (const char* key : {"dtype", "torch_dtype"}) {
-    Json* value = config.find(key);
-    if (value != nullptr && dtype != nullptr) *value = {Json::Kind::kString, torch_name(*dtype)};
-  }
-  if (Json* inner = config.find("text_config")) correct_config(*inner, dtype);
-}
-
-// transformers knows Kimi K2 only as DeepSeek V3, unless the model's own code comes with it.
-void use_built_in_class(Json& config, Plan& plan) {
-  const std::string& own_class = config["auto_map"]["AutoConfig"].text();
-  const std::string own_file = own_class.substr(0, own_class.rfind('.')) + ".py";
-  if (config["model_type"].text() != "kimi_k2" ||
-      plan.source.checkpoint->companion(own_file) != nullptr) {
-    return;
-  }
-  *config.find("model_type") = {Json::Kind::kString, "deepseek_v3"};
-  plan.notes.emplace_back(
-      "model_type becomes deepseek_v3, since the source has no code for kimi_k2");
-}
-
-void add_small_file(Plan& plan, std::string_view name, TensorPtr bytes) {
-  plan.add_file(std::string(name));
-  plan.add_bytes("contents", std::move(bytes));
-}
-
-bool is_shard_name(std::string_view name) {
-  return name == kSingleShardName ||
-         (name.starts_with("model-0") && name.ends_with(".safetensors"));
-}
-
-void check_complete(const Weights& weights) {
-  const ModelConfig config = config_of(weights.checkpoint());
-  if (const Architecture* architecture = find_architecture(config)) {
-    TensorMap map(weights, config);
-    architecture->map_tensors(map);
-  }
-}
-
-}  // namespace
 
 Plan plan_dequant(const Weights& weights, const std::string& folder,
                   const DequantOptions& options) {
-  check_complete(weights);
-  const Checkpoint& source = weights.checkpoint();
-  Plan plan{.stage = "dequant",
-            .source = {.checkpoint = &source},
-            .artifact = named_path(folder),
-            .is_folder = true,
-            .options = {{"dtype", std::string(options.dtype != nullptr ? options.dtype->name : "")},
-                        {"max-shard-size", std::to_string(options.max_shard_bytes)}},
-            .is_confusable = is_shard_name,
-            .dropped = weights.dropped()};
-
+  Plan plan = start_checkpoint_plan("dequant", weights, folder);
+  plan.options = {{"dtype", std::string(options.dtype != nullptr ? options.dtype->name : "")},
+                  {"max-shard-size", std::to_string(options.max_shard_bytes)}};
   std::vector<Section> sections;
   sections.reserve(weights.all().size());
-  for (const Weight& weight : weights.all()) sections.push_back(section_for(weight, options.dtype));
-  std::string index = add_shards(plan, std::move(sections), options.max_shard_bytes);
-
-  if (!source.config().is_null()) {
-    const bool unpacks = std::ranges::any_of(weights.all(), &Weight::is_packed);
-    Json config = source.config();
-    correct_config(config, options.dtype == nullptr && unpacks ? &kBF16 : options.dtype);
-    use_built_in_class(config, plan);
-    add_small_file(plan, kConfigName,
-                   literal_bytes(JsonWriter(SIZE_MAX).value(config).finish() + '\n'));
-  }
-  for (const InputFile* input : source.companions()) {
-    // These two would still announce quantized weights.
-    if (input->name == "hf_quant_config.json" || input->name == "quantize_config.json") continue;
-    add_small_file(plan, input->name,
-                   stored_bytes(input->name, {input, 0, input->status.size_bytes}));
-  }
-  add_small_file(plan, kIndexName, literal_bytes(std::move(index)));
-  plan.files.back().is_entry = true;
+  for (const Weight& weight : weights.all())
+    sections.push_back(plain_section(weight, options.dtype));
+  const bool unpacks = std::ranges::any_of(weights.all(), &Weight::is_packed);
+  const Json config =
+      plain_config(options.dtype == nullptr && unpacks ? &kBF16 : options.dtype, plan);
+  add_checkpoint_files(plan, std::move(sections), config, options.max_shard_bytes);
   return plan;
 }
 

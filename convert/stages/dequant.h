@@ -1,13 +1,13 @@
 #pragma once
 
-#include "convert/plan.h"
+#include "convert/stages/shards.h"
 
 namespace kconv {
 
 struct DequantOptions {
   // Null to unpack to BF16 and leave plain tensors as they are.
   const Codec* dtype = nullptr;
-  uint64_t max_shard_bytes = 5'000'000'000;
+  uint64_t max_shard_bytes = kUsualShardBytes;
 };
 
 // A checkpoint of plain floats that transformers loads: shards, index, config and companions.

@@ -7,6 +7,7 @@
 #include "convert/recipes/head_importance.h"
 #include "convert/recipes/pruning.h"
 #include "convert/recipes/ternary.h"
+#include "convert/tensor_scales.h"
 #include "formats/io/path.h"
 #include "formats/vocabulary/vocabulary.h"
 #include "quant/error.h"
@@ -144,7 +145,10 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
   const Vocabulary vocabulary =
       read_vocabulary(source, model.find("token_embd.weight")->rows(), options.pre_tokenizer);
   write_vocabulary(vocabulary, model.metadata);
-  model.notes.insert(model.notes.end(), vocabulary.notes.begin(), vocabulary.notes.end());
+  for (const std::vector<std::string>* notes : {&weights.notes(), &vocabulary.notes}) {
+    model.notes.insert(model.notes.end(), notes->begin(), notes->end());
+  }
+  if (options.types.mix->base == nullptr) split_off_scales(model);
   return plan_model(std::move(model), {.checkpoint = &source}, path, options);
 }
 

@@ -15,6 +15,8 @@ struct InputFile {
   std::string path;
   std::unique_ptr<File> file;
   FileStatus status;  // when it was opened
+  // Not 0 if this stands for a rearranged part of that file, which starts here.
+  uint64_t place_bytes = 0;
 };
 
 // Pointers keep an InputFile's address fixed while the list grows or moves.

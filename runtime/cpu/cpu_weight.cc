@@ -18,7 +18,7 @@ CpuWeight::CpuWeight(std::string name, TensorPtr tensor, const ByteSource* sourc
       codec_(tensor_->yields(tensor_->exact_codec()) ? tensor_->exact_codec() : kF32) {
   uint64_t row_bytes = 0;
   for (const Extent& read : reads_of_rows(*tensor_, 0, 1)) row_bytes += read.size_bytes;
-  has_scattered_rows_ = row_bytes > kF32.bytes_for(tensor_->columns());
+  has_scattered_rows_ = row_bytes > 2 * kF32.bytes_for(tensor_->columns());
   if (source_ != nullptr && tensor_->is_stored_as(codec_)) {
     in_place_ = source_->view(reads_of_rows(*tensor_, 0, tensor_->rows()).at(0));
   }

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import shutil
 import statistics
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from generation import bench_generation
 from jobs import bench_job, bench_threads
 from programs import KCONV, KERNEL_BENCH, KRUN, measure, run, run_json
 from quality import bench_quality
+from sources import bench_sources, race_cp
 from timing import alternate, clear, report, spread
 
 CONVERT_CHECKPOINT = """
@@ -52,27 +52,9 @@ def k3_experts(folder, experts):
 def bench_memory(options):
     with tempfile.TemporaryDirectory(dir=options.memory) as name:
         scratch = Path(name)
-        source, out, peaks = k2_experts(scratch / "source", 1, 32), scratch / "out", []
-
-        def dequant():
-            clear(out)
-            result = measure(KCONV, "dequant", source, out / "bf16", "--max-memory", "512MiB")
-            peaks.append(result.peak_bytes)
-            return result.seconds
-
-        dequant()
-        (out / "bf16").rename(scratch / "result")
-
-        def copy():
-            clear(out)
-            return measure("cp", "-r", scratch / "result", out).seconds
-
-        copy()
-        ours, theirs = alternate(options.rounds, dequant, copy)
+        source, out = k2_experts(scratch / "source", 1, 32), scratch / "out"
         work = "INT4 to BF16, 1.4 G weights in memory"
-        report(work, ours, "cp of the result", theirs, f", peak {max(peaks) >> 20} MiB")
-        clear(out)
-        shutil.rmtree(scratch / "result")
+        race_cp(options, work, source, "--max-memory", "512MiB")
         rival = measure(sys.executable, "-c", CONVERT_CHECKPOINT, source, out)
         seconds = float(rival.output.split()[-1])
         print(f"{work}: convert_checkpoint {seconds:.1f} s, peak {rival.peak_bytes >> 20} MiB")
@@ -281,6 +263,7 @@ def bench_planning(options):
 BENCHMARKS = {
     "memory": bench_memory,
     "disk": bench_disk,
+    "sources": bench_sources,
     "encoders": bench_encoders,
     "quality": bench_quality,
     "job": bench_job,

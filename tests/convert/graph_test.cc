@@ -90,6 +90,19 @@ TEST_F(Graph, AnyTileEqualsThatPartOfTheWhole) {
   }
 }
 
+TEST_F(Graph, AnyTileOfAnyEncodingEqualsThatPartOfTheWhole) {
+  for (const std::string& name : sorted_names(system_files(), data_path("encodings"))) {
+    const Checkpoint checkpoint(system_files(), data_path("encodings/" + name));
+    const Weights weights(checkpoint);
+    for (const Weight& weight : weights.all()) {
+      if (!weight.is_packed || weight.tensor->columns() <= 32) continue;
+      for (const Codec* codec : {&kF32, &kBF16, &weight.tensor->exact_codec()}) {
+        expect_tiles_agree(*weight.tensor, *codec);
+      }
+    }
+  }
+}
+
 TEST_F(Graph, RepackingKeepsEveryValueThroughRowMoves) {
   for (const char* fixture : {"ct-int4-g32", "ct-int4-g128-f16", "ct-mxfp4"}) {
     const TensorPtr source = packed(fixture);

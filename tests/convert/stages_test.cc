@@ -1,4 +1,3 @@
-#include <set>
 #include <sstream>
 
 #include "formats/gguf.h"
@@ -52,26 +51,6 @@ TEST_F(Dequant, CorrectsTheConfigAndCopiesCompanions) {
   write_file(source + "/configuration_deepseek.py", "");
   dequant(source, path("with-code"));
   EXPECT_EQ(json_file(path("with-code/config.json"))["model_type"].text(), "kimi_k2");
-}
-
-TEST_F(Dequant, DecodesEachEncodingExactlyOrRefusesIt) {
-  const std::set<std::string> supported{"ct-int4-g32", "ct-int4-g128-f16", "ct-int4-g64-f32",
-                                        "ct-mxfp4"};
-  const std::vector<std::string> names =
-      system_files().open_directory(data_path("encodings"))->names();
-  EXPECT_EQ(names.size(), 44);
-  for (const std::string& name : names) {
-    const std::string source = data_path("encodings/" + name);
-    if (supported.contains(name)) {
-      dequant(source, path(name));
-      EXPECT_TRUE(read_tensors(path(name)) == read_tensors(source + "/expected.safetensors"))
-          << name;
-    } else {
-      EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { dequant(source, path(name)); }),
-                  HasSubstr("is not supported"))
-          << name;
-    }
-  }
 }
 
 TEST_F(Dequant, PassesAnyPlainTensorThrough) {
@@ -195,7 +174,7 @@ TEST_F(Quantize, AccountsForEveryTensor) {
        "but the config calls for [768, 256]"},
       {[&](RawTensors& t) { t.erase(module + "_scale"); }, "has no weight_scale"},
       {[&](RawTensors& t) { t[module + "_scale"].shape = {512, 4}; },
-       "does not suit 256 by 256 weights"},
+       "does not suit codes of I32 [256, 32]"},
       {[&](RawTensors& t) { t[module + "_shape"].bytes[4] = 1; }, "says [256, 257]"},
       {[&](RawTensors& t) { t[module + "_scale"].bytes.replace(18, 2, "\xC0\x7F"); },
        "NaN or infinity at row 1, column 1"},

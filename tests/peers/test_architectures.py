@@ -73,14 +73,21 @@ CASES = {
     "qwen3-moe": ("qwen3_moe", NORMALIZED),
     "fused-qwen3-moe": ("qwen3_moe", NORMALIZED),
     "v2": ("deepseek_v2", V2),
-    "v2-lite": ("deepseek_v2", V2 | {"q_lora_rank": None, "rope_parameters": V2_YARN, "n_group": 1, "topk_group": 1}),
+    "v2-lite": (
+        "deepseek_v2",
+        V2 | {"q_lora_rank": None, "rope_parameters": V2_YARN, "n_group": 1, "topk_group": 1},
+    ),
 }
 # With part of the note that says how llama.cpp differs.
 DIFFERENCES = {
     "mistral-window": ("mistral", GROUPED | {"sliding_window": 16}, "beyond 16 tokens"),
     "mixtral-window": ("mixtral", MIXTRAL | {"sliding_window": 16}, "beyond 16 tokens"),
     "qwen2-window": ("qwen2", GROUPED | WINDOW | {"max_window_layers": 1}, "beyond 16 tokens"),
-    "qwen3-window": ("qwen3", QWEN3 | WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}, "beyond 16 tokens"),
+    "qwen3-window": (
+        "qwen3",
+        QWEN3 | WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
+        "beyond 16 tokens",
+    ),
     "qwen3-moe-window": ("qwen3_moe", NORMALIZED | WINDOW, "beyond 16 tokens"),
     "qwen3-biases": ("qwen3", QWEN3 | {"attention_bias": True}, "will not load"),
     "unnormalized": ("qwen3_moe", QWEN3_MOE, "norm_topk_prob is false"),
@@ -100,7 +107,9 @@ def save_random(model, folder, fused=False):
 
 
 def config_for(kind, settings):
-    return AutoConfig.for_model(kind, **COMMON | settings | {"bos_token_id": 512, "eos_token_id": 514})
+    return AutoConfig.for_model(
+        kind, **COMMON | settings | {"bos_token_id": 512, "eos_token_id": 514}
+    )
 
 
 def write_random_model(folder, kind, settings, fused=False):
@@ -190,7 +199,17 @@ def test_the_older_spelling_of_rope_gives_the_same_file(case, tmp_path):
     assert quantize(source, tmp_path / "older.gguf", "F32").read_bytes() == newer.read_bytes()
 
 
-KINDS = "gpt2 llama mistral mixtral qwen2 qwen3 qwen3_moe deepseek_v2 deepseek_v3".split()
+KINDS = [
+    "gpt2",
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "deepseek_v2",
+    "deepseek_v3",
+]
 
 
 def least_settings(kind):
@@ -207,7 +226,13 @@ def test_sizes_that_are_left_out_are_those_of_the_class(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_other_settings_that_are_left_out_are_those_of_the_class(kind, tmp_path):
-    given = {"vocab_size": 768, "n_embd": 192, "n_layer": 4, "bos_token_id": 512, "eos_token_id": 514}
+    given = {
+        "vocab_size": 768,
+        "n_embd": 192,
+        "n_layer": 4,
+        "bos_token_id": 512,
+        "eos_token_id": 514,
+    }
     given |= {"hidden_size": 192, "intermediate_size": 8, "moe_intermediate_size": 2}
     given |= {"num_hidden_layers": 30 if kind == "qwen2" else 4} | least_settings(kind)
     if "deepseek" in kind:
@@ -224,7 +249,10 @@ VISION = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
 VISION |= {"num_attention_heads": 2, "pos_emb_height": 4, "pos_emb_width": 4}
 
 
-@pytest.mark.parametrize("layout", ["language_model.model.layers", "language_model.model.blocks", "model.language_model.layers"])
+@pytest.mark.parametrize(
+    "layout",
+    ["language_model.model.layers", "language_model.model.blocks", "model.language_model.layers"],
+)
 def test_kimi_k25_runs_as_its_text_model(layout, tmp_path):
     torch.manual_seed(1)
     is_built_in = layout.startswith("model.")
@@ -239,7 +267,9 @@ def test_kimi_k25_runs_as_its_text_model(layout, tmp_path):
     source = save_random(model, tmp_path / "source", fused=is_built_in)
     tensors = load_file(source / "model.safetensors")
     if layout == "language_model.model.layers":
-        tensors = {name.replace(".model.blocks.", ".model.layers."): t for name, t in tensors.items()}
+        tensors = {
+            name.replace(".model.blocks.", ".model.layers."): t for name, t in tensors.items()
+        }
         save_file(tensors, source / "model.safetensors")
     assert layout + ".0.input_layernorm.weight" in tensors
     ids = krun_tokens(source, PROMPT)
@@ -286,7 +316,9 @@ def test_imatrix_and_perplexity_match_llama_cpp(case, tmp_path):
     perplexity = float(re.search(r"PPL = ([\d.]+)", log.stdout + log.stderr)[1])
     assert run_json(KRUN, "perplexity", *text)["perplexity"] == pytest.approx(perplexity, 1e-3)
     quantize(model, tmp_path / "q.gguf", "Q4_0", "--imatrix", paths[0])
-    assert 0 < run_json(KRUN, "compare", "-m", tmp_path / "q.gguf", "--base", *text[1:])["kl_mean"] < 1
+    assert (
+        0 < run_json(KRUN, "compare", "-m", tmp_path / "q.gguf", "--base", *text[1:])["kl_mean"] < 1
+    )
 
 
 SPECIAL_MIXES = {

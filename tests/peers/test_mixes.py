@@ -86,7 +86,9 @@ def converted(folder, kind, **settings):
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 64}
     checkpoint = synthetic.write_hollow(folder / "checkpoint", kind, sizes | settings)
     gguf = quantize(checkpoint, folder / "model.gguf", "F16")
-    return Model(gguf, ggufs.write_imatrix(folder / "imatrix", shapes_of(checkpoint), True), checkpoint)
+    return Model(
+        gguf, ggufs.write_imatrix(folder / "imatrix", shapes_of(checkpoint), True), checkpoint
+    )
 
 
 def gguf_only(architecture, *sizes, **options):
@@ -101,7 +103,14 @@ MODELS = {
     "70B": gguf_only("llama", 80, 256, 4, 2),
     "Mixtral's checkpoint": lambda f: converted(f, "mixtral", num_hidden_layers=9),
     "Qwen2 of 72B": lambda f: converted(f, "qwen2", num_hidden_layers=80, num_key_value_heads=2),
-    "Qwen3-MoE": lambda f: converted(f, "qwen3_moe", num_hidden_layers=17, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=256),
+    "Qwen3-MoE": lambda f: converted(
+        f,
+        "qwen3_moe",
+        num_hidden_layers=17,
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=256,
+    ),
     "falcon": gguf_only("falcon", 32, 256, 4, 1, is_fused=True),
 }
 

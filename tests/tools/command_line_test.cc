@@ -76,8 +76,10 @@ TEST_F(CommandLine, InspectsCheckpointsAndGgufs) {
                 AllOf(testing::ContainsRegex(packing + " +[0-9]+ +4,718,592 +2,654,208 +4.50"),
                       HasSubstr("[768, 256]")));
   }
-  EXPECT_THAT(run({"kconv", "inspect", data_path("encodings/awq-gemm")}).err,
-              HasSubstr("counted as stored"));
+  const std::string awq = copy_of("encodings/awq-gemm");
+  EXPECT_THAT(run({"kconv", "inspect", awq}).out, HasSubstr("INT4"));
+  replace_in_file(awq + "/config.json", "\"awq\"", "\"bitsandbytes\"");
+  EXPECT_THAT(run({"kconv", "inspect", awq}).err, HasSubstr("counted as stored"));
 }
 
 TEST_F(CommandLine, DryRunShowsTypesSizesAndTheFlagThatLlamaCppNeeds) {

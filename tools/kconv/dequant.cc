@@ -30,6 +30,7 @@ class Dequant final : public WritingCommand {
          "bf16, f16 or f32, for plain tensors too (default: unpack to bf16, keep the rest)",
          [this](const std::string& text) { options_.dtype = &float_type_named(text); }});
     add_size("--max-shard-size", "The largest shard (default: 5G)", options_.max_shard_bytes);
+    add_variant_option();
     add_job_options();
   }
 

@@ -78,6 +78,7 @@ class Extract final : public WritingCommand {
     add_flag("--compact", "Leave the hole off the spine, for a filesystem that has none",
              options_.is_compact);
     add_threads("--workers", job().threads);
+    add_variant_option();
     add_job_options();
   }
 

@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include "formats/model_location.h"
 #include "tools/kconv/commands.h"
 #include "tools/kconv/listing.h"
 #include "tools/terminal/output.h"
@@ -14,12 +15,14 @@ class Inspect final : public Command {
       : Command(
             {"inspect", "Show what a checkpoint or GGUF is made of", "inspect Kimi-K2-Thinking"}) {
     add_path("MODEL", "A checkpoint, a cached repository's id, or a GGUF", model_);
+    add_variant(variant_);
     add_flag("--tensors", "List every tensor", lists_tensors_);
     add_flag("--json", "Print one JSON document", is_json_);
   }
 
   int run() override {
-    const ModelSummary summary = summarize_model(system_files(), model_);
+    const ModelSummary summary =
+        summarize_model(system_files(), with_variant(system_files(), model_, variant_));
     print_notes(summary.notes);
     is_json_ ? print_json(summary) : print_text(summary);
     return 0;
@@ -60,6 +63,7 @@ class Inspect final : public Command {
   }
 
   std::string model_;
+  std::string variant_;
   bool lists_tensors_ = false;
   bool is_json_ = false;
 };

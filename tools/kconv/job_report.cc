@@ -53,7 +53,7 @@ void add_notes(std::span<const Plan> plans, const JobReport& report,
   for (const Plan& plan : plans) notes.insert(notes.end(), plan.notes.begin(), plan.notes.end());
   if (report.inexact_scales != 0) {
     notes.push_back(
-        fmt::format("{} could not be held exactly in Q4_0's F16, and took the nearest value",
+        fmt::format("{} could not be held exactly in a block's F16, and took the nearest value",
                     format_plural(report.inexact_scales, "scale")));
   }
   if (!report.removed_files.empty()) {

@@ -4,8 +4,8 @@
 #include <cctype>
 
 #include "convert/recipes/calibration.h"
+#include "convert/stages/compress.h"
 #include "formats/io/path.h"
-#include "formats/model_location.h"
 #include "quant/error.h"
 #include "tools/kconv/commands.h"
 #include "tools/kconv/gguf_arguments.h"
@@ -15,6 +15,8 @@
 
 namespace kconv {
 namespace {
+
+constexpr std::string_view kShardFlag = "--max-shard-size";
 
 bool is_number(std::string_view text) {
   return !text.empty() && std::ranges::all_of(text, [](uint8_t c) { return std::isdigit(c) != 0; });
@@ -43,17 +45,25 @@ std::string usual_name(const std::string& type) {
 class Quantize final : public WritingCommand {
  public:
   Quantize()
-      : WritingCommand({"quantize", "Convert a checkpoint or a GGUF to a GGUF of any type",
+      : WritingCommand({"quantize",
+                        "Convert a model to a GGUF of any type, or to INT8 or INT4 safetensors",
                         "quantize Kimi-K2-Thinking k2.gguf --type IQ2_XXS --imatrix k2.imatrix"}) {
     add_path("SRC",
              "A checkpoint folder, safetensors file or index, a cached repository's id, or a GGUF",
              source_);
-    add_word("OUT", "The GGUF to write; splits are named after it");
+    add_word("OUT",
+             "The GGUF to write, which splits are named after, or the folder for safetensors");
     add_word("TYPE", "In place of --type, as for llama-quantize; OUT may then be left out");
     add_word("THREADS", "In place of --threads, after TYPE");
     add_type_options();
+    gguf_options_.first = arguments().size();
+    add_rule_options();
     add_imatrix_options();
     add_file_options();
+    gguf_options_.second = arguments().size();
+    add_size(std::string(kShardFlag), "The largest shard of safetensors (default: 5G)",
+             compress_.max_shard_bytes);
+    add_variant_option();
     add_job_options();
     add({"--max-buffer-size", "SIZE", "Of that memory, the most for buffers; a bare number is MiB",
          [this](const std::string& text) {
@@ -64,7 +74,9 @@ class Quantize final : public WritingCommand {
   int run() override {
     take_words();
     settle_options();
-    const ModelLocation location = locate_model(system_files(), source_);
+    refuse_other_output_options();
+    if (group_type_) return compress(*group_type_);
+    const ModelLocation location = locate_source(source_);
     const std::string output = output_file(output_path(location));
     const std::optional<Imatrix> imatrix = open_imatrix();
     if (imatrix) options_.imatrix = &*imatrix;
@@ -85,13 +97,37 @@ class Quantize final : public WritingCommand {
          }});
   }
 
+  void set_type(const std::string& name) {
+    group_type_ = GroupType::parse(name);
+    if (!group_type_) options_.types.mix = &mix_named(name);
+  }
+
   void add_type_options() {
     TypeOptions& types = options_.types;
-    add({"--type", "TYPE", mix_names() + " (default: native, which loses nothing)",
+    add({"--type", "TYPE",
+         mix_names() + " (default: native, which keeps the source's values); for safetensors, "
+                       "int8-g64 or int4-g32",
          [&](const std::string& text) {
-           types.mix = &mix_named(text);
+           set_type(text);
            has_type_flag_ = true;
          }});
+    const auto add_tensor_type = [&](std::string name, std::string help, const Codec*& codec,
+                                     std::optional<GroupType>& group_type) {
+      add({std::move(name), "TYPE", std::move(help),
+           [&codec, &group_type](const std::string& text) {
+             group_type = GroupType::parse(text);
+             if (!group_type) codec = &type_named(text);
+           }});
+    };
+    add_tensor_type("--output-tensor-type",
+                    "The type of output.weight, or of an embedding tied to it", types.output_type,
+                    compress_.head_type);
+    add_tensor_type("--token-embedding-type", "The type of token_embd.weight", types.embedding_type,
+                    compress_.embedding_type);
+  }
+
+  void add_rule_options() {
+    TypeOptions& types = options_.types;
     add_flag("--pure", "Use the type for every matrix, with no wider ones mixed in", types.is_pure);
     add(repeatable(
         {"--tensor-type", "REGEX=TYPE",
@@ -103,10 +139,6 @@ class Quantize final : public WritingCommand {
            types.rules.insert(types.rules.end(), rules.begin(), rules.end());
            keys_.files.push_back(path);
          }}));
-    add({"--output-tensor-type", "TYPE", "The type of output.weight, or of an embedding tied to it",
-         [&](const std::string& text) { types.output_type = &type_named(text); }});
-    add({"--token-embedding-type", "TYPE", "The type of token_embd.weight",
-         [&](const std::string& text) { types.embedding_type = &type_named(text); }});
     add_flag("--leave-output-tensor", "Leave output.weight as it is", types.leaves_output);
     add_flag("--allow-requantize", "Change the type of a GGUF's tensors that are quantized already",
              options_.allows_requantizing);
@@ -164,7 +196,7 @@ class Quantize final : public WritingCommand {
       fail_usage("\"{}\" is a type, and so cannot be OUT; write ./{} for a file", rest[0], rest[0]);
     }
     type_word_ = rest.front();
-    options_.types.mix = &mix_named(type_word_);
+    set_type(type_word_);
     if (rest.size() == 1) return;
     if (job().threads != 0) fail_usage("--threads: is given as THREADS too; give one of them");
     try {
@@ -194,6 +226,37 @@ class Quantize final : public WritingCommand {
     options_.splits = splits_.options;
     options_.edits = keys_.edits;
     options_.is_for_sizes = job().is_dry_run;
+  }
+
+  void refuse_other_output_options() const {
+    for (const size_t place : given()) {
+      const std::string& name = arguments()[place].names;
+      if (group_type_ && place >= gguf_options_.first && place < gguf_options_.second) {
+        fail_usage("{}: is for a GGUF, and {} writes safetensors; leave it out", name,
+                   group_type_->name());
+      }
+      if (!group_type_ && name == kShardFlag) {
+        fail_usage("{}: is for safetensors; for a GGUF, use --split-max-size", name);
+      }
+    }
+    const TypeOptions& types = options_.types;
+    if (group_type_ ? types.output_type != nullptr || types.embedding_type != nullptr
+                    : compress_.head_type || compress_.embedding_type) {
+      fail_usage(
+          "--output-tensor-type and --token-embedding-type: must suit the output; write {}",
+          group_type_ ? "int8-g64 or the like for safetensors" : "Q8_0 or the like for a GGUF");
+    }
+  }
+
+  int compress(const GroupType& type) {
+    if (output_.ends_with(".gguf")) {
+      fail_usage("{}: names a GGUF, but {} writes safetensors; name a folder, or use --type {}",
+                 output_, type.name(), type.bits == 8 ? "Q8_0" : "Q4_K_M");
+    }
+    compress_.type = type;
+    const std::unique_ptr<Checkpoint> source = open_checkpoint(source_);
+    const Plan plan = plan_compress(Weights(*source), output_folder(output_), compress_);
+    return write(plan);
   }
 
   std::string output_path(const ModelLocation& source) const {
@@ -238,6 +301,9 @@ class Quantize final : public WritingCommand {
   SplitArguments splits_;
   KeyArguments keys_;
   QuantizeOptions options_;
+  std::pair<size_t, size_t> gguf_options_;  // the range of arguments() that only a GGUF takes
+  std::optional<GroupType> group_type_;     // set if the output is safetensors
+  CompressOptions compress_{};
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "verify/verify.h"
 
+#include "formats/model_location.h"
 #include "quant/error.h"
 #include "tools/kconv/commands.h"
 #include "tools/terminal/output.h"
@@ -33,6 +34,7 @@ class Verify final : public Command {
     add_path("ARTIFACT",
              "A GGUF, a checkpoint folder, an expert store, a spine or a folder of experts",
              artifact_);
+    add_variant(variant_);
     add_flag("--checksums", "Read every byte, and compare with the manifest", options_.checksums);
     add({"--preset", "NAME", "For a folder of experts with no manifest: " + preset_names(),
          [this](const std::string& text) { options_.geometry = preset_named(text); }});
@@ -66,7 +68,8 @@ class Verify final : public Command {
     ProgressDisplay display;
     VerifyOptions options = options_;
     options.supervision = display.supervision();
-    return verify_artifact(system_files(), artifact_, options);
+    return verify_artifact(system_files(), with_variant(system_files(), artifact_, variant_),
+                           options);
   }
 
   void print_text(const Verdict& verdict) const {
@@ -113,6 +116,7 @@ class Verify final : public Command {
   }
 
   std::string artifact_;
+  std::string variant_;
   std::string config_;
   VerifyOptions options_;
   bool is_json_ = false;

@@ -1,7 +1,6 @@
 #include "tools/kconv/writing_command.h"
 
 #include "formats/io/path.h"
-#include "formats/model_location.h"
 #include "quant/error.h"
 #include "tools/terminal/output.h"
 #include "tools/terminal/progress.h"
@@ -26,8 +25,12 @@ void WritingCommand::add_job_options() {
   add_flag("--json", "Print one JSON document", is_json_);
 }
 
-std::unique_ptr<Checkpoint> WritingCommand::open_checkpoint(const std::string& typed) {
-  const ModelLocation location = locate_model(system_files(), typed);
+ModelLocation WritingCommand::locate_source(const std::string& typed) const {
+  return locate_model(system_files(), with_variant(system_files(), typed, variant_));
+}
+
+std::unique_ptr<Checkpoint> WritingCommand::open_checkpoint(const std::string& typed) const {
+  const ModelLocation location = locate_source(typed);
   if (location.is_gguf) {
     fail_input(
         "{}: is a GGUF, which this command does not read; name the model's safetensors checkpoint",

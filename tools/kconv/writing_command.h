@@ -1,5 +1,6 @@
 #pragma once
 
+#include "formats/model_location.h"
 #include "tools/kconv/job_report.h"
 #include "tools/terminal/command.h"
 
@@ -11,11 +12,14 @@ class WritingCommand : public Command {
   using Command::Command;
 
   void add_source(std::string names, std::string& value, bool is_required = true);
+  void add_variant_option() { add_variant(variant_); }
   // Call this last, so that help lists the command's own options first.
   void add_job_options();
 
+  // With any --variant.
+  ModelLocation locate_source(const std::string& typed) const;
   // `typed` is anything that locate_model() takes, but a GGUF.
-  static std::unique_ptr<Checkpoint> open_checkpoint(const std::string& typed);
+  std::unique_ptr<Checkpoint> open_checkpoint(const std::string& typed) const;
   // Under two names, one output would have two journals and two locks.
   static std::string output_folder(const std::string& typed);
   static std::string output_file(const std::string& typed);
@@ -32,6 +36,7 @@ class WritingCommand : public Command {
  private:
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   JobOptions job_;
+  std::string variant_;
   bool lists_tensors_ = false;
   bool is_json_ = false;
 };

@@ -1,3 +1,4 @@
+#include "formats/model_location.h"
 #include "quant/error.h"
 #include "runtime/eval/saved_base.h"
 #include "tools/krun/commands.h"
@@ -35,6 +36,7 @@ class Compare final : public TextCommand {
                     "The text (default: a saved base's, or a short one that is bundled)") {
     add_path("--base", "The artifact to compare with, or predictions that --save-base wrote",
              base_);
+    add_text("--base-variant", "NAME", "As --variant, for the base", base_variant_);
     add_path("--save-base", "Also save the base's predictions, to use as --base again", saved_,
              false);
     add({"--max-kl", "NATS", "Exit with 1 if the mean KL divergence is higher",
@@ -49,6 +51,7 @@ class Compare final : public TextCommand {
 
   int run() override {
     const std::optional<std::string> text = read_text();
+    base_ = with_variant(system_files(), base_, base_variant_);
     std::optional<SavedBase> saved = open_saved_base(system_files(), base_);
     const std::unique_ptr<Backend> backend = open_streaming_backend(saved ? 1 : 2);
     store_options().may_be_unused = !saved;
@@ -153,6 +156,7 @@ class Compare final : public TextCommand {
   }
 
   std::string base_;
+  std::string base_variant_;
   std::string saved_;
   double most_divergence_ = INFINITY;
   double most_increase_ = INFINITY;

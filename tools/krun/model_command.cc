@@ -1,5 +1,6 @@
 #include "tools/krun/model_command.h"
 
+#include "formats/model_location.h"
 #include "quant/error.h"
 #include "tools/terminal/output.h"
 #include "tools/terminal/text_file.h"
@@ -45,6 +46,7 @@ DeviceKind parse_device(const std::string& text) {
 
 ModelCommand::ModelCommand(Description description) : Command(description) {
   add_path("-m,--model", "A checkpoint, a cached repository's id, a GGUF, or a spine", model_);
+  add_variant(variant_);
   add_flag("--json", "Print one JSON document", is_json_);
 }
 
@@ -96,7 +98,7 @@ void ModelCommand::add_speed_options() {
 }
 
 LoadedModel ModelCommand::open_model() const {
-  LoadedModel loaded(system_files(), model_, store_);
+  LoadedModel loaded(system_files(), with_variant(system_files(), model_, variant_), store_);
   print_notes(loaded.notes());
   return loaded;
 }

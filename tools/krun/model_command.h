@@ -32,6 +32,7 @@ class ModelCommand : public Command {
 
  private:
   std::string model_;
+  std::string variant_;
   std::optional<std::string> prompt_;
   std::string file_;
   DeviceKind device_ = DeviceKind::kAuto;

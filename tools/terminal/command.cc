@@ -95,6 +95,15 @@ void prepare_process() {
 
 }  // namespace
 
+void Command::add(Argument argument) {
+  argument.take = [this, place = arguments_.size(),
+                   take = std::move(argument.take)](const std::string& text) {
+    given_.push_back(place);
+    take(text);
+  };
+  arguments_.push_back(std::move(argument));
+}
+
 void Command::add_flag(std::string names, std::string help, bool& value) {
   add({std::move(names), "", std::move(help), [&value](const std::string&) { value = true; }});
 }
@@ -111,6 +120,11 @@ void Command::add_path(std::string names, std::string help, std::string& value, 
     value = text;
   };
   add({std::move(names), "PATH", std::move(help), take, is_required});
+}
+
+void Command::add_variant(std::string& value) {
+  add_text("--variant", "NAME", "Read a checkpoint's model.NAME.safetensors, such as fp16 or int8",
+           value);
 }
 
 void Command::add_paths(std::string names, std::string help, std::vector<std::string>& values) {

@@ -45,24 +45,29 @@ class Command {
   virtual int run() = 0;
 
  protected:
-  void add(Argument argument) { arguments_.push_back(std::move(argument)); }
+  void add(Argument argument);
   void add_all(const std::vector<Argument>& arguments) {
-    arguments_.insert(arguments_.end(), arguments.begin(), arguments.end());
+    for (const Argument& argument : arguments) add(argument);
   }
   void add_flag(std::string names, std::string help, bool& value);
   void add_text(std::string names, std::string value_name, std::string help, std::string& value);
   // A path that is not empty.
   void add_path(std::string names, std::string help, std::string& value, bool is_required = true);
+  // --variant, for with_variant().
+  void add_variant(std::string& value);
   // May be given several times, or once with commas between the paths.
   void add_paths(std::string names, std::string help, std::vector<std::string>& values);
   // At most INT32_MAX.
   void add_count(std::string names, std::string help, size_t& value);
   void add_size(std::string name, std::string help, uint64_t& value);
   void add_threads(std::string names, size_t& value);
+  // The places among arguments() of those that the user gave.
+  const std::vector<size_t>& given() const { return given_; }
 
  private:
   Description description_;
   std::vector<Argument> arguments_;
+  std::vector<size_t> given_;
 };
 
 using CommandFactory = std::unique_ptr<Command> (*)();

@@ -1,0 +1,142 @@
+#include "convert/sources/encoding.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "convert/graph/leaves.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+std::string_view label_of(const Coding& coding) {
+  static constexpr std::array<std::string_view, 8> kIntegers{"INT1", "INT2", "INT3", "INT4",
+                                                             "INT5", "INT6", "INT7", "INT8"};
+  if (coding.kind == CodeKind::kUnsigned || coding.kind == CodeKind::kSigned) {
+    return kIntegers.at((coding.value_bits != 0 ? coding.value_bits : coding.codes.bits) - 1);
+  }
+  const bool is_microscaled = has_dtype(*coding.scales, "U8 F8_E8M0");
+  if (coding.kind != CodeKind::kE4M3) return is_microscaled ? "MXFP4" : "NVFP4";
+  return is_microscaled && coding.block_rows == 1 ? "MXFP8" : "FP8";
+}
+
+[[noreturn]] void refuse_form(const StoredTensor& tensor, std::string_view dtypes,
+                              std::string_view shape) {
+  std::string names;
+  for (const char c : dtypes) names += c == ' ' ? " or " : std::string(1, c);
+  refuse_tensor(tensor, fmt::format("should be {} {}, going by the config", names, shape));
+}
+
+}  // namespace
+
+const StoredTensor* Claims::find(const std::string& name) {
+  const StoredTensor* tensor = checkpoint.find(name);
+  if (tensor != nullptr) is_claimed_[index_of(*tensor)] = true;
+  return tensor;
+}
+
+const StoredTensor& Claims::get(const StoredTensor& codes, const std::string& name) {
+  const StoredTensor* tensor = find(name);
+  if (tensor == nullptr) refuse_tensor(codes, "has no " + name.substr(name.rfind('.') + 1));
+  return *tensor;
+}
+
+void Claims::add(std::string name, const StoredTensor& codes, Coding coding) {
+  Weight weight{std::move(name), nullptr, &codes, label_of(coding), 0, true};
+  for (const StoredTensor* part : coding.parts()) weight.stored_bytes += part->data.size_bytes;
+  weight.tensor = coded_tensor(std::move(coding));
+  add_weight(std::move(weight));
+}
+
+void Claims::add_planar(std::string name, const StoredTensor& codes, const StoredTensor& scales,
+                        TensorPtr tensor) {
+  add_weight({std::move(name), std::move(tensor), &codes,
+              scales.dtype->codec != nullptr ? "INT4" : "MXFP4",
+              codes.data.size_bytes + scales.data.size_bytes, true, &scales});
+}
+
+void Claims::add_weight(Weight weight) {
+  const StoredTensor& codes = *weight.stored;
+  if (weight.name != codes.name && checkpoint.find(weight.name) != nullptr) {
+    refuse_tensor(codes, "has an unpacked twin");
+  }
+  is_claimed_[index_of(codes)] = true;
+  packed.push_back(std::move(weight));
+}
+
+void Claims::drop(const StoredTensor& tensor, std::string_view rule) {
+  is_claimed_[index_of(tensor)] = true;
+  count_dropped(dropped, rule);
+}
+
+std::string stem_of(const std::string& name, std::string_view ending) {
+  return name.ends_with(ending) ? name.substr(0, name.size() - ending.size()) : "";
+}
+
+std::string in_lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<uint8_t>(c)));
+  return lower;
+}
+
+uint64_t group_size_in(const ModelConfig& settings, std::string_view key) {
+  return settings[key].number() == -1 ? 0 : settings.size(key);
+}
+
+std::pair<uint64_t, uint64_t> block_size_in(const ModelConfig& settings, std::string_view key) {
+  const Json& value = settings[key];
+  std::vector<Json> sides(value.items().begin(), value.items().end());
+  if (const size_t x = value.text().find('x'); x != std::string::npos) {
+    sides = {{Json::Kind::kNumber, value.text().substr(0, x)},
+             {Json::Kind::kNumber, value.text().substr(x + 1)}};
+  }
+  const auto side = [&](size_t i) {
+    const double size = sides.size() == 2 ? sides[i].number().value_or(0) : 0;
+    if (!(size >= 1 && size <= INT32_MAX) || size != static_cast<int32_t>(size)) {
+      settings.refuse(key, "two whole numbers");
+    }
+    return static_cast<uint64_t>(size);
+  };
+  return {side(0), side(1)};
+}
+
+bool has_dtype(const StoredTensor& tensor, std::string_view dtypes) {
+  const std::string_view name = tensor.dtype->codec != nullptr ? "float" : tensor.dtype->name;
+  for (size_t at = 0, end = 0; at < dtypes.size(); at = end + 1) {
+    end = std::min(dtypes.find(' ', at), dtypes.size());
+    if (dtypes.substr(at, end - at) == name) return true;
+  }
+  return false;
+}
+
+void expect_tensor(const StoredTensor& tensor, std::string_view dtypes, const Shape& shape) {
+  if (!has_dtype(tensor, dtypes) || tensor.shape != shape)
+    refuse_form(tensor, dtypes, to_string(shape));
+}
+
+void expect_scalar(const StoredTensor& tensor, std::string_view dtypes) {
+  if (!has_dtype(tensor, dtypes) || element_count(tensor.shape) != 1)
+    refuse_form(tensor, dtypes, "[1]");
+}
+
+void expect_matrix(const StoredTensor& tensor, std::string_view dtypes) {
+  if (has_dtype(tensor, dtypes) && tensor.shape.size() == 2 && tensor.data.size_bytes != 0) return;
+  refuse_form(tensor, dtypes, "with rows and columns");
+}
+
+void refuse_tensor(const StoredTensor& tensor, std::string_view cause) {
+  fail_input("{} ({} {}) {}; download the whole model again, with its own config",
+             origin_of(tensor.name, tensor.data), tensor.dtype->name, to_string(tensor.shape),
+             cause);
+}
+
+void refuse_setting(const ModelConfig& settings, std::string_view key) {
+  constexpr size_t kMostShown = 60;
+  const std::string value = JsonWriter().value(settings[key]).finish();
+  fail_input(
+      "{}: quantization with \"{}\" {} is not supported; use the model's BF16 release, or another "
+      "of its quantized ones",
+      settings.origin(), key, value.size() <= kMostShown ? "set to " + value : "set");
+}
+
+}  // namespace kconv

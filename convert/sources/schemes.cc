@@ -1,0 +1,118 @@
+#include "convert/sources/schemes.h"
+
+#include <algorithm>
+
+#include "convert/sources/encoding.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+constexpr std::string_view kPatternMark = "re:";
+
+void check_format(const ModelConfig& holder) {
+  static constexpr std::array<std::string_view, 9> kFormats{
+      "pack-quantized",       "int-quantized",   "float-quantized",
+      "naive-quantized",      "mxfp8-quantized", "mxfp4-pack-quantized",
+      "nvfp4-pack-quantized", "mixed-precision", "dense"};
+  if (std::ranges::count(kFormats, in_lower_case(holder.text("format", "dense"))) == 0) {
+    refuse_setting(holder, "format");
+  }
+}
+
+Scheme read_scheme(const ModelConfig& weights) {
+  const std::string type = in_lower_case(weights.text("type", "int"));
+  if (type != "int" && type != "float") refuse_setting(weights, "type");
+  const uint64_t bits = weights.size("num_bits", 8);
+  if (bits > 8 || (type == "float" && bits != 4 && bits != 8)) refuse_setting(weights, "num_bits");
+  const std::string order = in_lower_case(weights["actorder"].text());
+  Scheme scheme{static_cast<unsigned>(bits), type == "float", weights.flag("symmetric", true),
+                order == "group" || order == "dynamic" || order == "true"};
+  const std::string strategy =
+      in_lower_case(weights.text("strategy", weights.has("group_size") ? "group" : "tensor"));
+  if (strategy == "group" || strategy == "tensor_group" || strategy == "channel") {
+    scheme.block_rows = 1;
+    if (strategy != "channel") scheme.block_columns = group_size_in(weights, "group_size");
+  } else if (strategy == "block") {
+    std::tie(scheme.block_rows, scheme.block_columns) = block_size_in(weights, "block_structure");
+  } else if (strategy != "tensor") {
+    refuse_setting(weights, "strategy");
+  }
+  return scheme;
+}
+
+// What the library means by a group that is only a list of targets, under this name.
+Scheme preset(const ModelConfig& groups, const std::string& key) {
+  const std::string name = in_lower_case(key);
+  if (name == "w8a8" || name == "int8") return {.block_rows = 1};
+  if (name == "fp8") return {.is_float = true};
+  if (name == "fp8_dynamic") return {.is_float = true, .block_rows = 1};
+  if (name == "fp8_block") return {.is_float = true, .block_rows = 128, .block_columns = 128};
+  if (name.starts_with("nvfp4")) return {4, true, true, false, 1, 16};
+  if (name.starts_with("mxfp4")) return {4, true, true, false, 1, 32};
+  if (name.starts_with("mxfp8")) return {8, true, true, false, 1, 32};
+  if (name.size() < 4 || name[0] != 'w' || name[1] < '2' || name[1] > '8' || name[2] != 'a') {
+    refuse_setting(groups, key);
+  }
+  return {static_cast<unsigned>(name[1] - '0'), false, !name.ends_with("_asym"), false, 1, 128};
+}
+
+}  // namespace
+
+Schemes::Schemes(const ModelConfig& settings) : origin_(settings.origin()) {
+  // Rotations may have to be applied to the activations as well.
+  if (!settings["transform_config"].items().empty()) refuse_setting(settings, "transform_config");
+  if (in_lower_case(settings.section("sparsity_config").text("format", "dense")) != "dense") {
+    refuse_setting(settings, "sparsity_config");
+  }
+  check_format(settings);
+  const ModelConfig groups = settings.section("config_groups");
+  for (const std::string& key : groups.json().keys()) {
+    const ModelConfig group = groups.section(key);
+    const bool is_preset = group.json().is_array();
+    if (is_preset ? in_lower_case(key) == "unquantized" : !group.has("weights")) continue;
+    check_format(group);
+    const Scheme scheme = is_preset ? preset(groups, key) : read_scheme(group.section("weights"));
+    if (std::ranges::count(all_, scheme) == 0) all_.push_back(scheme);
+    for (const Json& target : (is_preset ? group.json() : group["targets"]).items()) {
+      std::erase_if(targets_, [&](const Target& earlier) { return earlier.text == target.text(); });
+      targets_.push_back({target.text(), {}, scheme});
+    }
+  }
+  std::ranges::sort(targets_, {}, [](const Target& target) {
+    return std::pair(target.text.starts_with(kPatternMark), target.text);
+  });
+  for (Target& target : targets_) {
+    if (all_.size() == 1 || !target.text.starts_with(kPatternMark)) continue;
+    target.pattern = {target.text.substr(kPatternMark.size()), Regex::Mode::kAtStart};
+    if (target.pattern.fault().empty()) continue;
+    fail_input(
+        "{}: the target \"{}\" is not a regular expression: {}; restore the model's own config",
+        origin_, target.text, target.pattern.fault());
+  }
+}
+
+std::vector<Scheme> Schemes::candidates(const std::string& module) const {
+  if (all_.size() == 1) return all_;
+  const bool is_embedding = module.find("embed") != std::string::npos || module.ends_with("wte");
+  std::vector<Scheme> by_class;
+  for (const Target& target : targets_) {
+    if (target.text.starts_with(kPatternMark)) {
+      const std::optional<bool> matches = target.pattern.matches(module);
+      if (!matches) {
+        fail_input("{}: the target \"{}\" takes too long to match; simplify it", origin_,
+                   target.text);
+      }
+      if (*matches) return {target.scheme};
+    } else if (target.text == module) {
+      return {target.scheme};
+    } else if (target.text[0] >= 'A' && target.text[0] <= 'Z' &&
+               target.text.ends_with("Embedding") == is_embedding) {
+      by_class.push_back(target.scheme);
+    }
+  }
+  // Some targets are written for the names that an engine gives the modules.
+  return by_class.empty() ? all_ : by_class;
+}
+
+}  // namespace kconv

@@ -1,0 +1,239 @@
+#include "convert/stages/compress.h"
+
+#include <algorithm>
+#include <map>
+
+#include "convert/graph/leaves.h"
+#include "convert/models/architecture.h"
+#include "convert/regex.h"
+#include "convert/sources/encoding.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+constexpr unsigned kSmallestGroup = 32;
+constexpr std::string_view kHeadName = "lm_head";
+
+enum class ModuleKind : uint8_t { kOther, kLinear, kEmbedding, kHead };
+
+// A loader replaces the modules that the config targets, so one that is not certain is left alone.
+ModuleKind kind_of(const std::string& module) {
+  static const std::array<std::pair<Regex, ModuleKind>, 3> kinds{{
+      {{R"((.*\.)?(embed_tokens|embed_in|embed|wte|(word|tok)_embeddings)$)",
+        Regex::Mode::kAtStart},
+       ModuleKind::kEmbedding},
+      {{R"((.*\.)?lm_head$|(embed_out|head|output)$)", Regex::Mode::kAtStart}, ModuleKind::kHead},
+      {{R"(.*\.\d+\.(.*\.)?(\w*_proj(_with_mqa)?|fc(\d|_in|_out)|c_fc|c_attn|w([1-3]|i_\d|[iqkvo]|kv)(_[ab])?)"
+        R"(|dense(_\w+)?|query(_key_value)?|key|value|[qkvo]|(\w+_)?lin\d?|linear_?\d)$)",
+        Regex::Mode::kAtStart},
+       ModuleKind::kLinear},
+  }};
+  for (const auto& [pattern, kind] : kinds) {
+    if (pattern.matches(module) == true) return kind;
+  }
+  return ModuleKind::kOther;
+}
+
+// Which modules get which type.
+class Targets {
+ public:
+  explicit Targets(const CompressOptions& options) : options_(options) {}
+
+  std::optional<GroupType> choose(const Weight& weight) {
+    const std::string module = stem_of(weight.name, ".weight");
+    if (weight.shape().size() == 3 && weight.name.find("experts") != std::string::npos)
+      ++fused_count_;
+    if (module.empty() || !weight.is_numeric() || weight.shape().size() != 2) return std::nullopt;
+    const ModuleKind kind = kind_of(module);
+    ++counts_[kind];
+    std::optional<GroupType> type;
+    if (kind == ModuleKind::kLinear) type = options_.type;
+    if (kind == ModuleKind::kEmbedding) type = options_.embedding_type;
+    if (kind == ModuleKind::kHead) type = options_.head_type;
+    if (type) type = fit(weight, loadable(weight, kind, *type));
+    if (kind == ModuleKind::kEmbedding) embedding_type_ = type;
+    quantized_count_ += type ? 1 : 0;
+    modules_[module] = type;
+    // transformers may give the head this name as it loads it.
+    if (kind == ModuleKind::kHead) modules_[std::string(kHeadName)] = type;
+    return type;
+  }
+
+  // A tied head shares the embedding's codes, but is a module that needs scales of its own.
+  std::optional<GroupType> choose_for_tied_head(std::string_view class_name) {
+    const bool has_head = class_name.ends_with("ForCausalLM") ||
+                          class_name.ends_with("LMHeadModel") ||
+                          class_name.ends_with("ForConditionalGeneration");
+    if (counts_[ModuleKind::kHead] != 0) return std::nullopt;
+    return modules_[std::string(kHeadName)] = has_head ? embedding_type_ : std::nullopt;
+  }
+
+  // Refuses options that have had no effect, and notes what was left out.
+  void account(const std::string& source, std::vector<std::string>& notes) {
+    if (counts_[ModuleKind::kLinear] == 0 || quantized_count_ == 0) {
+      fail_input(
+          "{}: has no linear layer that can be told by its name and has rows of a multiple of {}; "
+          "use \"kconv dequant --dtype f16\" for a smaller copy",
+          source, kSmallestGroup);
+    }
+    if (options_.embedding_type && counts_[ModuleKind::kEmbedding] == 0) {
+      fail_usage(
+          "--token-embedding-type: {} has no embedding that can be told by its name; leave it out",
+          source);
+    }
+    if (options_.head_type && counts_[ModuleKind::kHead] == 0) {
+      fail_usage("--output-tensor-type: {} stores no head of its own; leave it out", source);
+    }
+    const auto note = [&](uint64_t count, std::string_view fate) {
+      if (count != 0)
+        notes.push_back(fmt::format("{} tensor{} {}", count, count == 1 ? "" : "s", fate));
+    };
+    note(narrowed_count_, "took smaller groups, which their rows divide into");
+    note(widened_count_, "took 8 bits, since transformers would not load them packed");
+    note(ragged_count_, "stayed floats, since their rows are no multiple of 32");
+    note(fused_count_,
+         "of fused experts stayed floats, since transformers loads those no other way");
+    note(counts_[ModuleKind::kOther],
+         "stayed floats, being matrices but not plainly linear layers");
+  }
+
+  Json config() const { return describe_groups(options_.type, modules_); }
+
+ private:
+  // transformers looks for the weight of an embedding, and of some models' c_proj, before it has
+  // unpacked any.
+  GroupType loadable(const Weight& weight, ModuleKind kind, const GroupType& wanted) {
+    if (weight.name.ends_with(".c_fc.weight") && weight.shape()[0] < weight.shape()[1]) {
+      fail_input(
+          "{} is a Conv1D, as in GPT-2, and compressed-tensors loads only linear layers; write a "
+          "GGUF with --type Q8_0, or use \"kconv dequant --dtype f16\"",
+          weight.tensor->origin(0));
+    }
+    if (kind != ModuleKind::kEmbedding && !weight.name.ends_with(".c_proj.weight")) return wanted;
+    widened_count_ += wanted.bits == 8 ? 0 : 1;
+    return {8, wanted.group_weights, false};
+  }
+
+  // The library refuses a short last group.
+  std::optional<GroupType> fit(const Weight& weight, const GroupType& wanted) {
+    const uint64_t columns = weight.shape()[1];
+    GroupType type = wanted;
+    while (type.group_weights >= kSmallestGroup && columns % type.group_weights != 0)
+      type.group_weights /= 2;
+    if (type == wanted && element_count(weight.shape()) != 0) return type;
+    if (weight.name.find(".experts.") != std::string::npos) {
+      fail_input(
+          "{} has rows of {}, which do not divide into groups of {}, and all experts must have one "
+          "type; choose groups that divide them, or write a GGUF",
+          weight.tensor->origin(0), columns, wanted.group_weights);
+    }
+    const bool fits = type.group_weights >= kSmallestGroup && type != wanted;
+    ++(fits ? narrowed_count_ : ragged_count_);
+    return fits ? std::optional(type) : std::nullopt;
+  }
+
+  const CompressOptions& options_;
+  std::map<ModuleKind, uint64_t> counts_;
+  ModuleTypes modules_;
+  std::optional<GroupType> embedding_type_;
+  uint64_t quantized_count_ = 0;
+  uint64_t widened_count_ = 0;
+  uint64_t narrowed_count_ = 0;
+  uint64_t ragged_count_ = 0;
+  uint64_t fused_count_ = 0;
+};
+
+// The tensors that one weight becomes.
+class ModuleParts {
+ public:
+  // transformers casts scales to the model's dtype as it loads them, so they are made in it.
+  ModuleParts(const Weight& weight, const GroupType& type, std::vector<Section>& sections,
+              Plan& plan)
+      : weight_(weight),
+        type_(type),
+        scale_type_(weight.is_packed ? kBF16 : weight.tensor->exact_codec()),
+        codecs_(group_codecs(type.form(), type.group_weights, scale_type_)),
+        sections_(sections),
+        plan_(plan) {}
+
+  void add_all() {
+    Shape shape = weight_.shape();
+    if (type_.is_packed) {
+      add(weight_.name + "_packed", "I32", {shape[0], shape[1] * type_.bits / 32}, weight_.tensor,
+          codecs_.codes);
+      add(weight_.name + "_shape", "I64", {2},
+          literal_bytes(std::string(text_of(writable_bytes(std::span(shape))))), kRawBytes);
+    } else {
+      add(weight_.name, "I8", shape, weight_.tensor, codecs_.codes);
+    }
+    add_scales(weight_.name);
+    plan_.totals.add(type_.bits == 4 ? "INT4" : "INT8", shape, size_bytes_);
+  }
+
+  void add_scales(const std::string& weight_name) {
+    const Shape& shape = weight_.shape();
+    add(weight_name + "_scale", scale_type_.name, {shape[0], shape[1] / type_.group_weights},
+        weight_.tensor, codecs_.scales);
+  }
+
+ private:
+  void add(std::string name, std::string_view dtype, Shape shape, TensorPtr tensor,
+           const Codec& codec) {
+    const auto& form = plan_.made_forms.emplace_back(std::make_shared<StoredTensor>(
+        StoredTensor{std::move(name), find_dtype(dtype), std::move(shape)}));
+    sections_.push_back({form->name, std::move(tensor), &codec, form.get()});
+    size_bytes_ += sections_.back().size_bytes();
+  }
+
+  const Weight& weight_;
+  GroupType type_;
+  const Codec& scale_type_;
+  GroupCodecs codecs_;
+  std::vector<Section>& sections_;
+  Plan& plan_;
+  uint64_t size_bytes_ = 0;
+};
+
+}  // namespace
+
+Plan plan_compress(const Weights& weights, const std::string& folder,
+                   const CompressOptions& options) {
+  const ModelConfig source = config_of(weights.checkpoint());
+  if (source.json().is_null()) {
+    fail_input("{}: is missing, and would describe the packing; download it", source.origin());
+  }
+  Plan plan = start_checkpoint_plan("quantize", weights, folder);
+  const auto name = [](const std::optional<GroupType>& type) { return type ? type->name() : ""; };
+  plan.options = {{"type", options.type.name()},
+                  {"token-embedding-type", name(options.embedding_type)},
+                  {"output-tensor-type", name(options.head_type)},
+                  {"max-shard-size", std::to_string(options.max_shard_bytes)}};
+  Targets targets(options);
+  std::vector<Section> sections;
+  const Weight* embedding = nullptr;
+  for (const Weight& weight : weights.all()) {
+    if (const std::optional<GroupType> type = targets.choose(weight)) {
+      ModuleParts(weight, *type, sections, plan).add_all();
+      if (kind_of(stem_of(weight.name, ".weight")) == ModuleKind::kEmbedding) embedding = &weight;
+      continue;
+    }
+    const Section& section = sections.emplace_back(plain_section(weight, nullptr));
+    plan.totals.add(section.type(), section.shape(), section.size_bytes());
+  }
+  if (const std::optional<GroupType> type = targets.choose_for_tied_head(class_name_of(source));
+      type && embedding != nullptr) {
+    ModuleParts(*embedding, *type, sections, plan).add_scales(fmt::format("{}.weight", kHeadName));
+  }
+  targets.account(weights.checkpoint().folder(), plan.notes);
+
+  Json config = plain_config(nullptr, plan);
+  config.append("quantization_config", targets.config());
+  // A module counts once, and not as its three parts.
+  const TypeTotals totals = plan.totals;
+  add_checkpoint_files(plan, std::move(sections), config, options.max_shard_bytes);
+  plan.totals = totals;
+  return plan;
+}
+
+}  // namespace kconv

@@ -1,0 +1,148 @@
+#include "formats/checkpoint_entry.h"
+
+#include <algorithm>
+#include <array>
+
+#include "formats/io/path.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+// What downloaders keep beside a file. With aria2's, the file already has its full length.
+constexpr std::array<std::string_view, 4> kUnfinishedEndings{".incomplete", ".aria2", ".part",
+                                                             ".crdownload"};
+constexpr std::array<std::string_view, 5> kPickleEndings{".bin", ".pt", ".pth", ".ckpt",
+                                                         ".bin.index.json"};
+
+template <class Endings>
+bool has_ending(std::string_view name, const Endings& endings) {
+  return std::ranges::any_of(endings,
+                             [&](std::string_view ending) { return name.ends_with(ending); });
+}
+
+// Also looks where the hub's client keeps them: in its cache, and under a --local-dir.
+bool has_unfinished_download(FileSystem& files, const std::string& folder) {
+  return std::ranges::any_of(
+      std::array{".", "../../blobs", ".cache/huggingface/download"}, [&](const char* place) {
+        const std::string path = folder + "/" + place;
+        return is_folder(files, path) &&
+               std::ranges::any_of(sorted_names(files, path), [](const std::string& name) {
+                 return has_ending(name, kUnfinishedEndings);
+               });
+      });
+}
+
+std::string single_name(const std::string& variant) {
+  return variant.empty() ? std::string(kSingleShardName)
+                         : fmt::format("model.{}.safetensors", variant);
+}
+
+std::string index_name(const std::string& variant) {
+  return variant.empty() ? std::string(kIndexName)
+                         : fmt::format("model.safetensors.index.{}.json", variant);
+}
+
+std::string variants_among(const std::vector<std::string>& names) {
+  std::string list;
+  for (const std::string& name : names) {
+    const size_t end = name.rfind('.');
+    if (end == std::string::npos || end == 0) continue;
+    const size_t start = name.rfind('.', end - 1) + 1;
+    const std::string variant = name.substr(start, end - start);
+    const bool is_shard = variant.find("-of-") != std::string::npos;
+    if (variant.empty() || is_shard ||
+        (name != single_name(variant) && name != index_name(variant)))
+      continue;
+    list += (list.empty() ? "" : " or ") + variant;
+  }
+  return list;
+}
+
+std::string remedy_for_no_entry(FileSystem& files, const std::string& folder, bool has_variant) {
+  const std::vector<std::string> names = sorted_names(files, folder);
+  if (const std::string variants = variants_among(names); !variants.empty()) {
+    return "give --variant " + variants;
+  }
+  if (has_unfinished_download(files, folder))
+    return "a download into it is unfinished, so finish that";
+  if (has_variant) return "it has no variants, so leave out --variant";
+  for (const std::string& name : names) {
+    if (name.find("-of-") != std::string::npos && name.ends_with(".safetensors")) {
+      return "it has shards, so download their index";
+    }
+    if (name.ends_with(".safetensors") || name.ends_with(".gguf")) {
+      return "name a file such as " + join_path(folder, name);
+    }
+  }
+  if (std::ranges::any_of(
+          names, [](const std::string& name) { return has_ending(name, kPickleEndings); })) {
+    return "pickled weights are never loaded, so download the safetensors version, or save the "
+           "model again with transformers";
+  }
+  return "name a checkpoint folder, a safetensors file or a GGUF";
+}
+
+// Shards of the missing one's series, but of another count, such as a newer revision leaves.
+std::string other_series(FileSystem& files, const std::string& folder, const std::string& missing) {
+  const size_t of = missing.rfind("-of-");
+  if (of == std::string::npos) return "";
+  const std::string stem = missing.substr(0, missing.rfind('-', of - 1) + 1);
+  for (const std::string& name : sorted_names(files, folder)) {
+    if (name.starts_with(stem) && name.ends_with(".safetensors") &&
+        !name.ends_with(missing.substr(of))) {
+      return name;
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+std::vector<std::string> sorted_names(FileSystem& files, const std::string& folder) {
+  std::vector<std::string> names = files.open_directory(folder)->names();
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+std::string find_entry(FileSystem& files, const std::string& folder, const std::string& variant) {
+  for (const std::string& name : {single_name(variant), index_name(variant)}) {
+    if (files.status(join_path(folder, name))) return name;
+  }
+  fail_input("{}: holds neither {} nor {}; {}", folder, single_name(variant), index_name(variant),
+             remedy_for_no_entry(files, folder, !variant.empty()));
+}
+
+void expect_shards(FileSystem& files, const std::string& folder,
+                   const std::vector<std::string>& names) {
+  std::vector<std::string> missing;
+  for (const std::string& name : names) {
+    const std::string path = join_path(folder, name);
+    if (has_ending(name, kPickleEndings)) {
+      fail_input(
+          "{}: is a pickle, which could run code and is never loaded; download the safetensors "
+          "version, or save the model again with transformers",
+          path);
+    }
+    for (const std::string_view ending : kUnfinishedEndings) {
+      if (!files.status(path + std::string(ending))) continue;
+      fail_input(
+          "{0}: is still being downloaded, as {0}{1} shows; finish the download, or delete that "
+          "file",
+          path, ending);
+    }
+    if (!files.status(path)) missing.push_back(name);
+  }
+  if (missing.empty()) return;
+  const bool is_under_way = has_unfinished_download(files, folder);
+  const std::string other = is_under_way ? "" : other_series(files, folder, missing.front());
+  fail_input("{}: shard is missing ({} of {} missing in all){}", join_path(folder, missing.front()),
+             missing.size(), names.size(),
+             !other.empty() ? fmt::format(", but {} is there, so the index is stale; download the "
+                                          "index of the same revision",
+                                          other)
+             : is_under_way ? ", and a download is unfinished; finish the download"
+                            : "; finish the download");
+}
+
+}  // namespace kconv

@@ -1,0 +1,26 @@
+// Which file of a folder a checkpoint starts from, and why its files may not be there.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/io/file_system.h"
+
+namespace kconv {
+
+inline constexpr std::string_view kConfigName = "config.json";
+inline constexpr std::string_view kSingleShardName = "model.safetensors";
+inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
+
+std::vector<std::string> sorted_names(FileSystem& files, const std::string& folder);
+
+// The name of the single file or else of the index, as transformers chooses. Folders hold other
+// safetensors files too, so this never globs. `variant` may be empty.
+std::string find_entry(FileSystem& files, const std::string& folder, const std::string& variant);
+
+// An input error unless each shard is there and no downloader is still at work on it.
+void expect_shards(FileSystem& files, const std::string& folder,
+                   const std::vector<std::string>& names);
+
+}  // namespace kconv

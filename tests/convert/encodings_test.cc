@@ -1,0 +1,303 @@
+#include <cmath>
+
+#include "convert/graph/computed.h"
+#include "quant/codes.h"
+#include "tests/support/files.h"
+#include "tests/support/jobs.h"
+#include "tests/support/targets.h"
+#include "tests/support/tensors.h"
+
+namespace kconv {
+namespace {
+
+class Encodings : public ScratchTest {
+ protected:
+  static std::vector<std::string> fixtures() {
+    return sorted_names(system_files(), data_path("encodings"));
+  }
+
+  std::string fresh(const std::string& fixture) {
+    source_ = copy_of("encodings/" + fixture, std::to_string(++copies_));
+    return source_;
+  }
+  void edit_config(std::string_view old_text, std::string_view new_text) const {
+    replace_in_file(source_ + "/config.json", old_text, new_text);
+  }
+  void set_quantization(const std::string& settings) const {
+    write_file(source_ + "/config.json", "{\"quantization_config\": " + settings + "}");
+  }
+
+  void expect_golden() const {
+    dequant(source_, source_ + "-out");
+    EXPECT_TRUE(read_tensors(source_ + "-out") == read_tensors(source_ + "/expected.safetensors"))
+        << read_file(source_ + "/config.json");
+  }
+  std::string refusal() const {
+    return failure_of(ErrorKind::kInput, [&] { dequant(source_, source_ + "-out"); });
+  }
+
+  static void for_each_packed(const std::string& folder,
+                              const std::function<void(const Tensor&)>& use) {
+    const Checkpoint checkpoint(system_files(), folder);
+    const Weights weights(checkpoint);
+    for (const Weight& weight : weights.all()) {
+      if (weight.is_packed) use(*weight.tensor);
+    }
+  }
+
+  static std::vector<float> through_blocks(const Tensor& tensor) {
+    std::vector<float> values(element_count(tensor.shape()));
+    const Codec& codec = tensor.exact_codec();
+    codec.decode(bytes_of(read_tile(tensor, tensor.whole(), codec)), values);
+    return values;
+  }
+
+ private:
+  std::string source_;
+  int copies_ = 0;
+};
+
+TEST_F(Encodings, AllMatchTheirLibrariesOnEveryTarget) {
+  EXPECT_EQ(fixtures().size(), 44);
+  on_every_target([&] {
+    for (const std::string& name : fixtures()) {
+      fresh(name);
+      expect_golden();
+    }
+  });
+}
+
+TEST_F(Encodings, NativeTypesAreTheSmallestThatKeepTheValues) {
+  const std::map<std::string, std::string_view> widest_rows{{"ct-int1-g32-asym", "Q4_0"},
+                                                            {"ct-int3-g32-asym", "Q4_0"},
+                                                            {"ct-int4-channel", "Q4_0"},
+                                                            {"ct-int4-g32-asym", "Q5_0"},
+                                                            {"ct-int5-channel", "Q5_0"},
+                                                            {"ct-w4a8-g32-asym", "Q5_0"},
+                                                            {"awq-gemm", "Q5_0"},
+                                                            {"gptq-v1-int3", "Q4_0"},
+                                                            {"ct-int7-channel-asym", "Q8_0"},
+                                                            {"ct-w8a8-channel", "Q8_0"},
+                                                            {"ct-int8-g64-asym", "BF16"},
+                                                            {"ct-int2-g16", "BF16"},
+                                                            {"ct-int4-g32-gidx", "BF16"},
+                                                            {"gptq-v1-int4-actorder", "F16"},
+                                                            {"fp8-block", "BF16"},
+                                                            {"ct-mxfp8", "BF16"},
+                                                            {"ct-mxfp4", "MXFP4"}};
+  for (const auto& [name, type] : widest_rows) {
+    size_t seen = 0;
+    for_each_packed(data_path("encodings/" + name), [&](const Tensor& tensor) {
+      if (tensor.columns() % 32 != 0 || tensor.columns() == 32) return;
+      EXPECT_EQ(tensor.native_codec().name, type) << name;
+      ++seen;
+    });
+    EXPECT_GT(seen, 0) << name;
+  }
+}
+
+TEST_F(Encodings, ExactTypesKeepEveryValue) {
+  on_every_target([&] {
+    for (const std::string& name : fixtures()) {
+      if (name == "ct-int4-g64-f32") continue;  // F16 cannot hold its scales, and the job says so
+      for_each_packed(data_path("encodings/" + name), [&](const Tensor& tensor) {
+        EXPECT_EQ(through_blocks(tensor), values_of(tensor)) << name;
+      });
+    }
+  });
+}
+
+TEST_F(Encodings, Nvfp4IsItsBlocksTimesOneFactor) {
+  for (const std::string name : {"ct-nvfp4", "modelopt-nvfp4"}) {
+    size_t seen = 0;
+    for_each_packed(data_path("encodings/" + name), [&](const Tensor& tensor) {
+      const std::optional<Factored> parts = tensor.factored();
+      EXPECT_EQ(parts.has_value(), tensor.columns() % 64 == 0);
+      if (!parts) return;
+      EXPECT_EQ(parts->blocks->exact_codec().name, "NVFP4");
+      EXPECT_EQ(through_blocks(*parts->blocks), values_of(*parts->blocks));
+      EXPECT_LT(relative_error(values_of(tensor), values_of(*multiplied_out(*parts))), 1e-7);
+      ++seen;
+    });
+    EXPECT_GT(seen, 0);
+  }
+}
+
+TEST(Codes, EveryE4M3HasItsDefinedValue) {
+  std::vector<uint8_t> codes(256);
+  for (size_t i = 0; i < codes.size(); ++i) codes[i] = i;
+  on_every_target([&] {
+    std::vector<float> values(codes.size());
+    widen_codes(CodeKind::kE4M3, codes, values);
+    for (int code = 0; code < 256; ++code) {
+      const int exponent = code >> 3 & 15;
+      const float size = std::ldexp(code % 8 + (exponent == 0 ? 0 : 8), std::max(exponent, 1) - 10);
+      EXPECT_EQ(std::signbit(values[code]), code >= 128) << code;
+      EXPECT_TRUE(code % 128 == 127 ? std::isnan(values[code]) : std::abs(values[code]) == size)
+          << code;
+    }
+  });
+}
+
+TEST_F(Encodings, SettingsAreReadInEachOfTheirSpellings) {
+  fresh("ct-int4-g128-f16");
+  set_quantization(
+      R"({"quant_method": "compressed-tensors", "config_groups": {"W4A16": ["Linear"]}})");
+  expect_golden();
+  fresh("ct-fp8-block");
+  set_quantization(R"({"config_groups": {"g": {"weights": {"type": "FLOAT", "strategy": "block",
+      "block_structure": "16x32", "num_bits": 8.0}}}, "quant_method": "Compressed-Tensors"})");
+  expect_golden();
+  fresh("ct-int4-channel");
+  set_quantization(
+      R"({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": null},
+      "b": {"weights": {"num_bits": 4, "group_size": -1, "strategy": null}}}})");
+  expect_golden();
+  fresh("awq-gemm");
+  edit_config("\"gemm\"", "\"GEMM\"");
+  expect_golden();
+  fresh("gptq-v2-int2");
+  set_quantization(R"({"quant_method": "gptq", "bits": 8, "group_size": 128, "format": "gptq_v2",
+      "dynamic": {"+:.*": {"bits": 2, "group_size": 16}, "+:x": {"group_size": 32}, "-:y": {}}})");
+  expect_golden();
+}
+
+TEST_F(Encodings, SettingsMayBeInAFileOfTheirOwn) {
+  for (const auto& [fixture, file, text] : std::vector<std::array<std::string, 3>>{
+           {"modelopt-nvfp4", "hf_quant_config.json",
+            R"({"quantization": {"quant_algo": "NVFP4"}})"},
+           {"gptq-v1-int3", "quantize_config.json", R"({"bits": 3, "group_size": 32.0})"},
+           {"awq-gemm", "quant_config.json", R"({"w_bit": 4, "q_group_size": 32})"}}) {
+    const std::string source = fresh(fixture);
+    set_quantization("null");
+    write_file(source + "/" + file, text);
+    expect_golden();
+    EXPECT_FALSE(exists(source + "-out/" + file));
+  }
+}
+
+TEST_F(Encodings, WhatIsNotSupportedIsRefusedByName) {
+  for (const auto& [fixture, old_text, new_text, message] : std::vector<std::array<std::string, 4>>{
+           {"awq-gemm", "\"gemm\"", "\"gemv_fast\"", "\"version\" set to \"gemv_fast\""},
+           {"awq-gemm", "\"awq\"", "\"bitsandbytes\"", "method \"bitsandbytes\" is not supported"},
+           {"awq-gemm", "\"quant_method\"", "\"other\"", "with no \"quant_method\""},
+           {"awq-gemm", "32", "16", "scales\" (F16 [3, 32]) should be float [6, 32]"},
+           {"gptq-v2-int4", "gptq_v2", "marlin", "set to \"marlin\""},
+           {"gptq-v1-int3", "\"bits\": 3", "\"bits\": 4", "going by the config"},
+           {"modelopt-nvfp4", "\"NVFP4\"", "\"NVFP4_AWQ\"", "set to \"NVFP4_AWQ\""},
+           {"fp8-block", "e4m3", "e5m2", "set to \"e5m2\""},
+           {"fp8-block", "128", "64", "going by the config"},
+           {"ct-int4-g32", "pack-quantized", "marlin-24", "set to \"marlin-24\""},
+           {"ct-int4-g32", "\"num_bits\": 4", "\"num_bits\": 8", "in any scheme of the config"},
+           {"ct-int4-g32", "\"symmetric\": true", "\"symmetric\": false",
+            "has no weight_zero_point"},
+           {"ct-int4-g32", "\"version\"", R"("transform_config": {"a": 1}, "x")",
+            "transform_config"},
+           {"ct-int4-g32", "\"version\"",
+            R"("sparsity_config": {"format": "sparse-24-bitmask"}, "x")", "sparse-24-bitmask"},
+           {"ct-mixed", "re:.*down_proj$", "re:(", "is not a regular expression"}}) {
+    fresh(fixture);
+    edit_config(old_text, new_text);
+    EXPECT_THAT(refusal(), HasSubstr(message)) << fixture;
+  }
+}
+
+TEST_F(Encodings, AModuleThatLacksAnyPartIsRefused) {
+  for (const std::string fixture : {"ct-int4-g32-gidx", "ct-nvfp4", "fp8-block", "awq-gemm",
+                                    "modelopt-nvfp4", "gpt-oss-mxfp4"}) {
+    const RawTensors expected =
+        read_tensors(data_path("encodings/" + fixture + "/expected.safetensors"));
+    for (const auto& entry : read_tensors(data_path("encodings/" + fixture))) {
+      const std::string& name = entry.first;
+      const bool is_plain = expected.contains(name) && expected.at(name) == entry.second;
+      if (is_plain || name.find("input_") != std::string::npos || name.ends_with("_shape"))
+        continue;
+      SCOPED_TRACE(name);
+      edit_tensors(fresh(fixture), [&](RawTensors& tensors) { tensors.erase(name); });
+      EXPECT_THAT(refusal(), HasSubstr("download the whole model"));
+    }
+  }
+}
+
+TEST_F(Encodings, DamagedValuesAreNamed) {
+  const std::string module = "model.layers.0.mlp.down_proj.";
+  for (const auto& [fixture, part, bytes, message] : std::vector<std::array<std::string, 4>>{
+           {"fp8-block", "weight", "ab\xFF", "weight\" holds NaN at row 0, column 2"},
+           {"fp8-block", "weight_scale_inv", "\xFF\xFF\xFF\x7F", "_inv\" holds NaN or infinity"},
+           {"fp8-block", "weight_scale_inv", "\xFF\xFF\x7F\x7F", "make a weight infinite"},
+           {"modelopt-nvfp4", "weight_scale_2", "\xFF\xFF\xFF\x7F", "scale_2\" holds nan"},
+           {"gptq-v1-int4-actorder", "g_idx", "\x09", "names group 9, but there are 3"}}) {
+    patch_tensor(fresh(fixture), module + part, bytes);
+    EXPECT_THAT(refusal(), HasSubstr(message));
+  }
+}
+
+TEST_F(Encodings, ARepackChecksWhatTheConfigPromised) {
+  for (const auto& [fixture, settings, message] : std::vector<std::array<std::string, 3>>{
+           {"gptq-v1-int4-actorder", R"("sym": false)", "reorders columns"},
+           {"gptq-v1-int4-zero-borrow", R"("sym": true)", "wider range"}}) {
+    const std::string source = fresh(fixture);
+    set_quantization(
+        R"({"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": false, )" + settings +
+        "}");
+    expect_golden();
+    EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { for_each_packed(source, through_blocks); }),
+                HasSubstr(message));
+  }
+}
+
+// Ten fields of three bits fill one word either way, but an eleventh starts at bit 30 or bit 32.
+TEST_F(Encodings, TheWritersVersionDecidesWhereTheShapesCannot) {
+  const std::string source = fresh("ct-int5-channel");
+  const std::array<float, 1> one{1};
+  write_tensors(source + "/model.safetensors",
+                {{"m.weight_packed", {"I32", {1, 2}, std::string("\0\0\0\xC0\0\0\0\0", 8)}},
+                 {"m.weight_scale", float_tensor(kBF16, {1, 1}, one)},
+                 {"m.weight_shape", {"I32", {2}, std::string("\1\0\0\0\x0B\0\0\0", 8)}}});
+  const std::string start =
+      R"({"quant_method": "compressed-tensors", "config_groups": {"g": {"weights": {"num_bits": 3}}})";
+  for (const auto& [version, last] :
+       std::map<std::string, float>{{"0.17.1", -4}, {"0.18.0", -1}, {"1.0a", -1}}) {
+    set_quantization(start + R"(, "version": ")" + version + "\"}");
+    for_each_packed(source, [expected = last](const Tensor& tensor) {
+      EXPECT_EQ(values_of(tensor).back(), expected);
+    });
+  }
+  set_quantization(start + "}");
+  EXPECT_THAT(refusal(), HasSubstr("could be packed in two ways"));
+}
+
+TEST_F(Encodings, ScalesBesideFloatsAreDroppedOnlyIfTheConfigExpectsThem) {
+  const std::string source = fresh("ct-fp8-tensor");
+  write_tensors(source + "/model.safetensors",
+                {{"m.weight", noise_tensor({4, 32})}, {"m.weight_scale", noise_tensor({1})}});
+  EXPECT_THAT(refusal(), HasSubstr("part of a quantized module"));
+  edit_config("\"compressed\"", "\"frozen\"");
+  dequant(source, path("out"));
+  EXPECT_TRUE(read_tensors(path("out")) == (RawTensors{{"m.weight", noise_tensor({4, 32})}}));
+}
+
+TEST_F(Encodings, AnInt8VariantNeedsOnePlainScale) {
+  const std::string file = path("model.int8.safetensors");
+  const std::vector<float> scales{1, 2, 4, 8};
+  const RawTensor codes{"I8", {2, 96}, std::string(192, '\xFD')};
+  write_tensors(file, {{"m.weight", codes}, {"m.scales", float_tensor(kF32, {2, 2}, scales)}});
+  dequant(file, path("out"), {.dtype = &kF32});
+  const std::vector<float> values = read_tensors(path("out")).at("m.weight").as<float>();
+  EXPECT_THAT((std::array{values[63], values[64], values[96], values[191]}),
+              ElementsAre(-3, -6, -12, -24));
+  for (RawTensors tensors :
+       std::vector<RawTensors>{{},
+                               {{"m.scales", float_tensor(kF32, {4}, scales)}},
+                               {{"m.scale_inv", float_tensor(kF32, {2, 2}, scales)}},
+                               {{"m.scales", float_tensor(kF32, {2, 2}, scales)},
+                                {"m.zeros", float_tensor(kF32, {2, 2}, scales)}}}) {
+    tensors["m.weight"] = codes;
+    write_tensors(file, tensors);
+    EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { dequant(file, path("no")); }),
+                HasSubstr("just one companion that is plainly a scale"));
+  }
+}
+
+}  // namespace
+}  // namespace kconv

@@ -1,0 +1,148 @@
+"""Source encodings at shapes that the fixtures lack, and whole models in them."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+from safetensors.torch import load_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+import judges
+from packers import PACKINGS, octets, save, scales_near, write_modules
+from programs import KCONV, measure, run, run_json
+from test_architectures import CASES, PROMPT, write_random_model
+
+
+def dequantized(source, *flags):
+    out = source.parent / "out"
+    run(KCONV, "dequant", source, out, "--force", *flags)
+    return {k: v for path in out.glob("*.safetensors") for k, v in load_file(path).items()}
+
+
+def same_bits(a, b):
+    return a.shape == b.shape and torch.equal(a.view(torch.uint8), b.contiguous().view(torch.uint8))
+
+
+@pytest.mark.parametrize("name", PACKINGS)
+def test_modules_of_many_pieces_are_exact_in_the_least_memory(name, tmp_path):
+    torch.manual_seed(1)
+    shapes = [(1376, 8256), (4128, 1216), (32, 64)]
+    makers = write_modules(tmp_path / "source", PACKINGS[name], shapes)
+    words = [KCONV, "dequant", tmp_path / "source", tmp_path / "out"]
+    least = run_json(*words, "--dry-run")["minimum_memory_bytes"]
+    assert measure(*words, "--max-memory", least).peak_bytes <= least
+    found = load_file(tmp_path / "out/model-00001-of-00001.safetensors")
+    for weight, make in makers.items():
+        values = make().half() if name.startswith(("gptq", "awq")) else make()
+        assert same_bits(found[weight], values.bfloat16()), weight
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_random_schemes_match_compressed_tensors(bits, tmp_path):
+    random = np.random.default_rng(bits)
+    torch.manual_seed(bits)
+    compressor = BaseCompressor.get_value_from_registry("pack-quantized")
+    tensors, groups, expected = {}, {}, {}
+    for number in range(12):
+        rows, count, size = (int(random.integers(2, top)) for top in (70, 40, 50))
+        strategy, symmetric = ("group", "channel", "tensor")[number % 3], number % 2 == 0
+        settings = {"num_bits": bits, "strategy": strategy, "symmetric": symmetric}
+        grid = {"group": (rows, count), "channel": (rows, 1), "tensor": (1,)}[strategy]
+        dtype = (torch.bfloat16, torch.float16, torch.float32)[number // 4]
+        state = {"weight": torch.randn(rows, count * size).to(dtype)}
+        state["weight_scale"] = scales_near(4 / 2**bits, *grid).to(dtype)
+        if not symmetric:
+            half = 2 ** (bits - 1)
+            state["weight_zero_point"] = torch.randint(-half, half, grid, dtype=torch.int8)
+        if strategy == "group":
+            settings["group_size"] = size
+        if number in (3, 6):
+            settings["actorder"] = "group"
+            state["weight_g_idx"] = (torch.randperm(count * size) // size).int()
+        groups[f"group_{number}"] = {"targets": [f"re:m{number}$"], "weights": settings}
+        scheme = QuantizationScheme(targets=[], weights=QuantizationArgs(**settings))
+        packed = compressor.compress(state, scheme)
+        tensors |= {f"m{number}.{name}": part for name, part in packed.items()}
+        expected[f"m{number}.weight"] = compressor.decompress(packed, scheme)["weight"].bfloat16()
+    config = {"quant_method": "compressed-tensors", "config_groups": groups, "version": "0.18.0"}
+    found = dequantized(save(tmp_path / "source", {"quantization_config": config}, tensors))
+    assert found.keys() == expected.keys()
+    assert [name for name in found if not same_bits(found[name], expected[name])] == []
+
+
+def test_gpt_oss_experts_match_transformers_at_their_true_size(tmp_path):
+    blocks, scales = octets(2, 5760, 90, 16), octets(2, 5760, 90) // 16 + 112
+    tensors = {"experts.gate_up_proj_blocks": blocks, "experts.gate_up_proj_scales": scales}
+    source = save(tmp_path / "source", {"quantization_config": {"quant_method": "mxfp4"}}, tensors)
+    expected = convert_moe_packed_tensors(blocks, scales)
+    assert same_bits(dequantized(source)["experts.gate_up_proj"], expected)
+
+
+WIDE = {"hidden_size": 128, "intermediate_size": 192, "moe_intermediate_size": 64}
+LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32}
+
+
+def packed_model(folder, case, packing):
+    """A random model with its projections packed, and the same with their values as F32."""
+    kind, settings = CASES[case]
+    sizes = WIDE | (LATENT | {"v_head_dim": 32} if "deepseek" in kind else {"head_dim": 32})
+    plain = write_random_model(folder / "plain", kind, settings | sizes)
+    source = shutil.copytree(plain, folder / "source")
+    config = json.loads((plain / "config.json").read_text())
+    floats, packed = load_file(plain / "model.safetensors"), {}
+    for name, tensor in floats.items():
+        if re.search(r"(_proj\w*|\.w\d)\.weight", name):
+            parts, make = packing[1](*tensor.shape)
+            floats[name] = make()
+            packed |= {name.removesuffix("weight") + key: part for key, part in parts.items()}
+        else:
+            packed[name] = tensor
+    save(source, config | {"quantization_config": packing[0]}, packed)
+    return source, save(plain, config, floats)
+
+
+def relative(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "native"),
+    [
+        ("groups", "fp8", "BF16"),
+        ("groups", "awq", "Q5_0"),
+        ("groups", "nvfp4", "BF16"),
+        ("biases", "gptq", "Q4_0"),
+        ("biases", "nvfp4", "BF16"),
+        ("wide-heads", "nvfp4", "NVFP4"),
+        ("mixtral", "nvfp4", "NVFP4"),
+        ("mistral", "gptq-3", "Q4_0"),
+        ("mistral", "gptq-act-order", "F16"),
+        ("qwen2", "gptq-8", "Q8_0"),
+        ("qwen2", "nvfp4", "BF16"),
+        ("qwen3", "nvfp4", "NVFP4"),
+        ("qwen3-moe", "nvfp4", "NVFP4"),
+        ("qwen3-moe", "awq", "Q5_0"),
+    ],
+)
+def test_packed_models_run_and_convert(case, name, native, tmp_path):
+    source, plain = packed_model(tmp_path, case, PACKINGS[name])
+    ids = judges.krun_tokens(source, PROMPT)
+    expected = judges.transformers_logits(plain, ids)
+    assert np.abs(judges.krun_logits(source, ids) - expected).max() < 1e-3
+
+    converted = tmp_path / "native.gguf"
+    report = run_json(KCONV, "quantize", source, converted)
+    found = judges.gguf_tensors(converted)["blk.0.attn_output.weight"].tensor_type.name
+    assert found == native
+    rounds = native.endswith("F16")
+    assert any("no block type holds" in note for note in report["notes"]) == rounds
+    assert any(tensor["error"] for tensor in report["tensors"]) == rounds
+    if not rounds:
+        assert np.abs(judges.krun_logits(converted, ids) - expected).max() < 1e-3
+    # llama.cpp rounds the activations that it multiplies blocks by.
+    assert relative(judges.llama_cpp_last_logits(converted, PROMPT), expected[-1]) < 0.1

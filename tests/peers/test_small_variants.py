@@ -1,0 +1,93 @@
+"""The INT8 and INT4 safetensors that kconv writes, in transformers."""
+
+import numpy as np
+import pytest
+import torch
+from compressed_tensors.quantization import QuantizationArgs
+from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+from compressed_tensors.quantization.utils import calculate_qparams
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+import judges
+from programs import KCONV, KRUN, run, run_json
+from test_architectures import CASES, PROMPT, config_for, save_random, write_random_model
+from test_encodings import WIDE, dequantized
+
+ENDS = ("--token-embedding-type", "int8-g32", "--output-tensor-type", "int8-g64")
+
+
+@pytest.mark.parametrize(
+    ("model", "kind", "flags"),
+    [
+        (CASES["biases"], "int8-g64", ()),
+        (CASES["biases"], "int4-g128", ENDS),
+        (CASES["qwen2"], "int4-g32", ()),
+        (CASES["qwen2"], "int8-g64", ENDS[:2]),
+        (CASES["mixtral"], "int4-g32", ENDS),
+        (CASES["qwen3-moe"], "int8-g64", ()),
+        (CASES["groups"], "int8-g64", ()),
+        (("gpt_neox", {}), "int4-g32", ENDS),
+        (("gpt_neox", {}), "int8-g64", ()),
+        (("phi3", {"pad_token_id": 0}), "int8-g64", ()),
+        (("opt", {"ffn_dim": 192, "word_embed_proj_dim": 128}), "int8-g64", ()),
+        (("gpt_bigcode", {}), "int4-g32", ENDS[:2]),
+    ],
+    ids=lambda value: value[0] if value and not isinstance(value, str) else value,
+)
+def test_transformers_loads_what_kconv_reads_back(model, kind, flags, tmp_path):
+    source = write_random_model(tmp_path / "source", model[0], model[1] | WIDE)
+    small, back = tmp_path / "small", tmp_path / "back"
+    report = run_json(KCONV, "quantize", source, small, "--type", kind, *flags)
+    assert report["types"][0]["weights"] > 0 and report["bits_per_weight"] < 24
+    run(KCONV, "dequant", small, back, "--dtype", "f32")
+    ids = list(range(3, 40))
+    expected = judges.transformers_logits(back, ids)
+    assert np.abs(judges.transformers_logits(small, ids) - expected).max() < 1e-4
+    if kind == "int8-g64":
+        original = judges.transformers_logits(source, ids)
+        assert np.median(np.abs(expected - original)) < 0.05 * original.std()
+
+
+def test_modules_that_transformers_renames_keep_their_types(tmp_path):
+    vision = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 40}
+    vision |= {"model_type": "clip_vision_model", "num_attention_heads": 2}
+    text = config_for("llama", {}).to_dict()
+    config = AutoConfig.for_model("llava", text_config=text, vision_config=vision)
+    source = save_random(AutoModelForImageTextToText.from_config(config), tmp_path / "source")
+    run(KCONV, "quantize", source, tmp_path / "small", "--type", "int8-g64")
+    _, report = AutoModelForImageTextToText.from_pretrained(tmp_path / "small", output_loading_info=True)
+    assert not any(report.values())
+
+
+def test_gpt2_is_refused_since_transformers_could_not_load_it(tmp_path):
+    source = write_random_model(tmp_path / "source", "gpt2", {})
+    with pytest.raises(AssertionError, match="is a Conv1D"):
+        run(KCONV, "quantize", source, tmp_path / "small", "--type", "int8-g32")
+
+
+@pytest.mark.parametrize(("bits", "group", "most_kl"), [(8, 64, 0.002), (4, 32, 0.3)])
+def test_a_real_model_passes_the_gate_with_less_error_than_the_library_gives(
+    smollm, bits, group, most_kl, tmp_path
+):
+    small = tmp_path / "small"
+    run(KCONV, "quantize", smollm, small, "--type", f"int{bits}-g{group}")
+    gate = ("--chunks", 2, "-c", 256, "--max-kl", most_kl)
+    assert run_json(KRUN, "compare", "-m", small, "--base", smollm, *gate)["kl_mean"] > 0
+    ids = judges.krun_tokens(small, PROMPT)
+    assert (
+        np.abs(judges.krun_logits(small, ids) - judges.transformers_logits(small, ids)).max() < 1e-3
+    )
+
+    ours = dequantized(small, "--dtype", "f32")
+    settings = QuantizationArgs(num_bits=bits, group_size=group)
+    errors = []
+    for name, stored in load_file(smollm / "model.safetensors").items():
+        if "layers.7." not in name or "_proj" not in name:
+            continue
+        weight = stored.float()
+        groups = weight.unflatten(1, (-1, group))
+        scale, zero = calculate_qparams(groups.amin(2), groups.amax(2), settings)
+        theirs = fake_quantize(weight, scale.bfloat16().float(), zero, settings)
+        errors.append(torch.dist(ours[name], weight) / torch.dist(theirs, weight))
+    assert len(errors) == 7 and max(errors) < 1
