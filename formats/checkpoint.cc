@@ -37,8 +37,11 @@ Checkpoint::Checkpoint(FileSystem& files, const std::string& path) {
   const std::string entry = names_folder ? choose_entry(files) : file_name(path);
   if (entry.ends_with(".json")) {
     open_indexed(files, entry);
-  } else {
-    open_shards(files, {entry});
+    return;
+  }
+  open_shards(files, {entry});
+  if (entry.find("-of-") != std::string::npos && !entry.ends_with("-of-00001.safetensors")) {
+    notes_.push_back(path + " is one shard of several; for the whole model, name its folder");
   }
 }
 

@@ -2,17 +2,16 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 namespace kconv {
 namespace {
 
-// Training changes every row, so a few tell a head of its own from a copy.
-bool has_same_sample(const Tensor& a, const Tensor& b) {
-  constexpr uint64_t kRows = 8;
-  for (uint64_t row = 0; row < a.rows(); row += divide_up(a.rows(), kRows)) {
-    const Tile tile = a.whole().with_rows(row, 1);
-    if (fetch_values(a, tile) != fetch_values(b, tile)) return false;
-  }
-  return true;
+// A fine-tune may have trained only the rows of its new tokens, so all are compared.
+bool has_same_values(const Tensor& a, const Tensor& b) {
+  return std::ranges::all_of(cut_tile(a.whole(), 64 * kKiB), [&](const Tile& tile) {
+    return fetch_values(a, tile) == fetch_values(b, tile);
+  });
 }
 
 }  // namespace
@@ -75,7 +74,7 @@ void map_head(TensorMap& map, const std::string& head, const std::string& embedd
   // transformers too keeps a head that differs, whatever the config says.
   if (is_tied && map.is_readable(name) && map.is_readable(embedding + ".weight")) {
     const Tensor& own = *map.weights().find(name)->tensor;
-    is_tied = own.shape() == table->shape() && has_same_sample(own, *table);
+    is_tied = own.shape() == table->shape() && has_same_values(own, *table);
   }
   if (is_tied) {
     map.drop("a head that is tied to the embedding",

@@ -24,7 +24,7 @@ ModuleKind kind_of(const std::string& module) {
         Regex::Mode::kAtStart},
        ModuleKind::kEmbedding},
       {{R"((.*\.)?lm_head$|(embed_out|head|output)$)", Regex::Mode::kAtStart}, ModuleKind::kHead},
-      {{R"(.*\.\d+\.(.*\.)?(\w*_proj(_with_mqa)?|fc(\d|_in|_out)|c_fc|c_attn|w([1-3]|i_\d|[iqkvo]|kv)(_[ab])?)"
+      {{R"(.*\.\d+\.(.*\.)?(\w*_proj(_with_mqa)?|fc(\d|_in|_out)|c_fc|c_attn|w([1-3]|i_\d|[iqkvo]|kv|gate)(_[ab])?)"
         R"(|dense(_\w+)?|query(_key_value)?|key|value|[qkvo]|(\w+_)?lin\d?|linear_?\d)$)",
         Regex::Mode::kAtStart},
        ModuleKind::kLinear},
@@ -33,6 +33,38 @@ ModuleKind kind_of(const std::string& module) {
     if (pattern.matches(module) == true) return kind;
   }
   return ModuleKind::kOther;
+}
+
+// The kinds whose packed form transformers has been seen to load.
+bool is_known_to_load(std::string_view model_type) {
+  static constexpr std::array<std::string_view, 16> kTried{
+      "llama",       "mistral",     "mixtral",     "qwen2",   "qwen3",  "qwen3_moe",
+      "deepseek_v2", "deepseek_v3", "deepseek_v4", "kimi_k2", "phimoe", "gpt_neox",
+      "phi3",        "opt",         "gpt_bigcode", "llava"};
+  return std::ranges::count(kTried, model_type) != 0;
+}
+
+// Many other models look for a layer's weight before it is unpacked, and eight bits need no
+// packing. But transformers takes experts only if they are packed.
+CompressOptions suited_to(const Weights& weights, CompressOptions options, Plan& plan) {
+  const std::string& model_type = weights.checkpoint().config()["model_type"].text();
+  if (is_known_to_load(model_type)) return options;
+  if (model_type.starts_with("llama4") || model_type == "nomic_bert") {
+    fail_input(
+        "{}: is a {} model, whose layers transformers rearranges so that it cannot load them "
+        "quantized; use \"kconv dequant --dtype f16\"",
+        weights.checkpoint().folder(), model_type);
+  }
+  plan.warnings.push_back(
+      fmt::format("no quantized \"{}\" model has been tried in transformers; check that it loads "
+                  "this one with no missing or unexpected keys",
+                  model_type));
+  const bool has_experts = std::ranges::any_of(weights.all(), [](const Weight& weight) {
+    return weight.name.find(".experts.") != std::string::npos;
+  });
+  options.type.is_packed = options.type.bits != 8 || has_experts;
+  if (options.head_type) options.head_type->is_packed = options.head_type->bits != 8;
+  return options;
 }
 
 // Which modules get which type.
@@ -55,9 +87,14 @@ class Targets {
     if (kind == ModuleKind::kEmbedding) embedding_type_ = type;
     quantized_count_ += type ? 1 : 0;
     modules_[module] = type;
-    // transformers may give the head this name as it loads it.
+    // transformers may give the head and a router these names as it loads them.
+    if (module.ends_with(".gate") && !type) modules_[stem_of(module, "gate") + "router"] = type;
     if (kind == ModuleKind::kHead) modules_[std::string(kHeadName)] = type;
     return type;
+  }
+
+  bool has_own_head() const {
+    return counts_.contains(ModuleKind::kHead) && counts_.at(ModuleKind::kHead) != 0;
   }
 
   // A tied head shares the embedding's codes, but is a module that needs scales of its own.
@@ -65,7 +102,9 @@ class Targets {
     const bool has_head = class_name.ends_with("ForCausalLM") ||
                           class_name.ends_with("LMHeadModel") ||
                           class_name.ends_with("ForConditionalGeneration");
-    if (counts_[ModuleKind::kHead] != 0) return std::nullopt;
+    if (has_own_head()) return std::nullopt;
+    // BERT's is tied too.
+    if (class_name.ends_with("ForMaskedLM")) modules_["cls.predictions.decoder"] = std::nullopt;
     return modules_[std::string(kHeadName)] = has_head ? embedding_type_ : std::nullopt;
   }
 
@@ -133,7 +172,7 @@ class Targets {
     return fits ? std::optional(type) : std::nullopt;
   }
 
-  const CompressOptions& options_;
+  CompressOptions options_;
   std::map<ModuleKind, uint64_t> counts_;
   ModuleTypes modules_;
   std::optional<GroupType> embedding_type_;
@@ -209,7 +248,7 @@ Plan plan_compress(const Weights& weights, const std::string& folder,
                   {"token-embedding-type", name(options.embedding_type)},
                   {"output-tensor-type", name(options.head_type)},
                   {"max-shard-size", std::to_string(options.max_shard_bytes)}};
-  Targets targets(options);
+  Targets targets(suited_to(weights, options, plan));
   std::vector<Section> sections;
   const Weight* embedding = nullptr;
   for (const Weight& weight : weights.all()) {
@@ -228,6 +267,10 @@ Plan plan_compress(const Weights& weights, const std::string& folder,
   targets.account(weights.checkpoint().folder(), plan.notes);
 
   Json config = plain_config(nullptr, plan);
+  if (targets.has_own_head() && (options.head_type || options.embedding_type)) {
+    config.erase("tie_word_embeddings");
+    config.append("tie_word_embeddings", {Json::Kind::kBool, "false"});
+  }
   config.append("quantization_config", targets.config());
   // A module counts once, and not as its three parts.
   const TypeTotals totals = plan.totals;

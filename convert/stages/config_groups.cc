@@ -81,8 +81,10 @@ std::string GroupType::name() const { return fmt::format("int{}-g{}", bits, grou
 
 Json describe_groups(const GroupType& usual, const ModuleTypes& modules) {
   auto targets = exceptions(usual, modules);
-  const bool is_all_packed = std::ranges::all_of(
-      targets, [&](const auto& entry) { return entry.first.value_or(usual).is_packed; });
+  const bool is_all_packed =
+      usual.is_packed && std::ranges::all_of(targets, [&](const auto& entry) {
+        return entry.first.value_or(usual).is_packed;
+      });
   JsonWriter json;
   json.begin_object().member("quant_method", "compressed-tensors");
   json.member("format", is_all_packed ? "pack-quantized" : "mixed-precision");

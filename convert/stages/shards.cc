@@ -15,16 +15,24 @@ namespace {
 
 // Rounding these would change which experts run or how a state decays.
 bool needs_f32(const Weight& weight) {
-  const auto contains = [&](std::string_view part) {
+  static constexpr std::array<std::string_view, 10> kParameters{"e_score_correction_bias",
+                                                                ".gate.bias",
+                                                                ".router.bias",
+                                                                "A_log",
+                                                                "dt_bias",
+                                                                "inv_freq",
+                                                                "_conv1d.",
+                                                                ".o_norm.",
+                                                                "attn_sink",
+                                                                "hc_"};
+  const auto is_in_name = [&](std::string_view part) {
     return weight.name.find(part) != std::string::npos;
   };
   const bool is_matrix = weight.shape().size() == 2 && weight.name.ends_with(".weight");
   const bool is_router =
       weight.name.ends_with(".gate.weight") || weight.name.ends_with(".router.weight");
   return weight.tensor->exact_codec() == kF32 &&
-         (is_router || (!is_matrix && (contains("e_score_correction_bias") || contains("A_log") ||
-                                       contains("dt_bias") || contains("inv_freq") ||
-                                       contains("_conv1d.") || contains(".o_norm."))));
+         (is_router || (!is_matrix && std::ranges::any_of(kParameters, is_in_name)));
 }
 
 // Wider elements go first within a shard, so that each tensor is aligned for its type.

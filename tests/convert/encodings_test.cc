@@ -123,6 +123,17 @@ TEST_F(Encodings, Nvfp4IsItsBlocksTimesOneFactor) {
   }
 }
 
+TEST_F(Encodings, CastingLeavesTheParametersThatDeepseekV4NeedsInF32) {
+  dequant(data_path("encodings/deepseek-v4"), path("out"), {.dtype = &kF16});
+  size_t kept = 0;
+  for (const auto& [name, tensor] : read_tensors(path("out"))) {
+    if (name.find("hc_") == std::string::npos && !name.ends_with("attn_sink")) continue;
+    EXPECT_EQ(tensor.dtype, "F32") << name;
+    ++kept;
+  }
+  EXPECT_GE(kept, 2);
+}
+
 TEST(Codes, EveryE4M3HasItsDefinedValue) {
   std::vector<uint8_t> codes(256);
   for (size_t i = 0; i < codes.size(); ++i) codes[i] = i;

@@ -99,6 +99,8 @@ DIFFERENCES = {
 
 def save_random(model, folder, fused=False):
     for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
         tensor.normal_(1 if "norm" in name or "ln_" in name else 0, 0.15)
     model.save_pretrained(folder, save_original_format=not fused)
     for name in ("tiktoken.model", "tokenizer_config.json"):
@@ -132,6 +134,10 @@ def check_krun(source, *others):
     return expected
 
 
+def notes_on_model(source):
+    return [note for note in judges.notes_on(source, source) if "gets other tokens" not in note]
+
+
 def llama_cpp_error(model, expected, *flags, prompt=PROMPT):
     return np.abs(judges.llama_cpp_last_logits(model, prompt, *flags) - expected).max()
 
@@ -141,7 +147,7 @@ def test_logits_match_transformers(case, tmp_path):
     source = write_random_model(tmp_path / "source", *CASES[case], fused="fused" in case)
     converted = quantize(source, tmp_path / "f32.gguf", "F32")
     expected = check_krun(source, converted)
-    assert all("run it with" in note for note in judges.notes_on(source, tmp_path))
+    assert all("run it with" in note for note in notes_on_model(source))
     assert llama_cpp_error(converted, expected[-1], *judges.suggested_flags(source, tmp_path)) < (
         0.01 if CASES[case][0] == "gpt2" else 1e-3
     )
@@ -153,7 +159,7 @@ def test_krun_follows_the_model_where_the_plan_says_that_llama_cpp_does_not(case
     source = write_random_model(tmp_path / "source", kind, settings)
     converted = quantize(source, tmp_path / "f32.gguf", "F32")
     expected = check_krun(source, converted)
-    [note] = judges.notes_on(source, tmp_path)
+    [note] = notes_on_model(source)
     assert words in note
     if "will not load" in note:
         with pytest.raises(AssertionError, match="wrong number of tensors"):
@@ -285,12 +291,16 @@ def test_kimi_k25_runs_as_its_text_model(layout, tmp_path):
 def test_a_head_of_its_own_is_kept_although_the_config_ties_it(tmp_path):
     source = write_random_model(tmp_path / "source", *CASES["qwen3"])
     edit_config(source, lambda config: config.update(tie_word_embeddings=True))
+    tensors = load_file(source / "model.safetensors")
+    tensors["lm_head.weight"][:-1] = tensors["model.embed_tokens.weight"][:-1]
+    save_file(tensors, source / "model.safetensors")
     check_krun(source, quantize(source, tmp_path / "f32.gguf", "F32"))
 
 
 @pytest.mark.parametrize("case", ["groups", "v2-lite"])
 def test_unsplit_mla_runs_in_krun_and_llama_cpp(case, tmp_path):
-    source = write_random_model(tmp_path / "source", *CASES[case])
+    kind, settings = CASES[case]
+    source = write_random_model(tmp_path / "source", kind, settings | {"v_head_dim": 40})
     unsplit = quantize(source, tmp_path / "f32.gguf", "F32", "--unsplit-mla")
     expected = check_krun(source, unsplit)
     assert llama_cpp_error(unsplit, expected[-1]) < 1e-3

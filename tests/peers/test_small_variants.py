@@ -6,7 +6,7 @@ import torch
 from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import judges
@@ -15,6 +15,14 @@ from test_architectures import CASES, PROMPT, config_for, save_random, write_ran
 from test_encodings import WIDE, dequantized
 
 ENDS = ("--token-embedding-type", "int8-g32", "--output-tensor-type", "int8-g64")
+V4 = {
+    "num_hidden_layers": 4,
+    "head_dim": 64,
+    "qk_rope_head_dim": 16,
+    "q_lora_rank": 64,
+    "o_lora_rank": 32,
+}
+V4 |= {"o_groups": 2, "n_routed_experts": 8, "index_n_heads": 2, "index_head_dim": 32}
 
 
 @pytest.mark.parametrize(
@@ -29,6 +37,12 @@ ENDS = ("--token-embedding-type", "int8-g32", "--output-tensor-type", "int8-g64"
         (CASES["groups"], "int8-g64", ()),
         (("gpt_neox", {}), "int4-g32", ENDS),
         (("gpt_neox", {}), "int8-g64", ()),
+        (CASES["mistral"], "int4-g32", ()),
+        (CASES["qwen3"], "int4-g32", ()),
+        (CASES["v2"], "int4-g32", ()),
+        (("phimoe", {"num_key_value_heads": 2}), "int8-g64", ()),
+        (("falcon", {}), "int8-g64", ()),
+        (("deepseek_v4", V4), "int8-g32", ()),
         (("phi3", {"pad_token_id": 0}), "int8-g64", ()),
         (("opt", {"ffn_dim": 192, "word_embed_proj_dim": 128}), "int8-g64", ()),
         (("gpt_bigcode", {}), "int4-g32", ENDS[:2]),
@@ -41,7 +55,7 @@ def test_transformers_loads_what_kconv_reads_back(model, kind, flags, tmp_path):
     report = run_json(KCONV, "quantize", source, small, "--type", kind, *flags)
     assert report["types"][0]["weights"] > 0 and report["bits_per_weight"] < 24
     run(KCONV, "dequant", small, back, "--dtype", "f32")
-    ids = list(range(3, 40))
+    ids = list(range(3, 300))
     expected = judges.transformers_logits(back, ids)
     assert np.abs(judges.transformers_logits(small, ids) - expected).max() < 1e-4
     if kind == "int8-g64":
@@ -56,8 +70,22 @@ def test_modules_that_transformers_renames_keep_their_types(tmp_path):
     config = AutoConfig.for_model("llava", text_config=text, vision_config=vision)
     source = save_random(AutoModelForImageTextToText.from_config(config), tmp_path / "source")
     run(KCONV, "quantize", source, tmp_path / "small", "--type", "int8-g64")
-    _, report = AutoModelForImageTextToText.from_pretrained(tmp_path / "small", output_loading_info=True)
+    _, report = AutoModelForImageTextToText.from_pretrained(
+        tmp_path / "small", output_loading_info=True
+    )
     assert not any(report.values())
+
+
+def test_a_stored_copy_of_a_tied_head_is_untied(tmp_path):
+    source = write_random_model(tmp_path / "source", *CASES["qwen2"])
+    tensors = load_file(source / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors, source / "model.safetensors")
+    small = judges.quantize(source, tmp_path / "small", "int8-g32", *ENDS)
+    ids = list(range(3, 40))
+    assert (
+        np.abs(judges.krun_logits(small, ids) - judges.transformers_logits(small, ids)).max() < 1e-3
+    )
 
 
 def test_gpt2_is_refused_since_transformers_could_not_load_it(tmp_path):

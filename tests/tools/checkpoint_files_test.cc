@@ -64,6 +64,8 @@ TEST_F(CheckpointFiles, EachWayOfBeingIncompleteIsNamed) {
   expect_refusal("kconv inspect .", 3, "a download is unfinished");
   write_tensors(path("model-00001-of-00002.safetensors"), {{"x", noise_tensor({1})}});
   succeeds("kconv inspect .");
+  EXPECT_THAT(succeeds("kconv dequant model-00001-of-00002.safetensors o --dry-run").err,
+              HasSubstr("one shard of several"));
   write_file(path("model-00001-of-00002.safetensors.aria2"), "");
   expect_refusal("kconv inspect .", 3, "is still being downloaded");
   write_tensors(path("model.safetensors"), {{"y", noise_tensor({1})}});
@@ -122,6 +124,7 @@ TEST_F(SmallVariants, QuantizeOnlyWhatIsPlainlyLinear) {
               0.01);
   }
 
+  expect_refusal("kconv quantize source int8-g64", 2, "OUT is required");
   expect_refusal("kconv quantize source a.gguf --type int4-g32", 2, "names a GGUF");
   expect_refusal("kconv quantize source b --type int4-g48", 2, "-g32, -g64 or -g128");
   expect_refusal("kconv quantize source b --type int4-g32 --pure", 2, "--pure: is for a GGUF");

@@ -30,7 +30,8 @@ std::string in_capitals(std::string text) {
 
 // It starts as the names of types do, and has nothing that marks a path.
 bool looks_like_type(const std::string& word) {
-  constexpr std::array<std::string_view, 7> kFamilies{"Q", "IQ", "TQ", "F", "BF", "MXFP", "NVFP"};
+  constexpr std::array<std::string_view, 8> kFamilies{"Q",  "IQ",   "TQ",   "F",
+                                                      "BF", "MXFP", "NVFP", "INT"};
   const size_t digit = word.find_first_of("0123456789");
   return word.find_first_of("./") == std::string::npos && digit != std::string::npos &&
          std::ranges::count(kFamilies, in_capitals(word.substr(0, digit))) != 0;
@@ -249,6 +250,8 @@ class Quantize final : public WritingCommand {
   }
 
   int compress(const GroupType& type) {
+    if (output_.empty())
+      fail_usage("OUT is required; name the folder to write before {}", type_word_);
     if (output_.ends_with(".gguf")) {
       fail_usage("{}: names a GGUF, but {} writes safetensors; name a folder, or use --type {}",
                  output_, type.name(), type.bits == 8 ? "Q8_0" : "Q4_K_M");
