@@ -300,7 +300,8 @@ def test_a_head_of_its_own_is_kept_although_the_config_ties_it(tmp_path):
 @pytest.mark.parametrize("case", ["groups", "v2-lite"])
 def test_unsplit_mla_runs_in_krun_and_llama_cpp(case, tmp_path):
     kind, settings = CASES[case]
-    source = write_random_model(tmp_path / "source", kind, settings | {"v_head_dim": 40})
+    sizes = {"v_head_dim": 40, "q_lora_rank": settings["q_lora_rank"] and 64}
+    source = write_random_model(tmp_path / "source", kind, settings | sizes)
     unsplit = quantize(source, tmp_path / "f32.gguf", "F32", "--unsplit-mla")
     expected = check_krun(source, unsplit)
     assert llama_cpp_error(unsplit, expected[-1]) < 1e-3
