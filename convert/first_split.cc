@@ -113,7 +113,8 @@ EditReport edit_first_split(FileSystem& files, const std::string& path,
   } else if (!files.status(manifest_path)) {
     fail_input("{}: no such manifest; check the path", manifest_path);
   }
-  const Journal lock(files, journal_path_for(manifest_path), !options.is_dry_run);
+  const Journal lock(files, journal_path_for(manifest_path),
+                     options.is_dry_run ? std::nullopt : std::optional(Lock::kExclusive));
   if (is_unfinished(files, manifest_path)) {
     fail_usage("{}: is unfinished, as {} shows; run the command that began it again first", path,
                journal_path_for(manifest_path));

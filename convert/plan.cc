@@ -69,6 +69,20 @@ void Plan::add_copy(std::string path) {
   files.push_back(std::move(copy));
 }
 
+std::vector<Extent> reads_of(const Plan& plan, const Piece& piece) {
+  std::vector<Extent> reads;
+  plan.sections[piece.section].tensor->list_reads(piece.tile, reads);
+  return reads;
+}
+
+std::vector<Extent> loads_of(const Plan& plan, const Piece& piece) {
+  std::vector<Extent> loads = reads_of(plan, piece);
+  if (const auto& importance = plan.sections[piece.section].importance) {
+    importance->list_reads(piece.tile, loads);
+  }
+  return loads;
+}
+
 Hash parameters_hash(const Plan& plan, const Piece& piece) {
   const Section& section = plan.sections[piece.section];
   const Tile& tile = piece.tile;

@@ -62,6 +62,8 @@ struct PlannedFile {
   uint64_t length_bytes() const { return size_bytes + hole_bytes; }
 };
 
+class Reuse;
+
 struct Plan {
   std::string stage;
   PlanSource source;
@@ -76,6 +78,7 @@ struct Plan {
   bool is_in_place = false;
   // Whatever is not lossless is decoded again and compared with its source.
   bool measures_error = false;
+  std::shared_ptr<const Reuse> reuse;  // may be null
 
   std::vector<PlannedFile> files;
   std::vector<Section> sections;
@@ -110,6 +113,11 @@ struct Plan {
   // A file with the bytes of the latest one, made from the same reading of the source.
   void add_copy(std::string path);
 };
+
+// The model's bytes that a piece is made from, which its source hash covers.
+std::vector<Extent> reads_of(const Plan& plan, const Piece& piece);
+// Those, and then its importance.
+std::vector<Extent> loads_of(const Plan& plan, const Piece& piece);
 
 // How a piece follows from its source bytes.
 Hash parameters_hash(const Plan& plan, const Piece& piece);

@@ -14,10 +14,28 @@ std::vector<const InputFile*> PlanSource::inputs() const {
 }
 
 std::vector<const InputFile*> PlanSource::bulk_inputs() const {
-  if (gguf != nullptr) return inputs();
-  std::vector<const InputFile*> bulk = checkpoint->shards();
+  std::vector<const InputFile*> bulk = shards();
   if (imatrix != nullptr) bulk.push_back(imatrix);
   return bulk;
+}
+
+std::vector<const InputFile*> PlanSource::shards() const {
+  if (gguf == nullptr) return checkpoint->shards();
+  std::vector<const InputFile*> splits = inputs();
+  splits.resize(gguf->inputs.size());
+  return splits;
+}
+
+void PlanSource::for_each_tensor(
+    const std::function<void(const std::string&, std::string_view, const Shape&, const Extent&)>&
+        visit) const {
+  if (gguf != nullptr) {
+    for (const GgufTensor& tensor : gguf->tensors)
+      visit(tensor.name, tensor.codec->name, tensor.shape, tensor.data);
+    return;
+  }
+  for (const StoredTensor& tensor : checkpoint->tensors())
+    visit(tensor.name, tensor.dtype->name, tensor.shape, tensor.data);
 }
 
 std::string PlanSource::folder() const {

@@ -18,6 +18,9 @@ struct PlanSource {
   std::vector<const InputFile*> inputs() const;
   // Those that hold weights or importance, and so must stay as they are while a job runs.
   std::vector<const InputFile*> bulk_inputs() const;
+  std::vector<const InputFile*> shards() const;
+  void for_each_tensor(const std::function<void(const std::string& name, std::string_view type,
+                                                const Shape&, const Extent&)>& visit) const;
   std::string folder() const;
   size_t tensor_count() const;
 };

@@ -1,7 +1,7 @@
 #include "formats/digests.h"
 
 #include <isa-l/crc.h>
-#include <openssl/sha.h>
+#include <openssl/evp.h>
 
 #include <algorithm>
 #include <array>
@@ -10,12 +10,28 @@
 
 namespace kconv {
 
-std::string sha256_hex(Bytes data) {
-  std::array<uint8_t, SHA256_DIGEST_LENGTH> digest;
-  require(SHA256(data.data(), data.size(), digest.data()) != nullptr);
+ShaHasher::ShaHasher(Kind kind) : state_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
+  require(state_ && EVP_DigestInit_ex(state_.get(), kind == Kind::kSha1 ? EVP_sha1() : EVP_sha256(),
+                                      nullptr) == 1);
+}
+
+void ShaHasher::add(Bytes data) {
+  require(EVP_DigestUpdate(state_.get(), data.data(), data.size()) == 1);
+}
+
+std::string ShaHasher::finish() {
+  std::array<uint8_t, EVP_MAX_MD_SIZE> digest;
+  unsigned size = 0;
+  require(EVP_DigestFinal_ex(state_.get(), digest.data(), &size) == 1);
   std::string digits;
-  for (const uint8_t byte : digest) digits += fmt::format("{:02x}", byte);
+  for (const uint8_t byte : std::span(digest).first(size)) digits += fmt::format("{:02x}", byte);
   return digits;
+}
+
+std::string sha256_hex(Bytes data) {
+  ShaHasher hasher(ShaHasher::Kind::kSha256);
+  hasher.add(data);
+  return hasher.finish();
 }
 
 uint32_t crc32c(Bytes data) {

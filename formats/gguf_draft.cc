@@ -15,7 +15,7 @@ GgufDraft::GgufDraft(FileSystem& files, std::string path, const GgufMetadata& me
     size_bytes += round_up(tensor.size_bytes(), kGgufAlignment);
   }
   const auto lock = [&](File& file) {
-    if (file.try_lock()) return;
+    if (file.try_lock(Lock::kExclusive)) return;
     fail_resource("{}: is being written by another run; wait for it, or choose another output",
                   path_);
   };

@@ -1,5 +1,8 @@
 #include "formats/journal.h"
 
+#include <algorithm>
+#include <charconv>
+#include <thread>
 #include <tuple>
 
 #include "formats/io/path.h"
@@ -15,6 +18,26 @@ constexpr uint64_t kJournalVersion = 1;
 
 std::string journal_path_for(const std::string& manifest_path) {
   return manifest_path + ".journal";
+}
+
+std::string journal_path_for(const std::string& manifest_path, const Part& part) {
+  return fmt::format("{}.part-{}-of-{}.journal", manifest_path, part.number, part.count);
+}
+
+std::vector<Part> journalled_parts(FileSystem& files, const std::string& manifest_path) {
+  std::vector<Part> parts;
+  if (!is_folder(files, parent_path(manifest_path))) return parts;
+  const std::string start = file_name(manifest_path) + ".part-";
+  for (const std::string& name : files.open_directory(parent_path(manifest_path))->names()) {
+    const size_t of = name.rfind("-of-");
+    if (!name.starts_with(start) || of == std::string::npos || of < start.size()) continue;
+    Part part{};
+    std::from_chars(&name[start.size()], &name[of], part.number);
+    std::from_chars(&name[of + 4], name.data() + name.size(), part.count);
+    if (journal_path_for(file_name(manifest_path), part) == name) parts.push_back(part);
+  }
+  std::ranges::sort(parts);
+  return parts;
 }
 
 bool has_record(FileSystem& files, const std::string& manifest_path) {
@@ -40,47 +63,51 @@ bool is_unfinished(FileSystem& files, const std::string& manifest_path) {
 }
 
 std::optional<JournalHead> unfinished_head(FileSystem& files, const std::string& manifest_path) {
-  const Journal journal(files, journal_path_for(manifest_path), false);
-  return journal.read([](uint64_t, const PieceDigest&) {}, [](uint64_t, uint64_t) {});
+  return Journal(files, journal_path_for(manifest_path), std::nullopt).head();
 }
 
-Journal::Journal(FileSystem& files, std::string path, bool is_writable)
-    : files_(files), path_(std::move(path)), is_writable_(is_writable) {
-  if (!is_writable) {
+Journal::Journal(FileSystem& files, std::string path, std::optional<Lock> lock)
+    : files_(files), path_(std::move(path)), is_locked_(lock.has_value()) {
+  if (!lock) {
     if (files.status(path_)) file_ = files.open(path_, Access::kRead);
     return;
   }
-  file_ = files.open(path_, Access::kUpdateOrCreate);
-  // The holder may have replaced or removed the file between our open and our lock.
-  const bool is_locked = file_->try_lock();
-  const std::optional<FileStatus> named = files.status(path_);
-  if (!is_locked || !named || !named->same_file(file_->status())) {
-    fail_resource("{}: another kconv is writing this output; wait for it, or stop it", path_);
+  // A part that ends has the lock to itself for a moment, while it clears up.
+  for (int tries = *lock == Lock::kShared ? 20 : 1; !take_lock(*lock);) {
+    if (--tries == 0)
+      fail_resource("{}: another kconv is writing this output; wait for it, or stop it", path_);
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
   }
+}
+
+bool Journal::take_lock(Lock kind) {
+  file_ = files_.open(path_, Access::kUpdateOrCreate);
+  // The holder may have replaced or removed the file between our open and our lock.
+  const bool is_held = file_->try_lock(kind);
+  const std::optional<FileStatus> named = files_.status(path_);
+  return is_held && named && named->same_file(file_->status());
 }
 
 Journal::~Journal() {
   try {
     if (replacement_) files_.remove(temporary_beside(path_));
-    if (is_writable_ && file_ && file_->status().size_bytes == 0) files_.remove(path_);
+    if (!is_locked_ || !file_ || file_->status().size_bytes != 0) return;
+    if (file_->try_lock(Lock::kExclusive) &&
+        files_.status(path_).value_or(FileStatus{}).same_file(file_->status())) {
+      files_.remove(path_);
+    }
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next run ignores both leftovers
   }
 }
 
-std::optional<JournalHead> Journal::read(
-    const std::function<void(uint64_t, const PieceDigest&)>& piece_done,
-    const std::function<void(uint64_t, uint64_t)>& file_published) const {
+std::optional<JournalHead> Journal::head() const {
   if (!file_) return std::nullopt;
   RecordReader log(*file_, path_);
   if (!log.expect_format(kJournalFormat, kJournalVersion)) return std::nullopt;
   JournalHead head;
-  while (log.next()) {
+  while (log.next() && log.tag() != "done") {
     const std::string_view tag = log.tag();
-    if (tag == "done") {
-      piece_done(log.number(1), {log.hash(2), log.hash(3), log.number(4), read_distortion(log, 5)});
-    } else if (tag == "published") {
-      file_published(log.number(1), log.number(2));
-    } else if (tag == "file") {
+    if (tag == "file") {
       head.files.push_back(log.inner_path(1));
     } else if (tag == "source") {
       head.sources.push_back(SourceStamp::read(log));
@@ -94,9 +121,28 @@ std::optional<JournalHead> Journal::read(
   return head;
 }
 
+void Journal::replay(const JournalEvents& events) const {
+  if (!file_) return;
+  RecordReader log(*file_, path_);
+  if (!log.expect_format(kJournalFormat, kJournalVersion)) return;
+  while (log.next()) {
+    const std::string_view tag = log.tag();
+    if (tag == "done" && events.piece) {
+      events.piece(log.number(1),
+                   PieceDigest{log.hash(2), log.hash(3), log.number(4), read_distortion(log, 5)});
+    } else if (tag == "undone" && events.piece) {
+      events.piece(log.number(1), std::nullopt);
+    } else if (tag == "published" && events.published) {
+      events.published(log.number(1), log.number(2));
+    } else if (tag == "zeros" && events.zeros) {
+      events.zeros(read_zero_range(log));
+    }
+  }
+}
+
 void Journal::restart(const JournalHead& head) {
   replacement_ = files_.open(temporary_beside(path_), Access::kCreate);
-  require(replacement_->try_lock());
+  require(replacement_->try_lock(Lock::kExclusive));
   log_ = std::make_unique<RecordWriter>(*replacement_);
   log_->add(kJournalFormat, kJournalVersion);
   const std::string_view manner = head.may_replace ? "replace" : "keep";
@@ -109,6 +155,8 @@ void Journal::add_piece(uint64_t piece, const PieceDigest& digest) {
   add_with_distortion(*log_, digest.distortion, "done", piece, digest.output, digest.source,
                       digest.inexact_scales);
 }
+
+void Journal::take_back_piece(uint64_t piece) { log_->add("undone", piece); }
 
 void Journal::add_published(uint64_t file, uint64_t modified_ns) {
   log_->add("published", file, modified_ns);

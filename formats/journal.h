@@ -13,6 +13,18 @@ namespace kconv {
 
 std::string journal_path_for(const std::string& manifest_path);
 
+// One of several processes that fill a plan's files between them.
+struct Part {
+  uint32_t number;  // from 1
+  uint32_t count;
+
+  auto operator<=>(const Part&) const = default;
+};
+
+std::string journal_path_for(const std::string& manifest_path, const Part& part);
+// Those that have a journal, in order.
+std::vector<Part> journalled_parts(FileSystem& files, const std::string& manifest_path);
+
 struct JournalHead {
   std::string stage;
   Hash plan;
@@ -35,34 +47,47 @@ std::string artifact_of_splits(FileSystem& files, const std::string& prefix);
 // Of that job's journal. Empty if there is none.
 std::optional<JournalHead> unfinished_head(FileSystem& files, const std::string& manifest_path);
 
+// What follows the head.
+struct JournalEvents {
+  // With no digest, the piece is to be made again.
+  std::function<void(uint64_t piece, const std::optional<PieceDigest>&)> piece;
+  std::function<void(uint64_t file, uint64_t modified_ns)> published;
+  std::function<void(const SourceRange&)> zeros;
+};
+
 // A job's journal, locked for as long as this object lives. Pieces and files are numbered as in the
 // plan. Not thread-safe.
 class Journal {
  public:
-  // Fails if another process holds the lock. A journal that is only read is not locked.
-  Journal(FileSystem& files, std::string path, bool is_writable);
+  // Fails if another process's lock is in the way. Only with an exclusive one may it be written.
+  Journal(FileSystem& files, std::string path, std::optional<Lock> lock);
   Journal(const Journal&) = delete;
   Journal& operator=(const Journal&) = delete;
   // Removes the file if it was only ever a lock.
   ~Journal();
 
-  // What an earlier run left, if anything. The callbacks get each record after the head.
-  std::optional<JournalHead> read(
-      const std::function<void(uint64_t, const PieceDigest&)>& piece_done,
-      const std::function<void(uint64_t, uint64_t)>& file_published) const;
+  const std::string& path() const { return path_; }
+  // Of what an earlier run left, if anything.
+  std::optional<JournalHead> head() const;
+  // Callbacks may be null.
+  void replay(const JournalEvents& events) const;
 
   // Starts a new journal, which takes the old one's place on the first commit().
   void restart(const JournalHead& head);
   void add_piece(uint64_t piece, const PieceDigest& digest);
+  void take_back_piece(uint64_t piece);
+  void add_zeros(const SourceRange& range) { write_zero_range(*log_, range); }
   void add_published(uint64_t file, uint64_t modified_ns);
   // Makes the records so far durable.
   void commit();
   void remove();
 
  private:
+  bool take_lock(Lock kind);
+
   FileSystem& files_;
   std::string path_;
-  bool is_writable_;
+  bool is_locked_;
   std::unique_ptr<File> file_;
   std::unique_ptr<File> replacement_;
   std::unique_ptr<RecordWriter> log_;

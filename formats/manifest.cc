@@ -61,15 +61,22 @@ std::string path_within(const std::string& root, std::span<const Home> homes,
   return join_path(root, name);
 }
 
-void write_home_link(FileSystem& files, const std::string& link, const std::string& manifest) {
-  const std::unique_ptr<File> file = files.open(temporary_beside(link), Access::kCreate);
+void write_log(FileSystem& files, const std::string& path,
+               const std::function<void(RecordWriter&)>& add) {
+  const std::unique_ptr<File> file = files.open(temporary_beside(path), Access::kCreate);
   RecordWriter log(*file);
-  log.add(kLinkFormat, kManifestVersion);
-  add_place(log, link, manifest, "manifest");
+  add(log);
   log.flush();
   file->sync();
-  files.rename(temporary_beside(link), link);
-  files.sync_directory(parent_path(link));
+  files.rename(temporary_beside(path), path);
+  files.sync_directory(parent_path(path));
+}
+
+void write_home_link(FileSystem& files, const std::string& link, const std::string& manifest) {
+  write_log(files, link, [&](RecordWriter& log) {
+    log.add(kLinkFormat, kManifestVersion);
+    add_place(log, link, manifest, "manifest");
+  });
 }
 
 std::optional<std::string> read_home_link(FileSystem& files, const std::string& link) {
@@ -94,10 +101,26 @@ void SourceStamp::write(RecordWriter& log) const {
   log.add("source", name, size_bytes, modified_ns, changed_ns);
 }
 
+SourceRange read_zero_range(const RecordReader& record) {
+  if (record.number(1) >= UINT32_MAX || std::max(record.number(2), record.number(3)) > INT64_MAX)
+    record.refuse();
+  return {static_cast<uint32_t>(record.number(1)), record.number(2), record.number(3)};
+}
+
+void write_zero_range(RecordWriter& log, const SourceRange& range) {
+  log.add("zeros", uint64_t{range.source}, range.offset_bytes, range.size_bytes);
+}
+
 Distortion read_distortion(const RecordReader& record, size_t first_field) {
   if (!record.has(first_field)) return {};
   return {record.real(first_field), record.real(first_field + 1), record.real(first_field + 2),
           record.real(first_field + 3)};
+}
+
+std::string ManifestHead::option(std::string_view name) const {
+  std::string found;
+  for (const auto& [key, value] : options) found = key == name ? value : found;
+  return found;
 }
 
 void ManifestHead::follow_rename(const std::string& artifact_path) {
@@ -124,6 +147,7 @@ ManifestWriter::ManifestWriter(FileSystem& files, std::string path, const Manife
   log_.add("artifact", head.is_folder ? "folder" : "file", head.artifact);
   for (const auto& [name, value] : head.options) log_.add("option", name, value);
   for (const SourceStamp& source : head.sources) source.write(log_);
+  for (const SourceRange& range : head.zeros) write_zero_range(log_, range);
   log_.add("origin", head.origin.config, head.origin.resident_sample, head.origin.expert_sample);
   if (const std::optional<ExpertGeometry>& experts = head.experts) {
     log_.add("experts", experts->first_layer, experts->end_layer, experts->experts_per_layer,
@@ -186,6 +210,8 @@ ManifestReader::ManifestReader(FileSystem& files, const std::string& path)
       head_.options.emplace_back(log_.text(1), log_.text(2));
     } else if (tag == "source") {
       head_.sources.push_back(SourceStamp::read(log_));
+    } else if (tag == "zeros") {
+      head_.zeros.push_back(read_zero_range(log_));
     } else if (tag == "origin") {
       head_.origin = {log_.hash(1), log_.hash(2), log_.hash(3)};
     } else if (tag == "experts") {

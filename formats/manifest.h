@@ -11,6 +11,7 @@
 #include "formats/io/input_file.h"
 #include "formats/record_log.h"
 #include "formats/shape.h"
+#include "formats/zero_ranges.h"
 #include "quant/distortion.h"
 
 namespace kconv {
@@ -32,6 +33,9 @@ struct SourceStamp {
   void write(RecordWriter& log) const;
   bool operator==(const SourceStamp&) const = default;
 };
+
+SourceRange read_zero_range(const RecordReader& record);
+void write_zero_range(RecordWriter& log, const SourceRange& range);
 
 // What filling a piece found out.
 struct PieceDigest {
@@ -80,6 +84,10 @@ struct Home {
 std::string path_within(const std::string& root, std::span<const Home> homes,
                         std::string_view name);
 
+// Writes a small file of records so that it appears whole or not at all.
+void write_log(FileSystem& files, const std::string& path,
+               const std::function<void(RecordWriter&)>& add);
+
 // A home outside its artifact has, in place of a manifest, a link to the artifact's.
 void write_home_link(FileSystem& files, const std::string& link, const std::string& manifest);
 // Empty unless there is such a link at the path.
@@ -112,11 +120,14 @@ struct ManifestHead {
   uint64_t planned_files = 0;  // more than are listed, if runs have selected only some
   std::vector<std::pair<std::string, std::string>> options;
   std::vector<SourceStamp> sources;
+  std::vector<SourceRange> zeros;
   Origin origin;
   std::optional<ExpertGeometry> experts;
   std::vector<Home> homes;
   std::vector<ManifestFile> files;
 
+  // The last with that name, or empty.
+  std::string option(std::string_view name) const;
   bool is_partial() const { return files.size() < planned_files; }
   // A file and its manifest may have been renamed together. Makes the paths follow.
   void follow_rename(const std::string& artifact_path);

@@ -7,6 +7,7 @@
 #include <map>
 #include <mutex>
 
+#include "formats/io/read_only_file.h"
 #include "formats/io/stream_buffer.h"
 #include "quant/error.h"
 
@@ -22,6 +23,7 @@ struct StoredMatrices {
   uint64_t lines;
   uint64_t columns;
   uint64_t element_bytes;
+  ZeroRanges* const& zeros;
 
   uint64_t line_bytes() const { return columns * element_bytes; }
   uint64_t column_bytes() const { return lines * element_bytes; }
@@ -118,6 +120,7 @@ class Band {
             space.for_transfer(at, (lines - 1) * source_.line_bytes() + columns * size);
         const File& file = *source_.data.input->file;
         is_streamed ? file.stream_in(at, stored) : file.read(at, stored);
+        if (source_.zeros != nullptr) source_.zeros->scan(source_.data.input->index, at, stored);
         transpose(stored.data(), source_.line_bytes(), lines, columns,
                   &bytes_[(matrix * columns_ + column) * source_.column_bytes() + line * size],
                   source_.column_bytes());
@@ -221,7 +224,7 @@ class BandCache {
 
 }  // namespace
 
-class Transposer::View final : public File {
+class Transposer::View final : public ReadOnlyFile {
  public:
   View(const StoredMatrices& source, BandCache& bands) : source_(source), bands_(bands) {}
 
@@ -241,13 +244,6 @@ class Transposer::View final : public File {
     return whole_->filled(false);
   }
 
-  void write(uint64_t /*offset*/, Bytes /*data*/) override { require(false); }
-  void stream_out(uint64_t /*offset*/, Bytes /*data*/) override { require(false); }
-  void reserve(uint64_t /*size_bytes*/) override { require(false); }
-  void extend(uint64_t /*size_bytes*/) override { require(false); }
-  void sync() override {}
-  bool try_lock() override { return false; }
-
  private:
   StoredMatrices source_;
   BandCache& bands_;
@@ -260,6 +256,7 @@ struct Transposer::State {
   std::map<const StoredTensor*, std::pair<InputFile, StoredTensor>> results;
   uint64_t largest_bytes = 0;
   BandCache bands;
+  ZeroRanges* zeros = nullptr;
 };
 
 Transposer::Transposer() : state_(std::make_unique<State>()) {}
@@ -271,7 +268,7 @@ const StoredTensor& Transposer::transposed(const StoredTensor& tensor, const Sha
   auto& [input, result] = place->second;
   if (!is_new) return result;
   const StoredMatrices source{tensor.data, shape.at(shape.size() - 2), shape.back(),
-                              tensor.dtype->bits / 8};
+                              tensor.dtype->bits / 8, state_->zeros};
   const InputFile& real = *tensor.data.input;
   input = {real.index, real.name, real.path, std::make_unique<View>(source, state_->bands)};
   input.status = input.file->status();
@@ -288,6 +285,8 @@ uint64_t Transposer::useful_bytes() const {
   const std::lock_guard lock(state_->mutex);
   return state_->results.empty() ? 0 : std::max(kLeastBytes, kBandsHeld * state_->largest_bytes);
 }
+
+void Transposer::report_to(ZeroRanges* zeros) { state_->zeros = zeros; }
 
 void Transposer::set_memory(uint64_t bytes) { state_->bands.resize(bytes); }
 

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "formats/safetensors.h"
+#include "formats/zero_ranges.h"
 
 namespace kconv {
 
@@ -28,6 +29,9 @@ class Transposer {
   // At least kLeastBytes. Not while a read is under way. A file that is mapped is held whole,
   // besides this.
   void set_memory(uint64_t bytes);
+  // Only this sees the real file's bytes in their order. Null to stop. Not while a read is under
+  // way.
+  void report_to(ZeroRanges* zeros);
 
  private:
   class View;

@@ -3,8 +3,6 @@
 #include <algorithm>
 
 #include "formats/io/path.h"
-#include "formats/journal.h"
-
 #include "quant/error.h"
 #include "verify/checksums.h"
 #include "verify/expert_contents.h"
@@ -257,10 +255,6 @@ class StoreCheck {
 }  // namespace
 
 Verdict verify_store(FileSystem& files, const StoreParts& parts, const VerifyOptions& options) {
-  for (const StorePart& part : parts.all()) {
-    if (part.manifest.empty() || !is_unfinished(files, part.manifest)) continue;
-    return {.basis = "manifest", .problems = {unfinished_job(files, part.path, part.manifest)}};
-  }
   return StoreCheck(files, parts, options).run();
 }
 

@@ -11,7 +11,10 @@
 #include "formats/model_location.h"
 #include "quant/error.h"
 #include "verify/checksums.h"
+#include "verify/download.h"
+#include "verify/foreign.h"
 #include "verify/sizes.h"
+#include "verify/source.h"
 #include "verify/store.h"
 
 namespace kconv {
@@ -79,8 +82,10 @@ Verdict check_headers(FileSystem& files, const std::string& typed, const std::st
                       const VerifyOptions& options) {
   const ModelLocation location = locate_model(files, typed);
   if (options.checksums) {
+    if (std::optional<Verdict> verdict = check_download(files, location, options)) return *verdict;
     fail_input(
-        "{}: is missing, and holds the checksums; copy it from where the artifact was made, or "
+        "{}: is missing, and no download has left hashes either; copy it from where the artifact "
+        "was made, or "
         "name it with --manifest",
         manifest_path);
   }
@@ -117,12 +122,27 @@ Verdict check_headers(FileSystem& files, const std::string& typed, const std::st
   return verdict;
 }
 
+// Sizes and structure are judged last, so that they show what a repair has left.
+Verdict with_source(FileSystem& files, const std::string& typed, VerifyOptions options,
+                    Verdict compared) {
+  options.source.clear();
+  options.checksums = options.checksums && options.sample != 0;
+  const Verdict rest = verify_artifact(files, typed, options);
+  compared.basis = "source";
+  compared.has_read_contents = true;
+  compared.file_count = rest.file_count;
+  compared.size_bytes = rest.size_bytes;
+  compared.problems.insert(compared.problems.begin(), rest.problems.begin(), rest.problems.end());
+  compared.warnings.insert(compared.warnings.end(), rest.warnings.begin(), rest.warnings.end());
+  return compared;
+}
+
 }  // namespace
 
 std::string_view name_of(ProblemKind kind) {
-  static constexpr std::array<std::string_view, 8> kNames{
-      "missing",   "wrong_size", "stray", "bad_checksum",
-      "malformed", "unfinished", "mixed", "unlisted"};
+  static constexpr std::array<std::string_view, 11> kNames{
+      "missing", "wrong_size", "stray",   "bad_checksum", "malformed",  "unfinished",
+      "mixed",   "unlisted",   "differs", "other_source", "large_error"};
   return kNames.at(static_cast<size_t>(kind));
 }
 
@@ -152,9 +172,27 @@ Verdict verify_artifact(FileSystem& files, const std::string& typed, const Verif
   if (is_unfinished(files, manifest)) {
     return {.basis = "manifest", .problems = {unfinished_job(files, artifact, manifest)}};
   }
-  if (const std::optional<StoreParts> parts = find_store_parts(files, artifact, options)) {
-    return verify_store(files, *parts, options);
+  if (const std::vector<Part> begun = journalled_parts(files, manifest);
+      !begun.empty() && !files.status(manifest)) {
+    return {.basis = "manifest",
+            .problems = {problem_with(ProblemKind::kUnfinished, artifact,
+                                      fmt::format("has {} of its {} parts begun; once they have "
+                                                  "ended, run their command without --part",
+                                                  begun.size(), begun.front().count))}};
   }
+  const std::optional<StoreParts> parts = find_store_parts(files, artifact, options);
+  for (const StorePart& part : parts ? parts->all() : std::vector<StorePart>()) {
+    if (part.manifest.empty() || !is_unfinished(files, part.manifest)) continue;
+    return {.basis = "manifest", .problems = {unfinished_job(files, part.path, part.manifest)}};
+  }
+  if (!options.source.empty()) {
+    const bool is_recorded = files.status(manifest) && !read_home_link(files, manifest);
+    return with_source(files, typed, options,
+                       parts         ? compare_store(files, *parts, options)
+                       : is_recorded ? compare_artifact(files, artifact, manifest, options)
+                                     : compare_foreign(files, typed, options));
+  }
+  if (parts) return verify_store(files, *parts, options);
   if (options.needs_experts()) {
     fail_usage(
         "{}: is not a store, a spine or a folder of experts; leave out --experts and the CRC table",

@@ -1,4 +1,4 @@
-// Judges an artifact without its source.
+// Judges an artifact.
 #pragma once
 
 #include <optional>
@@ -18,8 +18,11 @@ enum class ProblemKind : uint8_t {
   kBadChecksum,
   kMalformed,
   kUnfinished,
-  kMixed,     // parts of a store come from different checkpoints
-  kUnlisted,  // a checksum table lacks the file
+  kMixed,        // parts of a store come from different checkpoints
+  kUnlisted,     // a checksum table lacks the file
+  kDiffers,      // from what the source gives
+  kOtherSource,  // the source is not what the artifact was made from
+  kLargeError,   // for its type, in another tool's artifact
 };
 
 std::string_view name_of(ProblemKind kind);
@@ -28,7 +31,7 @@ struct Problem {
   ProblemKind kind;
   std::string path;
   std::string message;  // the whole line, starting with the path
-  std::string tensor;   // for a bad checksum
+  std::string tensor;   // where one is to blame
 };
 
 // With `cause` after the path.
@@ -37,11 +40,17 @@ Problem problem_with(ProblemKind kind, const std::string& path, std::string_view
 Problem unfinished_job(FileSystem& files, const std::string& artifact, const std::string& manifest);
 
 struct Verdict {
-  std::string_view basis;  // what the files were compared with: "manifest", "geometry" or "headers"
+  // What the files were compared with: "manifest", "geometry", "headers", "download" or "source".
+  std::string_view basis;
   uint64_t file_count = 0;
   uint64_t size_bytes = 0;
   bool has_read_contents = false;
+  // With the source: of pieces, or for another tool's artifact of runs of rows.
+  uint64_t compared_count = 0;
+  uint64_t comparable_count = 0;
+  std::string download_command;  // for the files of a download that are bad
   std::vector<Problem> problems;
+  std::vector<Problem> repaired;
   std::vector<std::string> warnings;  // about files that are right, but not as they should be kept
   std::vector<std::string> notes;
 };
@@ -54,8 +63,13 @@ struct VerifyOptions {
   std::vector<std::string> homes;
   std::string crc_table;      // to compare the experts with
   std::string new_crc_table;  // to write, if nothing is wrong
-  bool force = false;         // replace an older table there
-  size_t threads = 0;         // 0 for every core
+  std::string source;         // to compare the contents with
+  std::string imatrix;        // if it is not where the manifest suggests
+  size_t sample = 0;          // compare only so many pieces; 0 for all
+  bool repairs = false;       // with `checksums`, only the pieces that fail those are compared
+  // Replace an older table, or repair from a source that the manifest does not vouch for.
+  bool force = false;
+  size_t threads = 0;  // 0 for every core
   Supervision supervision;
 
   bool needs_experts() const {

@@ -32,20 +32,6 @@ size_t useful_lanes(FileSystem& files, const Plan& plan, size_t threads) {
 
 }  // namespace
 
-std::vector<Extent> reads_of(const Plan& plan, const Piece& piece) {
-  std::vector<Extent> reads;
-  plan.sections[piece.section].tensor->list_reads(piece.tile, reads);
-  return reads;
-}
-
-std::vector<Extent> loads_of(const Plan& plan, const Piece& piece) {
-  std::vector<Extent> loads = reads_of(plan, piece);
-  if (const auto& importance = plan.sections[piece.section].importance) {
-    importance->list_reads(piece.tile, loads);
-  }
-  return loads;
-}
-
 uint64_t fixed_memory_bytes(std::span<const Plan> plans) {
   uint64_t bytes = peak_resident_bytes() + kFixedBytes;
   for (const Plan& plan : plans) {
@@ -80,7 +66,7 @@ Budget divide_memory(FileSystem& files, const Plan& plan, const JobOptions& opti
   uint64_t spare = max_memory_bytes - fixed_bytes - lane;
   if (useful_bands != 0) {
     const uint64_t more = std::min(useful_bands - Transposer::kLeastBytes, spare / 2);
-    budget.band_bytes = Transposer::kLeastBytes + more;
+    checkpoint->transposer().set_memory(Transposer::kLeastBytes + more);
     spare -= more;
   }
   // The first lane computes too. More threads get at most half of what is left, and lanes the rest.

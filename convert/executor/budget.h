@@ -11,19 +11,13 @@ struct Budget {
   size_t lanes;
   uint64_t source_bytes;
   uint64_t output_bytes;
-  uint64_t band_bytes;     // for the source's Transposer, if that is used
   uint64_t minimum_bytes;  // the least --max-memory that this plan runs in
 };
-
-// The model's bytes that a piece is made from, which its source hash covers.
-std::vector<Extent> reads_of(const Plan& plan, const Piece& piece);
-// Those, and then its importance.
-std::vector<Extent> loads_of(const Plan& plan, const Piece& piece);
 
 // What the process has held so far, and what the records of these plans will add.
 uint64_t fixed_memory_bytes(std::span<const Plan> plans);
 
-// A limit below the minimum is a usage error.
+// Also gives the source's Transposer its share. A limit below the minimum is a usage error.
 Budget divide_memory(FileSystem& files, const Plan& plan, const JobOptions& options,
                      uint64_t fixed_bytes);
 

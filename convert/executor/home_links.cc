@@ -54,7 +54,7 @@ void HomeLinks::write() const {
   for (const std::string& link : wanted_) {
     job_.files.make_directories(parent_path(link));
     // Fails if another job is at work there, and otherwise ends what one left unfinished.
-    Journal other(job_.files, journal_path_for(link), true);
+    Journal other(job_.files, journal_path_for(link), Lock::kExclusive);
     write_home_link(job_.files, link, job_.paths.manifest());
     other.remove();
   }

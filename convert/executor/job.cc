@@ -6,6 +6,7 @@
 #include "convert/executor/home_links.h"
 #include "convert/executor/space.h"
 #include "convert/executor/survey.h"
+#include "convert/executor/zero_report.h"
 #include "formats/io/path.h"
 #include "formats/json_writer.h"
 #include "quant/error.h"
@@ -26,6 +27,7 @@ void write_manifest(const JobContext& job, const JobState& state) {
       .planned_files = plan.files.size(),
       .options = plan.options,
       .sources = source_stamps(plan),
+      .zeros = joined(state.zeros),
       .origin = {hash_of(bytes_of(config)), plan.origin.resident_sample, plan.origin.expert_sample},
       .experts = plan.experts,
       .homes = plan.homes};
@@ -47,16 +49,9 @@ void write_manifest(const JobContext& job, const JobState& state) {
                           parameters_hash(plan, piece), state.digests[i].value_or(PieceDigest{})});
     }
   }
-  if (checkpoint != nullptr) {
-    manifest.add_source_config(config);
-    for (const StoredTensor& tensor : checkpoint->tensors()) {
-      manifest.add_source_tensor(tensor.name, tensor.dtype->name, tensor.shape, tensor.data);
-    }
-  } else {
-    for (const GgufTensor& tensor : plan.source.gguf->tensors) {
-      manifest.add_source_tensor(tensor.name, tensor.codec->name, tensor.shape, tensor.data);
-    }
-  }
+  if (checkpoint != nullptr) manifest.add_source_config(config);
+  plan.source.for_each_tensor(
+      [&](const auto&... fields) { manifest.add_source_tensor(fields...); });
   manifest.commit();
 }
 
@@ -89,8 +84,8 @@ class Job {
       : options_(std::move(options)),
         paths_(files, plan, options_.manifest),
         context_(checked_context(files, plan, fixed_memory_bytes)),
-        journal_(files, paths_.journal(), !options_.is_dry_run),
-        state_(survey(context_, journal_)),
+        journals_(context_),
+        state_(survey(context_, journals_)),
         links_(context_, state_) {}
 
   void add_needs(SpaceNeeds& needs) const { needs.add(context_, state_); }
@@ -98,27 +93,22 @@ class Job {
 
   JobReport run(const Space& space) {
     JobReport report{.manifest = paths_.manifest(),
-                     .total_bytes = selected_bytes(context_.plan),
-                     .resumed_bytes = finished_bytes(context_.plan, state_),
+                     .file_count = static_cast<uint64_t>(std::ranges::count(context_.share, true)),
+                     .total_bytes = share_bytes(context_),
+                     .resumed_bytes = finished_bytes(context_, state_),
                      .needed_bytes = space.needed_bytes,
                      .free_bytes = space.free_bytes,
                      .minimum_memory_bytes = context_.budget.minimum_bytes,
-                     .was_finished = state_.is_finished};
+                     .was_finished = state_.is_finished,
+                     .warnings = state_.warnings};
     for (const std::string& name : state_.stale_files) {
       if (context_.files.status(paths_.final_path(name))) {
         report.removed_files.push_back(paths_.final_path(name));
       }
     }
-    if (!options_.is_dry_run && !state_.is_finished) {
-      const auto start = std::chrono::steady_clock::now();
-      OutputSet outputs(context_, state_, journal_);
-      links_.write();
-      fill_pieces(context_, state_, outputs);
-      outputs.finish();
-      write_manifest(context_, state_);
-      journal_.remove();
-      report.seconds =
-          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    if (!options_.is_dry_run) write(report);
+    for (ZeroFinding& finding : describe_zeros(context_.plan.source, state_.zeros)) {
+      report.warnings.push_back(std::move(finding.message));
     }
     for (const std::optional<PieceDigest>& digest : state_.digests) {
       if (digest) report.inexact_scales += digest->inexact_scales;
@@ -128,21 +118,50 @@ class Job {
   }
 
  private:
+  void write(JobReport& report) {
+    const auto start = std::chrono::steady_clock::now();
+    std::optional<Consumer> consumer;
+    if (options_.consumption != nullptr) consumer.emplace(context_, state_).prepare();
+    if (!state_.is_finished) {
+      OutputSet outputs(context_, state_, journals_);
+      if (!options_.part) links_.write();
+      report.reused_bytes = fill_pieces(context_, state_, outputs, consumer ? &*consumer : nullptr);
+      if (!options_.part) {
+        outputs.finish();
+        if (consumer) consumer->delete_finished_shards(&outputs);
+        write_manifest(context_, state_);
+        journals_.own().remove();
+      }
+    } else if (consumer) {
+      // The run that finished it may have died before the manifest's name was synced.
+      context_.files.sync_directory(parent_path(paths_.manifest()));
+      consumer->delete_finished_shards(nullptr);
+    }
+    if (consumer) consumer->add_to(report);
+    report.seconds =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
   JobContext checked_context(FileSystem& files, const Plan& plan,
                              uint64_t fixed_memory_bytes) const {
+    const Hash identity = plan_identity(plan);
+    const bool is_only_copy = guard_only_copy(files, plan, options_, identity);
+    if (plan.is_in_place && (options_.part || options_.consumption != nullptr)) {
+      fail_usage("--replace-in: cannot be used with --part or --consume-source; give one of them");
+    }
     paths_.check_safe(files);
     check_manifest_place(files, paths_);
     const Budget budget = divide_memory(files, plan, options_, fixed_memory_bytes);
-    if (budget.band_bytes != 0) plan.source.checkpoint->transposer().set_memory(budget.band_bytes);
     options_.supervision.check();
     if (!options_.is_dry_run) files.make_directories(parent_path(paths_.manifest()));
-    return {files, plan, options_, paths_, plan_identity(plan), budget};
+    return {files,       plan, options_, paths_, identity, budget, share_of(plan, options_.part),
+            is_only_copy};
   }
 
   JobOptions options_;
   OutputPaths paths_;
   JobContext context_;
-  Journal journal_;
+  JobJournals journals_;
   JobState state_;
   HomeLinks links_;
 };
@@ -169,6 +188,7 @@ std::vector<JobReport> run_jobs(FileSystem& files, std::span<const Plan> plans,
     }
     for (const Job& job : jobs) job.try_holes();
   }
+  if (options.on_start) options.on_start();
   std::vector<JobReport> reports;
   reports.reserve(jobs.size());
   for (Job& job : jobs) reports.push_back(job.run(space));

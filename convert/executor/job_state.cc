@@ -8,17 +8,19 @@ std::vector<SourceStamp> source_stamps(const Plan& plan) {
   return stamps;
 }
 
-uint64_t selected_bytes(const Plan& plan) {
+uint64_t share_bytes(const JobContext& job) {
   uint64_t total = 0;
-  for (const PlannedFile& file : plan.files) total += file.is_selected ? file.size_bytes : 0;
+  for (size_t i = 0; i < job.share.size(); ++i)
+    total += job.share[i] ? job.plan.files[i].size_bytes : 0;
   return total;
 }
 
-uint64_t finished_bytes(const Plan& plan, const JobState& state) {
+uint64_t finished_bytes(const JobContext& job, const JobState& state) {
   uint64_t total = 0;
-  for (const PlannedFile& file : plan.files) {
-    for (uint32_t i = file.first_piece; i < file.end_piece && file.is_selected; ++i) {
-      if (state.digests[i]) total += plan.pieces[i].size_bytes;
+  for (size_t index = 0; index < job.share.size(); ++index) {
+    const PlannedFile& file = job.plan.files[index];
+    for (uint32_t i = file.first_piece; i < file.end_piece && job.share[index]; ++i) {
+      if (state.digests[i]) total += job.plan.pieces[i].size_bytes;
     }
   }
   return total;

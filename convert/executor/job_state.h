@@ -18,12 +18,15 @@ struct JobContext {
   const OutputPaths& paths;
   Hash identity;
   Budget budget;
+  std::vector<bool> share;  // the files that this process fills
+  bool is_only_copy;        // some of the source has been deleted
 };
 
 enum class FileState : uint8_t {
   kUnstarted,
   kStarted,    // its temporary exists, at full size
   kPublished,  // it has its final name
+  kRecalled,   // the same, but some of its pieces are to be made again
 };
 
 // How far a job has come. Pieces and files are numbered as in the plan.
@@ -34,6 +37,9 @@ struct JobState {
   std::vector<uint64_t> modified_ns;
   // Files of an earlier artifact that this one has no use for.
   std::vector<std::string> stale_files;
+  std::vector<SourceRange> zeros;
+  std::vector<std::string> warnings;
+  bool has_journal = false;  // an earlier run may have left changes to folders unsynced
   bool may_replace = false;
   // Old files are in the way. Unless the plan works in place, none of the new ones is published
   // until all are whole.
@@ -50,8 +56,8 @@ struct JobState {
 };
 
 std::vector<SourceStamp> source_stamps(const Plan& plan);
-uint64_t selected_bytes(const Plan& plan);
+uint64_t share_bytes(const JobContext& job);
 // How much of that is durable.
-uint64_t finished_bytes(const Plan& plan, const JobState& state);
+uint64_t finished_bytes(const JobContext& job, const JobState& state);
 
 }  // namespace kconv

@@ -1,43 +1,80 @@
 #include "convert/executor/output_set.h"
 
-#include <set>
-
 #include "formats/io/path.h"
 #include "quant/error.h"
 
 namespace kconv {
-OutputSet::OutputSet(const JobContext& job, JobState& state, Journal& journal)
-    : job_(job), state_(state), journal_(journal) {
-  JournalHead head{job.plan.stage,          job.identity,
-                   state.may_replace,       job.plan.is_in_place,
-                   source_stamps(job.plan), state.stale_files};
+
+std::set<std::string> folders_of(const JobContext& job) {
   std::set<std::string> folders{job.plan.root()};
   for (const Home& home : job.plan.homes) folders.insert(job.paths.final_path(home.name));
-  for (size_t i = 0; i < state.files.size(); ++i) {
-    const PlannedFile& file = job.plan.files[i];
-    if (file.is_selected || state.files[i] == FileState::kPublished) {
-      head.files.push_back(file.path);
-    }
-    if (file.is_selected) folders.insert(parent_path(job.paths.final_path(file.path)));
-    if (state.files[i] != FileState::kStarted) {
-      job.files.remove(job.paths.temporary_path(file.path));
-    }
+  for (const PlannedFile& file : job.plan.files) {
+    if (!file.is_selected) continue;
+    folders.insert({parent_path(job.paths.final_path(file.path)),
+                    parent_path(job.paths.temporary_path(file.path))});
   }
-  for (const std::string& name : state.stale_files) {
-    const std::string path = job.paths.temporary_path(name);
-    const std::optional<FileStatus> status = job.files.status(path);
-    if (status && !job.paths.is_input(*status)) job.files.remove(path);
-  }
+  return folders;
+}
 
-  journal.restart(head);
-  for (size_t i = 0; i < state.digests.size(); ++i) {
-    if (const std::optional<PieceDigest>& digest = state.digests[i]) journal.add_piece(i, *digest);
+OutputSet::OutputSet(const JobContext& job, JobState& state, JobJournals& journals)
+    : job_(job), state_(state), journal_(journals.own()) {
+  const std::set<std::string> folders = folders_of(job);
+  // What the survey saw is about to be recorded, and an earlier run may have died before syncing
+  // it.
+  for (const std::string& folder : folders) {
+    if (state.has_journal && job.files.status(folder)) job.files.sync_directory(folder);
   }
-  for (size_t i = 0; i < state.files.size(); ++i) {
-    if (state.files[i] == FileState::kPublished) journal.add_published(i, state.modified_ns[i]);
-  }
-  journal.commit();
+  restart_journal();
+  journals.settle_with_others();
+  clear_temporaries();
   for (const std::string& folder : folders) job.files.make_directories(folder);
+  recall_files();
+}
+
+void OutputSet::restart_journal() {
+  const Plan& plan = job_.plan;
+  JournalHead head{plan.stage,       job_.identity,       state_.may_replace,
+                   plan.is_in_place, source_stamps(plan), state_.stale_files};
+  for (size_t i = 0; i < state_.files.size(); ++i) {
+    if (plan.files[i].is_selected || state_.files[i] == FileState::kPublished)
+      head.files.push_back(plan.files[i].path);
+  }
+  journal_.restart(head);
+  for (size_t i = 0; i < state_.digests.size(); ++i) {
+    if (const std::optional<PieceDigest>& digest = state_.digests[i])
+      journal_.add_piece(i, *digest);
+  }
+  for (size_t i = 0; i < state_.files.size(); ++i) {
+    if (state_.files[i] != FileState::kPublished && state_.files[i] != FileState::kRecalled)
+      continue;
+    journal_.add_published(i, state_.modified_ns[i]);
+  }
+  for (const SourceRange& range : state_.zeros) journal_.add_zeros(range);
+  journal_.commit();
+}
+
+void OutputSet::clear_temporaries() const {
+  const bool is_part = job_.options.part.has_value();
+  for (size_t i = 0; i < state_.files.size(); ++i) {
+    if (state_.files[i] == FileState::kStarted || (is_part && !job_.share[i])) continue;
+    job_.files.remove(job_.paths.temporary_path(job_.plan.files[i].path));
+  }
+  for (const std::string& name : state_.stale_files) {
+    const std::string path = job_.paths.temporary_path(name);
+    const std::optional<FileStatus> status = job_.files.status(path);
+    if (status && !is_part && !job_.paths.is_input(*status)) job_.files.remove(path);
+  }
+}
+
+// A file that is to be written again loses its final name first.
+void OutputSet::recall_files() {
+  for (size_t i = 0; i < state_.files.size(); ++i) {
+    if (state_.files[i] != FileState::kRecalled || !job_.share[i]) continue;
+    const std::string path = job_.paths.final_path(job_.plan.files[i].path);
+    job_.files.rename(path, job_.paths.temporary_path(job_.plan.files[i].path));
+    job_.files.sync_directory(parent_path(path));
+    state_.files[i] = FileState::kStarted;
+  }
 }
 
 std::shared_ptr<File> OutputSet::open(uint32_t file) {
@@ -47,8 +84,13 @@ std::shared_ptr<File> OutputSet::open(uint32_t file) {
   const bool is_new = state_.files[file] == FileState::kUnstarted;
   std::shared_ptr<File> opened = job_.files.open(job_.paths.temporary_path(planned.path),
                                                  is_new ? Access::kCreate : Access::kUpdate);
-  if (is_new) opened->reserve(planned.size_bytes);
-  if (is_new && planned.hole_bytes != 0) opened->extend(planned.length_bytes());
+  if (is_new) {
+    // The space for its end may be what deleting the source has yet to free.
+    const bool reserves = job_.options.consumption == nullptr;
+    if (reserves) opened->reserve(planned.size_bytes);
+    if (!reserves || planned.hole_bytes != 0) opened->extend(planned.length_bytes());
+    unsynced_folders_.insert(parent_path(job_.paths.temporary_path(planned.path)));
+  }
   state_.files[file] = FileState::kStarted;
   open_files_.emplace(file, opened);
   return opened;
@@ -83,15 +125,22 @@ void OutputSet::commit() {
   const std::lock_guard commit_lock(commit_mutex_);
   std::vector<Written> written;
   std::map<uint32_t, std::shared_ptr<File>> touched;
+  std::set<std::string> folders;
   {
     const std::lock_guard lock(mutex_);
+    if (uncommitted_.empty()) return;
     written.swap(uncommitted_);
+    folders.swap(unsynced_folders_);
     for (const Written& piece : written) touched.emplace(piece.file, open_files_.at(piece.file));
   }
   // After a failed sync the next one can succeed although the data is gone, so none is trusted.
-  if (written.empty() || std::exchange(has_failed_, true)) return;
+  if (std::exchange(has_failed_, true)) return;
   for (const auto& [index, file] : touched) file->sync();
+  // Or a power cut could bring back an older temporary of the same name.
+  for (const std::string& folder : folders) job_.files.sync_directory(folder);
   check_source_unchanged();
+  for (const SourceRange& range : zeros_.take())
+    journal_.add_zeros(state_.zeros.emplace_back(range));
   for (const Written& piece : written) {
     journal_.add_piece(piece.piece, piece.digest);
     state_.digests[piece.piece] = piece.digest;
@@ -101,13 +150,19 @@ void OutputSet::commit() {
   std::vector<uint32_t> ready;
   for (const auto& [index, file] : touched) {
     if (!state_.is_filled(job_.plan.files[index])) continue;
-    const bool must_wait = state_.replaces && !job_.plan.is_in_place;
+    const bool must_wait = job_.options.part || (state_.replaces && !job_.plan.is_in_place);
     if (!must_wait && !job_.plan.files[index].is_entry) ready.push_back(index);
     const std::lock_guard lock(mutex_);
     open_files_.erase(index);
   }
   publish(ready);
   has_failed_ = false;
+}
+
+void OutputSet::take_back(std::span<const uint32_t> pieces) {
+  const std::lock_guard commit_lock(commit_mutex_);
+  for (const uint32_t piece : pieces) journal_.take_back_piece(piece);
+  journal_.commit();
 }
 
 void OutputSet::publish(const std::vector<uint32_t>& files) {

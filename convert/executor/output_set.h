@@ -2,25 +2,33 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 
-#include "convert/executor/job_state.h"
+#include "convert/executor/parts.h"
 
 namespace kconv {
 
 // Reaching this many forces a commit. Each takes two descriptors, and the usual limit is 1024.
 inline constexpr size_t kMostOpenFiles = 128;
 
+// Of every final name and temporary of the selected files, and the root.
+std::set<std::string> folders_of(const JobContext& job);
+
 // A job's files from temporary to final name. It keeps the order that makes a crash harmless: sync
 // the data, record it, rename, sync the folder, record that.
 class OutputSet {
  public:
   // Starts a new journal from `state`. All three must outlive the set.
-  OutputSet(const JobContext& job, JobState& state, Journal& journal);
+  OutputSet(const JobContext& job, JobState& state, JobJournals& journals);
 
   // Writes consecutive pieces of one file. This and commit() may be called from any thread.
   void write(uint32_t file, uint32_t first_piece, Bytes data, std::span<const PieceDigest> digests);
   // Makes what was written durable, and publishes the files that are whole and need not wait.
   void commit();
+  // Where to note zeros in the source, before the pieces that were made of them are written.
+  ZeroRanges& zeros() { return zeros_; }
+  // Records that these committed pieces have to be made again, by the next run.
+  void take_back(std::span<const uint32_t> pieces);
   // Once every piece is committed, publishes the rest, with the entry file last.
   void finish();
 
@@ -31,6 +39,9 @@ class OutputSet {
     PieceDigest digest;
   };
 
+  void clear_temporaries() const;
+  void restart_journal();
+  void recall_files();
   std::shared_ptr<File> open(uint32_t file);
   void check_source_unchanged() const;
   void withdraw_old_artifact();
@@ -46,6 +57,8 @@ class OutputSet {
   std::mutex mutex_;
   std::map<uint32_t, std::shared_ptr<File>> open_files_;
   std::vector<Written> uncommitted_;
+  std::set<std::string> unsynced_folders_;  // with new temporaries
+  ZeroRanges zeros_;
 };
 
 }  // namespace kconv

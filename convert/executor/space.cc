@@ -1,5 +1,7 @@
 #include "convert/executor/space.h"
 
+#include "convert/consumption.h"
+#include "convert/executor/batches.h"
 #include "convert/executor/output_set.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
@@ -27,6 +29,46 @@ bool has_holes(File& file, uint64_t length_bytes) {
   return true;
 }
 
+uint64_t device_of(FileSystem& files, const std::string& path) {
+  return files.status(nearest_existing(files, path)).value_or(FileStatus{}).device;
+}
+
+// For each device, how far below the sum of its writes the most that it ever has to hold is, when
+// the shards go as soon as they can.
+std::map<uint64_t, uint64_t> saved_by_consuming(const JobContext& job, const JobState& state) {
+  const std::vector<Batch> batches = make_batches(job, state);
+  const std::vector<size_t> uses = last_uses(job.plan, batches);
+  std::multimap<size_t, const FileStatus*> deletions;
+  for (const Consumption::Shard& shard : job.options.consumption->shards) {
+    const FileStatus& status = shard.input->status;
+    if (shard.reason_to_keep.empty() && !status.is_consumed && status.names == 1)
+      deletions.emplace(uses[shard.input->index], &status);
+  }
+  struct Usage {
+    int64_t written = 0;
+    int64_t freed = 0;
+    int64_t peak = 0;
+  };
+  std::map<uint64_t, Usage> by_device;
+  std::map<std::string, uint64_t> devices;
+  for (size_t i = 0; i < batches.size(); ++i) {
+    for (auto [one, end] = deletions.equal_range(i); one != end; ++one) {
+      by_device[one->second->device].freed += static_cast<int64_t>(one->second->allocated_bytes);
+    }
+    const std::string folder =
+        parent_path(job.paths.temporary_path(job.plan.files[batches[i].file].path));
+    if (!devices.contains(folder)) devices[folder] = device_of(job.files, folder);
+    Usage& usage = by_device[devices[folder]];
+    const PieceRun run = batches[i].run(job.plan);
+    for (const Piece& piece : std::span(job.plan.pieces).subspan(run.first, run.count))
+      usage.written += piece.size_bytes;
+    usage.peak = std::max(usage.peak, usage.written - usage.freed);
+  }
+  std::map<uint64_t, uint64_t> saved;
+  for (const auto& [device, usage] : by_device) saved[device] = usage.written - usage.peak;
+  return saved;
+}
+
 }  // namespace
 
 void SpaceNeeds::add(const JobContext& job, const JobState& state) {
@@ -41,7 +83,9 @@ void SpaceNeeds::add(const JobContext& job, const JobState& state) {
                               plan.source.tensor_count() * kRecordBytesPerTensor;
   for (size_t i = 0; i < plan.files.size(); ++i) {
     const PlannedFile& file = plan.files[i];
-    if (!file.is_selected || state.files[i] == FileState::kPublished) continue;
+    if (!file.is_selected || state.files[i] == FileState::kPublished ||
+        state.files[i] == FileState::kRecalled)
+      continue;
     const std::string temporary = job.paths.temporary_path(file.path);
     uint64_t size = round_up(file.size_bytes, kStreamAlignment);
     size -= std::min(size, allocated(temporary));
@@ -54,11 +98,17 @@ void SpaceNeeds::add(const JobContext& job, const JobState& state) {
 
   for (auto& [folder, needs] : by_folder) {
     const std::string existing = nearest_existing(job.files, folder);
-    Space& space = by_device_[job.files.status(existing).value_or(FileStatus{}).device];
+    Space& space = by_device_[device_of(job.files, existing)];
     space = {existing, space.needed_bytes + needs.lasting_bytes, job.files.free_bytes(existing)};
     std::ranges::sort(needs.passing_bytes, std::greater());
     needs.passing_bytes.resize(kMostOpenFiles + 2 * job.budget.lanes);
     for (const uint64_t bytes : needs.passing_bytes) space.needed_bytes += bytes;
+  }
+  if (job.options.consumption == nullptr) return;
+  const std::map<uint64_t, uint64_t> saved = saved_by_consuming(job, state);
+  for (auto& [device, space] : by_device_) {
+    if (saved.contains(device))
+      space.needed_bytes -= std::min(space.needed_bytes, saved.at(device));
   }
 }
 
@@ -70,7 +120,7 @@ Space SpaceNeeds::tightest() const {
 void check_holes(const JobContext& job, const JobState& state) {
   for (size_t i = 0; i < job.plan.files.size(); ++i) {
     const PlannedFile& file = job.plan.files[i];
-    if (file.hole_bytes == 0 || !file.is_selected || state.files[i] != FileState::kUnstarted) {
+    if (file.hole_bytes == 0 || !job.share[i] || state.files[i] != FileState::kUnstarted) {
       continue;
     }
     const std::string temporary = job.paths.temporary_path(file.path);

@@ -4,8 +4,10 @@
 #include <set>
 #include <unordered_map>
 
-#include "convert/executor/source_buffer.h"
+#include "convert/executor/source_changes.h"
+#include "convert/reuse.h"
 #include "formats/io/path.h"
+#include "formats/io/stream_buffer.h"
 #include "formats/store_location.h"
 #include "quant/error.h"
 
@@ -22,15 +24,18 @@ class Survey {
     for (size_t i = 0; i < plan_.files.size(); ++i) file_named_.emplace(plan_.files[i].path, i);
   }
 
-  JobState run(const Journal& journal) {
-    const bool has_journal = read_journal(journal);
-    if (!resumes_) read_manifest(!has_journal);
+  JobState run(const JobJournals& journals) {
+    for (const Journal& journal : journals.all()) read_journal(journal);
+    if (!resumes_) read_manifest(!state_.has_journal);
     const bool is_same_copy = recorded_stamps_ == source_stamps(plan_);
     if (!is_same_copy) compare_source();
     for (size_t i = 0; i < plan_.files.size(); ++i) examine_file(i);
     find_stale_files();
+    if (job_.is_only_copy) expect_source_of_the_rest();
+    settle_zeros();
 
-    state_.is_finished = !has_journal && is_same_copy && !has_touched_files_ && !state_.replaces;
+    state_.is_finished =
+        !state_.has_journal && is_same_copy && !has_touched_files_ && !state_.replaces;
     for (size_t i = 0; i < plan_.files.size(); ++i) {
       if (plan_.files[i].is_selected && state_.files[i] != FileState::kPublished) {
         state_.is_finished = false;
@@ -52,31 +57,54 @@ class Survey {
     state_.files[index] = FileState::kUnstarted;
   }
 
-  // Returns whether there is a journal, of this plan or another.
-  bool read_journal(const Journal& journal) {
-    const std::optional<JournalHead> head = journal.read(
-        [&](uint64_t piece, const PieceDigest& digest) {
-          if (piece < plan_.pieces.size()) state_.digests[piece] = digest;
-        },
-        [&](uint64_t file, uint64_t modified_ns) {
-          if (file < plan_.files.size()) set_published(file, modified_ns);
-        });
-    if (!head) return false;
+  void read_journal(const Journal& journal) {
+    const std::optional<JournalHead> head = journal.head();
+    if (!head) return;
+    state_.has_journal = true;
     old_files_.insert(head->files.begin(), head->files.end());
-    resumes_ = head->plan == job_.identity;
-    if (resumes_) {
-      state_.may_replace |= head->may_replace;
-      recorded_stamps_ = head->sources;
-      return true;
+    if (head->plan != job_.identity) {
+      if (std::ranges::none_of(head->files,
+                               [&](const std::string& name) { return has_any_of(name); }))
+        return;
+      refuse_other_plan(head->stage, head->sources,
+                        fmt::format("holds an unfinished job, recorded in {},", journal.path()));
+      return;
     }
-    forget_everything();
-    if (std::ranges::any_of(head->files,
-                            [&](const std::string& name) { return has_any_of(name); })) {
-      refuse_other_plan(
-          head->stage, head->sources,
-          fmt::format("holds an unfinished job, recorded in {},", job_.paths.journal()));
+    state_.may_replace |= head->may_replace;
+    if (!std::exchange(resumes_, true)) recorded_stamps_ = head->sources;
+    std::erase_if(recorded_stamps_, [&](const SourceStamp& stamp) {
+      return std::ranges::count(head->sources, stamp) == 0;
+    });
+    journal.replay({[&](uint64_t piece, const std::optional<PieceDigest>& digest) {
+                      if (piece < plan_.pieces.size()) state_.digests[piece] = digest;
+                    },
+                    [&](uint64_t file, uint64_t modified_ns) {
+                      if (file < plan_.files.size()) set_published(file, modified_ns);
+                    },
+                    [&](const SourceRange& range) { state_.zeros.push_back(range); }});
+  }
+
+  // Those of a source that has been replaced since are no longer of interest.
+  void settle_zeros() {
+    const std::vector<SourceStamp> stamps = source_stamps(plan_);
+    std::erase_if(state_.zeros, [&](const SourceRange& range) {
+      return range.source >= stamps.size() ||
+             std::ranges::count(recorded_stamps_, stamps[range.source]) == 0;
+    });
+    if (plan_.reuse) std::ranges::copy(plan_.reuse->zeros(), std::back_inserter(state_.zeros));
+    state_.zeros = joined(std::move(state_.zeros));
+  }
+
+  // Nothing may be cleared away for a job that could never end.
+  void expect_source_of_the_rest() const {
+    for (size_t i = 0; i < plan_.pieces.size(); ++i) {
+      const InputFile* gone = state_.digests[i] ? nullptr : consumed_input(plan_, plan_.pieces[i]);
+      if (gone == nullptr) continue;
+      fail_input(
+          "{}: was deleted by --consume-source, and {} has since lost \"{}\" or the record of it; "
+          "put back what was moved, or download that file again",
+          gone->path, plan_.artifact, plan_.sections[plan_.pieces[i].section].name);
     }
-    return true;
   }
 
   void set_published(size_t file, uint64_t modified_ns) {
@@ -174,6 +202,7 @@ class Survey {
 
   void adopt(ManifestReader& manifest, const ManifestHead& head) {
     if (!head.origin.has_other_weights(plan_.origin)) recorded_stamps_ = head.sources;
+    state_.zeros = head.zeros;
     has_touched_files_ =
         !std::ranges::equal(head.homes, plan_.homes, [](const Home& a, const Home& b) {
           return a.path == b.path ||
@@ -198,53 +227,35 @@ class Survey {
     });
   }
 
-  // A copy has new times but the same bytes, and a fine-tune the same headers but other bytes.
   void compare_source() {
-    std::vector<bool> is_suspect;
-    for (const SourceStamp& stamp : source_stamps(plan_)) {
-      is_suspect.push_back(std::ranges::count(recorded_stamps_, stamp) == 0);
+    const std::vector<uint32_t> changed =
+        changed_pieces(job_, state_, recorded_stamps_, job_.is_only_copy);
+    if (changed.empty()) return;
+    const Piece& piece = plan_.pieces[changed.front()];
+    const std::string origin = plan_.sections[piece.section].tensor->origin(piece.tile.first_row);
+    const bool is_same_folder = std::ranges::any_of(
+        plan_.source.shards(), [](const InputFile* shard) { return shard->status.is_consumed; });
+    if (job_.is_only_copy && !(resumes_ && is_same_folder)) {
+      fail_usage(
+          "{} has changed since {} was written from it, and that is the only copy; choose another "
+          "output, or run \"kconv verify --source --repair --force\"",
+          origin, plan_.artifact);
     }
-    std::vector<std::pair<uint32_t, Hash>> suspects;
-    uint64_t total_bytes = 0;
-    for (uint32_t i = 0; i < plan_.pieces.size(); ++i) {
-      const std::optional<PieceDigest>& digest = state_.digests[i];
-      if (digest && std::ranges::any_of(reads_of(plan_, plan_.pieces[i]), [&](const Extent& read) {
-            return is_suspect[read.input->index];
-          })) {
-        suspects.emplace_back(i, digest->source);
-        total_bytes += plan_.pieces[i].size_bytes;
-      }
-    }
-
-    std::vector<std::unique_ptr<SourceBuffer>> buffers(job_.budget.lanes);
-    std::atomic<uint64_t> done_bytes = 0;
-    std::atomic<const Piece*> changed = nullptr;
-    const auto compare = [&](size_t lane, size_t index) {
-      if (changed != nullptr) return;
-      if (!buffers[lane]) buffers[lane] = std::make_unique<SourceBuffer>(job_.budget.source_bytes);
-      const Piece& piece = plan_.pieces[suspects[index].first];
-      const std::vector<Extent> reads = reads_of(plan_, piece);
-      buffers[lane]->load(reads);
-      if (SourceHasher(*buffers[lane], reads).finish() != suspects[index].second) changed = &piece;
-      done_bytes += piece.size_bytes;
-    };
-    const Supervision& supervision = job_.options.supervision;
-    run_lanes(buffers.size(), suspects.size(), supervision, compare, [&] {
-      if (total_bytes != 0) supervision.report({"comparing the source", done_bytes, total_bytes});
-    });
-
-    const Piece* piece = changed;
-    if (piece == nullptr) return;
-    if (!overrides_) {
-      fail_usage("{} has changed since {} was written from it; add --force to start over",
-                 plan_.sections[piece->section].tensor->origin(piece->tile.first_row),
+    if (job_.is_only_copy) {
+      // There is no starting over, and this is how a bad download is mended.
+      for (const uint32_t index : changed) state_.digests[index].reset();
+      state_.warnings.push_back(origin +
+                                " has changed; what was made from the changed bytes is made again");
+    } else if (overrides_) {
+      forget_everything();
+    } else {
+      fail_usage("{} has changed since {} was written from it; add --force to start over", origin,
                  plan_.artifact);
     }
-    forget_everything();
   }
 
   bool holds_recorded_bytes(const PlannedFile& file) {
-    const uint64_t total_bytes = selected_bytes(plan_);
+    const uint64_t total_bytes = share_bytes(job_);
     const std::unique_ptr<File> existing =
         job_.files.open(job_.paths.final_path(file.path), Access::kRead);
     const StreamBuffer buffer(job_.budget.output_bytes + kStreamAlignment);
@@ -260,6 +271,15 @@ class Survey {
     return true;
   }
 
+  bool has_started(const PlannedFile& file) const {
+    const auto digests =
+        std::span(state_.digests).subspan(file.first_piece, file.end_piece - file.first_piece);
+    return std::ranges::any_of(digests, &std::optional<PieceDigest>::has_value) &&
+           job_.files.status(job_.paths.temporary_path(file.path))
+                   .value_or(FileStatus{})
+                   .size_bytes == file.length_bytes();
+  }
+
   void examine_file(size_t index) {
     const PlannedFile& file = plan_.files[index];
     const std::string path = job_.paths.final_path(file.path);
@@ -268,7 +288,14 @@ class Survey {
     const uint64_t modified_ns = existing.value_or(FileStatus{}).modified_ns;
     FileState& state = state_.files[index];
 
-    if (state == FileState::kPublished && state_.is_filled(file)) {
+    // A file that was published may have been recalled since.
+    if (resumes_ && file.is_selected && (state != FileState::kPublished || !existing) &&
+        has_started(file)) {
+      state = FileState::kStarted;
+    } else if (state == FileState::kPublished && !state_.is_filled(file) && has_size && resumes_) {
+      state = FileState::kRecalled;
+      return;
+    } else if (state == FileState::kPublished && state_.is_filled(file)) {
       if (!file.is_selected || (has_size && modified_ns == state_.modified_ns[index])) return;
       if (has_size && holds_recorded_bytes(file)) {
         has_touched_files_ = true;
@@ -279,11 +306,6 @@ class Survey {
         fail_usage("{}: has changed since it was written; delete it and run this again", path);
       }
       forget_file(index);
-    } else if (const auto temporary = resumes_
-                                          ? job_.files.status(job_.paths.temporary_path(file.path))
-                                          : std::nullopt;
-               temporary && temporary->size_bytes == file.length_bytes() && file.is_selected) {
-      state = FileState::kStarted;
     } else if (resumes_ && has_size && state_.is_filled(file) && holds_recorded_bytes(file)) {
       set_published(index, modified_ns);  // the job died between the rename and its record
       return;
@@ -334,6 +356,8 @@ class Survey {
 
 }  // namespace
 
-JobState survey(const JobContext& job, const Journal& journal) { return Survey(job).run(journal); }
+JobState survey(const JobContext& job, const JobJournals& journals) {
+  return Survey(job).run(journals);
+}
 
 }  // namespace kconv

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "convert/executor/job_state.h"
+#include "convert/executor/parts.h"
 
 namespace kconv {
 
-// Works out what earlier runs left, from the journal, the manifest and the files themselves, and
+// Works out what earlier runs left, from the journals, the manifest and the files themselves, and
 // refuses whatever would need --force. Changes nothing.
-JobState survey(const JobContext& job, const Journal& journal);
+JobState survey(const JobContext& job, const JobJournals& journals);
 
 }  // namespace kconv

@@ -156,6 +156,16 @@ Plan plan_experts(FileSystem& files, const StoreSource& source, const ExtractOpt
   return plan;
 }
 
+Plan plan_every_expert(const StoreSource& source, const std::string& folder) {
+  Plan plan = source.start_plan("extract --out-experts", folder, true);
+  plan.experts = source.geometry();
+  for (size_t index = 0; index < source.geometry().count(); ++index) {
+    plan.add_file(source.geometry().at(index).file_name());
+    add_expert(plan, source, index);
+  }
+  return plan;
+}
+
 Plan plan_store(FileSystem& files, const StoreSource& source, const std::string& folder,
                 const ExtractOptions& options) {
   Plan plan = source.start_plan("extract", folder, true);

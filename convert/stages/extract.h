@@ -39,6 +39,9 @@ struct ExtractOptions {
 // The expert files alone. The artifact is their first folder.
 Plan plan_experts(FileSystem& files, const StoreSource& source, const ExtractOptions& options);
 
+// The same as if one folder had them all, whatever is there.
+Plan plan_every_expert(const StoreSource& source, const std::string& folder);
+
 // A whole store in `folder`: the experts, there unless the options name other folders, the spine,
 // and any indexer. Those two are selected in the run that completes the experts.
 Plan plan_store(FileSystem& files, const StoreSource& source, const std::string& folder,

@@ -1,8 +1,20 @@
 #include "formats/io/file_system.h"
 
 #include "formats/io/path.h"
+#include "quant/error.h"
 
 namespace kconv {
+
+std::string FileSystem::follow_links(const std::string& path) {
+  constexpr int kMostLinks = 40;
+  std::string current = named_path(path);
+  for (int links = 0; links < kMostLinks; ++links) {
+    std::optional<std::string> target = read_link(current);
+    if (!target) return current;
+    current = std::move(*target);
+  }
+  fail_resource("{}: is a loop of symbolic links; check the path", path);
+}
 
 std::string read_whole(const File& file) {
   std::string text(file.status().size_bytes, '\0');

@@ -24,13 +24,17 @@ struct FileStatus {
   uint64_t inode = 0;
   uint64_t mount = 0;
   uint32_t permissions = 0;
+  uint32_t names = 1;  // hard links
   bool is_regular = false;
   bool is_directory = false;
+  bool is_consumed = false;  // only its remains are left: see formats/remains.h
 
   bool same_file(const FileStatus& other) const {
     return device == other.device && inode == other.inode;
   }
 };
+
+enum class Lock : uint8_t { kExclusive, kShared };
 
 // An open file. Transfers are whole or fail, and several threads may make them at once.
 class File {
@@ -51,8 +55,10 @@ class File {
   // Lengthens the file without claiming space, where the filesystem has holes.
   virtual void extend(uint64_t size_bytes) = 0;
   virtual void sync() = 0;
-  // Takes an exclusive lock that lasts until the file is closed. False if someone else holds it.
-  virtual bool try_lock() = 0;
+  // Takes a lock that lasts until the file is closed. False if someone else's is in the way.
+  virtual bool try_lock(Lock kind) = 0;
+  // The first place at or after `offset` that may not be in a hole.
+  virtual uint64_t skip_hole(uint64_t offset) const { return offset; }
   // The whole file, read-only, valid until it is closed.
   virtual Bytes map() const = 0;
 };
@@ -83,8 +89,10 @@ class FileSystem {
   virtual std::unique_ptr<Directory> open_directory(const std::string& path) = 0;
   // Follows symbolic links. Empty if there is no such path.
   virtual std::optional<FileStatus> status(const std::string& path) = 0;
-  // Where the path leads if it is a symbolic link, whether or not anything is there.
-  virtual std::string follow_links(const std::string& path) = 0;
+  // Where one symbolic link leads, whether or not anything is there. Empty for any other path.
+  virtual std::optional<std::string> read_link(const std::string& path) = 0;
+  // The same through every link, or the path itself.
+  std::string follow_links(const std::string& path);
   virtual bool is_writable(const std::string& directory) = 0;
   virtual bool is_in_memory(const std::string& path) = 0;
   virtual uint64_t free_bytes(const std::string& path) = 0;

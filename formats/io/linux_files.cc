@@ -97,6 +97,7 @@ std::optional<FileStatus> status_at(int directory, const char* name, int flags =
                     .inode = found.stx_ino,
                     .mount = (found.stx_mask & STATX_MNT_ID) != 0 ? found.stx_mnt_id : device,
                     .permissions = found.stx_mode & 0777U,
+                    .names = found.stx_nlink,
                     .is_regular = S_ISREG(found.stx_mode),
                     .is_directory = S_ISDIR(found.stx_mode)};
 }
@@ -203,8 +204,15 @@ class LinuxFile final : public File {
   }
 
   // A filesystem without locks is no reason to refuse the job.
-  bool try_lock() override {
-    return ::flock(cached_.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+  bool try_lock(Lock kind) override {
+    return ::flock(cached_.get(), (kind == Lock::kShared ? LOCK_SH : LOCK_EX) | LOCK_NB) == 0 ||
+           errno != EWOULDBLOCK;
+  }
+
+  uint64_t skip_hole(uint64_t offset) const override {
+    const off_t found = ::lseek(cached_.get(), static_cast<off_t>(offset), SEEK_DATA);
+    if (found >= 0) return found;
+    return errno == ENXIO ? std::max(offset, status().size_bytes) : offset;
   }
 
   Bytes map() const override {
@@ -355,17 +363,11 @@ class LinuxFiles final : public FileSystem {
     return found;
   }
 
-  std::string follow_links(const std::string& path) override {
-    constexpr int kMostLinks = 40;
-    std::string current = named_path(path);
+  std::optional<std::string> read_link(const std::string& path) override {
     std::array<char, PATH_MAX> target;
-    for (int links = 0; links < kMostLinks; ++links) {
-      const ssize_t size = ::readlink(current.c_str(), target.data(), target.size());
-      if (size < 0) return current;
-      current =
-          named_path(join_path(parent_path(current), {target.data(), static_cast<size_t>(size)}));
-    }
-    fail_system(path, "examine", ELOOP);
+    const ssize_t size = ::readlink(path.c_str(), target.data(), target.size());
+    if (size < 0) return std::nullopt;
+    return named_path(join_path(parent_path(path), {target.data(), static_cast<size_t>(size)}));
   }
 
   bool is_writable(const std::string& directory) override {

@@ -9,13 +9,14 @@
 
 namespace kconv {
 
-StreamBuffer::StreamBuffer(uint64_t size_bytes) {
+StreamBuffer::StreamBuffer(uint64_t size_bytes, Use use) {
   if (size_bytes == 0) return;
   void* address =
-      ::mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      ::mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE,
+             MAP_PRIVATE | MAP_ANONYMOUS | (use == Use::kSparse ? MAP_NORESERVE : 0), -1, 0);
   if (address == MAP_FAILED) throw std::bad_alloc();
   // Huge pages let a direct transfer reach the device as a few long segments.
-  ::madvise(address, size_bytes, MADV_HUGEPAGE);
+  ::madvise(address, size_bytes, use == Use::kSparse ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
   bytes_ = {static_cast<uint8_t*>(address), size_bytes};
 }
 

@@ -7,7 +7,9 @@ namespace kconv {
 // Zeroed, page-aligned memory for streamed transfers. Pages become resident when first touched.
 class StreamBuffer {
  public:
-  explicit StreamBuffer(uint64_t size_bytes);
+  enum class Use : uint8_t { kWhole, kSparse };
+
+  explicit StreamBuffer(uint64_t size_bytes, Use use = Use::kWhole);
   StreamBuffer(const StreamBuffer&) = delete;
   StreamBuffer& operator=(const StreamBuffer&) = delete;
   ~StreamBuffer();

@@ -62,9 +62,9 @@ class Records : public ScratchTest {
  protected:
   std::vector<uint64_t> journalled_pieces() const {
     std::vector<uint64_t> pieces;
-    Journal(system_files(), path("j"), false)
-        .read([&](uint64_t piece, const PieceDigest&) { pieces.push_back(piece); },
-              [](uint64_t, uint64_t) {});
+    Journal(system_files(), path("j"), std::nullopt).replay({[&](uint64_t piece, const auto&) {
+      pieces.push_back(piece);
+    }});
     return pieces;
   }
 };
@@ -72,7 +72,7 @@ class Records : public ScratchTest {
 TEST_F(Records, JournalKeepsExactlyTheCommitsBeforeATear) {
   std::vector<size_t> commit_ends;
   {
-    Journal journal(system_files(), path("j"), true);
+    Journal journal(system_files(), path("j"), Lock::kExclusive);
     journal.restart({});
     for (uint64_t piece = 0; piece < 3; ++piece) {
       journal.add_piece(piece, {});
@@ -94,8 +94,8 @@ TEST_F(Records, JournalKeepsExactlyTheCommitsBeforeATear) {
 }
 
 TEST_F(Records, JournalAdmitsOneWriter) {
-  Journal first(system_files(), path("j"), true);
-  const auto second = [&] { const Journal journal(system_files(), path("j"), true); };
+  Journal first(system_files(), path("j"), Lock::kExclusive);
+  const auto second = [&] { const Journal journal(system_files(), path("j"), Lock::kExclusive); };
   EXPECT_THAT(failure_of(ErrorKind::kResource, second), HasSubstr("another kconv"));
   first.restart({});
   first.commit();

@@ -24,7 +24,7 @@ class WatchedFile final : public File {
                              : file.extend(size_bytes);
   }
   void sync() override { after("sync").sync(); }
-  bool try_lock() override { return real_->try_lock(); }
+  bool try_lock(Lock kind) override { return real_->try_lock(kind); }
   Bytes map() const override { return real_->map(); }
 
  private:
@@ -47,28 +47,28 @@ void WatchedFiles::notify(std::string_view operation, const std::string& path) {
 
 std::unique_ptr<File> WatchedFiles::open(const std::string& path, Access access) {
   if (access == Access::kCreate) notify("create", path);
-  return std::make_unique<WatchedFile>(*this, path, real_.open(path, access));
+  return std::make_unique<WatchedFile>(*this, path, real().open(path, access));
 }
 
 std::optional<FileStatus> WatchedFiles::status(const std::string& path) {
-  std::optional<FileStatus> found = real_.status(path);
+  std::optional<FileStatus> found = real().status(path);
   if (found && path == pretended_mount_point) ++found->mount;
   return found;
 }
 
 void WatchedFiles::rename(const std::string& from, const std::string& to) {
   notify("rename", to);
-  real_.rename(from, to);
+  real().rename(from, to);
 }
 
 void WatchedFiles::remove(const std::string& path) {
-  if (real_.status(path)) notify("remove", path);
-  real_.remove(path);
+  if (real().status(path)) notify("remove", path);
+  real().remove(path);
 }
 
 void WatchedFiles::sync_directory(const std::string& path) {
   notify("sync_directory", path);
-  real_.sync_directory(path);
+  real().sync_directory(path);
 }
 
 }  // namespace kconv

@@ -258,8 +258,8 @@ class Signals : public CommandLine {
 
   uint64_t journalled_pieces() const {
     uint64_t count = 0;
-    Journal(system_files(), path("out.kconv.journal"), false)
-        .read([&](uint64_t, const PieceDigest&) { ++count; }, [](uint64_t, uint64_t) {});
+    Journal(system_files(), path("out.kconv.journal"), std::nullopt)
+        .replay({[&](uint64_t, const auto&) { ++count; }});
     return count;
   }
 

@@ -31,10 +31,12 @@ class Dequant final : public WritingCommand {
          [this](const std::string& text) { options_.dtype = &float_type_named(text); }});
     add_size("--max-shard-size", "The largest shard (default: 5G)", options_.max_shard_bytes);
     add_variant_option();
+    add_consume_option();
     add_job_options();
   }
 
   int run() override {
+    set_output(output_folder(output_));
     const std::unique_ptr<Checkpoint> source = open_checkpoint(source_);
     const Plan plan = plan_dequant(Weights(*source), output_folder(output_), options_);
     return write(plan);

@@ -27,7 +27,8 @@ class Edit final : public Command {
                  model_);
     }
     options_.edits = keys_.edits;
-    const EditReport report = edit_first_split(system_files(), locate_gguf(model_), options_);
+    const EditReport report =
+        edit_first_split(system_files(), locate_gguf(system_files(), model_), options_);
     is_json_ ? print_json(report) : print_text(report);
     return 0;
   }

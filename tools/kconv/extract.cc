@@ -79,11 +79,13 @@ class Extract final : public WritingCommand {
              options_.is_compact);
     add_threads("--workers", job().threads);
     add_variant_option();
+    add_consume_option();
     add_job_options();
   }
 
   int run() override {
     check_arguments();
+    if (!store_.empty()) set_output(store_);
     const std::unique_ptr<Checkpoint> checkpoint = open_checkpoint(source_);
     Postscript postscript;
     const std::vector<Plan> plans = plan(StoreSource(*checkpoint), postscript);
@@ -91,7 +93,7 @@ class Extract final : public WritingCommand {
     if (lists_done) check_done_file(done_file_, plans.back());
     const std::vector<JobReport> reports = execute(plans);
     if (lists_done && !job().is_dry_run) write_done_file(done_file_, reports.back().manifest);
-    if (!store_.empty() && !checks_homes_) add_next_step(plans.back(), postscript);
+    if (!store_.empty() && !checks_homes_ && !job().part) add_next_step(plans.back(), postscript);
     report(plans, reports, postscript);
     return 0;
   }
@@ -121,6 +123,11 @@ class Extract final : public WritingCommand {
     }
     if (!store_.empty() && !indexer_.empty()) {
       fail_usage("--out-indexer: is not needed, since OUT_DIR gets the indexer; leave it out");
+    }
+    if (consumes() && (store_.empty() || !meta_.empty() || !resident_.empty())) {
+      fail_usage(
+          "--consume-source: is for a whole store; give OUT_DIR, without --out-meta and "
+          "--out-resident");
     }
     for (std::string* folder : {&store_, &meta_, &resident_}) {
       if (!folder->empty()) *folder = output_folder(*folder);

@@ -42,8 +42,8 @@ std::vector<Argument> SplitArguments::declare(std::string size_help, std::string
            [this](const std::string&) { options.starts_empty = true; }}};
 }
 
-std::string locate_gguf(const std::string& typed) {
-  ModelLocation location = locate_model(system_files(), typed);
+std::string locate_gguf(FileSystem& files, const std::string& typed) {
+  ModelLocation location = locate_model(files, typed);
   if (!location.is_gguf) {
     fail_input("{}: is not a GGUF; make one with \"kconv quantize\"", location.path);
   }

@@ -24,6 +24,6 @@ struct SplitArguments {
 };
 
 // The path of any split of what `typed` names, which must be a GGUF.
-std::string locate_gguf(const std::string& typed);
+std::string locate_gguf(FileSystem& files, const std::string& typed);
 
 }  // namespace kconv

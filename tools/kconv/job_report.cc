@@ -39,6 +39,10 @@ JobReport combine(std::span<const JobReport> reports) {
   for (const JobReport& report : reports.first(reports.size() - 1)) {
     all.total_bytes += report.total_bytes;
     all.resumed_bytes += report.resumed_bytes;
+    all.reused_bytes += report.reused_bytes;
+    for (const std::string& warning : report.warnings) {
+      if (std::ranges::count(all.warnings, warning) == 0) all.warnings.push_back(warning);
+    }
     all.inexact_scales += report.inexact_scales;
     all.minimum_memory_bytes = std::max(all.minimum_memory_bytes, report.minimum_memory_bytes);
     all.was_finished = all.was_finished && report.was_finished;
@@ -80,14 +84,18 @@ std::string format_files(const std::vector<FileSummary>& files) {
 }
 
 std::string format_outcome(const Plan& plan, const JobReport& report, const ReportStyle& style) {
-  const auto file_count = std::ranges::count(plan.files, true, &PlannedFile::is_selected);
-  const std::string artifact = printable(plan.artifact);
-  const std::string whole =
-      fmt::format("{} in {}", format_size(report.total_bytes), format_plural(file_count, "file"));
-  const std::string resumed =
-      report.resumed_bytes == 0
-          ? ""
-          : fmt::format("; {} was already done", format_size(report.resumed_bytes));
+  std::string artifact = printable(plan.artifact);
+  if (style.part && !report.was_finished)
+    artifact = fmt::format("part {} of {} of {}", style.part->number, style.part->count, artifact);
+  const std::string whole = fmt::format("{} in {}", format_size(report.total_bytes),
+                                        format_plural(report.file_count, "file"));
+  std::string resumed = report.resumed_bytes == 0 ? ""
+                                                  : fmt::format("; {} was already done",
+                                                                format_size(report.resumed_bytes));
+  if (plan.reuse && !style.is_dry_run)
+    resumed += fmt::format("; {} was reused", format_size(report.reused_bytes));
+  if (!report.deleted_shards.empty())
+    resumed += "; deleted " + format_plural(report.deleted_shards.size(), "source shard");
   if (style.is_dry_run) {
     return fmt::format("would write {}: {} ({} bytes){}\n", artifact, whole,
                        format_count(report.total_bytes), resumed);
@@ -108,7 +116,7 @@ std::string format_report(std::span<const Plan> plans, std::span<const JobReport
         has_quality ? format_tensor_quality(plans.back(), all) : format_tensors(contents.tensors);
     text += '\n';
   }
-  if (style.is_dry_run || !all.was_finished) {
+  if (!style.part && (style.is_dry_run || !all.was_finished)) {
     if (contents.totals.all().tensors != 0) text += format_types(contents.totals) + '\n';
     if (style.is_dry_run) text += format_files(contents.files) + '\n';
     if (has_quality) text += format_quality(plans.back(), all);
@@ -122,6 +130,8 @@ std::string format_report(std::span<const Plan> plans, std::span<const JobReport
     text += fmt::format("needs {} of disk, with {} free, and at least {}MiB of memory\n",
                         format_size(all.needed_bytes), format_size(all.free_bytes),
                         all.minimum_memory_bytes / kMiB);
+  } else if (!all.was_finished && style.part) {
+    text += "once every part has ended, run the same command without --part\n";
   } else if (!all.was_finished && SplitName::parse(plans.back().files.front().path)) {
     text += fmt::format("llama.cpp opens it as {}\n", printable(contents.files.front().path));
   }
@@ -135,6 +145,10 @@ void add_report(JsonWriter& document, std::span<const Plan> plans,
   document.member("artifact", plans.back().artifact).member("manifest", all.manifest);
   document.member("dry_run", style.is_dry_run).member("already_finished", all.was_finished);
   document.member("total_bytes", all.total_bytes).member("resumed_bytes", all.resumed_bytes);
+  document.member("reused_bytes", all.reused_bytes).member("deleted_shards", all.deleted_shards);
+  if (style.part)
+    document.member("part", uint64_t{style.part->number})
+        .member("parts", uint64_t{style.part->count});
   document.member("needed_bytes", all.needed_bytes).member("free_bytes", all.free_bytes);
   document.member("fits", all.needed_bytes <= all.free_bytes);
   document.member("minimum_memory_bytes", all.minimum_memory_bytes);
@@ -153,7 +167,9 @@ void add_report(JsonWriter& document, std::span<const Plan> plans,
   } else if (style.lists_tensors) {
     add_tensors(document, contents.tensors);
   }
-  document.member("warnings", plans.back().warnings);
+  std::vector<std::string> warnings = plans.back().warnings;
+  warnings.insert(warnings.end(), all.warnings.begin(), all.warnings.end());
+  document.member("warnings", warnings);
   document.key("dropped").begin_array();
   for (const DroppedTensors& dropped : plans.back().dropped) {
     document.begin_object().member("rule", dropped.rule).member("tensors", dropped.count).end();
@@ -167,6 +183,10 @@ void print_job_report(std::span<const Plan> plans, std::span<const JobReport> re
                       const ReportStyle& style, const Postscript& postscript) {
   std::vector<std::string> notes = postscript.notes;
   if (!plans.empty()) add_notes(plans, combine(reports), notes);
+  if (style.part && !plans.empty() && reports.back().file_count == 0) {
+    notes.emplace_back(
+        "there are more parts than files, so this one has none; ask for smaller splits or shards");
+  }
   if (style.is_json) {
     JsonWriter document = begin_document(style.command);
     if (!plans.empty()) add_report(document, plans, reports, style);
@@ -176,6 +196,9 @@ void print_job_report(std::span<const Plan> plans, std::span<const JobReport> re
     print_result((plans.empty() ? "" : format_report(plans, reports, style)) + postscript.text);
   }
   print_notes(notes);
+  for (const std::string& warning :
+       plans.empty() ? std::vector<std::string>() : combine(reports).warnings)
+    print_diagnostic("warning: " + warning);
 }
 
 }  // namespace kconv

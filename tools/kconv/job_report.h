@@ -11,6 +11,7 @@ struct ReportStyle {
   bool lists_tensors;
   bool is_json;
   double seconds;
+  std::optional<Part> part;
 };
 
 // What one command has to say besides.

@@ -15,11 +15,13 @@ class Merge final : public WritingCommand {
     add_path("OUT", "The GGUF to write", output_);
     add({"--merge", "", "Does nothing; llama-gguf-split has it", [](const std::string&) {}});
     add_all(keys_.declare());
+    add_consume_option();
     add_job_options();
   }
 
   int run() override {
-    const GgufModel source = read_gguf(system_files(), locate_gguf(source_));
+    set_output(output_file(output_));
+    const GgufModel source = read_gguf(source_files(), locate_gguf(source_files(), source_));
     Plan plan = plan_merge(source, output_file(output_), keys_.edits);
     plan.source.option_files = keys_.files;
     return write(plan);

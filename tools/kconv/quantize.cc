@@ -4,6 +4,7 @@
 #include <cctype>
 
 #include "convert/recipes/calibration.h"
+#include "convert/reuse.h"
 #include "convert/stages/compress.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
@@ -61,10 +62,14 @@ class Quantize final : public WritingCommand {
     add_rule_options();
     add_imatrix_options();
     add_file_options();
+    add_path("--reuse",
+             "An older GGUF of this model, from which to copy each tensor that would be the same",
+             reused_, false);
     gguf_options_.second = arguments().size();
     add_size(std::string(kShardFlag), "The largest shard of safetensors (default: 5G)",
              compress_.max_shard_bytes);
     add_variant_option();
+    add_consume_option();
     add_job_options();
     add({"--max-buffer-size", "SIZE", "Of that memory, the most for buffers; a bare number is MiB",
          [this](const std::string& text) {
@@ -76,16 +81,19 @@ class Quantize final : public WritingCommand {
     take_words();
     settle_options();
     refuse_other_output_options();
+    if (consumes() && output_.empty())
+      fail_usage("OUT is required with --consume-source; name the output before {}", type_word_);
+    if (!output_.empty()) set_output(output_folder(output_));
     if (group_type_) return compress(*group_type_);
     const ModelLocation location = locate_source(source_);
     const std::string output = output_file(output_path(location));
     const std::optional<Imatrix> imatrix = open_imatrix();
     if (imatrix) options_.imatrix = &*imatrix;
     if (location.is_gguf) {
-      const GgufModel source = read_gguf(system_files(), location.path);
+      const GgufModel source = read_gguf(source_files(), location.path);
       return finish(plan_quantize(source, output, options_));
     }
-    const Checkpoint source(system_files(), location.path);
+    const Checkpoint source(source_files(), location.path);
     Plan plan = plan_quantize(Weights(source), output, options_);
     return finish(std::move(plan));
   }
@@ -286,8 +294,9 @@ class Quantize final : public WritingCommand {
     return imatrix;
   }
 
-  int finish(Plan plan) const {
+  int finish(Plan plan) {
     plan.source.option_files = keys_.files;
+    if (!reused_.empty()) add_reuse(system_files(), reused_, plan);
     for (const std::string& part : included_) plan.options.emplace_back("include-weights", part);
     for (const std::string& part : excluded_) plan.options.emplace_back("exclude-weights", part);
     return write(plan);
@@ -299,6 +308,7 @@ class Quantize final : public WritingCommand {
   std::string type_word_;
   bool has_type_flag_ = false;
   std::string imatrix_path_;
+  std::string reused_;
   std::vector<std::string> included_;
   std::vector<std::string> excluded_;
   SplitArguments splits_;

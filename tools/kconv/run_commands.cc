@@ -3,10 +3,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cctype>
 
 #include "convert/models/architecture.h"
 #include "formats/io/path.h"
+#include "formats/shell_word.h"
 #include "formats/store_location.h"
 #include "tools/terminal/output.h"
 
@@ -14,17 +14,6 @@ namespace kconv {
 namespace {
 
 constexpr std::string_view kPrompt = "-p 'The capital of France is' -n 8";
-
-std::string shell_word(std::string_view text) {
-  const auto is_plain = [](uint8_t c) {
-    return std::isalnum(c) != 0 ||
-           std::string_view("_-+./@:,").find(static_cast<char>(c)) != std::string_view::npos;
-  };
-  if (std::ranges::all_of(text, is_plain)) return std::string(text);
-  std::string word = "'";
-  for (const char c : text) word += c == '\'' ? "'\\''" : std::string(1, c);
-  return word + "'";
-}
 
 std::string ds4_command(const RunnableStore& store, const Spine& spine, Postscript& postscript) {
   static constexpr std::array<std::string_view, 4> kHomeVariables{

@@ -89,7 +89,7 @@ class SpineCommand final : public WritingCommand {
     const std::vector<Plan> plans = plan(StoreSource(*checkpoint), store, postscript);
     const std::vector<JobReport> reports = execute(plans);
     add_header_hash(plans.back(), postscript);
-    if (!job().is_dry_run && is_whole()) add_run_commands(store, postscript);
+    if (!job().is_dry_run && !job().part && is_whole()) add_run_commands(store, postscript);
     report(plans, reports, postscript);
     return 0;
   }

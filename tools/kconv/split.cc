@@ -23,6 +23,7 @@ class Split final : public WritingCommand {
     add_flag("--split", "Does nothing; llama-gguf-split has it", has_split_flag_);
     add_flag("--merge", "Do as \"kconv merge\" does, like llama-gguf-split", merges_);
     add_all(keys_.declare());
+    add_consume_option();
     add_job_options();
   }
 
@@ -31,7 +32,8 @@ class Split final : public WritingCommand {
       fail_usage("--merge: makes one file; leave out the flags for splitting");
     }
     if (!splits_.has_limit()) splits_.options.most_tensors = kUsualTensors;
-    const GgufModel source = read_gguf(system_files(), locate_gguf(source_));
+    set_output(output_file(output_));
+    const GgufModel source = read_gguf(source_files(), locate_gguf(source_files(), source_));
     const std::string output = output_file(output_);
     Plan plan = merges_ ? plan_merge(source, output, keys_.edits)
                         : plan_split(source, output, splits_.options, keys_.edits);

@@ -2,6 +2,8 @@
 
 #include "formats/io/path.h"
 #include "quant/error.h"
+#include "tools/kconv/consumption_report.h"
+#include "tools/kconv/part_argument.h"
 #include "tools/terminal/output.h"
 #include "tools/terminal/progress.h"
 
@@ -13,6 +15,11 @@ void WritingCommand::add_source(std::string names, std::string& value, bool is_r
            is_required);
 }
 
+void WritingCommand::add_consume_option() {
+  add_flag("--consume-source",
+           "Delete each source shard once what is made from it is synced and checked", consumes_);
+}
+
 void WritingCommand::add_job_options() {
   add_threads("--threads", job_.threads);
   add_size("--max-memory", "The most resident memory to use (default: 1GiB)",
@@ -22,11 +29,25 @@ void WritingCommand::add_job_options() {
   add_flag("--force", "Replace existing output", job_.force);
   add_text("--manifest", "PATH", "Where the manifest goes (default: the output's name with .kconv)",
            job_.manifest);
+  add({"--part", "K/N",
+       "Fill one share of the files, or with auto this Slurm or MPI rank's; a last run without it "
+       "joins them",
+       [this](const std::string& text) { job_.part = parse_part(text); }});
   add_flag("--json", "Print one JSON document", is_json_);
 }
 
+void WritingCommand::set_output(const std::string& artifact) {
+  if (consumes_ && job_.part)
+    fail_usage(
+        "--consume-source: cannot be used with --part, since parts share their shards; give one of "
+        "them");
+  const std::string folder = remains_folder_for(system_files(), artifact, job_.manifest);
+  if (consumes_ || read_consumer(system_files(), folder))
+    consumable_ = std::make_unique<ConsumableFiles>(system_files(), folder);
+}
+
 ModelLocation WritingCommand::locate_source(const std::string& typed) const {
-  return locate_model(system_files(), with_variant(system_files(), typed, variant_));
+  return locate_model(source_files(), with_variant(source_files(), typed, variant_));
 }
 
 std::unique_ptr<Checkpoint> WritingCommand::open_checkpoint(const std::string& typed) const {
@@ -36,7 +57,7 @@ std::unique_ptr<Checkpoint> WritingCommand::open_checkpoint(const std::string& t
         "{}: is a GGUF, which this command does not read; name the model's safetensors checkpoint",
         location.path);
   }
-  return std::make_unique<Checkpoint>(system_files(), location.path);
+  return std::make_unique<Checkpoint>(source_files(), location.path);
 }
 
 std::string WritingCommand::output_folder(const std::string& typed) {
@@ -50,13 +71,20 @@ std::string WritingCommand::output_file(const std::string& typed) {
   return system_files().follow_links(typed);
 }
 
-std::vector<JobReport> WritingCommand::execute(std::span<const Plan> plans) const {
+std::vector<JobReport> WritingCommand::execute(std::span<const Plan> plans) {
   if (plans.empty()) return {};
   for (const Plan& plan : plans) {
     for (const std::string& warning : plan.warnings) print_diagnostic("warning: " + warning);
   }
-  ProgressDisplay display;
   JobOptions options = job_;
+  if (consumes_) {
+    options.consumption = &consumption_.emplace(system_files(), *consumable_, plans.back());
+    options.on_start = [&] {
+      for (const std::string& line : announce(*options.consumption, job_.is_dry_run))
+        print_diagnostic(line);
+    };
+  }
+  ProgressDisplay display;
   options.supervision = display.supervision();
   try {
     return run_jobs(system_files(), plans, options);
@@ -68,14 +96,19 @@ std::vector<JobReport> WritingCommand::execute(std::span<const Plan> plans) cons
 }
 
 void WritingCommand::report(std::span<const Plan> plans, std::span<const JobReport> reports,
-                            const Postscript& postscript) const {
+                            Postscript postscript) const {
+  if (consumption_)
+    postscript.members.emplace_back([&consumption = *consumption_](JsonWriter& document) {
+      add_consumption(document, consumption);
+    });
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
-  print_job_report(plans, reports,
-                   {description().name, job_.is_dry_run, lists_tensors_, is_json_, elapsed.count()},
-                   postscript);
+  print_job_report(
+      plans, reports,
+      {description().name, job_.is_dry_run, lists_tensors_, is_json_, elapsed.count(), job_.part},
+      postscript);
 }
 
-int WritingCommand::write(const Plan& plan) const {
+int WritingCommand::write(const Plan& plan) {
   report({&plan, 1}, execute({&plan, 1}));
   return 0;
 }

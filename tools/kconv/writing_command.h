@@ -1,5 +1,6 @@
 #pragma once
 
+#include "convert/consumption.h"
 #include "formats/model_location.h"
 #include "tools/kconv/job_report.h"
 #include "tools/terminal/command.h"
@@ -13,9 +14,14 @@ class WritingCommand : public Command {
 
   void add_source(std::string names, std::string& value, bool is_required = true);
   void add_variant_option() { add_variant(variant_); }
+  void add_consume_option();
   // Call this last, so that help lists the command's own options first.
   void add_job_options();
 
+  // Call this before the source is opened, if --consume-source may have deleted some of it.
+  void set_output(const std::string& artifact);
+  FileSystem& source_files() const { return consumable_ ? *consumable_ : system_files(); }
+  bool consumes() const { return consumes_; }
   // With any --variant.
   ModelLocation locate_source(const std::string& typed) const;
   // `typed` is anything that locate_model() takes, but a GGUF.
@@ -24,11 +30,11 @@ class WritingCommand : public Command {
   static std::string output_folder(const std::string& typed);
   static std::string output_file(const std::string& typed);
 
-  std::vector<JobReport> execute(std::span<const Plan> plans) const;
+  std::vector<JobReport> execute(std::span<const Plan> plans);
   void report(std::span<const Plan> plans, std::span<const JobReport> reports,
-              const Postscript& postscript = {}) const;
+              Postscript postscript = {}) const;
   // Both, and the exit code.
-  int write(const Plan& plan) const;
+  int write(const Plan& plan);
 
   JobOptions& job() { return job_; }
   const JobOptions& job() const { return job_; }
@@ -37,6 +43,9 @@ class WritingCommand : public Command {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   JobOptions job_;
   std::string variant_;
+  bool consumes_ = false;
+  std::unique_ptr<ConsumableFiles> consumable_;
+  std::optional<Consumption> consumption_;
   bool lists_tensors_ = false;
   bool is_json_ = false;
 };

@@ -1,0 +1,41 @@
+// Deletes each source shard once everything that is made from it is safe.
+#pragma once
+
+#include "convert/consumption.h"
+#include "convert/executor/output_set.h"
+
+namespace kconv {
+
+// Refuses a job that would replace an output whose source is gone. Returns whether this one's is.
+bool guard_only_copy(FileSystem& files, const Plan& plan, const JobOptions& options,
+                     const Hash& identity);
+
+class Consumer {
+ public:
+  // The job has a consumption. Both must outlive this.
+  Consumer(const JobContext& job, const JobState& state);
+
+  // Checks the shards against their download's hashes, and saves their remains. All go first, since
+  // a bad one is easier to fetch again while nothing is gone.
+  void prepare();
+  // No piece may be under way. `outputs` is null once the job has its manifest.
+  void delete_finished_shards(OutputSet* outputs);
+  void add_to(JobReport& report) const;
+
+ private:
+  using Shard = Consumption::Shard;
+
+  std::vector<const Shard*> finished_shards();
+  void read_back(const Shard& shard, OutputSet* outputs);
+
+  const JobContext& job_;
+  const JobState& state_;
+  const Consumption& consumption_;
+  std::vector<const Shard*> waiting_;
+  std::vector<bool> is_read_back_;  // by piece
+  bool has_recorded_ = false;
+  std::vector<std::string> deleted_;
+  std::vector<std::string> warnings_;
+};
+
+}  // namespace kconv

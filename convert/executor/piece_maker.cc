@@ -1,0 +1,188 @@
+#include "convert/executor/piece_maker.h"
+
+#include <algorithm>
+
+#include "convert/graph/scratch.h"
+#include "quant/uncached_copy.h"
+
+namespace kconv {
+namespace {
+
+// As F32 this is 256 KiB, which stays in a core's own cache between decoding and encoding.
+constexpr uint64_t kChunkWeights = 64 * kKiB;
+
+// Whether a section's time goes on arithmetic, rather than on moving bytes.
+bool is_computed(const Plan& plan, const Section& section) {
+  return section.is_encoded() || (plan.measures_error && !section.is_lossless());
+}
+
+}  // namespace
+
+std::vector<PieceRun> cut_runs(const Plan& plan, const Budget& budget, const PlannedFile& file,
+                               const std::function<bool(uint32_t)>& is_wanted, size_t most_pieces) {
+  std::vector<PieceRun> runs;
+  uint64_t source_bytes = 0;
+  uint64_t output_bytes = 0;
+  // Low-bit types fit many weights in the buffers, and a run is what a kill can lose.
+  uint64_t encoded_weights = 0;
+  for (uint32_t i = file.first_piece; i < file.end_piece; ++i) {
+    if (!is_wanted(i)) continue;
+    const Piece& piece = plan.pieces[i];
+    const uint64_t footprint = SourceBuffer::footprint_bytes(loads_of(plan, piece));
+    const uint64_t weights = plan.sections[piece.section].is_encoded() ? piece.tile.weights() : 0;
+    encoded_weights += weights;
+    source_bytes += footprint;
+    output_bytes += piece.size_bytes;
+    if (runs.empty() || runs.back().first + runs.back().count != i ||
+        runs.back().count == most_pieces || source_bytes > budget.source_bytes ||
+        output_bytes > budget.output_bytes || encoded_weights > kPieceWeights) {
+      runs.push_back({i, 0});
+      source_bytes = footprint;
+      output_bytes = piece.size_bytes;
+      encoded_weights = weights;
+    }
+    ++runs.back().count;
+  }
+  return runs;
+}
+
+// Lanes that only move bytes each take a place in the pool, and worker threads would spin beside
+// them. But a lane never helps with another's batch, so encoding needs the workers: without them
+// the last batches, and any that follow a wait for the disk, would each run on one core.
+size_t places_for_lanes(const Plan& plan, const Budget& budget) {
+  uint64_t computed_weights = 0;
+  uint64_t all_weights = 0;
+  for (const Section& section : plan.sections) {
+    const uint64_t weights = element_count(section.tensor->shape());
+    all_weights += weights;
+    // A cast between floats is as quick as a copy.
+    if (section.is_encoded() && !section.codec->is_float()) computed_weights += weights;
+  }
+  return 4 * computed_weights > all_weights ? 1 : budget.lanes / 2;
+}
+
+PieceMaker::PieceMaker(const Plan& plan, const Budget& budget, ComputePool& pool,
+                       const Supervision& supervision, ZeroRanges* zeros)
+    : plan_(plan),
+      supervision_(supervision),
+      pool_(pool),
+      zeros_(zeros),
+      source_(budget.source_bytes),
+      output_(budget.output_bytes + kStreamAlignment) {}
+
+Bytes PieceMaker::make(const PieceRun& run) {
+  pieces_ = std::span(plan_.pieces).subspan(run.first, run.count);
+  const uint64_t start = pieces_.front().offset_bytes;
+  bytes_ =
+      output_.for_transfer(start, pieces_.back().offset_bytes + pieces_.back().size_bytes - start);
+  read();
+  digests_.assign(pieces_.size(), {});
+  pool_.run(pieces_.size(), [&](size_t i) { digests_[i] = finish(i); });
+  return bytes_;
+}
+
+MutableBytes PieceMaker::output_of(const Piece& piece) const {
+  return bytes_.subspan(piece.offset_bytes - pieces_.front().offset_bytes, piece.size_bytes);
+}
+
+// Null unless the old bytes are now in their place, and undamaged.
+const Reuse::OldPiece* PieceMaker::copy_old(const Piece& piece) const {
+  const Reuse::OldPiece* old =
+      plan_.reuse ? plan_.reuse->find(&piece - plan_.pieces.data()) : nullptr;
+  if (old == nullptr) return nullptr;
+  old->data.input->file->stream_in(old->data.offset_bytes, output_of(piece));
+  return hash_of(output_of(piece)) == old->digest.output ? old : nullptr;
+}
+
+void PieceMaker::read() {
+  reads_.clear();
+  copied_.clear();
+  std::vector<Extent> all;
+  for (const Piece& piece : pieces_) {
+    const Reuse::OldPiece* old = copied_.emplace_back(copy_old(piece));
+    std::vector<Extent>& reads = reads_.emplace_back();
+    if (old != nullptr && old->has_same_source) continue;
+    reads = reads_of(plan_, piece);
+    all.insert(all.end(), reads.begin(), reads.end());
+    if (const auto& importance = plan_.sections[piece.section].importance) {
+      importance->list_reads(piece.tile, all);
+    }
+  }
+  source_.load(std::move(all));
+}
+
+PieceDigest PieceMaker::finish(size_t index) {
+  const std::vector<Extent>& reads = reads_[index];
+  for (const Extent& read : reads) {
+    if (zeros_ == nullptr || read.input->place_bytes != 0) continue;
+    zeros_->scan(read.input->index, read.offset_bytes, source_.view(read));
+  }
+  const Reuse::OldPiece* old = copied_[index];
+  if (old == nullptr ||
+      !(old->has_same_source || SourceHasher(source_, reads).finish() == old->digest.source)) {
+    return fill(pieces_[index], reads);
+  }
+  reused_bytes_ += pieces_[index].size_bytes;
+  return old->digest;
+}
+
+PieceDigest PieceMaker::fill(const Piece& piece, std::span<const Extent> reads) const {
+  const Section& section = plan_.sections[piece.section];
+  std::vector<Chunk> chunks;
+  MutableBytes rest = output_of(piece);
+  for (const Tile& tile : cut_tile(piece.tile, kChunkWeights)) {
+    chunks.push_back({tile, rest.first(section.codec->bytes_for(tile.weights()))});
+    rest = rest.subspan(chunks.back().out.size());
+  }
+  std::fill(rest.begin(), rest.end(), 0);
+  SourceHasher source(source_, reads);
+  if (!is_computed(plan_, section)) return pass_through(section, chunks, rest, source);
+  const Distortion distortion = encode(section, chunks);
+  return {hash_of(output_of(piece)), source.finish(), 0, distortion};
+}
+
+// Encoding is bound by arithmetic, so every core takes part.
+Distortion PieceMaker::encode(const Section& section, std::span<const Chunk> chunks) const {
+  const bool is_measured = plan_.measures_error && !section.is_lossless();
+  std::vector<Distortion> distortions(chunks.size());
+  pool_.run(chunks.size(), [&](size_t i) {
+    // The batches that wait in other lanes can be seconds of work.
+    supervision_.check();
+    const Tile& tile = chunks[i].tile;
+    const Scratch importance(section.importance ? tile.column_count : 0);
+    if (section.importance) section.importance->read(tile, source_, importance.floats());
+    ReadContext context{source_};
+    read_as(*section.tensor, tile, *section.codec, context, chunks[i].out, importance.floats(),
+            is_measured ? &distortions[i] : nullptr);
+  });
+  Distortion total;
+  for (const Distortion& distortion : distortions) total += distortion;
+  return total;
+}
+
+// Copying, unpacking and repacking are bound by memory. So each chunk enters the cache once, is
+// hashed, converted and hashed again there, and leaves it for good.
+PieceDigest PieceMaker::pass_through(const Section& section, std::span<const Chunk> chunks,
+                                     Bytes padding, SourceHasher& source) const {
+  const bool is_copy = section.tensor->is_stored_as(*section.codec) && padding.empty();
+  // Floats are checked as they are read, but plain bytes need no reading.
+  const bool is_verbatim = is_copy && *section.codec == kRawBytes;
+  ReadContext context{source_};
+  Hasher output;
+  const Scratch space(divide_up(section.codec->bytes_for(kChunkWeights), sizeof(float)));
+  std::vector<Extent> reads;
+  for (const Chunk& chunk : chunks) {
+    reads.clear();
+    section.tensor->list_reads(chunk.tile, reads);
+    if (!is_copy && !reads.empty()) source.advance_through(reads.front());
+    const MutableBytes staged = space.bytes().first(chunk.out.size());
+    if (!is_verbatim) read_as(*section.tensor, chunk.tile, *section.codec, context, staged);
+    const Bytes made = is_verbatim ? source_.view(reads.front()) : staged;
+    output.add(made);
+    copy_uncached(made, chunk.out);
+  }
+  output.add(padding);
+  return {output.result(), is_copy ? output.result() : source.finish(), context.inexact_scales};
+}
+
+}  // namespace kconv

@@ -1,0 +1,148 @@
+#include "formats/download.h"
+
+#include <algorithm>
+#include <sstream>
+
+#include "formats/checkpoint_entry.h"
+#include "formats/digests.h"
+#include "formats/io/path.h"
+#include "formats/json.h"
+#include "formats/shell_word.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+constexpr std::string_view kLocalRecords = ".cache/huggingface";
+constexpr std::string_view kRepositoryMark = "models--";
+constexpr size_t kSha1Digits = 40;
+
+bool is_hash(std::string_view text) {
+  return (text.size() == kSha1Digits || text.size() == kSha256Digits) &&
+         text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+void add_file(Download& download, const std::string& path, PublishedFile file) {
+  if (!is_hash(file.hash) || !stays_inside(path) || !path.starts_with(download.prefix)) return;
+  const auto [place, is_new] = download.files.emplace(path.substr(download.prefix.size()), file);
+  if (!is_new && place->second.hash == file.hash) place->second = std::move(file);
+}
+
+// Only this lists the files that are absent, and gives sizes.
+void read_tree(FileSystem& files, const std::string& records, Download& download) {
+  const std::string path = fmt::format("{}/trees/{}.json", records, download.commit);
+  if (!is_hash(download.commit) || !files.status(path)) return;
+  Json::parse_members(read_whole(files, path), path, "files",
+                      [&](std::string_view name, const Json& entry) {
+                        const bool is_large = entry["lfs_sha256"].is_string();
+                        const std::optional<uint64_t> size = entry["lfs_size"].count();
+                        add_file(download, std::string(name),
+                                 {entry[is_large ? "lfs_sha256" : "blob_id"].text(),
+                                  size ? size : entry["size"].count()});
+                      });
+}
+
+// A blob may itself be a link, to a name that is another kind of hash.
+void read_cache(FileSystem& files, const std::string& repository, Download& download) {
+  download.cache = parent_path(repository);
+  download.repository = file_name(repository).substr(kRepositoryMark.size());
+  if (const size_t at = download.repository.find("--"); at != std::string::npos) {
+    download.repository.replace(at, 2, "/");
+  }
+  download.commit = file_name(download.root);
+  for (const std::string& name : files_below(files, download.root)) {
+    if (const std::optional<std::string> blob = files.read_link(join_path(download.root, name))) {
+      add_file(download, name, {file_name(*blob)});
+    }
+  }
+  read_tree(files, repository, download);
+}
+
+// Each record has three lines: the commit, the hash and the time.
+void read_local(FileSystem& files, Download& download) {
+  constexpr std::string_view kEnding = ".metadata";
+  const std::string records = join_path(download.root, kLocalRecords);
+  double latest = 0;
+  for (const std::string& name : files_below(files, records + "/download")) {
+    const std::string path = fmt::format("{}/download/{}", records, name);
+    if (!name.ends_with(kEnding) ||
+        files.status(path).value_or(FileStatus{.size_bytes = kMiB}).size_bytes > kKiB)
+      continue;
+    std::istringstream lines(read_whole(files, path));
+    std::string commit;
+    std::string hash;
+    double time = 0;
+    lines >> commit >> hash >> time;
+    add_file(download, name.substr(0, name.size() - kEnding.size()), {hash});
+    if (time >= latest && is_hash(commit))
+      std::tie(latest, download.commit) = std::tie(time, commit);
+  }
+  read_tree(files, records, download);
+}
+
+}  // namespace
+
+Download::Download(FileSystem& file_system, const std::string& path) {
+  for (root = absolute_path(file_system.follow_links(path)); root != "/";
+       root = parent_path(root)) {
+    const std::string above = parent_path(parent_path(root));
+    if (file_name(parent_path(root)) == "snapshots" &&
+        file_name(above).starts_with(kRepositoryMark)) {
+      read_cache(file_system, above, *this);
+      return;
+    }
+    if (is_folder(file_system, join_path(root, kLocalRecords) + "/download")) {
+      read_local(file_system, *this);
+      return;
+    }
+    prefix = fmt::format("{}/{}", file_name(root), prefix);
+  }
+}
+
+const PublishedFile* Download::find(std::string_view name) const {
+  const auto found = files.find(name);
+  return found == files.end() ? nullptr : &found->second;
+}
+
+std::string Download::command_for(std::span<const std::string> names) const {
+  std::string command =
+      "hf download " + (repository.empty() ? "OWNER/MODEL" : shell_word(repository));
+  for (const std::string& name : names) command += ' ' + shell_word(prefix + name);
+  if (!commit.empty()) command += " --revision " + shell_word(commit);
+  return command +
+         (cache.empty() ? " --local-dir " + shell_word(root)
+                        : " --cache-dir " + shell_word(cache)) +
+         " --force-download";
+}
+
+bool has_published_hash(const File& file, const PublishedFile& published,
+                        const StreamBuffer& buffer, const std::function<void(uint64_t)>& advance) {
+  const uint64_t size_bytes = file.status().size_bytes;
+  const bool is_blob = published.hash.size() == kSha1Digits;
+  ShaHasher hasher(is_blob ? ShaHasher::Kind::kSha1 : ShaHasher::Kind::kSha256);
+  if (is_blob) hasher.add(bytes_of(fmt::format("blob {}{}", size_bytes, '\0')));
+  for (uint64_t at = 0; at < size_bytes; at += buffer.bytes().size()) {
+    const MutableBytes part =
+        buffer.bytes().first(std::min(buffer.bytes().size(), size_bytes - at));
+    file.stream_in(at, part);
+    hasher.add(part);
+    advance(part.size());
+  }
+  return hasher.finish() == published.hash;
+}
+
+std::vector<std::string> files_below(FileSystem& files, const std::string& folder) {
+  std::vector<std::string> found;
+  for (const std::string& name : sorted_names(files, folder)) {
+    const std::string path = join_path(folder, name);
+    if (files.read_link(path) || !is_folder(files, path)) {
+      found.push_back(name);
+      continue;
+    }
+    for (const std::string& inner : files_below(files, path))
+      found.push_back(join_path(name, inner));
+  }
+  return found;
+}
+
+}  // namespace kconv

@@ -1,0 +1,41 @@
+// What the Hugging Face client leaves on disk about a download. See docs/formats.md.
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "formats/io/file_system.h"
+#include "formats/io/stream_buffer.h"
+
+namespace kconv {
+
+struct PublishedFile {
+  std::string hash;  // 64 digits of SHA-256, or 40 of a git blob's SHA-1
+  std::optional<uint64_t> size_bytes;
+};
+
+struct Download {
+  // `path` is any folder of a download. With no records, there are no `files`.
+  Download(FileSystem& file_system, const std::string& path);
+
+  // By its path within the folder that was named. Null if there is no record of it.
+  const PublishedFile* find(std::string_view name) const;
+  // The shell command that fetches these files again. Their names are as for find().
+  std::string command_for(std::span<const std::string> names) const;
+
+  std::string root;        // the repository's top folder
+  std::string prefix;      // from there to the named one, with a slash unless it is empty
+  std::string cache;       // the hub cache that it is in, if any
+  std::string repository;  // known only there
+  std::string commit;
+  std::map<std::string, PublishedFile, std::less<>> files;
+};
+
+// Reads the file through `buffer`, and calls `advance` with the size of each part.
+bool has_published_hash(const File& file, const PublishedFile& published,
+                        const StreamBuffer& buffer, const std::function<void(uint64_t)>& advance);
+
+// The path of every file and link below a folder, relative to it and in order.
+std::vector<std::string> files_below(FileSystem& files, const std::string& folder);
+
+}  // namespace kconv

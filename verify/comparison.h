@@ -1,0 +1,84 @@
+// Makes a plan's pieces again, and compares them with what some files hold.
+#pragma once
+
+#include "convert/executor/piece_maker.h"
+#include "verify/recorded_pieces.h"
+#include "verify/verify.h"
+
+namespace kconv {
+
+// A file that should have the bytes of one of the plan's.
+struct Target {
+  enum class Form : uint8_t {
+    kPlain,
+    kRecoded,  // an expert
+    kMisfit,   // absent, or of a wrong size
+  };
+
+  std::string path;
+  uint32_t file;
+  Form form = Form::kPlain;
+  uint64_t found_bytes = 0;
+  std::vector<uint64_t> data_in_hole;
+};
+
+struct Difference {
+  enum class Cause : uint8_t {
+    kDamage,      // the source gives the recorded bytes
+    kMiswritten,  // the same source and parameters were recorded with other bytes
+    kUnrecorded,  // nothing says whether the source is the right one
+    kOtherSource,
+    kOtherParameters,
+  };
+
+  uint32_t target;
+  uint32_t piece;
+  Cause cause;
+  PieceDigest made;
+};
+
+// What it is given must outlive it.
+class Comparison {
+ public:
+  Comparison(FileSystem& files, const Plan& plan, const RecordedPieces& recorded,
+             std::vector<Target> targets, const VerifyOptions& options);
+
+  // In order. A misfit is looked at only if it is to be repaired.
+  std::vector<Difference> run(Verdict& verdict);
+  Problem problem_for(const Difference& difference) const;
+
+  // Makes each task's pieces on one of several threads, and hands them to `use`.
+  struct Task {
+    uint32_t target;
+    PieceRun run;
+  };
+  using Use = std::function<void(size_t lane, const Task&, Bytes, std::span<const PieceDigest>)>;
+  void make(std::span<const Task> tasks, std::string_view activity, const Use& use);
+  // For the pieces of one target that are wanted.
+  void add_tasks(uint32_t target, const std::function<bool(uint32_t)>& is_wanted,
+                 std::vector<Task>& tasks) const;
+
+  const Plan& plan() const { return plan_; }
+  const RecordedPieces& recorded() const { return recorded_; }
+  const std::vector<Target>& targets() const { return targets_; }
+
+ private:
+  void examine(Target& target) const;
+  std::vector<Task> choose_tasks(Verdict& verdict) const;
+  std::vector<Task> keep_failing(std::span<const Task> tasks);
+  std::optional<Bytes> read(size_t lane, const Target& target, const Piece& first,
+                            const Piece& last);
+  Difference::Cause cause_of(uint32_t piece, const PieceDigest& made) const;
+  void run_tasks(std::span<const Task> tasks, std::string_view activity,
+                 const std::function<void(size_t, const Task&)>& work) const;
+
+  FileSystem& files_;
+  const Plan& plan_;
+  const RecordedPieces& recorded_;
+  std::vector<Target> targets_;
+  const VerifyOptions& options_;
+  Budget budget_;
+  std::vector<std::unique_ptr<StreamBuffer>> buffers_;  // by lane, for what the files hold
+};
+
+}  // namespace kconv

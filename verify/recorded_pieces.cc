@@ -1,0 +1,72 @@
+#include "verify/recorded_pieces.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "formats/io/path.h"
+
+namespace kconv {
+
+RecordedPieces::RecordedPieces(FileSystem& files, const Plan& plan, std::string manifest)
+    : files_(files),
+      plan_(plan),
+      manifest_(std::move(manifest)),
+      hashes_(plan.pieces.size()),
+      is_listed_(plan.files.size()),
+      is_other_layout_(plan.files.size()) {
+  if (manifest_.empty()) return;
+  std::unordered_map<std::string_view, uint32_t> by_name;
+  for (uint32_t i = 0; i < plan.files.size(); ++i) by_name.emplace(plan.files[i].path, i);
+  ManifestReader reader(files, manifest_);
+  ManifestHead head = reader.head();
+  head.follow_rename(plan.artifact);
+  for (const ManifestFile& file : head.files) {
+    // An expert is the same in any home.
+    const auto found = by_name.find(head.experts ? file_name(file.path) : file.path);
+    if (found == by_name.end()) {
+      planned_files_.emplace_back();
+      if (!head.experts) unplanned_.push_back(file.path);
+      continue;
+    }
+    planned_files_.emplace_back(found->second);
+    is_listed_[found->second] = true;
+    is_other_layout_[found->second] = file.size_bytes != plan.files[found->second].length_bytes();
+  }
+  reader.for_each_piece([&](const ManifestPiece& piece) {
+    if (const std::optional<uint32_t> index = planned_piece(piece)) {
+      hashes_[*index] = {piece.digest.output, piece.digest.source,
+                         piece.parameters == parameters_hash(plan, plan.pieces[*index])};
+    } else if (const std::optional<uint32_t>& file = planned_files_[piece.file]) {
+      is_other_layout_[*file] = true;
+    }
+  });
+}
+
+std::optional<uint32_t> RecordedPieces::planned_piece(const ManifestPiece& piece) const {
+  const std::optional<uint32_t>& file = planned_files_.at(piece.file);
+  if (!file) return std::nullopt;
+  const std::span<const Piece> pieces = plan_.pieces_of(plan_.files[*file]);
+  const auto found = std::ranges::lower_bound(pieces, piece.offset_bytes, {}, &Piece::offset_bytes);
+  if (found == pieces.end() || found->offset_bytes != piece.offset_bytes ||
+      found->size_bytes != piece.size_bytes)
+    return std::nullopt;
+  return &*found - plan_.pieces.data();
+}
+
+void RecordedPieces::replace(const std::map<uint32_t, PieceDigest>& digests) const {
+  ManifestReader reader(files_, manifest_);
+  ManifestHead head = reader.head();
+  head.origin = {head.origin.config, plan_.origin.resident_sample, plan_.origin.expert_sample};
+  head.zeros.clear();
+  ManifestWriter writer(files_, manifest_, head);
+  const auto copy_piece = [&](ManifestPiece piece) {
+    const std::optional<uint32_t> index = planned_piece(piece);
+    if (index && digests.contains(*index)) piece.digest = digests.at(*index);
+    writer.add_piece(piece);
+  };
+  reader.for_each_piece(copy_piece,
+                        [&](const RecordReader& record) { writer.add_copy_of(record); });
+  writer.commit();
+}
+
+}  // namespace kconv

@@ -1,0 +1,47 @@
+// What a manifest says of the pieces of a plan that has been made again.
+#pragma once
+
+#include <map>
+
+#include "convert/plan.h"
+
+namespace kconv {
+
+class RecordedPieces {
+ public:
+  struct Hashes {
+    Hash output;
+    Hash source;
+    bool has_same_parameters;
+  };
+
+  // With an empty `manifest` there are none. `plan` must outlive this.
+  RecordedPieces(FileSystem& files, const Plan& plan, std::string manifest);
+
+  const std::string& manifest() const { return manifest_; }
+  // Null if it has no such piece.
+  const Hashes* find(size_t piece) const { return hashes_[piece] ? &*hashes_[piece] : nullptr; }
+  // Whether it has the file, with any pieces.
+  bool lists(size_t file) const { return is_listed_[file]; }
+  // Whether it cuts the file into the plan's pieces.
+  bool has_same_layout(size_t file) const { return !is_other_layout_[file]; }
+  // The paths in it that the plan lacks, experts aside.
+  const std::vector<std::string>& unplanned() const { return unplanned_; }
+
+  // Writes the manifest again with these pieces' records changed.
+  void replace(const std::map<uint32_t, PieceDigest>& digests) const;
+
+ private:
+  std::optional<uint32_t> planned_piece(const ManifestPiece& piece) const;
+
+  FileSystem& files_;
+  const Plan& plan_;
+  std::string manifest_;
+  std::vector<std::optional<uint32_t>> planned_files_;  // for each of the manifest's
+  std::vector<std::optional<Hashes>> hashes_;
+  std::vector<bool> is_listed_;
+  std::vector<bool> is_other_layout_;
+  std::vector<std::string> unplanned_;
+};
+
+}  // namespace kconv
