@@ -133,12 +133,16 @@ std::vector<Comparison::Task> Comparison::keep_failing(std::span<const Task> tas
   std::mutex mutex;
   std::vector<Task> failing;
   run_tasks(tasks, "checking", [&](size_t lane, const Task& task) {
-    const std::span<const Piece> pieces = std::span(plan_.pieces).subspan(task.run.first, task.run.count);
-    const std::optional<Bytes> found = read(lane, targets_[task.target], pieces.front(), pieces.back());
+    const std::span<const Piece> pieces =
+        std::span(plan_.pieces).subspan(task.run.first, task.run.count);
+    const std::optional<Bytes> found =
+        read(lane, targets_[task.target], pieces.front(), pieces.back());
     for (uint32_t i = 0; i < pieces.size(); ++i) {
       const RecordedPieces::Hashes* hashes = recorded_.find(task.run.first + i);
       const uint64_t at = pieces[i].offset_bytes - pieces.front().offset_bytes;
-      if (found && hashes != nullptr && hashes->output == hash_of(found->subspan(at, pieces[i].size_bytes))) continue;
+      if (found && hashes != nullptr &&
+          hashes->output == hash_of(found->subspan(at, pieces[i].size_bytes)))
+        continue;
       const std::lock_guard lock(mutex);
       failing.push_back({task.target, {task.run.first + i, 1}});
     }

@@ -55,8 +55,13 @@ Consumer::Consumer(const JobContext& job, const JobState& state)
       state_(state),
       consumption_(*job.options.consumption),
       is_read_back_(job.plan.pieces.size()) {
+  std::vector<bool> is_of_shard(job.plan.pieces.size());
   for (const Shard& shard : consumption_.shards) {
     if (shard.reason_to_keep.empty()) waiting_.push_back(&shard);
+    for (const uint32_t piece : shard.pieces) is_of_shard[piece] = true;
+  }
+  for (uint32_t piece = 0; piece < is_of_shard.size(); ++piece) {
+    if (!is_of_shard[piece]) other_pieces_.push_back(piece);
   }
 }
 
@@ -129,11 +134,12 @@ std::vector<const Consumer::Shard*> Consumer::finished_shards() {
   return finished;
 }
 
-void Consumer::read_back(const Shard& shard, OutputSet* outputs) {
+void Consumer::read_back(std::span<const uint32_t> wanted, OutputSet* outputs) {
   const Plan& plan = job_.plan;
   std::vector<uint32_t> pieces;
-  std::ranges::copy_if(shard.pieces, std::back_inserter(pieces),
-                       [&](uint32_t piece) { return !is_read_back_[piece]; });
+  std::ranges::copy_if(wanted, std::back_inserter(pieces), [&](uint32_t piece) {
+    return state_.digests[piece] && !is_read_back_[piece];
+  });
   uint64_t total_bytes = 0;
   for (const uint32_t piece : pieces) total_bytes += plan.pieces[piece].size_bytes;
   const auto path_of = [&](uint32_t piece) {
@@ -161,19 +167,20 @@ void Consumer::read_back(const Shard& shard, OutputSet* outputs) {
   if (wrong.empty()) return;
   if (outputs != nullptr) outputs->take_back(wrong);
   fail_resource(
-      "{}: does not hold what was written for \"{}\", so {} is kept; check the disk, then run {}",
+      "{}: does not hold what was written for \"{}\", so its source is kept; check the disk, then "
+      "run {}",
       path_of(wrong.front()), plan.sections[plan.pieces[wrong.front()].section].name,
-      shard.input->path,
       outputs != nullptr ? "the same command again"
                          : "\"kconv verify --checksums --repair --source\"");
 }
 
 void Consumer::delete_finished_shards(OutputSet* outputs) {
   FileSystem& files = job_.files;
+  read_back(other_pieces_, outputs);
   for (const Shard* shard : finished_shards()) {
     const InputFile& input = *shard->input;
     if (!input.status.is_consumed) {
-      read_back(*shard, outputs);
+      read_back(shard->pieces, outputs);
       const std::optional<FileStatus> now = files.status(input.path);
       if (!now || !now->same_file(input.status) || now->modified_ns != input.status.modified_ns) {
         fail_input(

@@ -26,13 +26,14 @@ class Consumer {
   using Shard = Consumption::Shard;
 
   std::vector<const Shard*> finished_shards();
-  void read_back(const Shard& shard, OutputSet* outputs);
+  void read_back(std::span<const uint32_t> wanted, OutputSet* outputs);
 
   const JobContext& job_;
   const JobState& state_;
   const Consumption& consumption_;
   std::vector<const Shard*> waiting_;
-  std::vector<bool> is_read_back_;  // by piece
+  std::vector<uint32_t> other_pieces_;  // headers and small files
+  std::vector<bool> is_read_back_;      // by piece
   bool has_recorded_ = false;
   std::vector<std::string> deleted_;
   std::vector<std::string> warnings_;

@@ -39,7 +39,6 @@ struct JobState {
   std::vector<std::string> stale_files;
   std::vector<SourceRange> zeros;
   std::vector<std::string> warnings;
-  bool has_journal = false;  // an earlier run may have left changes to folders unsynced
   bool may_replace = false;
   // Old files are in the way. Unless the plan works in place, none of the new ones is published
   // until all are whole.

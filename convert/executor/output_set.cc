@@ -4,7 +4,9 @@
 #include "quant/error.h"
 
 namespace kconv {
+namespace {
 
+// Of every final name and temporary of the selected files.
 std::set<std::string> folders_of(const JobContext& job) {
   std::set<std::string> folders{job.plan.root()};
   for (const Home& home : job.plan.homes) folders.insert(job.paths.final_path(home.name));
@@ -16,14 +18,24 @@ std::set<std::string> folders_of(const JobContext& job) {
   return folders;
 }
 
+// What the survey saw is about to be recorded, and an earlier run may have died between making a
+// file or a folder and syncing its name.
+void sync_names(const JobContext& job, std::set<std::string> folders) {
+  folders.insert(parent_path(job.paths.manifest()));
+  std::set<std::string> seen;
+  for (std::string folder : folders) {
+    for (; seen.insert(folder).second; folder = parent_path(folder)) {
+      if (job.files.is_writable(folder)) job.files.sync_directory(folder);
+    }
+  }
+}
+
+}  // namespace
+
 OutputSet::OutputSet(const JobContext& job, JobState& state, JobJournals& journals)
     : job_(job), state_(state), journal_(journals.own()) {
   const std::set<std::string> folders = folders_of(job);
-  // What the survey saw is about to be recorded, and an earlier run may have died before syncing
-  // it.
-  for (const std::string& folder : folders) {
-    if (state.has_journal && job.files.status(folder)) job.files.sync_directory(folder);
-  }
+  sync_names(job, folders);
   restart_journal();
   journals.settle_with_others();
   clear_temporaries();

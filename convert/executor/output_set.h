@@ -11,9 +11,6 @@ namespace kconv {
 // Reaching this many forces a commit. Each takes two descriptors, and the usual limit is 1024.
 inline constexpr size_t kMostOpenFiles = 128;
 
-// Of every final name and temporary of the selected files, and the root.
-std::set<std::string> folders_of(const JobContext& job);
-
 // A job's files from temporary to final name. It keeps the order that makes a crash harmless: sync
 // the data, record it, rename, sync the folder, record that.
 class OutputSet {

@@ -26,7 +26,7 @@ class Survey {
 
   JobState run(const JobJournals& journals) {
     for (const Journal& journal : journals.all()) read_journal(journal);
-    if (!resumes_) read_manifest(!state_.has_journal);
+    if (!resumes_) read_manifest(!has_journal_);
     const bool is_same_copy = recorded_stamps_ == source_stamps(plan_);
     if (!is_same_copy) compare_source();
     for (size_t i = 0; i < plan_.files.size(); ++i) examine_file(i);
@@ -34,8 +34,7 @@ class Survey {
     if (job_.is_only_copy) expect_source_of_the_rest();
     settle_zeros();
 
-    state_.is_finished =
-        !state_.has_journal && is_same_copy && !has_touched_files_ && !state_.replaces;
+    state_.is_finished = !has_journal_ && is_same_copy && !has_touched_files_ && !state_.replaces;
     for (size_t i = 0; i < plan_.files.size(); ++i) {
       if (plan_.files[i].is_selected && state_.files[i] != FileState::kPublished) {
         state_.is_finished = false;
@@ -60,7 +59,7 @@ class Survey {
   void read_journal(const Journal& journal) {
     const std::optional<JournalHead> head = journal.head();
     if (!head) return;
-    state_.has_journal = true;
+    has_journal_ = true;
     old_files_.insert(head->files.begin(), head->files.end());
     if (head->plan != job_.identity) {
       if (std::ranges::none_of(head->files,
@@ -347,6 +346,7 @@ class Survey {
   bool overrides_;  // what would otherwise be refused for want of --force
   std::unordered_map<std::string_view, size_t> file_named_;
   JobState state_;
+  bool has_journal_ = false;  // of this plan or another
   bool resumes_ = false;
   bool has_touched_files_ = false;  // with new times or places, but the same bytes
   uint64_t compared_bytes_ = 0;

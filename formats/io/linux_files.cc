@@ -407,6 +407,8 @@ class LinuxFiles final : public FileSystem {
   }
 
   void sync_directory(const std::string& path) override {
+    // A folder that may be written but not read cannot be opened to sync it.
+    if (::access(path.c_str(), R_OK) != 0 && errno == EACCES) return;
     const Descriptor directory(path, O_RDONLY | O_DIRECTORY);
     if (::fsync(directory.get()) != 0 && errno != EINVAL) fail_system(path, "sync");
   }

@@ -12,10 +12,12 @@ from pathlib import Path
 import numpy as np
 
 import synthetic
+from disks import FIO, k2_experts, k3_experts
 from encoders import bench_encoders
 from generation import bench_generation
 from jobs import bench_job, bench_threads
 from programs import KCONV, KERNEL_BENCH, KRUN, measure, run, run_json
+from proof import bench_proof, bench_scaling
 from quality import bench_quality
 from sources import bench_sources, race_cp
 from timing import alternate, clear, report, spread
@@ -28,25 +30,6 @@ start = time.perf_counter()
 convert_checkpoint(sys.argv[1], sys.argv[2], CompressedTensorsDequantizer(sys.argv[1], plain), 2)
 print(time.perf_counter() - start)
 """
-
-
-# Without huge pages for its buffers, fio falls far short of the disk.
-FIO = (
-    *("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"),
-    *("fio", "--output-format=json", "--direct=1", "--ioengine=libaio", "--bs=8M"),
-    *("--iodepth=8", "--thread", "--scramble_buffers=0"),
-)
-
-
-def k2_experts(folder, layers, experts):
-    """Experts of Kimi K2's size, with as little else as the architecture allows."""
-    sizes = {"hidden_size": 7168, "moe_intermediate_size": 2048, "first_k_dense_replace": 0}
-    return synthetic.write_k2(folder, num_hidden_layers=layers, n_routed_experts=experts, **sizes)
-
-
-def k3_experts(folder, experts):
-    sizes = {"moe_intermediate_size": 3072, "routed_expert_hidden_size": 3584}
-    return synthetic.write_k3(folder, num_hidden_layers=3, num_experts=experts, **sizes)
 
 
 def bench_memory(options):
@@ -264,6 +247,8 @@ BENCHMARKS = {
     "memory": bench_memory,
     "disk": bench_disk,
     "sources": bench_sources,
+    "proof": bench_proof,
+    "scaling": bench_scaling,
     "encoders": bench_encoders,
     "quality": bench_quality,
     "job": bench_job,

@@ -154,7 +154,8 @@ TEST_F(Proof, AnotherSourceIsNamedAndTakenOnlyByForce) {
   EXPECT_THAT(problems("a.gguf --source k2 --repair"),
               ElementsAre("other_source blk.1.ffn_up_exps.weight"));
   EXPECT_TRUE(read_file(path("a.gguf")) == from_bad);
-  EXPECT_THAT(typed("kconv verify a.gguf --source k2").out, HasSubstr("layers.1.mlp.experts.3.up_proj"));
+  EXPECT_THAT(typed("kconv verify a.gguf --source k2").out,
+              HasSubstr("layers.1.mlp.experts.3.up_proj"));
   succeeds("kconv verify a.gguf --source k2 --repair --force");
   EXPECT_TRUE(read_file(path("a.gguf")) == read_file(path("good.gguf")));
   succeeds("kconv verify a.gguf --checksums");
