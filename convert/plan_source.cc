@@ -1,5 +1,7 @@
 #include "convert/plan_source.h"
 
+#include <algorithm>
+
 #include "formats/io/path.h"
 
 namespace kconv {
@@ -24,6 +26,10 @@ std::vector<const InputFile*> PlanSource::shards() const {
   std::vector<const InputFile*> splits = inputs();
   splits.resize(gguf->inputs.size());
   return splits;
+}
+
+bool PlanSource::has_consumed() const {
+  return std::ranges::any_of(shards(), [](const InputFile* shard) { return shard->status.is_consumed; });
 }
 
 void PlanSource::for_each_tensor(

@@ -19,6 +19,8 @@ struct PlanSource {
   // Those that hold weights or importance, and so must stay as they are while a job runs.
   std::vector<const InputFile*> bulk_inputs() const;
   std::vector<const InputFile*> shards() const;
+  // Whether any of those has been deleted, and stands only by its remains.
+  bool has_consumed() const;
   void for_each_tensor(const std::function<void(const std::string& name, std::string_view type,
                                                 const Shape&, const Extent&)>& visit) const;
   std::string folder() const;

@@ -8,20 +8,10 @@
 #include "quant/error.h"
 
 namespace kconv {
-namespace {
-
-std::string old_artifact(FileSystem& files, const std::string& typed) {
-  std::string path = files.follow_links(typed);
-  if (const std::optional<SplitName> split = SplitName::parse(path))
-    return artifact_of_splits(files, split->prefix);
-  return path;
-}
-
-}  // namespace
 
 Reuse::Reuse(FileSystem& files, const Plan& plan, const std::string& path)
     : pieces_(plan.pieces.size()) {
-  const std::string artifact = old_artifact(files, path);
+  const std::string artifact = artifact_of_gguf(files, path);
   const std::string manifest = manifest_path_for(artifact);
   if (!files.status(manifest)) {
     fail_input(

@@ -5,6 +5,7 @@
 #include <thread>
 #include <tuple>
 
+#include "formats/gguf.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 
@@ -56,6 +57,12 @@ std::string artifact_of_splits(FileSystem& files, const std::string& prefix) {
   };
   const std::string whole = prefix + ".gguf";
   return last_written(prefix) > last_written(whole) ? prefix : whole;
+}
+
+std::string artifact_of_gguf(FileSystem& files, const std::string& path) {
+  const std::string real = files.follow_links(path);
+  const std::optional<SplitName> split = SplitName::parse(real);
+  return split ? artifact_of_splits(files, split->prefix) : real;
 }
 
 bool is_unfinished(FileSystem& files, const std::string& manifest_path) {

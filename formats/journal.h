@@ -44,6 +44,9 @@ bool has_record(FileSystem& files, const std::string& manifest_path);
 // last written, going by the records beside them.
 std::string artifact_of_splits(FileSystem& files, const std::string& prefix);
 
+// The name that a GGUF was written under, from its own or any split's.
+std::string artifact_of_gguf(FileSystem& files, const std::string& path);
+
 // Of that job's journal. Empty if there is none.
 std::optional<JournalHead> unfinished_head(FileSystem& files, const std::string& manifest_path);
 

@@ -139,13 +139,13 @@ std::string remains_folder_for(FileSystem& files, const std::string& artifact,
   return manifest.empty() || is_possible ? usual : manifest + ".consumed";
 }
 
-std::optional<Hash> read_consumer(FileSystem& files, const std::string& remains_folder) {
+std::optional<ConsumerRecord> read_consumer(FileSystem& files, const std::string& remains_folder) {
   const std::string path = join_path(remains_folder, kConsumerName);
   if (!files.status(path)) return std::nullopt;
   const std::unique_ptr<File> file = files.open(path, Access::kRead);
   RecordReader log(*file, path);
   if (!log.expect_format(kConsumerFormat, kRemainsVersion) || !log.next()) log.refuse();
-  return log.hash(1);
+  return ConsumerRecord{log.hash(1), log.text(2)};
 }
 
 ConsumableFiles::ConsumableFiles(FileSystem& real, std::string remains_folder)
@@ -208,10 +208,10 @@ void ConsumableFiles::save_remains(const InputFile& shard, uint64_t header_bytes
   });
 }
 
-void ConsumableFiles::record_consumer(const Hash& plan) {
+void ConsumableFiles::record_consumer(const ConsumerRecord& consumer) {
   write_log(real(), join_path(folder_, kConsumerName), [&](RecordWriter& log) {
     log.add(kConsumerFormat, kRemainsVersion);
-    log.add("plan", plan);
+    log.add("plan", consumer.plan, consumer.artifact);
   });
   // An earlier run may have made the folder and failed to sync it.
   real().sync_directory(parent_path(folder_));

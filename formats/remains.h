@@ -14,8 +14,13 @@ namespace kconv {
 std::string remains_folder_for(FileSystem& files, const std::string& artifact,
                                const std::string& manifest);
 
-// The plan that a shard has been deleted for, if any has.
-std::optional<Hash> read_consumer(FileSystem& files, const std::string& remains_folder);
+struct ConsumerRecord {
+  Hash plan;
+  std::string artifact;  // absolute
+};
+
+// What a shard has been deleted for, if any has.
+std::optional<ConsumerRecord> read_consumer(FileSystem& files, const std::string& remains_folder);
 
 // The filesystem to open a model through. It notes what is read of each file, other than in bulk,
 // and serves a file that is gone from its remains. It must outlive the files that it opens.
@@ -30,7 +35,7 @@ class ConsumableFiles final : public ForwardingFiles {
   // shard as it is now, and have all that was read of it.
   bool has_remains(const InputFile& shard) const;
   void save_remains(const InputFile& shard, uint64_t header_bytes);
-  void record_consumer(const Hash& plan);
+  void record_consumer(const ConsumerRecord& consumer);
   // Closes the real file, which would otherwise keep its space. No read may be under way.
   void release(const InputFile& shard);
 

@@ -52,8 +52,7 @@ void Comparison::add_tasks(uint32_t target, const std::function<bool(uint32_t)>&
 }
 
 std::vector<Comparison::Task> Comparison::choose_tasks(Verdict& verdict) const {
-  const bool has_consumed = std::ranges::any_of(
-      plan_.source.shards(), [](const InputFile* shard) { return shard->status.is_consumed; });
+  const bool has_consumed = plan_.source.has_consumed();
   size_t count = 0;
   for (const Target& target : targets_) count += plan_.pieces_of(plan_.files[target.file]).size();
   const std::vector<bool> sample = choose_sample(count, options_.sample);

@@ -57,6 +57,8 @@ void RecordedPieces::replace(const std::map<uint32_t, PieceDigest>& digests) con
   ManifestReader reader(files_, manifest_);
   ManifestHead head = reader.head();
   head.origin = {head.origin.config, plan_.origin.resident_sample, plan_.origin.expert_sample};
+  // Neither the old files nor the new ones are now known to be the source by their times.
+  for (SourceStamp& stamp : head.sources) stamp.changed_ns = 0;
   head.zeros.clear();
   ManifestWriter writer(files_, manifest_, head);
   const auto copy_piece = [&](ManifestPiece piece) {

@@ -69,8 +69,7 @@ class SourceCheck {
       (options_.repairs ? verdict_.repaired : verdict_.problems)
           .push_back(data_in_hole(target.path, target.data_in_hole.front()));
     }
-    has_consumed_ |= std::ranges::any_of(
-        plan.source.shards(), [](const InputFile* shard) { return shard->status.is_consumed; });
+    verdict_.lacks_source |= plan.source.has_consumed();
   }
 
   Verdict finish() {
@@ -79,10 +78,9 @@ class SourceCheck {
           "no manifest vouches for some of this source's bytes; if they are the right ones, as "
           "after downloading a damaged file again, --repair --force takes them");
     }
-    if (has_consumed_)
+    if (verdict_.lacks_source)
       verdict_.notes.emplace_back(
-          "what was made from deleted shards was not compared; run \"kconv verify --checksums\" "
-          "for that");
+          "what was made from deleted shards has only its checksums to go by, and can be repaired once they are downloaded again");
     return verdict_;
   }
 
@@ -105,7 +103,6 @@ class SourceCheck {
   Replanner replanner_;
   Verdict verdict_;
   bool needs_force_ = false;
-  bool has_consumed_ = false;
 };
 
 // Another tool's spine says in its keys all that it was made with.

@@ -126,7 +126,7 @@ Verdict check_headers(FileSystem& files, const std::string& typed, const std::st
 Verdict with_source(FileSystem& files, const std::string& typed, VerifyOptions options,
                     Verdict compared) {
   options.source.clear();
-  options.checksums = options.checksums && options.sample != 0;
+  options.checksums = options.sample != 0 ? options.checksums : compared.lacks_source;
   const Verdict rest = verify_artifact(files, typed, options);
   compared.basis = "source";
   compared.has_read_contents = true;

@@ -28,28 +28,6 @@ void run_buffered(
 
 }  // namespace
 
-bool guard_only_copy(FileSystem& files, const Plan& plan, const JobOptions& options,
-                     const Hash& identity) {
-  const auto refuse = [&](const std::string& folder, std::string_view remedy) {
-    fail_usage(
-        "{}: is the only copy, since --consume-source has deleted its source; {}, or to give it up "
-        "delete it and {}",
-        plan.artifact, remedy, folder);
-  };
-  const bool overrides = options.force || plan.is_in_place;
-  if (const std::string around = remains_folder_for(files, parent_path(plan.artifact), "");
-      overrides && read_consumer(files, around)) {
-    refuse(around, "choose another output");
-  }
-  const std::string folder = remains_folder_for(files, plan.artifact, options.manifest);
-  const std::optional<Hash> consumer = read_consumer(files, folder);
-  if (consumer && *consumer != identity)
-    refuse(folder, "repeat that command, choose another output");
-  if (consumer && (overrides || options.part))
-    refuse(folder, "resume it without --force, --replace-in or --part");
-  return consumer.has_value();
-}
-
 Consumer::Consumer(const JobContext& job, const JobState& state)
     : job_(job),
       state_(state),
@@ -67,9 +45,10 @@ Consumer::Consumer(const JobContext& job, const JobState& state)
 
 void Consumer::prepare() {
   std::vector<const Shard*> unchecked;
-  std::ranges::copy_if(waiting_, std::back_inserter(unchecked), [&](const Shard* shard) {
-    return !shard->input->status.is_consumed && !consumption_.source.has_remains(*shard->input);
-  });
+  for (const Shard& shard : consumption_.shards) {
+    if (shard.pieces.empty() || shard.input->status.is_consumed) continue;
+    if (!consumption_.source.has_remains(*shard.input)) unchecked.push_back(&shard);
+  }
   std::vector<uint64_t> header_bytes(job_.plan.source.inputs().size(), UINT64_MAX);
   job_.plan.source.for_each_tensor([&](const std::string&, std::string_view, const Shape&,
                                        const Extent& data) {
@@ -111,8 +90,7 @@ std::vector<const Consumer::Shard*> Consumer::finished_shards() {
     suspects.insert(finding.source);
   std::set<uint32_t> doubtful_pieces;
   for (const Shard& shard : consumption_.shards) {
-    const bool is_vouched_for = shard.published && shard.reason_to_keep.empty();
-    if (is_vouched_for || !suspects.contains(shard.input->index)) continue;
+    if (shard.published || !suspects.contains(shard.input->index)) continue;
     doubtful_pieces.insert(shard.pieces.begin(), shard.pieces.end());
   }
   std::vector<const Shard*> finished;
@@ -188,7 +166,7 @@ void Consumer::delete_finished_shards(OutputSet* outputs) {
             "it",
             input.path);
       }
-      if (!std::exchange(has_recorded_, true)) consumption_.source.record_consumer(job_.identity);
+      if (!std::exchange(has_recorded_, true)) consumption_.source.record_consumer({job_.identity, absolute_path(job_.plan.artifact)});
       consumption_.source.release(input);
       deleted_.push_back(input.path);
     }

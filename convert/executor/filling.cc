@@ -25,12 +25,7 @@ class Filling {
         total_bytes_(share_bytes(job)),
         done_bytes_(finished_bytes(job, state)),
         pool_(job.budget.threads, places_for_lanes(job.plan, job.budget)),
-        makers_(job.budget.lanes) {
-    report_zeros_to(&outputs.zeros());
-  }
-  Filling(const Filling&) = delete;
-  Filling& operator=(const Filling&) = delete;
-  ~Filling() { report_zeros_to(nullptr); }
+        zeros_(job.plan, outputs.zeros()), makers_(job.budget.lanes) {}
 
   // Ends with everything committed that can be, even after a failure.
   void run(std::span<const Batch> batches) {
@@ -69,10 +64,6 @@ class Filling {
  private:
   using Clock = std::chrono::steady_clock;
 
-  void report_zeros_to(ZeroRanges* zeros) const {
-    if (const Checkpoint* checkpoint = job_.plan.source.checkpoint)
-      checkpoint->transposer().report_to(zeros);
-  }
   void report() const { job_.options.supervision.report({"writing", done_bytes_, total_bytes_}); }
 
   void commit_if_due() {
@@ -85,7 +76,7 @@ class Filling {
   void carry(std::unique_ptr<PieceMaker>& maker, std::span<const Batch> batches) {
     if (!maker)
       maker = std::make_unique<PieceMaker>(job_.plan, job_.budget, pool_, job_.options.supervision,
-                                           &outputs_.zeros());
+                                           &zeros_);
     const Bytes bytes = maker->make(batches.front().run(job_.plan));
     for (const Batch& batch : batches) {
       outputs_.write(batch.file, batch.run(job_.plan).first, bytes, maker->digests());
@@ -100,6 +91,7 @@ class Filling {
   std::atomic<uint64_t> done_bytes_;
   uint64_t reused_bytes_ = 0;
   ComputePool pool_;
+  ZeroWatch zeros_;
   std::vector<std::unique_ptr<PieceMaker>> makers_;
   Clock::time_point last_commit_ = Clock::now();
 };

@@ -4,6 +4,7 @@
 
 #include "convert/executor/filling.h"
 #include "convert/executor/home_links.h"
+#include "convert/executor/only_copy.h"
 #include "convert/executor/space.h"
 #include "convert/executor/survey.h"
 #include "convert/executor/zero_report.h"
@@ -148,6 +149,9 @@ class Job {
     const bool is_only_copy = guard_only_copy(files, plan, options_, identity);
     if (plan.is_in_place && (options_.part || options_.consumption != nullptr)) {
       fail_usage("--replace-in: cannot be used with --part or --consume-source; give one of them");
+    }
+    if (options_.consumption != nullptr && !std::ranges::all_of(plan.files, &PlannedFile::is_selected)) {
+      fail_usage("--consume-source: can delete nothing before the spine is written, which comes last with --layers or --expert-range; leave those out");
     }
     paths_.check_safe(files);
     check_manifest_place(files, paths_);

@@ -62,7 +62,7 @@ size_t places_for_lanes(const Plan& plan, const Budget& budget) {
 }
 
 PieceMaker::PieceMaker(const Plan& plan, const Budget& budget, ComputePool& pool,
-                       const Supervision& supervision, ZeroRanges* zeros)
+                       const Supervision& supervision, const ZeroWatch* zeros)
     : plan_(plan),
       supervision_(supervision),
       pool_(pool),
@@ -113,10 +113,7 @@ void PieceMaker::read() {
 
 PieceDigest PieceMaker::finish(size_t index) {
   const std::vector<Extent>& reads = reads_[index];
-  for (const Extent& read : reads) {
-    if (zeros_ == nullptr || read.input->place_bytes != 0) continue;
-    zeros_->scan(read.input->index, read.offset_bytes, source_.view(read));
-  }
+  if (zeros_ != nullptr) zeros_->scan(source_, reads);
   const Reuse::OldPiece* old = copied_[index];
   if (old == nullptr ||
       !(old->has_same_source || SourceHasher(source_, reads).finish() == old->digest.source)) {

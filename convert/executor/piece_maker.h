@@ -3,6 +3,7 @@
 
 #include "convert/executor/budget.h"
 #include "convert/executor/source_buffer.h"
+#include "convert/executor/zero_watch.h"
 #include "convert/reuse.h"
 
 namespace kconv {
@@ -26,7 +27,7 @@ class PieceMaker {
  public:
   // `zeros` may be null.
   PieceMaker(const Plan& plan, const Budget& budget, ComputePool& pool,
-             const Supervision& supervision, ZeroRanges* zeros = nullptr);
+             const Supervision& supervision, const ZeroWatch* zeros = nullptr);
 
   // The results last until the next call.
   Bytes make(const PieceRun& run);
@@ -52,7 +53,7 @@ class PieceMaker {
   const Plan& plan_;
   const Supervision& supervision_;
   ComputePool& pool_;
-  ZeroRanges* zeros_;
+  const ZeroWatch* zeros_;
   SourceBuffer source_;
   StreamBuffer output_;
   std::atomic<uint64_t> reused_bytes_ = 0;

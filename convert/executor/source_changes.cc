@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "convert/executor/source_buffer.h"
+#include "convert/executor/zero_watch.h"
 
 namespace kconv {
 
@@ -16,7 +17,7 @@ const InputFile* consumed_input(const Plan& plan, const Piece& piece) {
 }
 
 std::vector<uint32_t> changed_pieces(const JobContext& job, const JobState& state,
-                                     std::span<const SourceStamp> recorded, bool wants_all) {
+                                     std::span<const SourceStamp> recorded, bool wants_all, ZeroRanges& zeros) {
   const Plan& plan = job.plan;
   std::vector<bool> is_suspect;
   for (const SourceStamp& stamp : source_stamps(plan)) {
@@ -37,6 +38,7 @@ std::vector<uint32_t> changed_pieces(const JobContext& job, const JobState& stat
 
   std::vector<std::unique_ptr<SourceBuffer>> buffers(job.budget.lanes);
   std::atomic<uint64_t> done_bytes = 0;
+  const ZeroWatch watch(plan, zeros);
   std::atomic<bool> is_settled = false;
   std::mutex mutex;
   std::vector<uint32_t> changed;
@@ -46,6 +48,7 @@ std::vector<uint32_t> changed_pieces(const JobContext& job, const JobState& stat
     const Piece& piece = plan.pieces[suspects[index].first];
     const std::vector<Extent> reads = reads_of(plan, piece);
     buffers[lane]->load(reads);
+    watch.scan(*buffers[lane], reads);
     done_bytes += piece.size_bytes;
     if (SourceHasher(*buffers[lane], reads).finish() == suspects[index].second) return;
     const std::lock_guard lock(mutex);

@@ -83,13 +83,14 @@ class Survey {
                     [&](const SourceRange& range) { state_.zeros.push_back(range); }});
   }
 
-  // Those of a source that has been replaced since are no longer of interest.
+  // A file with other times has been looked through again, and may be a new download.
   void settle_zeros() {
     const std::vector<SourceStamp> stamps = source_stamps(plan_);
     std::erase_if(state_.zeros, [&](const SourceRange& range) {
       return range.source >= stamps.size() ||
              std::ranges::count(recorded_stamps_, stamps[range.source]) == 0;
     });
+    std::ranges::copy(rescanned_.take(), std::back_inserter(state_.zeros));
     if (plan_.reuse) std::ranges::copy(plan_.reuse->zeros(), std::back_inserter(state_.zeros));
     state_.zeros = joined(std::move(state_.zeros));
   }
@@ -228,12 +229,11 @@ class Survey {
 
   void compare_source() {
     const std::vector<uint32_t> changed =
-        changed_pieces(job_, state_, recorded_stamps_, job_.is_only_copy);
+        changed_pieces(job_, state_, recorded_stamps_, job_.is_only_copy, rescanned_);
     if (changed.empty()) return;
     const Piece& piece = plan_.pieces[changed.front()];
     const std::string origin = plan_.sections[piece.section].tensor->origin(piece.tile.first_row);
-    const bool is_same_folder = std::ranges::any_of(
-        plan_.source.shards(), [](const InputFile* shard) { return shard->status.is_consumed; });
+    const bool is_same_folder = plan_.source.has_consumed();
     if (job_.is_only_copy && !(resumes_ && is_same_folder)) {
       fail_usage(
           "{} has changed since {} was written from it, and that is the only copy; choose another "
@@ -301,6 +301,9 @@ class Survey {
         set_published(index, modified_ns);
         return;
       }
+      if (existing && job_.is_only_copy) {
+        fail_usage("{}: has changed since it was written, and is the only copy; keep it, download the source again, and run \"kconv verify --repair --source\"", path);
+      }
       if (existing && !overrides_) {
         fail_usage("{}: has changed since it was written; delete it and run this again", path);
       }
@@ -351,6 +354,7 @@ class Survey {
   bool has_touched_files_ = false;  // with new times or places, but the same bytes
   uint64_t compared_bytes_ = 0;
   std::vector<SourceStamp> recorded_stamps_;
+  ZeroRanges rescanned_;
   std::set<std::string> old_files_;  // what an earlier run wrote or meant to
 };
 

@@ -111,6 +111,8 @@ TEST_F(LargeJobs, ConsumingChecksTheDownloadFirstAndKeepsWhatItDoubts) {
   EXPECT_THAT(succeeds("kconv extract k2 a --consume-source").err,
               HasSubstr(shard(3) + ": is kept"));
   EXPECT_FALSE(exists(path(shard(1))));
+  write_file(path(shard(3)), read_file(path(shard(3))));
+  EXPECT_THAT(succeeds("kconv extract k2 a --consume-source").err, HasSubstr(shard(3) + ": is kept"));
   write_file(path(shard(3)), read_file(data_path(shard(3, "kimi-k2"))));
   succeeds("kconv verify a --source k2 --repair --force");
   succeeds("kconv verify a --source " + data_path("kimi-k2"));
@@ -125,6 +127,9 @@ TEST_F(LargeJobs, ConsumingSparesBlobsThatHaveOtherUses) {
     blobs.push_back(system_files().follow_links(shard(number, snapshot)));
   link_file(blobs[0], path("hub/models--org--name/snapshots/other/x.safetensors"), true);
   link_file(blobs[1], path("hub/models--org--tuned/snapshots/main/inner/y"), true);
+  patch_file(blobs[1], 1000000, "damage");
+  EXPECT_EQ(typed("kconv quantize " + snapshot + " a.gguf --consume-source").status, 3);
+  write_file(blobs[1], read_file(path(shard(2))));
   EXPECT_THAT(succeeds("kconv quantize " + snapshot + " a.gguf --consume-source").err,
               HasSubstr("x.safetensors uses it too"));
   EXPECT_THAT((std::array{exists(blobs[0]), exists(blobs[1]), exists(blobs[2])}),
@@ -136,6 +141,33 @@ TEST_F(LargeJobs, ConsumingSparesBlobsThatHaveOtherUses) {
   EXPECT_THAT(succeeds("kconv quantize k2 b.gguf --consume-source").err,
               HasSubstr("may have other uses"));
   EXPECT_TRUE(exists(path(shard(1))));
+}
+
+TEST_F(LargeJobs, TheOnlyCopyIsGuardedUnderEveryNameAndStillChecked) {
+  copy_of("kimi-k2", "second");
+  copy_of("kimi-k2", "other");
+  expect_refusal("kconv extract k2 a --layers 1 --consume-source", 2, "leave those out");
+  succeeds("kconv extract k2 a --out-experts a/experts,far --consume-source");
+  succeeds("kconv quantize second b.gguf --split-max-tensors 30 --consume-source");
+  for (const char* command : {"extract other --replace-in far", "extract other c --out-experts a/experts --force", "quantize other b --split-max-tensors 31 --force"}) {
+    expect_refusal(std::string("kconv ") + command, 2, "is the only copy");
+  }
+  patch_file(path("b-00001-of-00002.gguf"), 1000000, "damage");
+  EXPECT_EQ(typed("kconv verify b.gguf --source second").status, 1);
+  EXPECT_EQ(typed("kconv verify b.gguf --source second --checksums --repair").status, 1);
+  expect_refusal("kconv quantize second b.gguf --split-max-tensors 30", 2, "keep it");
+  EXPECT_THAT(typed("kconv merge b.gguf c.gguf --consume-source").err, HasSubstr("repair it before it is consumed"));
+  succeeds("kconv verify b.gguf --source other --repair");
+}
+
+TEST_F(LargeJobs, AForcedRepairIsNotTakenForTheOldSource) {
+  patch_tensor(copy_of("kimi-k2", "tuned"), "lm_head.weight", "a<a<");
+  succeeds("kconv quantize k2 a.gguf");
+  const std::string original = read_file(path("a.gguf"));
+  succeeds("kconv verify a.gguf --source tuned --repair --force");
+  succeeds("kconv quantize k2 b.gguf --reuse a.gguf");
+  EXPECT_TRUE(read_file(path("b.gguf")) == original);
+  expect_refusal("kconv quantize k2 a.gguf --consume-source", 2, "has changed since");
 }
 
 TEST_F(LargeJobs, ReuseCopiesJustWhatIsUnchangedAndUndamaged) {

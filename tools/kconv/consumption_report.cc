@@ -26,6 +26,9 @@ std::vector<std::string> announce(const Consumption& consumption, bool is_dry_ru
   for (const std::string& loss : consumption.losses) {
     if (deletes) lines.push_back(fmt::format("{} lose {}", will, loss));
   }
+  for (const std::string& path : consumption.changed_files) {
+    lines.push_back(fmt::format("warning: {}: does not have the hash that it was published with; unless you edited it, stop and download it again", path));
+  }
   return lines;
 }
 

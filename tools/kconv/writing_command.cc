@@ -6,8 +6,24 @@
 #include "tools/kconv/part_argument.h"
 #include "tools/terminal/output.h"
 #include "tools/terminal/progress.h"
+#include "verify/verify.h"
 
 namespace kconv {
+namespace {
+
+// A source that kconv wrote has a manifest in place of a download's hashes. Once a shard is gone,
+// this has been done.
+void check_own_source(const PlanSource& source, const Supervision& supervision) {
+  FileSystem& files = system_files();
+  const std::string artifact = source.gguf != nullptr ? artifact_of_gguf(files, source.shards().front()->path) : files.follow_links(source.folder());
+  if (source.has_consumed() || !files.status(manifest_path_for(artifact))) return;
+  for (const Problem& problem : verify_artifact(files, artifact, {.checksums = true, .supervision = supervision}).problems) {
+    if (problem.kind != ProblemKind::kBadChecksum) continue;
+    fail_input("{}; repair it before it is consumed, or if it was edited on purpose delete {}", problem.message, manifest_path_for(artifact));
+  }
+}
+
+}  // namespace
 
 void WritingCommand::add_source(std::string names, std::string& value, bool is_required) {
   add_path(std::move(names),
@@ -82,6 +98,7 @@ std::vector<JobReport> WritingCommand::execute(std::span<const Plan> plans) {
     options.on_start = [&] {
       for (const std::string& line : announce(*options.consumption, job_.is_dry_run))
         print_diagnostic(line);
+      if (!job_.is_dry_run) check_own_source(plans.back().source, options.supervision);
     };
   }
   ProgressDisplay display;
