@@ -7,6 +7,7 @@
 
 #include "formats/gguf.h"
 #include "formats/io/path.h"
+#include "formats/limits.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -114,6 +115,7 @@ std::optional<JournalHead> Journal::head() const {
   JournalHead head;
   while (log.next() && log.tag() != "done") {
     const std::string_view tag = log.tag();
+    kListLimit.check(head.files.size() + head.sources.size(), path_);
     if (tag == "file") {
       head.files.push_back(log.inner_path(1));
     } else if (tag == "source") {

@@ -5,6 +5,7 @@
 #include "formats/gguf.h"
 #include "formats/io/path.h"
 #include "formats/journal.h"
+#include "formats/limits.h"
 
 namespace kconv {
 namespace {
@@ -192,6 +193,9 @@ ManifestReader::ManifestReader(FileSystem& files, const std::string& path)
   if (!log_.expect_format(kManifestFormat, kManifestVersion)) log_.refuse();
   while (log_.next()) {
     const std::string_view tag = log_.tag();
+    kListLimit.check(
+        head_.files.size() + head_.options.size() + head_.sources.size() + head_.homes.size(),
+        path);
     if (tag == "body") {
       if (head_.experts && head_.homes.empty()) break;
       return;
@@ -217,8 +221,8 @@ ManifestReader::ManifestReader(FileSystem& files, const std::string& path)
     } else if (tag == "experts") {
       head_.experts = read_geometry(log_);
     } else if (tag == "folder" || tag == "home") {
-      head_.homes.push_back(
-          {log_.inner_path(1), tag == "home" ? read_place(files, log_, path, 2) : ""});
+      head_.homes.push_back({log_.text(1) == "." ? "." : log_.inner_path(1),
+                             tag == "home" ? read_place(files, log_, path, 2) : ""});
     }
   }
   log_.refuse();
