@@ -5,6 +5,7 @@
 #include "convert/models/architecture.h"
 #include "formats/io/path.h"
 #include "formats/journal.h"
+#include "formats/limits.h"
 #include "formats/store_location.h"
 #include "quant/error.h"
 
@@ -204,7 +205,8 @@ ExpertGeometry geometry_in_config(FileSystem& files, std::string path) {
   if (!files.status(path)) {
     fail_input("{}: no such file; give --config the model's config.json", path);
   }
-  const Json config = Json::parse(read_whole(files, path), path);
+  const Json config =
+      Json::parse(read_within(kConfigLimit, *files.open(path, Access::kRead), path), path);
   return expert_geometry({config, path});
 }
 
