@@ -5,6 +5,7 @@
 
 #include "formats/inventory.h"
 #include "formats/io/path.h"
+#include "formats/limits.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -72,13 +73,14 @@ void Checkpoint::open_config(FileSystem& files) {
   // Without a config the folder could be anything, and its other files are none of our business.
   if (!files.status(join_path(folder_, kConfigName))) return;
   const InputFile& input = add_input(files, inputs_, folder_, std::string(kConfigName));
-  config_ = Json::parse(read_whole(*input.file), input.path);
+  config_ = Json::parse(read_within(kConfigLimit, *input.file, input.path), input.path);
   open_companions(files);
 }
 
 std::string Checkpoint::choose_entry(FileSystem& files) {
   const std::string& named = config_["transformers_weights"].text();
-  if (stays_inside(named) && files.status(join_path(folder_, named))) return named;
+  const bool is_usable = named.size() <= kNameLimit.most && stays_inside(named);
+  if (is_usable && files.status(join_path(folder_, named))) return named;
   std::string entry = find_entry(files, folder_, "");
   if (entry == kSingleShardName && files.status(join_path(folder_, kIndexName))) {
     notes_.push_back(fmt::format(
@@ -91,7 +93,7 @@ std::string Checkpoint::choose_entry(FileSystem& files) {
 // The index is parsed twice rather than kept: for the largest models it has half a million entries.
 void Checkpoint::open_indexed(FileSystem& files, const std::string& index_name) {
   const InputFile& index = add_input(files, inputs_, folder_, index_name);
-  const std::string text = read_whole(*index.file);
+  const std::string text = read_within(kJsonFileLimit, *index.file, index.path);
   std::set<std::string> names;
   Json::parse_members(
       text, index.path, "weight_map", [&](std::string_view name, const Json& shard) {
@@ -100,7 +102,9 @@ void Checkpoint::open_indexed(FileSystem& files, const std::string& index_name) 
               "{}: tensor \"{}\" does not name a shard inside the folder; download the index again",
               index.path, name);
         }
+        kNameLimit.check(shard.text().size(), index.path);
         names.insert(shard.text());
+        kShardLimit.check(names.size(), index.path);
       });
   if (names.empty()) {
     fail_input("{}: has no \"weight_map\" of tensors; name the model's index or its folder",
@@ -182,7 +186,8 @@ const InputFile* Checkpoint::companion(std::string_view name) const {
 
 Json Checkpoint::companion_json(std::string_view name) const {
   const InputFile* input = companion(name);
-  return input == nullptr ? Json() : Json::parse(read_whole(*input->file), input->path);
+  if (input == nullptr) return {};
+  return Json::parse(read_within(kJsonFileLimit, *input->file, input->path), input->path);
 }
 
 }  // namespace kconv

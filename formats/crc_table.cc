@@ -1,6 +1,7 @@
 #include "formats/crc_table.h"
 
 #include "formats/digests.h"
+#include "formats/limits.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -52,6 +53,7 @@ CrcTable CrcTable::read(FileSystem& files, const std::string& path) {
       file->status().size_bytes != sizeof header + header.record_count * sizeof(Record)) {
     fail_input("{}: is truncated or is not a K3SUMS1 table; write it again", path);
   }
+  kListLimit.check(header.record_count, path);
   std::vector<Record> records(header.record_count);
   file->read(sizeof header, writable_bytes(std::span(records)));
   CrcTable table{header.file_bytes};

@@ -4,14 +4,12 @@
 
 #include "formats/gguf.h"
 #include "formats/io/path.h"
+#include "formats/limits.h"
 #include "formats/spine.h"
 #include "quant/error.h"
 
 namespace kconv {
 namespace {
-
-// Real files have under a hundred; the cap bounds the search for repeats.
-constexpr uint64_t kMostKeys = 16384;
 
 [[noreturn]] void refuse(const std::string& path, const std::string& cause) {
   fail_input("{}: {}; download or convert this file again", path, cause);
@@ -26,9 +24,9 @@ class HeaderParser {
     if (const auto version = scalar<uint32_t>(); version != 2 && version != 3) {
       refuse(input_.path, fmt::format("has GGUF version {}, not little-endian 2 or 3", version));
     }
-    const auto tensor_count = scalar<uint64_t>();
-    const auto key_count = scalar<uint64_t>();
-    if (key_count > kMostKeys) refuse(input_.path, fmt::format("claims {} keys", key_count));
+    const uint64_t tensor_count = count_within(kTensorLimit);
+    kTensorLimit.check(tensors.size() + tensor_count, input_.path);
+    const uint64_t key_count = count_within(kKeyLimit);
     GgufMetadata metadata(input_.path);
     for (uint64_t i = 0; i < key_count; ++i) parse_key(metadata);
 
@@ -46,13 +44,19 @@ class HeaderParser {
              fmt::format("is truncated: its header runs past its {} bytes", file_.size()));
     }
     at_ += count * each_bytes;
+    kHeaderLimit.check(at_, input_.path);
     return file_.subspan(at_ - count * each_bytes, count * each_bytes);
   }
   template <class T>
   T scalar() {
     return load<T>(take(sizeof(T)).data());
   }
-  std::string_view string() { return text_of(take(scalar<uint64_t>())); }
+  uint64_t count_within(const Limit& limit) {
+    const auto count = scalar<uint64_t>();
+    limit.check(count, input_.path);
+    return count;
+  }
+  std::string_view string(const Limit& limit) { return text_of(take(count_within(limit))); }
 
   GgufType value_type(std::string_view key, bool in_array) {
     const auto id = scalar<uint32_t>();
@@ -64,7 +68,7 @@ class HeaderParser {
   }
 
   void parse_key(GgufMetadata& metadata) {
-    const std::string_view key = string();
+    const std::string_view key = string(kNameLimit);
     if (key.empty() || metadata.has(key)) {
       refuse(input_.path, fmt::format("key \"{}\" is empty or repeated", key));
     }
@@ -73,7 +77,8 @@ class HeaderParser {
     const GgufType element = type == GgufType::kArray ? value_type(key, true) : type;
     const uint64_t count = type == GgufType::kArray ? scalar<uint64_t>() : 1;
     if (element == GgufType::kString) {
-      for (uint64_t i = 0; i < count; ++i) string();
+      kListLimit.check(count, input_.path);
+      for (uint64_t i = 0; i < count; ++i) string(kStringLimit);
     } else {
       take(count, gguf_scalar_bytes(element));
     }
@@ -82,7 +87,7 @@ class HeaderParser {
 
   // The extent's offset is still relative to the start of the data.
   GgufTensor parse_tensor() {
-    GgufTensor tensor{.name = std::string(string())};
+    GgufTensor tensor{.name = std::string(string(kNameLimit))};
     const auto rank = scalar<uint32_t>();
     if (rank > 4) refuse(input_.path, fmt::format("tensor \"{}\" has rank {}", tensor.name, rank));
     for (uint32_t i = 0; i < rank; ++i) {
@@ -118,7 +123,8 @@ class HeaderParser {
       }
       next += round_up(tensor.data.size_bytes, alignment);
       tensor.data.offset_bytes += data_start;
-      if (tensor.data.end_bytes() > file_.size() && !(is_of_spine && is_virtual(tensor.name))) {
+      const bool may_be_absent = is_of_spine && is_virtual(tensor.name);
+      if (tensor.data.end_bytes() > (may_be_absent ? uint64_t{INT64_MAX} : file_.size())) {
         refuse(input_.path,
                fmt::format("is truncated: tensor \"{}\" ends at byte {}, but the file has {} bytes",
                            tensor.name, tensor.data.end_bytes(), file_.size()));

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "formats/io/path.h"
+#include "formats/limits.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -11,9 +12,7 @@ namespace {
 
 constexpr std::string_view kSumsEnding = ".in_sum2";
 constexpr std::string_view kCountsEnding = ".counts";
-// Far more than any model has experts, or any tensor letters in its name.
-constexpr uint64_t kMostCounts = 65536;
-constexpr uint64_t kLongestName = 4096;
+constexpr uint64_t kLongestPathBytes = 4096;
 
 [[noreturn]] void refuse(const InputFile& input, const std::string& cause) {
   fail_input("{}: {}; download it again, or make one with \"krun imatrix\"", input.path, cause);
@@ -23,7 +22,7 @@ std::vector<float> read_counts(std::string_view name, const GgufTensor& sums,
                                const GgufTensor& counts) {
   const InputFile& input = *counts.data.input;
   const uint64_t size = element_count(counts.shape);
-  if (*sums.codec != kF32 || *counts.codec != kF32 || size == 0 || size > kMostCounts ||
+  if (*sums.codec != kF32 || *counts.codec != kF32 || size == 0 || size > kExpertLimit.most ||
       element_count(sums.shape) % size != 0) {
     refuse(input, fmt::format("entry \"{}\" has {} sums {} and {} counts {}, which do not fit",
                               name, sums.codec->name, to_string(sums.shape), counts.codec->name,
@@ -56,11 +55,15 @@ void read_gguf_format(Imatrix& imatrix) {
   imatrix.chunk_count = static_cast<uint32_t>(metadata.count("imatrix.chunk_count", 0));
 
   std::map<std::string_view, std::pair<const GgufTensor*, const GgufTensor*>> pairs;
+  uint64_t counts_in_all = 0;
   for (const GgufTensor& tensor : tensors) {
     const std::string_view name = tensor.name;
     const std::string_view stem = name.substr(0, name.rfind('.'));
     if (name.ends_with(kSumsEnding)) pairs[stem].first = &tensor;
-    if (name.ends_with(kCountsEnding)) pairs[stem].second = &tensor;
+    if (!name.ends_with(kCountsEnding)) continue;
+    pairs[stem].second = &tensor;
+    counts_in_all += element_count(tensor.shape);
+    kImatrixCountLimit.check(counts_in_all, input.path);
   }
   for (const auto& [name, pair] : pairs) {
     const auto [sums, counts] = pair;
@@ -79,18 +82,19 @@ class LegacyParser {
 
   void parse(Imatrix& imatrix) {
     for (uint32_t left = number(); left > 0; --left) {
-      const std::string name = text();
+      const std::string name = text(kNameLimit.most);
       const uint32_t calls = number();
       const Extent sums = take(uint64_t{number()} * sizeof(float));
       const ImatrixEntry entry{sums, {static_cast<float>(std::max(calls, 1U))}};
       if (name.empty()) refuse_structure();
+      kTensorLimit.check(imatrix.entries.size() + 1, input_.path);
       if (!imatrix.entries.emplace(name, entry).second) {
         refuse(input_, fmt::format("entry \"{}\" is repeated", name));
       }
     }
     if (is_at_end() || imatrix.entries.empty()) return;
     imatrix.chunk_count = number();
-    if (std::string dataset = is_at_end() ? "" : text(); !dataset.empty()) {
+    if (std::string dataset = is_at_end() ? "" : text(kLongestPathBytes); !dataset.empty()) {
       imatrix.datasets.push_back(std::move(dataset));
     }
     if (!is_at_end()) refuse_structure();
@@ -116,9 +120,9 @@ class LegacyParser {
     return value;
   }
 
-  std::string text() {
+  std::string text(uint64_t most_bytes) {
     const Extent extent = take(number());
-    if (extent.size_bytes > kLongestName) refuse_structure();
+    if (extent.size_bytes > most_bytes) refuse_structure();
     std::string value(extent.size_bytes, '\0');
     input_.file->read(extent.offset_bytes, writable_bytes(std::span(value)));
     return value;

@@ -4,6 +4,7 @@
 #include <cctype>
 
 #include "formats/gguf_metadata.h"
+#include "formats/limits.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -41,9 +42,10 @@ class Parser {
     expect(text_of(take(kIndexerMagic.size())) == kIndexerMagic &&
            scalar<uint32_t>() == kIndexerVersion);
     std::vector<IndexerTensor> tensors;
-    for (auto layers = scalar<uint32_t>(); layers > 0; --layers) {
+    for (auto layers = count_within(kLayerLimit); layers > 0; --layers) {
       const auto layer = scalar<uint32_t>();
       for (auto count = scalar<uint32_t>(); count > 0; --count) {
+        kTensorLimit.check(tensors.size() + count, input_.path);
         tensors.push_back({layer, tensor()});
       }
     }
@@ -66,13 +68,18 @@ class Parser {
   T scalar() {
     return load<T>(take(sizeof(T)).data());
   }
+  uint32_t count_within(const Limit& limit) {
+    const auto count = scalar<uint32_t>();
+    limit.check(count, input_.path);
+    return count;
+  }
 
   StoredTensor tensor() {
-    StoredTensor tensor{.name = std::string(text_of(take(scalar<uint32_t>())))};
+    StoredTensor tensor{.name = std::string(text_of(take(count_within(kNameLimit))))};
     const auto dtype = scalar<uint32_t>();
     expect(dtype < kDtypeNames.size());
     tensor.dtype = find_dtype(kDtypeNames[dtype]);
-    for (auto rank = scalar<uint32_t>(); rank > 0; --rank) {
+    for (auto rank = count_within(kRankLimit); rank > 0; --rank) {
       tensor.shape.push_back(scalar<uint64_t>());
     }
     const auto size = scalar<uint64_t>();
@@ -145,7 +152,8 @@ std::vector<std::string> indexer_description(std::span<const IndexerTensor> tens
 std::vector<IndexerTensor> read_indexer(const InputFile& input) { return Parser(input).parse(); }
 
 uint64_t read_indexer_top_k(const InputFile& input) {
-  const Json description = Json::parse(read_whole(*input.file), input.path);
+  const Json description =
+      Json::parse(read_within(kConfigLimit, *input.file, input.path), input.path);
   const Json& settings = description["config_dsa"];
   for (size_t i = 0; i < settings.keys().size(); ++i) {
     const uint64_t count = settings.items()[i].count().value_or(0);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "formats/limits.h"
+
 namespace kconv {
 
 std::vector<std::string> inventory_of(const Checkpoint& checkpoint) {
@@ -33,8 +35,9 @@ std::vector<std::string> inventory_of(const Checkpoint& checkpoint) {
 
 std::vector<StoredTensor> read_inventory(const InputFile& input) {
   std::vector<StoredTensor> tensors;
-  Json::parse_members(read_whole(*input.file), input.path, "",
+  Json::parse_members(read_within(kJsonFileLimit, *input.file, input.path), input.path, "",
                       [&](std::string_view name, const Json& entry) {
+                        kTensorLimit.check(tensors.size() + 1, input.path);
                         tensors.push_back(parse_tensor_entry(input, 0, name, entry, "offsets"));
                       });
   return tensors;

@@ -2,16 +2,17 @@
 
 #include <simdjson.h>
 
+#include <algorithm>
 #include <charconv>
+#include <utility>
 
+#include "formats/limits.h"
 #include "quant/error.h"
 
 namespace kconv {
 namespace {
 
 namespace ondemand = simdjson::ondemand;
-
-constexpr int kDeepest = 100;
 
 template <class Number>
 std::optional<Number> parse_number(std::string_view text) {
@@ -21,30 +22,69 @@ std::optional<Number> parse_number(std::string_view text) {
   return value;
 }
 
-// Scalars are taken from their raw tokens: simdjson's own reading refuses Python's extensions.
-Json convert(ondemand::value value, int depth) {
-  if (depth > kDeepest) throw simdjson::simdjson_error(simdjson::DEPTH_ERROR);
-  std::string_view token = value.raw_json_token();
-  token = token.substr(0, token.find_last_not_of(" \t\r\n") + 1);
-  if (token.starts_with('{')) {
-    Json object(Json::Kind::kObject, "");
-    for (ondemand::field field : value.get_object()) {
-      const std::string_view key = field.unescaped_key();
-      object.append(key, convert(field.value(), depth + 1));
+// Comes before simdjson, whose index takes four bytes for each value and each mark between them.
+void check_value_count(std::string_view text, const Limit& limit, const std::string& origin) {
+  if (text.size() <= limit.most) return;
+  uint64_t values = 0;
+  uint64_t marks = 0;
+  bool is_in_scalar = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const bool was_in_scalar = std::exchange(is_in_scalar, false);
+    const char c = text[at];
+    if (c == '"') {
+      for (++at; at < text.size() && text[at] != '"'; ++at) at += text[at] == '\\' ? 1 : 0;
+      ++values;
+    } else if (c == '{' || c == '[') {
+      ++values;
+    } else if (c == '}' || c == ']' || c == ',' || c == ':') {
+      ++marks;
+    } else if (static_cast<uint8_t>(c) > ' ') {
+      is_in_scalar = true;
+      values += was_in_scalar ? 0 : 1;
     }
-    return object;
   }
-  if (token.starts_with('[')) {
-    Json array(Json::Kind::kArray, "");
-    for (const ondemand::value item : value.get_array()) array.append(convert(item, depth + 1));
-    return array;
-  }
-  if (token.starts_with('"')) return {Json::Kind::kString, std::string(value.get_string().value())};
-  if (token == "null") return {};
-  if (token == "true" || token == "false") return {Json::Kind::kBool, std::string(token)};
-  if (!parse_number<double>(token)) throw simdjson::simdjson_error(simdjson::TAPE_ERROR);
-  return {Json::Kind::kNumber, std::string(token)};
+  limit.check(std::max(values, marks / 2), origin);
 }
+
+// Builds one tree, of at most as many values as the limit allows.
+class TreeBuilder {
+ public:
+  TreeBuilder(const Limit& limit, const std::string& origin) : limit_(limit), origin_(origin) {}
+
+  // Scalars are taken from their raw tokens: simdjson's own reading refuses Python's extensions.
+  Json convert(ondemand::value value, uint64_t depth) {
+    kJsonDepthLimit.check(depth, origin_);
+    limit_.check(++count_, origin_);
+    std::string_view token = value.raw_json_token();
+    token = token.substr(0, token.find_last_not_of(" \t\r\n") + 1);
+    kStringLimit.check(token.size(), origin_);
+    if (token.starts_with('{')) {
+      Json object(Json::Kind::kObject, "");
+      for (ondemand::field field : value.get_object()) {
+        const std::string_view key = field.unescaped_key();
+        object.append(key, convert(field.value(), depth + 1));
+      }
+      return object;
+    }
+    if (token.starts_with('[')) {
+      Json array(Json::Kind::kArray, "");
+      for (const ondemand::value item : value.get_array()) array.append(convert(item, depth + 1));
+      return array;
+    }
+    if (token.starts_with('"')) {
+      return {Json::Kind::kString, std::string(value.get_string().value())};
+    }
+    if (token == "null") return {};
+    if (token == "true" || token == "false") return {Json::Kind::kBool, std::string(token)};
+    if (!parse_number<double>(token)) throw simdjson::simdjson_error(simdjson::TAPE_ERROR);
+    return {Json::Kind::kNumber, std::string(token)};
+  }
+
+ private:
+  const Limit& limit_;
+  const std::string& origin_;
+  uint64_t count_ = 0;
+};
 
 // Calls `use` on each field of the object that `text` must be.
 template <class Use>
@@ -73,22 +113,29 @@ void for_each_field(std::string_view text, const std::string& origin, Use use) {
 }  // namespace
 
 Json Json::parse(std::string_view text, const std::string& origin) {
+  check_value_count(text, kJsonTreeLimit, origin);
   Json object(Kind::kObject, "");
+  TreeBuilder builder(kJsonTreeLimit, origin);
   for_each_field(text, origin, [&](std::string_view key, ondemand::value value) {
-    object.append(key, convert(value, 1));
+    object.append(key, builder.convert(value, 1));
   });
   return object;
 }
 
 void Json::parse_members(std::string_view text, const std::string& origin, std::string_view within,
                          const Visitor& visit) {
+  check_value_count(text, kJsonTableLimit, origin);
+  const auto visit_entry = [&](std::string_view key, ondemand::value value, uint64_t depth) {
+    kNameLimit.check(key.size(), origin);
+    visit(key, TreeBuilder(kJsonEntryLimit, origin).convert(value, depth));
+  };
   for_each_field(text, origin, [&](std::string_view key, ondemand::value value) {
     if (within.empty()) {
-      visit(key, convert(value, 1));
+      visit_entry(key, value, 1);
     } else if (key == within) {
       for (ondemand::field field : value.get_object()) {
         const std::string_view inner_key = field.unescaped_key();
-        visit(inner_key, convert(field.value(), 2));
+        visit_entry(inner_key, field.value(), 2);
       }
     }
   });

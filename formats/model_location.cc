@@ -7,6 +7,7 @@
 #include "formats/expert_store.h"
 #include "formats/gguf.h"
 #include "formats/io/path.h"
+#include "formats/limits.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -33,7 +34,7 @@ std::string snapshot_in(FileSystem& files, const std::string& repository) {
   const std::string ref = join_path(repository, "refs/main");
   std::vector<std::string> commits;
   if (files.status(ref)) {
-    const std::string text = read_whole(files, ref);
+    const std::string text = read_within(kNameLimit, *files.open(ref, Access::kRead), ref);
     commits.push_back(text.substr(0, text.find_last_not_of(" \r\n") + 1));
   } else if (is_folder(files, snapshots)) {
     commits = files.open_directory(snapshots)->names();

@@ -4,12 +4,15 @@
 #include <charconv>
 
 #include "formats/io/path.h"
+#include "formats/limits.h"
 #include "quant/error.h"
 
 namespace kconv {
 namespace {
 
 constexpr size_t kGroupBytes = 256 * kKiB;
+// No record has so many. Any more are left joined, as one that is not known.
+constexpr size_t kMostFields = 64;
 // With the end of the group's last record.
 constexpr std::string_view kCheckMarker = "\ncheck\t";
 constexpr size_t kCheckLineBytes = kCheckMarker.size() - 1 + 32 + 1;
@@ -51,7 +54,9 @@ void RecordWriter::flush() {
 }
 
 RecordReader::RecordReader(const File& file, std::string path)
-    : file_(file), path_(std::move(path)), size_bytes_(file.status().size_bytes) {}
+    : file_(file), path_(std::move(path)), size_bytes_(file.status().size_bytes) {
+  kRecordFileLimit.check(size_bytes_, path_);
+}
 
 bool RecordReader::load_group() {
   buffer_.erase(0, consumed_);
@@ -59,9 +64,10 @@ bool RecordReader::load_group() {
   size_t marker = buffer_.find(kCheckMarker);
   while (marker == std::string::npos || marker + 1 + kCheckLineBytes > buffer_.size()) {
     const size_t held = buffer_.size();
-    const uint64_t more =
-        std::min<uint64_t>(std::max(held, 2 * kGroupBytes), size_bytes_ - offset_);
-    if (more == 0) return false;
+    if (offset_ == size_bytes_) return false;
+    kRecordGroupLimit.check(held + 1, path_);
+    const auto more = std::min<uint64_t>(
+        {std::max(held, 2 * kGroupBytes), size_bytes_ - offset_, kRecordGroupLimit.most - held});
     buffer_.resize(held + more);
     file_.read(offset_, writable_bytes(std::span(buffer_)).subspan(held));
     offset_ += more;
@@ -82,7 +88,7 @@ bool RecordReader::next() {
   unread_.remove_prefix(line.size() + 1);
   fields_.clear();
   for (size_t tab = 0; tab != std::string_view::npos; line.remove_prefix(tab + 1)) {
-    tab = line.find('\t');
+    tab = fields_.size() < kMostFields ? line.find('\t') : std::string_view::npos;
     fields_.push_back(line.substr(0, tab));
   }
   return true;
@@ -143,7 +149,8 @@ Hash RecordReader::hash(size_t field) const {
 
 std::string RecordReader::inner_path(size_t field) const {
   std::string path = text(field);
-  if (!stays_inside(path)) refuse();
+  kNameLimit.check(path.size(), path_);
+  if (!is_plain_path(path)) refuse();
   return path;
 }
 

@@ -61,7 +61,7 @@ class RecordReader {
   uint64_t number(size_t field) const;
   double real(size_t field) const;
   Hash hash(size_t field) const;
-  // A relative path that stays inside its folder.
+  // A path to something below its folder.
   std::string inner_path(size_t field) const;
 
   // Reads the first record, which must name the format and a version up to `newest_version`.

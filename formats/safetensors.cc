@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
+#include "formats/limits.h"
 #include "quant/error.h"
 
 namespace kconv {
 namespace {
-
-constexpr uint64_t kLargestHeaderBytes = 100'000'000;
 
 constexpr std::array kDtypes{
     Dtype{"BF16", 16, &kBF16},
@@ -91,6 +90,7 @@ const Dtype* find_dtype(std::string_view name) {
 
 StoredTensor parse_tensor_entry(const InputFile& input, uint64_t data_start, std::string_view name,
                                 const Json& entry, std::string_view offsets_key) {
+  kRankLimit.check(entry["shape"].items().size(), input.path);
   const Dtype* dtype = find_dtype(entry["dtype"].text());
   std::optional<Shape> shape = counts_in(entry["shape"]);
   const std::optional<Shape> offsets = counts_in(entry[offsets_key]);
@@ -121,10 +121,11 @@ void read_safetensors_header(const InputFile& input, std::vector<StoredTensor>& 
     refuse_file(input, fmt::format("is truncated: it has only {} bytes", file_bytes));
   }
   input.file->read(0, writable_bytes(std::span(&header_bytes, 1)));
-  if (header_bytes == 0 || header_bytes > kLargestHeaderBytes) {
+  if (header_bytes == 0 || (header_bytes > kHeaderLimit.most && header_bytes > file_bytes)) {
     refuse_file(input, fmt::format("is not a safetensors file: its header would have {} bytes",
                                    header_bytes));
   }
+  kHeaderLimit.check(header_bytes, input.path);
   const uint64_t data_start = 8 + header_bytes;
   if (data_start > file_bytes) {
     refuse_file(input,
@@ -137,9 +138,9 @@ void read_safetensors_header(const InputFile& input, std::vector<StoredTensor>& 
   const size_t first = tensors.size();
   Json::parse_members(
       header, input.path + " (header)", "", [&](std::string_view name, const Json& entry) {
-        if (name != "__metadata__") {
-          tensors.push_back(parse_tensor_entry(input, data_start, name, entry, "data_offsets"));
-        }
+        if (name == "__metadata__") return;
+        kTensorLimit.check(tensors.size() + 1, input.path);
+        tensors.push_back(parse_tensor_entry(input, data_start, name, entry, "data_offsets"));
       });
   check_coverage(input, data_start, std::span(tensors).subspan(first));
 }

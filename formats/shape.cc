@@ -3,11 +3,13 @@
 namespace kconv {
 
 std::optional<uint64_t> checked_element_count(const Shape& shape) {
-  uint64_t count = 1;
+  // An empty tensor's other dimensions get multiplied too, to give its rows.
+  uint64_t product = 1;
   for (const uint64_t size : shape) {
-    if (__builtin_mul_overflow(count, size, &count) || count >> 57 != 0) return std::nullopt;
+    if (size == 0) continue;
+    if (__builtin_mul_overflow(product, size, &product) || product >> 57 != 0) return std::nullopt;
   }
-  return count;
+  return element_count(shape);
 }
 
 uint64_t element_count(const Shape& shape) {

@@ -1,13 +1,26 @@
 #include "convert/models/config.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
 #include "formats/json_writer.h"
+#include "formats/limits.h"
 #include "quant/error.h"
 
 namespace kconv {
+namespace {
+
+constexpr std::array<std::pair<std::string_view, const Limit*>, 6> kLimitedKeys{
+    {{"num_hidden_layers", &kLayerLimit},
+     {"n_layer", &kLayerLimit},
+     {"n_routed_experts", &kExpertLimit},
+     {"num_experts", &kExpertLimit},
+     {"num_local_experts", &kExpertLimit},
+     {"vocab_size", &kTokenLimit}}};
+
+}  // namespace
 
 ModelConfig ModelConfig::with_defaults(std::string_view defaults) const {
   ModelConfig config = *this;
@@ -31,6 +44,9 @@ const Json& ModelConfig::value_or_default(std::string_view key) const {
 uint64_t ModelConfig::count(std::string_view key, std::optional<uint64_t> fallback) const {
   if (fallback && !has(key)) return *fallback;
   const double value = value_or_default(key).number().value_or(-1);
+  for (const auto& [limited, limit] : kLimitedKeys) {
+    if (key == limited && value > static_cast<double>(limit->most)) limit->refuse(origin_);
+  }
   if (value < 0 || value > INT32_MAX || value != std::floor(value)) refuse(key, "a whole number");
   return static_cast<uint64_t>(value);
 }

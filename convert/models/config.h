@@ -25,7 +25,7 @@ class ModelConfig {
   bool has(std::string_view key) const { return !(*this)[key].is_null(); }
   ModelConfig section(std::string_view key) const { return {(*this)[key], origin_}; }
 
-  // May be 0. Always fits 31 bits.
+  // May be 0. Always fits 31 bits, and the limit on layers, experts or tokens if it counts those.
   uint64_t count(std::string_view key, std::optional<uint64_t> fallback = {}) const;
   // The same, but not 0.
   uint64_t size(std::string_view key, std::optional<uint64_t> fallback = {}) const;

@@ -63,6 +63,12 @@ bool stays_inside(std::string_view path) {
          !path.starts_with("../") && !path.ends_with("/..") && path.find("/../") == kNowhere;
 }
 
+bool is_plain_path(std::string_view path) {
+  const std::string enclosed = '/' + std::string(path) + '/';
+  return stays_inside(path) && enclosed.find("//") == std::string::npos &&
+         enclosed.find("/./") == std::string::npos;
+}
+
 std::string temporary_beside(std::string_view path) {
   return join_path(parent_path(path), std::string(kTemporaryPrefix) + file_name(path));
 }

@@ -23,6 +23,8 @@ bool same_place(std::string_view a, std::string_view b);
 std::string absolute_path(std::string_view path);
 // True for a relative path that cannot leave the folder it is joined to.
 bool stays_inside(std::string_view path);
+// The same, for a path to something below that folder, with no part that is empty or ".".
+bool is_plain_path(std::string_view path);
 std::string temporary_beside(std::string_view path);
 
 }  // namespace kconv

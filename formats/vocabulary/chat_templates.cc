@@ -1,5 +1,6 @@
 // A checkpoint's chat templates. Later places override earlier ones, as in transformers.
 #include "formats/io/path.h"
+#include "formats/limits.h"
 #include "formats/vocabulary/plain_text.h"
 #include "formats/vocabulary/token_files.h"
 
@@ -10,6 +11,7 @@ std::map<std::string, std::string> read_chat_templates(const Checkpoint& checkpo
   std::map<std::string, std::string> templates;
   const auto add = [&](const std::string& name, const Json& text) {
     if (text.is_string()) templates[name] = with_plain_line_ends(text.text());
+    kTemplateLimit.check(templates.size(), checkpoint.folder());
   };
   const Json separate = checkpoint.companion_json("chat_template.json");
   for (const Json* entry : {&separate["chat_template"], &settings["chat_template"]}) {
@@ -27,6 +29,7 @@ std::map<std::string, std::string> read_chat_templates(const Checkpoint& checkpo
     } else if (input->name != name && name.ends_with(".jinja")) {
       templates[name.substr(0, name.rfind('.'))] = read_plain_text(*input);
     }
+    kTemplateLimit.check(templates.size(), checkpoint.folder());
   }
   return templates;
 }

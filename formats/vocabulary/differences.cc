@@ -10,9 +10,8 @@ namespace kconv {
 std::vector<std::string> differences_in_llama_cpp(const Vocabulary& vocabulary) {
   std::vector<std::string> notes;
   const auto note_if = [&](bool applies, std::string_view difference) {
-    if (applies)
-      notes.push_back(
-          fmt::format("some text gets other tokens in llama.cpp, which {}", difference));
+    if (!applies) return;
+    notes.push_back(fmt::format("some text gets other tokens in llama.cpp, which {}", difference));
   };
   if (const PreTokenizer* known = find_pre_tokenizer(vocabulary.pre_tokenizer)) {
     note_if(!known->difference.empty(), known->difference);

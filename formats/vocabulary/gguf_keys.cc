@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "formats/limits.h"
 #include "formats/vocabulary/byte_map.h"
 #include "formats/vocabulary/pre_tokenizers.h"
 #include "formats/vocabulary/vocabulary.h"
@@ -91,7 +92,13 @@ void write_piece_keys(const Vocabulary& vocabulary, GgufMetadata& metadata) {
 void read_rule_keys(const GgufMetadata& metadata, Vocabulary& vocabulary) {
   for (const auto& [name, rule] : kTokenRules) {
     if (!metadata.has(rule_key(name))) continue;
-    for (const int32_t id : metadata.i32s(rule_key(name))) vocabulary.rules[id].*rule = true;
+    for (const uint32_t id : metadata.i32s(rule_key(name))) {
+      if (id >= vocabulary.tokens.size()) {
+        fail_input("{}: key \"{}\" names token {}, of {}; convert the model again",
+                   metadata.origin(), rule_key(name), id, vocabulary.tokens.size());
+      }
+      vocabulary.rules[id].*rule = true;
+    }
   }
 }
 
@@ -123,6 +130,9 @@ Vocabulary read_ds4_tokens(const GgufMetadata& metadata) {
 
 Vocabulary read_tokens(const GgufMetadata& metadata) {
   const std::string_view model = metadata.string("tokenizer.ggml.model");
+  if (metadata.has("tokenizer.ggml.tokens")) {
+    kTokenLimit.check(metadata.array_size("tokenizer.ggml.tokens"), metadata.origin());
+  }
   if (model == kDs4Model) return read_ds4_tokens(metadata);
   if (model == "llama") return read_piece_keys(metadata);
   if (model != "gpt2") {
@@ -199,6 +209,9 @@ Vocabulary read_vocabulary(const GgufMetadata& metadata) {
   if (vocabulary.types.size() != vocabulary.tokens.size()) {
     fail_input("{}: has {} tokens but {} token types; convert the model again", metadata.origin(),
                vocabulary.tokens.size(), vocabulary.types.size());
+  }
+  for (const std::string& token : vocabulary.tokens) {
+    kTokenBytesLimit.check(token.size(), metadata.origin());
   }
   for (const char* kind : {"bos", "eos", "eot", "unknown", "padding"}) {
     const uint64_t id = metadata.count(id_key(kind), UINT64_MAX);

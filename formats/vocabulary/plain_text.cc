@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/json.h"
+#include "formats/limits.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -21,7 +22,7 @@ std::string with_plain_line_ends(std::string_view text) {
 }
 
 std::string read_plain_text(const InputFile& input) {
-  const std::string whole = read_whole(*input.file);
+  const std::string whole = read_within(kTokenFileLimit, *input.file, input.path);
   std::string_view text = whole;
   if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
   // UTF-16 without a byte-order mark would pass for UTF-8.

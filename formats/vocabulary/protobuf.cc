@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "formats/limits.h"
+
 namespace kconv {
 namespace {
 
@@ -42,7 +44,9 @@ bool take_field(std::string_view& rest, ProtobufField& field) {
 std::optional<std::vector<ProtobufField>> parse_protobuf(std::string_view message) {
   std::vector<ProtobufField> fields;
   while (!message.empty()) {
-    if (!take_field(message, fields.emplace_back())) return std::nullopt;
+    if (fields.size() == kListLimit.most || !take_field(message, fields.emplace_back())) {
+      return std::nullopt;
+    }
   }
   return fields;
 }

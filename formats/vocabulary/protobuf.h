@@ -15,7 +15,8 @@ struct ProtobufField {
   std::string_view bytes;  // a string, or a message
 };
 
-// Borrows from `message`. Empty if that is malformed or cut short.
+// Borrows from `message`. Empty if that is malformed, is cut short, or has more fields than a list
+// may have items.
 std::optional<std::vector<ProtobufField>> parse_protobuf(std::string_view message);
 
 }  // namespace kconv

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "formats/limits.h"
 #include "formats/vocabulary/plain_text.h"
 #include "formats/vocabulary/protobuf.h"
 #include "formats/vocabulary/token_files.h"
@@ -81,7 +82,7 @@ std::string_view find_obstacle(const std::vector<ProtobufField>& trainer,
 }  // namespace
 
 SentencePieceModel parse_sentence_piece(const InputFile& input) {
-  const std::string message = read_whole(*input.file);
+  const std::string message = read_within(kTokenFileLimit, *input.file, input.path);
   // Llama 3's original release uses this name for tiktoken's format, whose first token is "!".
   if (message.starts_with("IQ== 0")) {
     fail_input(
@@ -92,7 +93,9 @@ SentencePieceModel parse_sentence_piece(const InputFile& input) {
   const std::vector<ProtobufField> fields = fields_of(message, input);
   SentencePieceModel model;
   for (const ProtobufField& field : fields) {
-    if (field.number == kPieceField) model.pieces.push_back(parse_piece(field.bytes, input));
+    if (field.number != kPieceField) continue;
+    kTokenLimit.check(model.pieces.size() + 1, input.path);
+    model.pieces.push_back(parse_piece(field.bytes, input));
   }
   const auto trainer = fields_of(field_of(fields, kTrainerField).bytes, input);
   const auto normalizer = fields_of(field_of(fields, kNormalizerField).bytes, input);

@@ -1,5 +1,6 @@
 // The tokens that a checkpoint's settings add to its token file, and the roles that they give some.
 #include <algorithm>
+#include <unordered_set>
 
 #include "formats/io/path.h"
 #include "formats/vocabulary/token_files.h"
@@ -28,9 +29,12 @@ class SpecialNames {
 };
 
 // `token` is a spelling, or an object with one.
+const std::string& spelling_of(const Json& token) {
+  return token.is_object() ? token["content"].text() : token.text();
+}
+
 std::optional<uint32_t> find_named(const Vocabulary& vocabulary, const Json& token) {
-  const auto found = std::ranges::find(vocabulary.tokens,
-                                       token.is_object() ? token["content"].text() : token.text());
+  const auto found = std::ranges::find(vocabulary.tokens, spelling_of(token));
   if (found == vocabulary.tokens.end()) return std::nullopt;
   return static_cast<uint32_t>(found - vocabulary.tokens.begin());
 }
@@ -58,13 +62,16 @@ void read_loose_tokens(const Checkpoint& checkpoint, const Json& settings, Vocab
   }
 
   const SpecialNames names(checkpoint, settings);
-  const auto mark = [&](const Json& token) {
-    const std::optional<uint32_t> id = find_named(vocabulary, token);
-    if (id && vocabulary.types[*id] != kUnknownToken) vocabulary.types[*id] = kControlToken;
-  };
+  std::unordered_set<std::string_view> special;
+  const auto mark = [&](const Json& token) { special.insert(spelling_of(token)); };
   for (const auto& [gguf_name, name] : kSpecialKinds) mark(names[fmt::format("{}_token", name)]);
   for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
     for (const Json& token : names[key].items()) mark(token);
+  }
+  for (size_t id = 0; id < vocabulary.tokens.size(); ++id) {
+    if (vocabulary.types[id] != kUnknownToken && special.contains(vocabulary.tokens[id])) {
+      vocabulary.types[id] = kControlToken;
+    }
   }
 }
 

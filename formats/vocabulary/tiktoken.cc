@@ -1,6 +1,7 @@
 // tiktoken.model: one "base64(bytes) rank" a line. The rank is the token's id.
 #include <unordered_map>
 
+#include "formats/limits.h"
 #include "formats/vocabulary/byte_map.h"
 #include "formats/vocabulary/pair_merging.h"
 #include "formats/vocabulary/plain_text.h"
@@ -45,6 +46,7 @@ std::vector<std::string> read_ranks(const InputFile& input) {
           "{}: line {} is not a base64 token followed by the rank {}; download this file again",
           input.path, line_number, tokens.size());
     }
+    kTokenLimit.check(tokens.size() + 1, input.path);
     tokens.push_back(std::move(bytes));
   }
   if (tokens.size() < 256) {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <unordered_set>
 
+#include "formats/limits.h"
 #include "formats/vocabulary/plain_text.h"
 #include "quant/error.h"
 
@@ -29,6 +30,7 @@ std::optional<uint64_t> token_id_of(const Json& value) {
 void set_token(Vocabulary& vocabulary, const std::string& origin, std::optional<uint64_t> id,
                std::string text, int32_t type) {
   if (text.empty()) fail_input("{}: has an empty token; download this file again", origin);
+  kTokenBytesLimit.check(text.size(), origin);
   if (!id || *id >= vocabulary.tokens.size()) {
     fail_input(
         "{}: token \"{}\" has no id among the model's {} tokens; use the tokenizer that came "

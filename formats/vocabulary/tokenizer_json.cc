@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "formats/limits.h"
 #include "formats/vocabulary/plain_text.h"
 #include "formats/vocabulary/pre_tokenizers.h"
 #include "formats/vocabulary/sentence_piece.h"
@@ -186,7 +187,8 @@ void read_post_processor(const Json& tokenizer, Vocabulary& vocabulary) {
 }  // namespace
 
 void read_tokenizer_json(const InputFile& input, const InputFile* pieces, Vocabulary& vocabulary) {
-  const Json tokenizer = Json::parse(read_whole(*input.file), input.path);
+  const Json tokenizer =
+      Json::parse(read_within(kJsonFileLimit, *input.file, input.path), input.path);
   const Json& model = tokenizer["model"];
   if (const std::string& type = model["type"].text(); !type.empty() && type != "BPE") {
     refuse_kind(input.path, fmt::format("is a {} tokenizer", type));

@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "formats/io/path.h"
+#include "formats/limits.h"
 #include "formats/vocabulary/byte_map.h"
 #include "formats/vocabulary/plain_text.h"
 #include "formats/vocabulary/pre_tokenizers.h"
@@ -36,6 +37,7 @@ std::vector<std::string> read_merge_lines(const InputFile& input) {
       fail_input("{}: line {} is not two tokens with a space between; download this file again",
                  input.path, line_number);
     }
+    kListLimit.check(merges.size() + 1, input.path);
     merges.emplace_back(line);
   }
   return merges;
@@ -78,7 +80,8 @@ void read_vocab_and_merges(const Checkpoint& checkpoint, const InputFile& input,
   const PreTokenizer* known = find_pre_tokenizer(vocabulary.pre_tokenizer);
   vocabulary.composes = known != nullptr && known->composes;
 
-  set_normal_tokens(vocabulary, input.path, Json::parse(read_whole(*input.file), input.path));
+  set_normal_tokens(vocabulary, input.path,
+                    Json::parse(read_within(kJsonFileLimit, *input.file, input.path), input.path));
   vocabulary.merges = read_merge_lines(*merges);
   check_merges(vocabulary, merges->path);
   check_all_are_merged(vocabulary, merges->path);

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "formats/io/path.h"
+#include "formats/limits.h"
 #include "formats/vocabulary/token_files.h"
 #include "quant/error.h"
 
@@ -66,6 +67,7 @@ void drop_idle_rules(Vocabulary& vocabulary, const InputFile& source) {
 
 Vocabulary read_vocabulary(const Checkpoint& checkpoint, uint64_t token_count,
                            const std::string& pre_tokenizer) {
+  kTokenLimit.check(token_count, join_path(checkpoint.folder(), kConfigName));
   Vocabulary vocabulary{.pre_tokenizer = pre_tokenizer};
   vocabulary.types.assign(token_count, kUnusedToken);
   for (uint64_t id = 0; id < token_count; ++id) {

@@ -23,9 +23,8 @@ TEST(Json, AcceptsWhatPythonWritesAndKeepsItsSpelling) {
 }
 
 TEST(Json, RefusesWhatIsNotAnObject) {
-  const std::string deep = R"({"a":)" + std::string(500, '[') + std::string(500, ']') + "}";
   for (const char* text : {"", "[]", "{", R"({"a":1,})", R"({"a":1} x)", R"({"a":1}{})",
-                           R"({"a":tru})", "{\"\xFF\":1}", deep.c_str()}) {
+                           R"({"a":tru})", "{\"\xFF\":1}"}) {
     EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { Json::parse(text, "file"); }),
                 HasSubstr("file: is not a valid JSON"))
         << text;
