@@ -332,10 +332,18 @@ class Survey {
     state_.replaces = true;
   }
 
+  // A record may come from anyone, and a link in the output folder may lead anywhere.
+  bool is_within_output(const std::string& name) const {
+    const std::string folder = parent_path(name);
+    if (folder == "." || std::ranges::count(plan_.homes, folder, &Home::name) != 0) return true;
+    return plan_.is_folder &&
+           stays_inside(relative_path(job_.paths.final_path(folder), plan_.root()));
+  }
+
   void find_stale_files() {
     old_files_.insert(job_.paths.confusables().begin(), job_.paths.confusables().end());
     for (const std::string& name : old_files_) {
-      if (file_named_.contains(name)) continue;
+      if (file_named_.contains(name) || !is_within_output(name)) continue;
       const std::string path = job_.paths.final_path(name);
       const std::optional<FileStatus> existing = job_.files.status(path);
       if (existing && (!existing->is_regular || job_.paths.is_input(*existing))) continue;
