@@ -3,7 +3,12 @@
 namespace kconv {
 
 void fail(ErrorKind kind, fmt::string_view format, fmt::format_args args) {
-  throw Error(kind, fmt::vformat(format, args));
+  // A name from a file may hold a NUL, where what() would end.
+  std::string message;
+  for (const char c : fmt::vformat(format, args)) {
+    message += c == '\0' ? std::string_view("\\x00") : std::string_view(&c, 1);
+  }
+  throw Error(kind, message);
 }
 
 void fail_internal(const char* file, int line) {
