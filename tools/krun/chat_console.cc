@@ -34,7 +34,7 @@ std::optional<std::string> read_turn() {
 void ReplyPrinter::print(std::string_view text, bool is_reasoning) {
   if (is_reasoning != is_reasoning_) print_result(is_reasoning ? "<think>" : "</think>\n");
   is_reasoning_ = is_reasoning;
-  print_result(text);
+  print_generated(text);
 }
 
 void ReplyPrinter::finish() { print_result(is_reasoning_ ? "</think>\n" : "\n"); }

@@ -119,12 +119,12 @@ class Generate final : public ModelCommand {
     }
     ReplyPrinter printer;
     const TextSink print = [&](std::string_view text, bool is_reasoning) {
-      print_result(std::exchange(echo, {}));
+      print_generated(std::exchange(echo, {}));
       printer.print(text, is_reasoning);
     };
     Completion completion = complete(sequence, tokenizer, request_, is_json() ? TextSink() : print);
     if (!is_json()) {
-      print_result(echo);
+      print_generated(echo);
       printer.finish();
     }
     if (completion.reason == StopReason::kContext) {

@@ -11,8 +11,11 @@ namespace kconv {
 
 void set_program_name(std::string_view name);
 
-// Flushes. A failure to write is an error.
+// Flushes. A failure to write is an error. Controls but line breaks and tabs are shown as escapes.
 void print_result(std::string_view text);
+// A model's text, in whole characters. The same on a terminal, but a file or a pipe gets every
+// byte.
+void print_generated(std::string_view text);
 // One line, after the program's name.
 void print_diagnostic(std::string_view message);
 void print_notes(const std::vector<std::string>& notes);
