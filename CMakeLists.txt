@@ -5,10 +5,17 @@ option(KCONV_TESTS "Build the tests and benchmarks" ON)
 option(KCONV_CUDA "Build the GPU backend if there is a CUDA toolkit" ON)
 option(KCONV_WERROR "Treat warnings as errors" OFF)
 option(KCONV_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(KCONV_FUZZ "Build only the fuzzers, with Clang; see tests/fuzz/run" OFF)
 
 include(GNUInstallDirs)
 include(cmake/options.cmake)
 include(cmake/dependencies.cmake)
+
+if(KCONV_FUZZ)
+  add_subdirectory(tests/fuzz)
+  return()
+endif()
+
 include(cmake/cuda.cmake)
 
 # Lowest layer first. Each links only to those before it.

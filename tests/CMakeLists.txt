@@ -22,8 +22,13 @@ kconv_test_objects(device_tests ${device_sources})
 
 file(GLOB sources CONFIGURE_DEPENDS */*_test.cc)
 list(REMOVE_ITEM sources ${device_sources})
-kconv_test_objects(host_tests ${sources})
+kconv_test_objects(host_tests ${sources} ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/targets.cc)
 target_link_libraries(host_tests PUBLIC PkgConfig::httplib)
+
+# For the linter to see.
+add_library(fuzz_entry OBJECT EXCLUDE_FROM_ALL fuzz/entry.cc)
+target_compile_definitions(fuzz_entry PRIVATE KCONV_FUZZ_TARGET="gguf")
+target_link_libraries(fuzz_entry PRIVATE kconv_formats)
 
 add_subdirectory(stand_in)
 add_executable(kconv_tests)

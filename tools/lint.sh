@@ -10,7 +10,7 @@ cmake --preset lint >/dev/null
 tracked() { git ls-files -z --cached --others --exclude-standard "$@"; }
 
 tracked '*.cc' '*.h' '*.cu' '*.cuh' '*.inc' | xargs -0 clang-format-19 --dry-run --Werror
-tracked '*.sh' '*.sbatch' tests/cluster/run .ci/run tests/bench/run tests/cuda/run | xargs -0 shellcheck
+tracked '*.sh' '*.sbatch' .ci/run 'tests/*/run' | xargs -0 shellcheck
 "$ruff" check --quiet tests
 "$ruff" format --quiet --check tests
 
