@@ -81,8 +81,12 @@ Consumption::Consumption(FileSystem& files, ConsumableFiles& source_files, const
   const StreamBuffer buffer(kMiB);
   for (const InputFile* input : plan.source.inputs()) {
     const PublishedFile* published = download.find(input->name);
-    if (published == nullptr || input == plan.source.imatrix || by_index.contains(input->index)) continue;
-    if (!has_published_hash(*input->file, *published, buffer, [](uint64_t) {})) changed_files.push_back(input->path);
+    if (published == nullptr || input == plan.source.imatrix || by_index.contains(input->index)) {
+      continue;
+    }
+    if (!has_published_hash(*input->file, *published, buffer, [](uint64_t) {})) {
+      changed_files.push_back(input->path);
+    }
   }
   if (!download.cache.empty()) keep_shared_blobs(files, download, shards);
   for (uint32_t i = 0; i < plan.pieces.size(); ++i) {

@@ -23,7 +23,7 @@ struct Consumption {
   ConsumableFiles& source;
   Download download;
   std::vector<Shard> shards;
-  std::vector<std::string> losses;  // what the output cannot give back
+  std::vector<std::string> losses;         // what the output cannot give back
   std::vector<std::string> changed_files;  // small ones that lack their download's hash
 };
 

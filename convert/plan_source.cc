@@ -29,19 +29,22 @@ std::vector<const InputFile*> PlanSource::shards() const {
 }
 
 bool PlanSource::has_consumed() const {
-  return std::ranges::any_of(shards(), [](const InputFile* shard) { return shard->status.is_consumed; });
+  return std::ranges::any_of(shards(),
+                             [](const InputFile* shard) { return shard->status.is_consumed; });
 }
 
 void PlanSource::for_each_tensor(
     const std::function<void(const std::string&, std::string_view, const Shape&, const Extent&)>&
         visit) const {
   if (gguf != nullptr) {
-    for (const GgufTensor& tensor : gguf->tensors)
+    for (const GgufTensor& tensor : gguf->tensors) {
       visit(tensor.name, tensor.codec->name, tensor.shape, tensor.data);
+    }
     return;
   }
-  for (const StoredTensor& tensor : checkpoint->tensors())
+  for (const StoredTensor& tensor : checkpoint->tensors()) {
     visit(tensor.name, tensor.dtype->name, tensor.shape, tensor.data);
+  }
 }
 
 std::string PlanSource::folder() const {

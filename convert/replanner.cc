@@ -67,8 +67,9 @@ QuantizeOptions recorded_quantizing(const ManifestHead& head) {
                           .unsplits_mla = is_set(head, "unsplit-mla"),
                           .allows_requantizing = true,
                           .keeps_splits = is_set(head, "keep-split")};
-  for (const std::string& rule : all_named(head, "tensor-type"))
+  for (const std::string& rule : all_named(head, "tensor-type")) {
     options.types.rules.emplace_back(rule, "the manifest");
+  }
   const std::string pruned = head.option("prune-layers");
   for (size_t at = 0; at < pruned.size(); at = std::min(pruned.find(',', at), pruned.size()) + 1) {
     options.pruned_layers.insert(number_or(std::string_view(pruned).substr(at), 0));
@@ -100,9 +101,10 @@ Replanner::Replanner(FileSystem& files, const std::string& typed, std::string im
 }
 
 const Checkpoint& Replanner::checkpoint() const {
-  if (!checkpoint_)
+  if (!checkpoint_) {
     fail_input("{}: is a GGUF; give --source the checkpoint that the artifact was made from",
                path_);
+  }
   return *checkpoint_;
 }
 
@@ -117,9 +119,10 @@ const Imatrix* Replanner::open_imatrix(const ManifestHead& head, const std::stri
   for (const std::string& place : {join_path(parent_path(artifact), name), name}) {
     if (path.empty() && files_.status(place)) path = place;
   }
-  if (path.empty())
+  if (path.empty()) {
     fail_usage("{}: was made with the importance matrix {}; name it with --imatrix", artifact,
                name);
+  }
   Imatrix& imatrix = imatrix_.emplace(read_imatrix(files_, path));
   // The output has its name, which it may have lost since.
   imatrix.input->name = name;
@@ -167,15 +170,17 @@ Plan Replanner::replan(const ManifestHead& head, const std::string& artifact) {
         Weights(checkpoint()), artifact,
         {recorded_type(head, "dtype"), number_or(head.option("max-shard-size"), kUsualShardBytes)});
   }
-  if (head.stage == "spine" || head.stage.starts_with("extract"))
+  if (head.stage == "spine" || head.stage.starts_with("extract")) {
     return replan_store_part(head, artifact);
+  }
   if (head.stage != "split" && head.stage != "merge") {
     fail_input("{}: was made by \"kconv {}\", which this version lacks; upgrade kconv", artifact,
                head.stage);
   }
-  if (!gguf_)
+  if (!gguf_) {
     fail_input("{}: is not a GGUF; give --source the one that \"kconv {}\" read", path_,
                head.stage);
+  }
   return head.stage == "merge"
              ? plan_merge(*gguf_, artifact, recorded_edits(head))
              : plan_split(*gguf_, artifact, recorded_splits(head), recorded_edits(head));

@@ -21,8 +21,9 @@ Reuse::Reuse(FileSystem& files, const Plan& plan, const std::string& path)
   }
   ManifestReader reader(files, manifest);
   ManifestHead head = reader.head();
-  if (head.is_folder)
+  if (head.is_folder) {
     fail_usage("--reuse: {} is not a GGUF; name one that \"kconv quantize\" wrote", path);
+  }
   head.follow_rename(artifact);
   paths_.push_back(manifest);
   for (const ManifestFile& file : head.files) {

@@ -18,7 +18,10 @@ class Reuse {
   Reuse(FileSystem& files, const Plan& plan, const std::string& path);
 
   // Null unless the piece's type, transforms and importance are unchanged.
-  const OldPiece* find(size_t piece) const { return pieces_[piece] ? &*pieces_[piece] : nullptr; }
+  const OldPiece* find(size_t piece) const {
+    const std::optional<OldPiece>& old = pieces_[piece];
+    return old ? &*old : nullptr;
+  }
   // The files that are read, and so must not be written.
   const std::vector<std::string>& paths() const { return paths_; }
   // What the old job found in the sources that are unchanged.

@@ -52,8 +52,9 @@ std::string variants_among(const std::vector<std::string>& names) {
     const std::string variant = name.substr(start, end - start);
     const bool is_shard = variant.find("-of-") != std::string::npos;
     if (variant.empty() || is_shard ||
-        (name != single_name(variant) && name != index_name(variant)))
+        (name != single_name(variant) && name != index_name(variant))) {
       continue;
+    }
     list += (list.empty() ? "" : " or ") + variant;
   }
   return list;
@@ -64,8 +65,9 @@ std::string remedy_for_no_entry(FileSystem& files, const std::string& folder, bo
   if (const std::string variants = variants_among(names); !variants.empty()) {
     return "give --variant " + variants;
   }
-  if (has_unfinished_download(files, folder))
+  if (has_unfinished_download(files, folder)) {
     return "a download into it is unfinished, so finish that";
+  }
   if (has_variant) return "it has no variants, so leave out --variant";
   for (const std::string& name : names) {
     if (name.find("-of-") != std::string::npos && name.ends_with(".safetensors")) {

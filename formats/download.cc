@@ -66,16 +66,18 @@ void read_local(FileSystem& files, Download& download) {
   for (const std::string& name : files_below(files, records + "/download")) {
     const std::string path = fmt::format("{}/download/{}", records, name);
     if (!name.ends_with(kEnding) ||
-        files.status(path).value_or(FileStatus{.size_bytes = kMiB}).size_bytes > kKiB)
+        files.status(path).value_or(FileStatus{.size_bytes = kMiB}).size_bytes > kKiB) {
       continue;
+    }
     std::istringstream lines(read_whole(files, path));
     std::string commit;
     std::string hash;
     double time = 0;
     lines >> commit >> hash >> time;
     add_file(download, name.substr(0, name.size() - kEnding.size()), {hash});
-    if (time >= latest && is_hash(commit))
+    if (time >= latest && is_hash(commit)) {
       std::tie(latest, download.commit) = std::tie(time, commit);
+    }
   }
   read_tree(files, records, download);
 }
@@ -139,8 +141,9 @@ std::vector<std::string> files_below(FileSystem& files, const std::string& folde
       found.push_back(name);
       continue;
     }
-    for (const std::string& inner : files_below(files, path))
+    for (const std::string& inner : files_below(files, path)) {
       found.push_back(join_path(name, inner));
+    }
   }
   return found;
 }

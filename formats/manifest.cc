@@ -103,8 +103,9 @@ void SourceStamp::write(RecordWriter& log) const {
 }
 
 SourceRange read_zero_range(const RecordReader& record) {
-  if (record.number(1) >= UINT32_MAX || std::max(record.number(2), record.number(3)) > INT64_MAX)
+  if (record.number(1) >= UINT32_MAX || std::max(record.number(2), record.number(3)) > INT64_MAX) {
     record.refuse();
+  }
   return {static_cast<uint32_t>(record.number(1)), record.number(2), record.number(3)};
 }
 

@@ -40,8 +40,9 @@ void transpose_block(const uint8_t* from, uint64_t from_stride, uint64_t lines, 
       uint8_t* out = to + column * to_stride + line * kSize;
       if (line + kSide <= lines && column + kSide <= columns) {
         std::array<std::array<Element, kSide>, kSide> square;
-        for (uint64_t i = 0; i < kSide; ++i)
+        for (uint64_t i = 0; i < kSide; ++i) {
           std::memcpy(&square[i], in + i * from_stride, kSide * kSize);
+        }
         for (uint64_t j = 0; j < kSide; ++j) {
 #pragma GCC unroll 16
           for (uint64_t i = 0; i < kSide; ++i) store(out + j * to_stride + i * kSize, square[i][j]);

@@ -149,8 +149,9 @@ bool repack_as(Bytes codes, uint8_t flip, const Scaling& scaling, uint8_t* block
       const uint64_t fifths = load<uint64_t>(&fields[8 * j]) >> 4 & 0x0101010101010101;
       block[2 + j] = fifths * 0x0102040810204080 >> 56;
     }
-    for (size_t j = 0; j < 16; ++j)
+    for (size_t j = 0; j < 16; ++j) {
       block[4 * kBits - 14 + j] = (fields[j] & 15) | fields[j + 16] << 4;
+    }
   }
   return seen >> kBits == 0;
 }

@@ -84,8 +84,9 @@ void encode_groups(std::span<const float> weights, CodeForm form, size_t group, 
       }
       uint8_t* to = &out[start * bits / 8];
       for (size_t i = 0; bits == 8 && i < group; ++i) to[i] = codes[i] ^ flip;
-      for (size_t i = 0; bits == 4 && i < group / 2; ++i)
+      for (size_t i = 0; bits == 4 && i < group / 2; ++i) {
         to[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+      }
     }
   }
 }

@@ -117,8 +117,9 @@ std::vector<uint64_t> find_data_in_hole(const File& file, uint64_t start,
     supervision.check();
     const MutableBytes bytes = buffer.for_transfer(at, std::min(kHoleStepBytes, end - at));
     file.stream_in(at, bytes);
-    if (bytes[0] != 0 || std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) != 0)
+    if (bytes[0] != 0 || std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) != 0) {
       found.push_back(at);
+    }
   }
   return found;
 }

@@ -47,8 +47,9 @@ void Comparison::examine(Target& target) const {
 void Comparison::add_tasks(uint32_t target, const std::function<bool(uint32_t)>& is_wanted,
                            std::vector<Task>& tasks) const {
   for (const PieceRun& run :
-       cut_runs(plan_, budget_, plan_.files[targets_[target].file], is_wanted))
+       cut_runs(plan_, budget_, plan_.files[targets_[target].file], is_wanted)) {
     tasks.push_back({target, run});
+  }
 }
 
 std::vector<Comparison::Task> Comparison::choose_tasks(Verdict& verdict) const {
@@ -66,8 +67,9 @@ std::vector<Comparison::Task> Comparison::choose_tasks(Verdict& verdict) const {
               (options_.repairs && targets_[i].form != Target::Form::kPlain)) &&
              !(has_consumed && consumed_input(plan_, plan_.pieces[piece]) != nullptr);
     };
-    if (options_.repairs || targets_[i].form != Target::Form::kMisfit)
+    if (options_.repairs || targets_[i].form != Target::Form::kMisfit) {
       add_tasks(i, is_wanted, tasks);
+    }
     start += plan_.pieces_of(file).size();
   }
   return tasks;
@@ -94,8 +96,9 @@ void Comparison::make(std::span<const Task> tasks, std::string_view activity, co
   ComputePool pool(budget_.threads, places_for_lanes(plan_, budget_));
   std::vector<std::unique_ptr<PieceMaker>> makers(budget_.lanes);
   run_tasks(tasks, activity, [&](size_t lane, const Task& task) {
-    if (!makers[lane])
+    if (!makers[lane]) {
       makers[lane] = std::make_unique<PieceMaker>(plan_, budget_, pool, options_.supervision);
+    }
     const Bytes made = makers[lane]->make(task.run);
     use(lane, task, made, makers[lane]->digests());
   });
@@ -110,8 +113,9 @@ std::optional<Bytes> Comparison::read(size_t lane, const Target& target, const P
   if (!is_recoded && first.offset_bytes + size_bytes > target.found_bytes) return std::nullopt;
   const uint64_t capacity = std::max(budget_.output_bytes + kStreamAlignment, image_bytes);
   std::unique_ptr<StreamBuffer>& buffer = buffers_[lane];
-  if (!buffer || buffer->bytes().size() < capacity)
+  if (!buffer || buffer->bytes().size() < capacity) {
     buffer = std::make_unique<StreamBuffer>(capacity);
+  }
   const std::unique_ptr<File> file = files_.open(target.path, Access::kRead);
   try {
     if (!is_recoded) {
@@ -140,8 +144,9 @@ std::vector<Comparison::Task> Comparison::keep_failing(std::span<const Task> tas
       const RecordedPieces::Hashes* hashes = recorded_.find(task.run.first + i);
       const uint64_t at = pieces[i].offset_bytes - pieces.front().offset_bytes;
       if (found && hashes != nullptr &&
-          hashes->output == hash_of(found->subspan(at, pieces[i].size_bytes)))
+          hashes->output == hash_of(found->subspan(at, pieces[i].size_bytes))) {
         continue;
+      }
       const std::lock_guard lock(mutex);
       failing.push_back({task.target, {task.run.first + i, 1}});
     }
@@ -176,8 +181,9 @@ std::vector<Difference> Comparison::run(Verdict& verdict) {
            const bool is_same =
                found && std::memcmp(&made[at], &(*found)[at], pieces[i].size_bytes) == 0;
            if (is_same &&
-               (cause == Difference::Cause::kDamage || cause == Difference::Cause::kUnrecorded))
+               (cause == Difference::Cause::kDamage || cause == Difference::Cause::kUnrecorded)) {
              continue;
+           }
            const std::lock_guard lock(mutex);
            differences.push_back({task.target, task.run.first + i, cause, digests[i]});
          }

@@ -19,8 +19,9 @@ std::set<std::string> needed_names(FileSystem& files, const std::string& path,
                                    const Download& download) {
   std::set<std::string> names;
   if (std::optional<SplitName> split = SplitName::parse(file_name(path))) {
-    for (split->number = 1; split->number <= split->count; ++split->number)
+    for (split->number = 1; split->number <= split->count; ++split->number) {
       names.insert(split->path());
+    }
     return names;
   }
   const bool names_folder = is_folder(files, path);
@@ -61,8 +62,9 @@ void check_hashes(FileSystem& files, const std::string& folder, std::span<Candid
     if (!buffers[lane]) buffers[lane] = std::make_unique<StreamBuffer>(8 * kMiB);
     const std::string path = join_path(folder, one.name);
     if (has_published_hash(*files.open(path, Access::kRead), *one.published, *buffers[lane],
-                           advance))
+                           advance)) {
       return;
+    }
     one.problem = problem_with(ProblemKind::kBadChecksum, path,
                                "does not have the hash that it was published with");
   };
@@ -90,8 +92,9 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
     const std::optional<FileStatus> status = files.status(path);
     const PublishedFile* published = download.find(name);
     if (!status) {
-      if (needed.contains(name))
+      if (needed.contains(name)) {
         candidates.push_back({name, published, size_problem(path, FolderSizes::kAbsent, 0)});
+      }
     } else if (published == nullptr) {
       verdict.warnings.push_back(path + ": has no record of its download, and was not checked");
     } else {
@@ -99,8 +102,9 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
       ++verdict.file_count;
       verdict.size_bytes += status->size_bytes;
       const uint64_t expected = published->size_bytes.value_or(status->size_bytes);
-      if (expected != status->size_bytes)
+      if (expected != status->size_bytes) {
         candidates.back().problem = size_problem(path, status->size_bytes, expected);
+      }
     }
   }
   if (std::ranges::none_of(candidates, &Candidate::published)) return std::nullopt;

@@ -98,8 +98,9 @@ void judge(Pair& pair, const Tile& tile, std::array<Reading, 2>& readings, std::
 void judge_all(std::span<Pair> pairs, const VerifyOptions& options, Verdict& verdict) {
   std::vector<std::pair<Pair*, Tile>> tasks;
   for (Pair& pair : pairs) {
-    for (const Tile& tile : cut_tile(pair.found->whole(), kTaskWeights))
+    for (const Tile& tile : cut_tile(pair.found->whole(), kTaskWeights)) {
       tasks.emplace_back(&pair, tile);
+    }
   }
   const std::vector<bool> sample = choose_sample(tasks.size(), options.sample);
   verdict.comparable_count = tasks.size();
@@ -160,8 +161,9 @@ void match(std::vector<Pair>& pairs, const std::vector<NamedTensor>& source,
     }
   }
   std::erase_if(pairs, [](const Pair& pair) { return pair.expected == nullptr; });
-  for (const auto& [name, tensor] : unmatched)
+  for (const auto& [name, tensor] : unmatched) {
     report(ProblemKind::kMissing, path, name, "is in the source, but not here");
+  }
   if (extra.empty()) return;
   verdict.warnings.push_back(
       fmt::format("{}: the source has nothing to compare with {} of its tensors, such as \"{}\"",

@@ -48,8 +48,9 @@ std::optional<uint32_t> RecordedPieces::planned_piece(const ManifestPiece& piece
   const std::span<const Piece> pieces = plan_.pieces_of(plan_.files[*file]);
   const auto found = std::ranges::lower_bound(pieces, piece.offset_bytes, {}, &Piece::offset_bytes);
   if (found == pieces.end() || found->offset_bytes != piece.offset_bytes ||
-      found->size_bytes != piece.size_bytes)
+      found->size_bytes != piece.size_bytes) {
     return std::nullopt;
+  }
   return &*found - plan_.pieces.data();
 }
 

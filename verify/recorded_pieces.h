@@ -20,7 +20,10 @@ class RecordedPieces {
 
   const std::string& manifest() const { return manifest_; }
   // Null if it has no such piece.
-  const Hashes* find(size_t piece) const { return hashes_[piece] ? &*hashes_[piece] : nullptr; }
+  const Hashes* find(size_t piece) const {
+    const std::optional<Hashes>& found = hashes_[piece];
+    return found ? &*found : nullptr;
+  }
   // Whether it has the file, with any pieces.
   bool lists(size_t file) const { return is_listed_[file]; }
   // Whether it cuts the file into the plan's pieces.

@@ -53,23 +53,26 @@ class FileRepair {
           return target_.form == Target::Form::kRecoded || wanted.contains(piece);
         },
         tasks);
-    comparison_.make(tasks, "repairing",
-                     [&](size_t, const Comparison::Task& task, Bytes bytes,
-                         std::span<const PieceDigest> digests) {
-                       for (uint32_t i = 0; i < digests.size(); ++i) {
-                         const auto first_made = wanted.find(task.run.first + i);
-                         if (first_made == wanted.end() || first_made->second == digests[i].output)
-                           continue;
-                         fail_input(
-                             "{}: gave other bytes on a second reading; check that nothing writes "
-                             "to it, and the disk and memory",
-                             comparison_.plan().source.folder());
-                       }
-                       file->write(comparison_.plan().pieces[task.run.first].offset_bytes, bytes);
-                     });
+    comparison_.make(
+        tasks, "repairing",
+        [&](size_t, const Comparison::Task& task, Bytes bytes,
+            std::span<const PieceDigest> digests) {
+          for (uint32_t i = 0; i < digests.size(); ++i) {
+            const auto first_made = wanted.find(task.run.first + i);
+            if (first_made == wanted.end() || first_made->second == digests[i].output) {
+              continue;
+            }
+            fail_input(
+                "{}: gave other bytes on a second reading; check that nothing writes "
+                "to it, and the disk and memory",
+                comparison_.plan().source.folder());
+          }
+          file->write(comparison_.plan().pieces[task.run.first].offset_bytes, bytes);
+        });
     const std::vector<uint8_t> zeros(target_.data_in_hole.empty() ? 0 : kHoleStepBytes);
-    for (const uint64_t at : target_.data_in_hole)
+    for (const uint64_t at : target_.data_in_hole) {
       file->write(at, std::span(zeros).first(std::min(kHoleStepBytes, target_.found_bytes - at)));
+    }
     file->sync();
     if (target_.form == Target::Form::kPlain) return;
     files_.rename(temporary, target_.path);
@@ -136,8 +139,9 @@ std::vector<bool> repair(FileSystem& files, Comparison& comparison,
     for (const Difference& one : own) {
       if (!may_mend(one, force)) continue;
       is_mended[&one - differences.data()] = true;
-      if (one.cause != Difference::Cause::kDamage && one.cause != Difference::Cause::kUnrecorded)
+      if (one.cause != Difference::Cause::kDamage && one.cause != Difference::Cause::kUnrecorded) {
         new_digests.emplace(one.piece, one.made);
+      }
     }
   }
   // The manifest goes first, so that after a crash the pieces that are left look like any damage.

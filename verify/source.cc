@@ -49,16 +49,19 @@ class SourceCheck {
       return !recorded.has_same_layout(target.file);
     });
     std::optional<Journal> lock;
-    if (options_.repairs && !recorded.manifest().empty())
+    if (options_.repairs && !recorded.manifest().empty()) {
       lock.emplace(files_, journal_path_for(recorded.manifest()), Lock::kExclusive);
+    }
     Comparison comparison(files_, plan, recorded, std::move(targets), options_);
     const std::vector<Difference> differences = comparison.run(verdict_);
     const std::vector<bool> is_mended =
         options_.repairs ? repair(files_, comparison, differences, options_.force, verdict_)
                          : std::vector<bool>(differences.size());
     for (size_t i = 0; i < differences.size(); ++i) {
-      if (is_mended[i] && comparison.targets()[differences[i].target].form == Target::Form::kMisfit)
+      if (is_mended[i] &&
+          comparison.targets()[differences[i].target].form == Target::Form::kMisfit) {
         continue;
+      }
       add_once(comparison.problem_for(differences[i]),
                is_mended[i] ? verdict_.repaired : verdict_.problems);
       needs_force_ |= !is_mended[i] && (differences[i].cause == Difference::Cause::kOtherSource ||
@@ -78,17 +81,20 @@ class SourceCheck {
           "no manifest vouches for some of this source's bytes; if they are the right ones, as "
           "after downloading a damaged file again, --repair --force takes them");
     }
-    if (verdict_.lacks_source)
+    if (verdict_.lacks_source) {
       verdict_.notes.emplace_back(
-          "what was made from deleted shards has only its checksums to go by, and can be repaired once they are downloaded again");
+          "what was made from deleted shards has only its checksums to go by, and can be repaired "
+          "once they are downloaded again");
+    }
     return verdict_;
   }
 
  private:
   // One line for a tensor, however many of its pieces differ.
   static void add_once(Problem problem, std::vector<Problem>& list) {
-    if (list.empty() || list.back().path != problem.path || list.back().tensor != problem.tensor)
+    if (list.empty() || list.back().path != problem.path || list.back().tensor != problem.tensor) {
       list.push_back(std::move(problem));
+    }
   }
 
   void report_other_plan(const std::string& path) {
@@ -132,8 +138,9 @@ void compare_experts(FileSystem& files, const StoreParts& parts, StoreRecords& r
     }
     const std::string expected = is_found ? "" : records.expected_path(expert);
     for (size_t home = 0; home < targets.size() && !expected.empty(); ++home) {
-      if (same_place(parts.homes[home].path, parent_path(expected)))
+      if (same_place(parts.homes[home].path, parent_path(expected))) {
         targets[home].push_back({expected, expert});
+      }
     }
   }
   for (size_t home = 0; home < targets.size(); ++home) {

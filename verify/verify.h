@@ -48,7 +48,7 @@ struct Verdict {
   // With the source: of pieces, or for another tool's artifact of runs of rows.
   uint64_t compared_count = 0;
   uint64_t comparable_count = 0;
-  bool lacks_source = false;  // some of it was consumed, so checksums have to serve
+  bool lacks_source = false;     // some of it was consumed, so checksums have to serve
   std::string download_command;  // for the files of a download that are bad
   std::vector<Problem> problems;
   std::vector<Problem> repaired;

@@ -17,8 +17,9 @@ void run_buffered(
   std::vector<std::unique_ptr<StreamBuffer>> buffers(job.budget.lanes);
   std::atomic<uint64_t> done_bytes = 0;
   const auto work = [&](size_t lane, size_t index) {
-    if (!buffers[lane])
+    if (!buffers[lane]) {
       buffers[lane] = std::make_unique<StreamBuffer>(job.budget.output_bytes + kStreamAlignment);
+    }
     task(index, *buffers[lane], done_bytes);
   };
   run_lanes(buffers.size(), count, job.options.supervision, work, [&] {
@@ -57,8 +58,9 @@ void Consumer::prepare() {
 
   // Remains are saved only of a shard that has passed, so no rerun hashes it again.
   uint64_t total_bytes = 0;
-  for (const Shard* shard : unchecked)
+  for (const Shard* shard : unchecked) {
     total_bytes += shard->published ? shard->input->status.size_bytes : 0;
+  }
   std::mutex mutex;
   std::vector<std::string> bad;
   run_buffered(job_, unchecked.size(), "checking the download", total_bytes,
@@ -86,8 +88,9 @@ void Consumer::prepare() {
 // those pieces could not otherwise be made again from a good copy.
 std::vector<const Consumer::Shard*> Consumer::finished_shards() {
   std::set<uint32_t> suspects;
-  for (const ZeroFinding& finding : describe_zeros(job_.plan.source, state_.zeros))
+  for (const ZeroFinding& finding : describe_zeros(job_.plan.source, state_.zeros)) {
     suspects.insert(finding.source);
+  }
   std::set<uint32_t> doubtful_pieces;
   for (const Shard& shard : consumption_.shards) {
     if (shard.published || !suspects.contains(shard.input->index)) continue;
@@ -96,8 +99,9 @@ std::vector<const Consumer::Shard*> Consumer::finished_shards() {
   std::vector<const Shard*> finished;
   std::erase_if(waiting_, [&](const Shard* shard) {
     if (!std::ranges::all_of(shard->pieces,
-                             [&](uint32_t piece) { return state_.digests[piece].has_value(); }))
+                             [&](uint32_t piece) { return state_.digests[piece].has_value(); })) {
       return false;
+    }
     if (!shard->input->status.is_consumed &&
         std::ranges::any_of(shard->pieces,
                             [&](uint32_t piece) { return doubtful_pieces.contains(piece); })) {
@@ -166,7 +170,9 @@ void Consumer::delete_finished_shards(OutputSet* outputs) {
             "it",
             input.path);
       }
-      if (!std::exchange(has_recorded_, true)) consumption_.source.record_consumer({job_.identity, absolute_path(job_.plan.artifact)});
+      if (!std::exchange(has_recorded_, true)) {
+        consumption_.source.record_consumer({job_.identity, absolute_path(job_.plan.artifact)});
+      }
       consumption_.source.release(input);
       deleted_.push_back(input.path);
     }

@@ -25,7 +25,8 @@ class Filling {
         total_bytes_(share_bytes(job)),
         done_bytes_(finished_bytes(job, state)),
         pool_(job.budget.threads, places_for_lanes(job.plan, job.budget)),
-        zeros_(job.plan, outputs.zeros()), makers_(job.budget.lanes) {}
+        zeros_(job.plan, outputs.zeros()),
+        makers_(job.budget.lanes) {}
 
   // Ends with everything committed that can be, even after a failure.
   void run(std::span<const Batch> batches) {
@@ -74,9 +75,10 @@ class Filling {
 
   // The batches all have the same work.
   void carry(std::unique_ptr<PieceMaker>& maker, std::span<const Batch> batches) {
-    if (!maker)
+    if (!maker) {
       maker = std::make_unique<PieceMaker>(job_.plan, job_.budget, pool_, job_.options.supervision,
                                            &zeros_);
+    }
     const Bytes bytes = maker->make(batches.front().run(job_.plan));
     for (const Batch& batch : batches) {
       outputs_.write(batch.file, batch.run(job_.plan).first, bytes, maker->digests());

@@ -150,8 +150,11 @@ class Job {
     if (plan.is_in_place && (options_.part || options_.consumption != nullptr)) {
       fail_usage("--replace-in: cannot be used with --part or --consume-source; give one of them");
     }
-    if (options_.consumption != nullptr && !std::ranges::all_of(plan.files, &PlannedFile::is_selected)) {
-      fail_usage("--consume-source: can delete nothing before the spine is written, which comes last with --layers or --expert-range; leave those out");
+    if (options_.consumption != nullptr &&
+        !std::ranges::all_of(plan.files, &PlannedFile::is_selected)) {
+      fail_usage(
+          "--consume-source: can delete nothing before the spine is written, which comes last with "
+          "--layers or --expert-range; leave those out");
     }
     paths_.check_safe(files);
     check_manifest_place(files, paths_);

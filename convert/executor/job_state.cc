@@ -10,8 +10,9 @@ std::vector<SourceStamp> source_stamps(const Plan& plan) {
 
 uint64_t share_bytes(const JobContext& job) {
   uint64_t total = 0;
-  for (size_t i = 0; i < job.share.size(); ++i)
+  for (size_t i = 0; i < job.share.size(); ++i) {
     total += job.share[i] ? job.plan.files[i].size_bytes : 0;
+  }
   return total;
 }
 

@@ -18,7 +18,8 @@ std::vector<std::string> neighbours_of(FileSystem& files, const Plan& plan) {
   for (const Home& home : plan.homes) {
     const std::string folder = files.follow_links(plan.real_path(home.name));
     artifacts.push_back(parent_path(folder));
-    const std::optional<std::string> owner = read_home_link(files, own_manifest_path(files, folder));
+    const std::optional<std::string> owner =
+        read_home_link(files, own_manifest_path(files, folder));
     if (owner && files.status(*owner) && starts_as_manifest(*files.open(*owner, Access::kRead))) {
       artifacts.push_back(artifact_of(files, *owner, ManifestReader(files, *owner).head()));
     } else if (owner && owner->ends_with(kManifestEnding)) {
@@ -31,9 +32,13 @@ std::vector<std::string> neighbours_of(FileSystem& files, const Plan& plan) {
 
 }  // namespace
 
-bool guard_only_copy(FileSystem& files, const Plan& plan, const JobOptions& options, const Hash& identity) {
+bool guard_only_copy(FileSystem& files, const Plan& plan, const JobOptions& options,
+                     const Hash& identity) {
   const auto refuse = [&](const std::string& folder, std::string_view remedy) {
-    fail_usage("{}: is the only copy, since --consume-source has deleted its source; {}, or to give it up delete it and {}", plan.artifact, remedy, folder);
+    fail_usage(
+        "{}: is the only copy, since --consume-source has deleted its source; {}, or to give it up "
+        "delete it and {}",
+        plan.artifact, remedy, folder);
   };
   const bool overrides = options.force || plan.is_in_place;
   const std::string folder = remains_folder_for(files, plan.artifact, options.manifest);
@@ -41,10 +46,15 @@ bool guard_only_copy(FileSystem& files, const Plan& plan, const JobOptions& opti
   if (consumer && consumer->plan != identity) {
     // A spine records where its experts are, so a store's plan changes with its place.
     const bool has_moved = plan.experts && consumer->artifact != absolute_path(plan.artifact);
-    refuse(folder, has_moved ? fmt::format("move it back to {} and repeat that command", consumer->artifact) : "repeat that command, choose another output");
+    refuse(folder,
+           has_moved ? fmt::format("move it back to {} and repeat that command", consumer->artifact)
+                     : "repeat that command, choose another output");
   }
-  if (consumer && (overrides || options.part)) refuse(folder, "resume it without --force, --replace-in or --part");
-  for (const std::string& other : overrides ? neighbours_of(files, plan) : std::vector<std::string>()) {
+  if (consumer && (overrides || options.part)) {
+    refuse(folder, "resume it without --force, --replace-in or --part");
+  }
+  for (const std::string& other :
+       overrides ? neighbours_of(files, plan) : std::vector<std::string>()) {
     if (read_consumer(files, other)) refuse(other, "choose another output");
   }
   return consumer.has_value();

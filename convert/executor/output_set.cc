@@ -48,17 +48,20 @@ void OutputSet::restart_journal() {
   JournalHead head{plan.stage,       job_.identity,       state_.may_replace,
                    plan.is_in_place, source_stamps(plan), state_.stale_files};
   for (size_t i = 0; i < state_.files.size(); ++i) {
-    if (plan.files[i].is_selected || state_.files[i] == FileState::kPublished)
+    if (plan.files[i].is_selected || state_.files[i] == FileState::kPublished) {
       head.files.push_back(plan.files[i].path);
+    }
   }
   journal_.restart(head);
   for (size_t i = 0; i < state_.digests.size(); ++i) {
-    if (const std::optional<PieceDigest>& digest = state_.digests[i])
+    if (const std::optional<PieceDigest>& digest = state_.digests[i]) {
       journal_.add_piece(i, *digest);
+    }
   }
   for (size_t i = 0; i < state_.files.size(); ++i) {
-    if (state_.files[i] != FileState::kPublished && state_.files[i] != FileState::kRecalled)
+    if (state_.files[i] != FileState::kPublished && state_.files[i] != FileState::kRecalled) {
       continue;
+    }
     journal_.add_published(i, state_.modified_ns[i]);
   }
   for (const SourceRange& range : state_.zeros) journal_.add_zeros(range);
@@ -151,8 +154,9 @@ void OutputSet::commit() {
   // Or a power cut could bring back an older temporary of the same name.
   for (const std::string& folder : folders) job_.files.sync_directory(folder);
   check_source_unchanged();
-  for (const SourceRange& range : zeros_.take())
+  for (const SourceRange& range : zeros_.take()) {
     journal_.add_zeros(state_.zeros.emplace_back(range));
+  }
   for (const Written& piece : written) {
     journal_.add_piece(piece.piece, piece.digest);
     state_.digests[piece.piece] = piece.digest;

@@ -33,8 +33,9 @@ std::vector<bool> share_of(const Plan& plan, const std::optional<Part>& part) {
   if (!part) return share;
   std::ranges::stable_sort(costs, std::greater(), &std::pair<uint64_t, size_t>::first);
   std::set<std::pair<uint64_t, uint32_t>> loads;
-  for (uint32_t number = 1; number <= std::min<size_t>(part->count, costs.size()); ++number)
+  for (uint32_t number = 1; number <= std::min<size_t>(part->count, costs.size()); ++number) {
     loads.emplace(0, number);
+  }
   for (const auto& [cost, file] : costs) {
     const auto [load, number] = loads.extract(loads.begin()).value();
     share[file] = number == part->number;

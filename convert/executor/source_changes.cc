@@ -17,7 +17,8 @@ const InputFile* consumed_input(const Plan& plan, const Piece& piece) {
 }
 
 std::vector<uint32_t> changed_pieces(const JobContext& job, const JobState& state,
-                                     std::span<const SourceStamp> recorded, bool wants_all, ZeroRanges& zeros) {
+                                     std::span<const SourceStamp> recorded, bool wants_all,
+                                     ZeroRanges& zeros) {
   const Plan& plan = job.plan;
   std::vector<bool> is_suspect;
   for (const SourceStamp& stamp : source_stamps(plan)) {

@@ -11,6 +11,7 @@ const InputFile* consumed_input(const Plan& plan, const Piece& piece);
 // whose stamps are not among those `recorded`: a copy has new times but the same bytes, and a
 // fine-tune the same headers but other bytes. Unless it `wants_all`, it stops soon after the first.
 std::vector<uint32_t> changed_pieces(const JobContext& job, const JobState& state,
-                                     std::span<const SourceStamp> recorded, bool wants_all, ZeroRanges& zeros);
+                                     std::span<const SourceStamp> recorded, bool wants_all,
+                                     ZeroRanges& zeros);
 
 }  // namespace kconv

@@ -41,8 +41,9 @@ std::map<uint64_t, uint64_t> saved_by_consuming(const JobContext& job, const Job
   std::multimap<size_t, const FileStatus*> deletions;
   for (const Consumption::Shard& shard : job.options.consumption->shards) {
     const FileStatus& status = shard.input->status;
-    if (shard.reason_to_keep.empty() && !status.is_consumed && status.names == 1)
+    if (shard.reason_to_keep.empty() && !status.is_consumed && status.names == 1) {
       deletions.emplace(uses[shard.input->index], &status);
+    }
   }
   struct Usage {
     int64_t written = 0;
@@ -60,8 +61,9 @@ std::map<uint64_t, uint64_t> saved_by_consuming(const JobContext& job, const Job
     if (!devices.contains(folder)) devices[folder] = device_of(job.files, folder);
     Usage& usage = by_device[devices[folder]];
     const PieceRun run = batches[i].run(job.plan);
-    for (const Piece& piece : std::span(job.plan.pieces).subspan(run.first, run.count))
+    for (const Piece& piece : std::span(job.plan.pieces).subspan(run.first, run.count)) {
       usage.written += piece.size_bytes;
+    }
     usage.peak = std::max(usage.peak, usage.written - usage.freed);
   }
   std::map<uint64_t, uint64_t> saved;
@@ -84,8 +86,9 @@ void SpaceNeeds::add(const JobContext& job, const JobState& state) {
   for (size_t i = 0; i < plan.files.size(); ++i) {
     const PlannedFile& file = plan.files[i];
     if (!file.is_selected || state.files[i] == FileState::kPublished ||
-        state.files[i] == FileState::kRecalled)
+        state.files[i] == FileState::kRecalled) {
       continue;
+    }
     const std::string temporary = job.paths.temporary_path(file.path);
     uint64_t size = round_up(file.size_bytes, kStreamAlignment);
     size -= std::min(size, allocated(temporary));
@@ -107,8 +110,9 @@ void SpaceNeeds::add(const JobContext& job, const JobState& state) {
   if (job.options.consumption == nullptr) return;
   const std::map<uint64_t, uint64_t> saved = saved_by_consuming(job, state);
   for (auto& [device, space] : by_device_) {
-    if (saved.contains(device))
+    if (saved.contains(device)) {
       space.needed_bytes -= std::min(space.needed_bytes, saved.at(device));
+    }
   }
 }
 

@@ -63,8 +63,9 @@ class Survey {
     old_files_.insert(head->files.begin(), head->files.end());
     if (head->plan != job_.identity) {
       if (std::ranges::none_of(head->files,
-                               [&](const std::string& name) { return has_any_of(name); }))
+                               [&](const std::string& name) { return has_any_of(name); })) {
         return;
+      }
       refuse_other_plan(head->stage, head->sources,
                         fmt::format("holds an unfinished job, recorded in {},", journal.path()));
       return;
@@ -302,7 +303,10 @@ class Survey {
         return;
       }
       if (existing && job_.is_only_copy) {
-        fail_usage("{}: has changed since it was written, and is the only copy; keep it, download the source again, and run \"kconv verify --repair --source\"", path);
+        fail_usage(
+            "{}: has changed since it was written, and is the only copy; keep it, download the "
+            "source again, and run \"kconv verify --repair --source\"",
+            path);
       }
       if (existing && !overrides_) {
         fail_usage("{}: has changed since it was written; delete it and run this again", path);

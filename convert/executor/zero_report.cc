@@ -45,8 +45,9 @@ std::vector<ZeroFinding> describe_zeros(const PlanSource& source,
         const SourceRange run = longest_within(ranges, data);
         const bool is_whole = run.size_bytes == data.size_bytes;
         if (is_often_zero(name, data) || (!is_whole && run.size_bytes < kLongRunBytes) ||
-            ++counts[run.source] > kMostNamed)
+            ++counts[run.source] > kMostNamed) {
           return;
+        }
         findings.push_back(
             {run.source,
              fmt::format("{} {}, as a broken download leaves it; run \"kconv verify --checksums\" "

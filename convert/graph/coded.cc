@@ -80,8 +80,9 @@ class FieldRows {
   // The line of words that has a row, and the bit at which its fields start.
   std::pair<uint64_t, unsigned> place_of(uint64_t row) const {
     if (!is_down()) return {row, 0};
-    if (fields_.order == Fields::Order::kDownColumnsAwq)
+    if (fields_.order == Fields::Order::kDownColumnsAwq) {
       return {row / 8, row % 2 * 16 + row % 8 / 2 * 4};
+    }
     const uint64_t used_bits =
         fields_.straddles ? word_bits_ : round_down(word_bits_, fields_.bits);
     return {row * fields_.bits / used_bits, row * fields_.bits % used_bits};
@@ -320,8 +321,9 @@ class Coded final : public Tensor {
       text += fmt::format(",{}/{}/{}/{}", fields.bits, static_cast<int>(fields.order),
                           fields.straddles, fields.is_one_less);
     }
-    for (const StoredTensor* part : c.parts())
+    for (const StoredTensor* part : c.parts()) {
       text += fmt::format(",{}:{}", part->name, part->dtype->name);
+    }
     return text + ")";
   }
   std::string origin(uint64_t /*row*/) const override { return origin_of(*coding_.codes.words); }

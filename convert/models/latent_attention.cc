@@ -71,8 +71,9 @@ TensorPtr map_latent_projections(TensorMap& map, const LayerNames& names) {
 std::array<NamedTensor, 2> split_expansion(const TensorPtr& expansion, const LatentSizes& n,
                                            const std::string& block) {
   TensorPtr keys = slice_groups(expansion, n.heads, 0, n.own);
-  if (kColumnStep % keys->exact_codec().block_weights != 0)
+  if (kColumnStep % keys->exact_codec().block_weights != 0) {
     keys = std::make_shared<DecodedRows>(keys);
+  }
   return {{{block + "attn_k_b.weight", transpose(keys)},
            {block + "attn_v_b.weight", slice_groups(expansion, n.heads, n.own, n.value)}}};
 }

@@ -36,8 +36,9 @@ void map_qwen3_attention(TensorMap& map, const LayerNames& names) {
 void describe_qwen3(const ModelConfig& config, uint64_t first_windowed_layer, Model& model) {
   describe_decoder(config, model);
   describe_grouped_attention(config, model);
-  if (config.flag("use_sliding_window", false))
+  if (config.flag("use_sliding_window", false)) {
     describe_window(config, first_windowed_layer, model);
+  }
   if (!config.flag("attention_bias", false)) return;
   model.notes.emplace_back(
       "llama.cpp will not load this model, whose attention has an output bias; krun runs it");

@@ -93,8 +93,9 @@ class Module {
   // 0 if it cannot be known.
   uint64_t columns(const Scheme& scheme) const {
     if (!is_in_words()) return codes_.shape[1] * (has_dtype(codes_, "U8") ? 2 : 1);
-    if (stated_columns_ != 0 || !scheme.is_by_group() || scales_.shape.empty())
+    if (stated_columns_ != 0 || !scheme.is_by_group() || scales_.shape.empty()) {
       return stated_columns_;
+    }
     return scales_.shape.back() * scheme.block_columns;
   }
 
@@ -114,8 +115,9 @@ class Module {
   }
 
   bool fits(const Scheme& scheme) const {
-    if (is_in_words() && !scheme.is_float && columns(scheme) == 0)
+    if (is_in_words() && !scheme.is_float && columns(scheme) == 0) {
       refuse_tensor(codes_, "has no weight_shape");
+    }
     const std::string_view float_type = scheme.bits == 4 ? "U8" : "F8_E4M3";
     return has_dtype(codes_, scheme.is_float ? float_type : "I32 I8") &&
            has_dtype(scales_, scheme.is_float ? kAnyScale : "float") &&
@@ -159,8 +161,9 @@ class Module {
     }
     if (groups_ != nullptr) expect_tensor(*groups_, "I32", {columns(scheme)});
     if (groups_ == nullptr && scheme.is_reordered) refuse_tensor(codes_, "has no weight_g_idx");
-    if (zeros_ == nullptr && !scheme.is_symmetric)
+    if (zeros_ == nullptr && !scheme.is_symmetric) {
       refuse_tensor(codes_, "has no weight_zero_point");
+    }
     result.zeros = {zeros_, scheme.bits, Fields::Order::kDownColumns, result.codes.straddles};
     if (zeros_ != nullptr) check_zeros(result.zeros, scheme);
     return result;
@@ -190,15 +193,16 @@ class Module {
 void drop_tied_scales(Claims& claims) {
   const StoredTensor* scales = claims.checkpoint.find("lm_head.weight_scale");
   if (scales == nullptr || claims.is_claimed(*scales) ||
-      claims.checkpoint.find("lm_head.weight") != nullptr)
+      claims.checkpoint.find("lm_head.weight") != nullptr) {
     return;
+  }
   const bool is_tied = std::ranges::any_of(claims.packed, [](const Weight& weight) {
     return weight.name.find("embed") != std::string::npos || weight.name.ends_with("wte.weight");
   });
   if (is_tied) claims.drop(*scales, "scales of a tied head");
 }
 
-void claim(const ModelConfig& settings, Claims& claims) {
+void claim_compressed(const ModelConfig& settings, Claims& claims) {
   const Schemes schemes(settings);
   // Otherwise a float weight beside a scale is codes that were cast without being scaled.
   const bool may_be_plain = in_lower_case(settings.text("format", "")) == "dense" ||
@@ -233,6 +237,6 @@ uint64_t module_bytes(const ModelConfig& settings, const Codec& model_type, uint
 
 }  // namespace
 
-const SourceEncoding kCompressedTensors{"compressed-tensors", "", claim, module_bytes};
+const SourceEncoding kCompressedTensors{"compressed-tensors", "", claim_compressed, module_bytes};
 
 }  // namespace kconv

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cmath>
 
 #include "convert/graph/leaves.h"
 #include "quant/error.h"
@@ -92,7 +93,7 @@ std::pair<uint64_t, uint64_t> block_size_in(const ModelConfig& settings, std::st
   }
   const auto side = [&](size_t i) {
     const double size = sides.size() == 2 ? sides[i].number().value_or(0) : 0;
-    if (!(size >= 1 && size <= INT32_MAX) || size != static_cast<int32_t>(size)) {
+    if (std::isnan(size) || size < 1 || size > INT32_MAX || size != static_cast<int32_t>(size)) {
       settings.refuse(key, "two whole numbers");
     }
     return static_cast<uint64_t>(size);
@@ -110,13 +111,15 @@ bool has_dtype(const StoredTensor& tensor, std::string_view dtypes) {
 }
 
 void expect_tensor(const StoredTensor& tensor, std::string_view dtypes, const Shape& shape) {
-  if (!has_dtype(tensor, dtypes) || tensor.shape != shape)
+  if (!has_dtype(tensor, dtypes) || tensor.shape != shape) {
     refuse_form(tensor, dtypes, to_string(shape));
+  }
 }
 
 void expect_scalar(const StoredTensor& tensor, std::string_view dtypes) {
-  if (!has_dtype(tensor, dtypes) || element_count(tensor.shape) != 1)
+  if (!has_dtype(tensor, dtypes) || element_count(tensor.shape) != 1) {
     refuse_form(tensor, dtypes, "[1]");
+  }
 }
 
 void expect_matrix(const StoredTensor& tensor, std::string_view dtypes) {

@@ -41,7 +41,7 @@ void claim_fp8(const ModelConfig& settings, const StoredTensor& codes, const Sto
   claims.add(codes.name, codes, std::move(coding));
 }
 
-void claim(const ModelConfig& settings, Claims& claims) {
+void claim_fp8_model(const ModelConfig& settings, Claims& claims) {
   if (in_lower_case(settings.text("fmt", "e4m3")) != "e4m3") refuse_setting(settings, "fmt");
   for (const StoredTensor& tensor : claims.checkpoint.tensors()) {
     const bool is_fp8 = has_dtype(tensor, "F8_E4M3");
@@ -54,6 +54,6 @@ void claim(const ModelConfig& settings, Claims& claims) {
 
 }  // namespace
 
-const SourceEncoding kFp8{"fp8", "", claim};
+const SourceEncoding kFp8{"fp8", "", claim_fp8_model};
 
 }  // namespace kconv

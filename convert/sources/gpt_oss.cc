@@ -30,7 +30,7 @@ void claim_experts(const StoredTensor& codes, const std::string& name, char sepa
   claims.add(name, codes, std::move(coding));
 }
 
-void claim(const ModelConfig& /*settings*/, Claims& claims) {
+void claim_gpt_oss(const ModelConfig& /*settings*/, Claims& claims) {
   for (const StoredTensor& tensor : claims.checkpoint.tensors()) {
     for (const std::string_view ending : {"_blocks", ".blocks"}) {
       const std::string name = stem_of(tensor.name, ending);
@@ -41,6 +41,6 @@ void claim(const ModelConfig& /*settings*/, Claims& claims) {
 
 }  // namespace
 
-const SourceEncoding kGptOss{"mxfp4", "", claim};
+const SourceEncoding kGptOss{"mxfp4", "", claim_gpt_oss};
 
 }  // namespace kconv

@@ -8,8 +8,8 @@ namespace kconv {
 namespace {
 
 // A module's three matrices, and then the same as a weight has its rows and columns.
-struct Module {
-  Module(const StoredTensor& tensor, const std::string& name, Claims& claims)
+struct ColumnModule {
+  ColumnModule(const StoredTensor& tensor, const std::string& name, Claims& claims)
       : codes(tensor),
         zeros(claims.get(tensor, name + ".qzeros")),
         scales(claims.get(tensor, name + ".scales")) {
@@ -78,7 +78,7 @@ struct GptqChoices {
 
 void claim_gptq_module(const StoredTensor& codes, const std::string& name,
                        const GptqChoices& choices, Claims& claims) {
-  const Module module(codes, name, claims);
+  const ColumnModule module(codes, name, claims);
   const uint64_t rows = codes.shape[1];
   // Where nothing suits, the config's own choice makes the message.
   const auto choose = [](const std::vector<uint64_t>& values, const auto& suits) {
@@ -130,7 +130,7 @@ void claim_awq(const ModelConfig& settings, Claims& claims) {
     }
     const std::string name = stem_of(tensor.name, ".qweight");
     if (name.empty()) continue;
-    const Module module(tensor, name, claims);
+    const ColumnModule module(tensor, name, claims);
     const Fields fields{nullptr, 4, Fields::Order::kDownColumnsAwq};
     module.add(name,
                {.shape = {8 * tensor.shape[1], tensor.shape[0]},

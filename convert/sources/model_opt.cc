@@ -4,10 +4,11 @@
 namespace kconv {
 namespace {
 
-void claim(const ModelConfig& outer, Claims& claims) {
+void claim_model_opt(const ModelConfig& outer, Claims& claims) {
   const ModelConfig settings = outer.has("quantization") ? outer.section("quantization") : outer;
-  if (in_lower_case(settings.text("quant_algo", "")) != "nvfp4")
+  if (in_lower_case(settings.text("quant_algo", "")) != "nvfp4") {
     refuse_setting(settings, "quant_algo");
+  }
   const uint64_t group = settings.size("group_size", 16);
   for (const StoredTensor& codes : claims.checkpoint.tensors()) {
     if (codes.name.ends_with("pre_quant_scale")) {
@@ -27,6 +28,6 @@ void claim(const ModelConfig& outer, Claims& claims) {
 
 }  // namespace
 
-const SourceEncoding kModelOpt{"modelopt", "hf_quant_config.json", claim};
+const SourceEncoding kModelOpt{"modelopt", "hf_quant_config.json", claim_model_opt};
 
 }  // namespace kconv

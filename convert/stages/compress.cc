@@ -74,8 +74,9 @@ class Targets {
 
   std::optional<GroupType> choose(const Weight& weight) {
     const std::string module = stem_of(weight.name, ".weight");
-    if (weight.shape().size() == 3 && weight.name.find("experts") != std::string::npos)
+    if (weight.shape().size() == 3 && weight.name.find("experts") != std::string::npos) {
       ++fused_count_;
+    }
     if (module.empty() || !weight.is_numeric() || weight.shape().size() != 2) return std::nullopt;
     const ModuleKind kind = kind_of(module);
     ++counts_[kind];
@@ -125,8 +126,9 @@ class Targets {
       fail_usage("--output-tensor-type: {} stores no head of its own; leave it out", source);
     }
     const auto note = [&](uint64_t count, std::string_view fate) {
-      if (count != 0)
+      if (count != 0) {
         notes.push_back(fmt::format("{} tensor{} {}", count, count == 1 ? "" : "s", fate));
+      }
     };
     note(narrowed_count_, "took smaller groups, which their rows divide into");
     note(widened_count_, "took 8 bits, since transformers would not load them packed");
@@ -158,8 +160,9 @@ class Targets {
   std::optional<GroupType> fit(const Weight& weight, const GroupType& wanted) {
     const uint64_t columns = weight.shape()[1];
     GroupType type = wanted;
-    while (type.group_weights >= kSmallestGroup && columns % type.group_weights != 0)
+    while (type.group_weights >= kSmallestGroup && columns % type.group_weights != 0) {
       type.group_weights /= 2;
+    }
     if (type == wanted && element_count(weight.shape()) != 0) return type;
     if (weight.name.find(".experts.") != std::string::npos) {
       fail_input(

@@ -11,8 +11,9 @@ Plan plan_dequant(const Weights& weights, const std::string& folder,
                   {"max-shard-size", std::to_string(options.max_shard_bytes)}};
   std::vector<Section> sections;
   sections.reserve(weights.all().size());
-  for (const Weight& weight : weights.all())
+  for (const Weight& weight : weights.all()) {
     sections.push_back(plain_section(weight, options.dtype));
+  }
   const bool unpacks = std::ranges::any_of(weights.all(), &Weight::is_packed);
   const Json config =
       plain_config(options.dtype == nullptr && unpacks ? &kBF16 : options.dtype, plan);

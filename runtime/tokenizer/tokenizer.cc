@@ -50,8 +50,9 @@ Tokenizer::Tokenizer(Vocabulary vocabulary, std::string origin)
   for (Token id = 0; id < vocabulary_.tokens.size(); ++id) {
     const std::string& text = vocabulary_.tokens[id];
     const int32_t type = vocabulary_.types[id];
-    if (type == kNormalToken || type == kUnusedToken || type == kByteToken || text.empty())
+    if (type == kNormalToken || type == kUnusedToken || type == kByteToken || text.empty()) {
       continue;
+    }
     added_ids_.emplace(text, id);
     const TokenRules rules =
         vocabulary_.rules.contains(id) ? vocabulary_.rules.at(id) : TokenRules{};
@@ -70,8 +71,9 @@ std::optional<Token> Tokenizer::find_added(std::string_view spelling) const {
 
 // SentencePiece's mark for a space is a space here, in the tokens too.
 std::string Tokenizer::normalized(std::string_view text, bool takes_prefix) const {
-  if (!vocabulary_.is_sentence_piece())
+  if (!vocabulary_.is_sentence_piece()) {
     return vocabulary_.composes ? to_nfc(text) : std::string(text);
+  }
   const bool has_prefix =
       takes_prefix && !text.empty() && vocabulary_.space_prefix == SpacePrefix::kEveryPart;
   return (has_prefix ? " " : "") + replace_all(text, kSpaceMark, " ");

@@ -221,8 +221,9 @@ TEST_F(Encodings, AModuleThatLacksAnyPartIsRefused) {
     for (const auto& entry : read_tensors(data_path("encodings/" + fixture))) {
       const std::string& name = entry.first;
       const bool is_plain = expected.contains(name) && expected.at(name) == entry.second;
-      if (is_plain || name.find("input_") != std::string::npos || name.ends_with("_shape"))
+      if (is_plain || name.find("input_") != std::string::npos || name.ends_with("_shape")) {
         continue;
+      }
       SCOPED_TRACE(name);
       edit_tensors(fresh(fixture), [&](RawTensors& tensors) { tensors.erase(name); });
       EXPECT_THAT(refusal(), HasSubstr("download the whole model"));

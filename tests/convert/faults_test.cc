@@ -232,8 +232,9 @@ class Faults : public testing::TestWithParam<Scenario> {
     FaultyFiles files(0);
     const std::string fixture = data_path(GetParam().fixture);
     for (const std::string& name : list_tree(fixture)) {
-      if (name.find('/') == std::string::npos)
+      if (name.find('/') == std::string::npos) {
         files.put(in("model/") + name, read_file(fixture + "/" + name));
+      }
     }
     files.make_directories(kOut);
     if (GetParam().prepare != nullptr) GetParam().prepare(files);
@@ -285,8 +286,9 @@ class Faults : public testing::TestWithParam<Scenario> {
     // Nothing old goes until all that is new is whole, under one name or another.
     if (GetParam().is_in_place || holds(old_)) return;
     const Tree all = files.contents(kOut);
-    for (const auto& [name, bytes] : new_)
+    for (const auto& [name, bytes] : new_) {
       EXPECT_NE(std::ranges::count(all, bytes, &Tree::value_type::second), 0) << name;
+    }
   }
 
   void run_schedule(uint32_t seed) const {
@@ -331,8 +333,9 @@ class Faults : public testing::TestWithParam<Scenario> {
       EXPECT_TRUE(bytes.empty() || !name.ends_with(".journal")) << name;
     }
     for (const Problem& problem :
-         verify_artifact(files, out(GetParam().artifact), {.checksums = true}).problems)
+         verify_artifact(files, out(GetParam().artifact), {.checksums = true}).problems) {
       ADD_FAILURE() << problem.message;
+    }
   }
 
  private:

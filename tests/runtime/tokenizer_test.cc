@@ -38,8 +38,9 @@ constexpr Token kFirstPiece = 259;
 std::string piece_model(const std::string& trainer = "", const std::string& normalizer = "") {
   std::string model =
       piece_field("<unk>", 0, 2) + piece_field("<s>", 0, 3) + piece_field("</s>", 0, 3);
-  for (int byte = 0; byte < 256; ++byte)
+  for (int byte = 0; byte < 256; ++byte) {
     model += piece_field(fmt::format("<0x{:02X}>", byte), 0, 6);
+  }
   float score = 0;
   for (const char* piece : kSomePieces) model += piece_field(piece, score--, 1);
   return model + bytes_field(2, varint_field(3, 2) + varint_field(35, 1) + trainer) +
@@ -49,8 +50,9 @@ std::string piece_model(const std::string& trainer = "", const std::string& norm
 // The same tokens. Its merges put "ab" before "bc".
 std::string piece_json(const std::string& steps) {
   std::string ids = R"("<unk>": 0, "<s>": 1, "</s>": 2)";
-  for (int byte = 0; byte < 256; ++byte)
+  for (int byte = 0; byte < 256; ++byte) {
     ids += fmt::format(R"(, "<0x{:02X}>": {})", byte, byte + 3);
+  }
   Token id = kFirstPiece;
   for (const char* piece : kSomePieces) ids += fmt::format(R"(, "{}": {})", piece, id++);
   return R"({"added_tokens": [{"id": 1, "content": "<s>", "special": true}], "model": {"type": "BPE",

@@ -194,9 +194,10 @@ void FaultyFiles::lose_power() {
       const uint32_t kept_of_two = random_() % 3;
       if (change.data.empty() && kept_of_two != 0) node->synced.resize(change.offset);
       for (size_t at = 0; at < change.data.size(); at += kSectorBytes) {
-        if (random_() % 2 < kept_of_two)
+        if (random_() % 2 < kept_of_two) {
           overwrite(node->synced, change.offset + at,
                     std::string_view(change.data).substr(at, kSectorBytes));
+        }
       }
     }
     if (node->bytes != node->synced) node->bytes = node->synced;
@@ -207,8 +208,9 @@ void FaultyFiles::lose_power() {
 std::map<std::string, std::string> FaultyFiles::contents(const std::string& folder) const {
   std::map<std::string, std::string> found;
   for (const auto& [path, node] : names_) {
-    if (!node->is_folder && path.starts_with(folder + "/"))
+    if (!node->is_folder && path.starts_with(folder + "/")) {
       found[path.substr(folder.size() + 1)] = node->bytes;
+    }
   }
   return found;
 }
@@ -224,8 +226,9 @@ void FaultyFiles::put(const std::string& path, std::string bytes) {
 }
 
 void FaultyFiles::change_name(NameChange change, Effect effect) {
-  if (strikes(effect) || (!change.to.empty() && !names_.contains(parent_path(change.to))))
+  if (strikes(effect) || (!change.to.empty() && !names_.contains(parent_path(change.to)))) {
     fail_at(change.from + change.to);
+  }
   change.apply(names_);
   unsynced_names_.push_back(std::move(change));
 }
@@ -234,8 +237,9 @@ std::unique_ptr<File> FaultyFiles::open(const std::string& path, Access access) 
   const std::lock_guard lock(mutex_);
   if (access == Access::kCreate) remove(path);
   if (!names_.contains(path)) {
-    if (access == Access::kRead || access == Access::kUpdate)
+    if (access == Access::kRead || access == Access::kUpdate) {
       fail_resource("{}: is not there; check the path", path);
+    }
     change_name({"", path, new_node(false)}, Effect::kGrows);
   }
   return std::make_unique<OpenFile>(*this, path, names_.at(path));

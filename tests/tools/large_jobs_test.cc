@@ -112,7 +112,8 @@ TEST_F(LargeJobs, ConsumingChecksTheDownloadFirstAndKeepsWhatItDoubts) {
               HasSubstr(shard(3) + ": is kept"));
   EXPECT_FALSE(exists(path(shard(1))));
   write_file(path(shard(3)), read_file(path(shard(3))));
-  EXPECT_THAT(succeeds("kconv extract k2 a --consume-source").err, HasSubstr(shard(3) + ": is kept"));
+  EXPECT_THAT(succeeds("kconv extract k2 a --consume-source").err,
+              HasSubstr(shard(3) + ": is kept"));
   write_file(path(shard(3)), read_file(data_path(shard(3, "kimi-k2"))));
   succeeds("kconv verify a --source k2 --repair --force");
   succeeds("kconv verify a --source " + data_path("kimi-k2"));
@@ -123,8 +124,9 @@ TEST_F(LargeJobs, ConsumingChecksTheDownloadFirstAndKeepsWhatItDoubts) {
 TEST_F(LargeJobs, ConsumingSparesBlobsThatHaveOtherUses) {
   const std::string snapshot = add_to_cache(path("k2"), path("hub"), "org--name", kCommit);
   std::vector<std::string> blobs;
-  for (const int number : {1, 2, 3})
+  for (const int number : {1, 2, 3}) {
     blobs.push_back(system_files().follow_links(shard(number, snapshot)));
+  }
   link_file(blobs[0], path("hub/models--org--name/snapshots/other/x.safetensors"), true);
   link_file(blobs[1], path("hub/models--org--tuned/snapshots/main/inner/y"), true);
   patch_file(blobs[1], 1000000, "damage");
@@ -149,14 +151,17 @@ TEST_F(LargeJobs, TheOnlyCopyIsGuardedUnderEveryNameAndStillChecked) {
   expect_refusal("kconv extract k2 a --layers 1 --consume-source", 2, "leave those out");
   succeeds("kconv extract k2 a --out-experts a/experts,far --consume-source");
   succeeds("kconv quantize second b.gguf --split-max-tensors 30 --consume-source");
-  for (const char* command : {"extract other --replace-in far", "extract other c --out-experts a/experts --force", "quantize other b --split-max-tensors 31 --force"}) {
+  for (const char* command :
+       {"extract other --replace-in far", "extract other c --out-experts a/experts --force",
+        "quantize other b --split-max-tensors 31 --force"}) {
     expect_refusal(std::string("kconv ") + command, 2, "is the only copy");
   }
   patch_file(path("b-00001-of-00002.gguf"), 1000000, "damage");
   EXPECT_EQ(typed("kconv verify b.gguf --source second").status, 1);
   EXPECT_EQ(typed("kconv verify b.gguf --source second --checksums --repair").status, 1);
   expect_refusal("kconv quantize second b.gguf --split-max-tensors 30", 2, "keep it");
-  EXPECT_THAT(typed("kconv merge b.gguf c.gguf --consume-source").err, HasSubstr("repair it before it is consumed"));
+  EXPECT_THAT(typed("kconv merge b.gguf c.gguf --consume-source").err,
+              HasSubstr("repair it before it is consumed"));
   succeeds("kconv verify b.gguf --source other --repair");
 }
 
@@ -208,8 +213,9 @@ TEST_F(LargeJobs, PartsAtOnceAndAJoinGiveTheBytesOfOneRun) {
   std::array<Process, 4> parts{Process(words(1)), Process(words(2)), Process(words(3)),
                                Process(words(4))};
   std::vector<uint64_t> shares;
-  for (Process& part : parts)
+  for (Process& part : parts) {
     shares.push_back(part.wait().json()["total_bytes"].count().value_or(0));
+  }
   EXPECT_LT(std::ranges::max(shares) - std::ranges::min(shares), 1000000);
   EXPECT_THAT(list_tree(path("a")), testing::Each(testing::StartsWith(".kconv-tmp-")));
   EXPECT_THAT(typed("kconv verify a").out, HasSubstr("has 4 of its 4 parts begun"));
@@ -239,8 +245,9 @@ TEST_F(LargeJobs, APartKeepsOutItselfAndAWholeRunButNoOtherPart) {
   std::vector<int> statuses;
   files.before = [&](std::string_view operation, const std::string&) {
     if (operation != "stream" || !statuses.empty()) return;
-    for (const char* flags : {"", " --part 1/2", " --part 2/2"})
+    for (const char* flags : {"", " --part 1/2", " --part 2/2"}) {
       statuses.push_back(typed(std::string("kconv dequant k2 a") + flags).status);
+    }
   };
   dequant(path("k2"), path("a"), {}, {.part = Part{1, 2}}, files);
   EXPECT_THAT(statuses, ElementsAre(4, 4, 0));
@@ -267,8 +274,9 @@ TEST_F(LargeJobs, AutoTakesItsRankFromSlurmOrMpi) {
   }
   EXPECT_THAT(with("SLURM_PROCID=0 SLURM_NTASKS=8", "auto").err, HasSubstr("found no rank"));
   EXPECT_THAT(with(array + "SLURM_ARRAY_TASK_COUNT=3", "auto").err, HasSubstr("not evenly spaced"));
-  for (const char* part : {"0/2", "3/2", "2", "1/0", "a/b"})
+  for (const char* part : {"0/2", "3/2", "2", "1/0", "a/b"}) {
     EXPECT_EQ(with("A=1", part).status, 2) << part;
+  }
 }
 
 }  // namespace

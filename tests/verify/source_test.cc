@@ -31,8 +31,9 @@ class Proof : public CommandTest<StoreTest> {
     EXPECT_EQ(outcome.status, 1) << line << outcome.err;
     const Json verdict = outcome.json();
     std::vector<std::string> found;
-    for (const Json& problem : verdict["problems"].items())
+    for (const Json& problem : verdict["problems"].items()) {
       found.push_back(problem["kind"].text() + " " + problem["tensor"].text());
+    }
     return found;
   }
 
@@ -94,8 +95,9 @@ TEST_F(Proof, AnyChangedByteIsCaughtAndMended) {
     std::vector<std::string> names;
     for (const auto& [name, hash] : whole) {
       // The spine would seldom come up among so many experts.
-      if (name.starts_with(start))
+      if (name.starts_with(start)) {
         names.insert(names.end(), name.ends_with("spine.gguf") ? 50 : 1, name);
+      }
     }
     const std::string name = "out/" + names[random() % names.size()];
     const std::string before = read_file(path(name));

@@ -27,7 +27,10 @@ std::vector<std::string> announce(const Consumption& consumption, bool is_dry_ru
     if (deletes) lines.push_back(fmt::format("{} lose {}", will, loss));
   }
   for (const std::string& path : consumption.changed_files) {
-    lines.push_back(fmt::format("warning: {}: does not have the hash that it was published with; unless you edited it, stop and download it again", path));
+    lines.push_back(
+        fmt::format("warning: {}: does not have the hash that it was published with; unless you "
+                    "edited it, stop and download it again",
+                    path));
   }
   return lines;
 }

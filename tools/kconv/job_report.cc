@@ -85,17 +85,20 @@ std::string format_files(const std::vector<FileSummary>& files) {
 
 std::string format_outcome(const Plan& plan, const JobReport& report, const ReportStyle& style) {
   std::string artifact = printable(plan.artifact);
-  if (style.part && !report.was_finished)
+  if (style.part && !report.was_finished) {
     artifact = fmt::format("part {} of {} of {}", style.part->number, style.part->count, artifact);
+  }
   const std::string whole = fmt::format("{} in {}", format_size(report.total_bytes),
                                         format_plural(report.file_count, "file"));
   std::string resumed = report.resumed_bytes == 0 ? ""
                                                   : fmt::format("; {} was already done",
                                                                 format_size(report.resumed_bytes));
-  if (plan.reuse && !style.is_dry_run)
+  if (plan.reuse && !style.is_dry_run) {
     resumed += fmt::format("; {} was reused", format_size(report.reused_bytes));
-  if (!report.deleted_shards.empty())
+  }
+  if (!report.deleted_shards.empty()) {
     resumed += "; deleted " + format_plural(report.deleted_shards.size(), "source shard");
+  }
   if (style.is_dry_run) {
     return fmt::format("would write {}: {} ({} bytes){}\n", artifact, whole,
                        format_count(report.total_bytes), resumed);
@@ -146,9 +149,10 @@ void add_report(JsonWriter& document, std::span<const Plan> plans,
   document.member("dry_run", style.is_dry_run).member("already_finished", all.was_finished);
   document.member("total_bytes", all.total_bytes).member("resumed_bytes", all.resumed_bytes);
   document.member("reused_bytes", all.reused_bytes).member("deleted_shards", all.deleted_shards);
-  if (style.part)
+  if (style.part) {
     document.member("part", uint64_t{style.part->number})
         .member("parts", uint64_t{style.part->count});
+  }
   document.member("needed_bytes", all.needed_bytes).member("free_bytes", all.free_bytes);
   document.member("fits", all.needed_bytes <= all.free_bytes);
   document.member("minimum_memory_bytes", all.minimum_memory_bytes);
@@ -197,8 +201,9 @@ void print_job_report(std::span<const Plan> plans, std::span<const JobReport> re
   }
   print_notes(notes);
   for (const std::string& warning :
-       plans.empty() ? std::vector<std::string>() : combine(reports).warnings)
+       plans.empty() ? std::vector<std::string>() : combine(reports).warnings) {
     print_diagnostic("warning: " + warning);
+  }
 }
 
 }  // namespace kconv

@@ -58,10 +58,11 @@ std::optional<Rank> rank_in_array() {
 Rank automatic_rank() {
   const std::optional<Rank> task = rank_among_tasks();
   const std::optional<Rank> element = rank_in_array();
-  if (!task && !element)
+  if (!task && !element) {
     fail_usage(
         "auto found no rank from srun, a Slurm array or MPI; start it with one of those, or give "
         "K/N");
+  }
   const Rank inner = task.value_or(Rank{});
   const Rank outer = element.value_or(Rank{});
   return {outer.index * inner.count + inner.index, outer.count * inner.count};
@@ -71,8 +72,9 @@ Rank automatic_rank() {
 
 Part parse_part(std::string_view text) {
   const size_t slash = text.find('/');
-  if (text != "auto" && slash == std::string_view::npos)
+  if (text != "auto" && slash == std::string_view::npos) {
     fail_usage("\"{}\" is not a part; write K/N, such as 2/8, or auto", text);
+  }
   const Rank rank = text == "auto" ? automatic_rank()
                                    : Rank{parse_count(text.substr(0, slash)) - 1,
                                           parse_count(text.substr(slash + 1))};

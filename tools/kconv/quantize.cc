@@ -81,8 +81,9 @@ class Quantize final : public WritingCommand {
     take_words();
     settle_options();
     refuse_other_output_options();
-    if (consumes() && output_.empty())
+    if (consumes() && output_.empty()) {
       fail_usage("OUT is required with --consume-source; name the output before {}", type_word_);
+    }
     if (!output_.empty()) set_output(output_folder(output_));
     if (group_type_) return compress(*group_type_);
     const ModelLocation location = locate_source(source_);
@@ -258,8 +259,9 @@ class Quantize final : public WritingCommand {
   }
 
   int compress(const GroupType& type) {
-    if (output_.empty())
+    if (output_.empty()) {
       fail_usage("OUT is required; name the folder to write before {}", type_word_);
+    }
     if (output_.ends_with(".gguf")) {
       fail_usage("{}: names a GGUF, but {} writes safetensors; name a folder, or use --type {}",
                  output_, type.name(), type.bits == 8 ? "Q8_0" : "Q4_K_M");

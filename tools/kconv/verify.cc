@@ -88,12 +88,14 @@ class Verify final : public Command {
     for (const auto& [name, is_given] : {std::pair("--repair", options_.repairs),
                                          {"--sample", options_.sample != 0},
                                          {"--imatrix", !options_.imatrix.empty()}}) {
-      if (is_given && options_.source.empty())
+      if (is_given && options_.source.empty()) {
         fail_usage("{}: needs the model that the artifact was made from; name it with --source",
                    name);
+      }
     }
-    if (options_.repairs && options_.sample != 0)
+    if (options_.repairs && options_.sample != 0) {
       fail_usage("--sample: would leave damage unrepaired; for a quick repair, use --checksums");
+    }
     const Verdict verdict = judge();
     print_notes(verdict.notes);
     is_json_ ? print_json(verdict) : print_text(verdict);
@@ -105,17 +107,19 @@ class Verify final : public Command {
     ProgressDisplay display;
     VerifyOptions options = options_;
     options.supervision = display.supervision();
-    if (options.source.empty())
+    if (options.source.empty()) {
       return verify_artifact(system_files(), with_variant(system_files(), artifact_, variant_),
                              options);
+    }
     options.source = with_variant(system_files(), options.source, variant_);
     return verify_artifact(system_files(), artifact_, options);
   }
 
   void print_text(const Verdict& verdict) const {
     std::string text;
-    for (const Problem& problem : verdict.repaired)
+    for (const Problem& problem : verdict.repaired) {
       text += "repaired: " + printable(problem.message) + '\n';
+    }
     for (const Problem& problem : verdict.problems) text += printable(problem.message) + '\n';
     for (const std::string& warning : verdict.warnings) {
       text += "warning: " + printable(warning) + '\n';
@@ -135,8 +139,9 @@ class Verify final : public Command {
                           format_plural(verdict.comparable_count, "piece"));
     } else if (verdict.basis == "download") {
       text += "; checked the hashes that the download left\n";
-      if (!verdict.download_command.empty())
+      if (!verdict.download_command.empty()) {
         text += "To fetch these again:\n  " + printable(verdict.download_command) + '\n';
+      }
     } else if (verdict.has_read_contents) {
       const bool by_manifest = verdict.basis == "manifest" && options_.checksums;
       text += fmt::format("; checked sizes {}against the {}", by_manifest ? "and checksums " : "",
@@ -161,11 +166,13 @@ class Verify final : public Command {
     document.member("file_count", verdict.file_count).member("total_bytes", verdict.size_bytes);
     add_problems(document, "problems", verdict.problems);
     if (options_.repairs) add_problems(document, "repaired", verdict.repaired);
-    if (verdict.basis == "source")
+    if (verdict.basis == "source") {
       document.member("compared_pieces", verdict.compared_count)
           .member("pieces", verdict.comparable_count);
-    if (!verdict.download_command.empty())
+    }
+    if (!verdict.download_command.empty()) {
       document.member("download_command", verdict.download_command);
+    }
     print_document(document.member("warnings", verdict.warnings).member("notes", verdict.notes));
   }
 

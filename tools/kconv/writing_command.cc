@@ -15,11 +15,15 @@ namespace {
 // this has been done.
 void check_own_source(const PlanSource& source, const Supervision& supervision) {
   FileSystem& files = system_files();
-  const std::string artifact = source.gguf != nullptr ? artifact_of_gguf(files, source.shards().front()->path) : files.follow_links(source.folder());
+  const std::string artifact = source.gguf != nullptr
+                                   ? artifact_of_gguf(files, source.shards().front()->path)
+                                   : files.follow_links(source.folder());
   if (source.has_consumed() || !files.status(manifest_path_for(artifact))) return;
-  for (const Problem& problem : verify_artifact(files, artifact, {.checksums = true, .supervision = supervision}).problems) {
+  for (const Problem& problem :
+       verify_artifact(files, artifact, {.checksums = true, .supervision = supervision}).problems) {
     if (problem.kind != ProblemKind::kBadChecksum) continue;
-    fail_input("{}; repair it before it is consumed, or if it was edited on purpose delete {}", problem.message, manifest_path_for(artifact));
+    fail_input("{}; repair it before it is consumed, or if it was edited on purpose delete {}",
+               problem.message, manifest_path_for(artifact));
   }
 }
 
@@ -53,13 +57,15 @@ void WritingCommand::add_job_options() {
 }
 
 void WritingCommand::set_output(const std::string& artifact) {
-  if (consumes_ && job_.part)
+  if (consumes_ && job_.part) {
     fail_usage(
         "--consume-source: cannot be used with --part, since parts share their shards; give one of "
         "them");
+  }
   const std::string folder = remains_folder_for(system_files(), artifact, job_.manifest);
-  if (consumes_ || read_consumer(system_files(), folder))
+  if (consumes_ || read_consumer(system_files(), folder)) {
     consumable_ = std::make_unique<ConsumableFiles>(system_files(), folder);
+  }
 }
 
 ModelLocation WritingCommand::locate_source(const std::string& typed) const {
@@ -96,8 +102,9 @@ std::vector<JobReport> WritingCommand::execute(std::span<const Plan> plans) {
   if (consumes_) {
     options.consumption = &consumption_.emplace(system_files(), *consumable_, plans.back());
     options.on_start = [&] {
-      for (const std::string& line : announce(*options.consumption, job_.is_dry_run))
+      for (const std::string& line : announce(*options.consumption, job_.is_dry_run)) {
         print_diagnostic(line);
+      }
       if (!job_.is_dry_run) check_own_source(plans.back().source, options.supervision);
     };
   }
@@ -114,10 +121,11 @@ std::vector<JobReport> WritingCommand::execute(std::span<const Plan> plans) {
 
 void WritingCommand::report(std::span<const Plan> plans, std::span<const JobReport> reports,
                             Postscript postscript) const {
-  if (consumption_)
+  if (consumption_) {
     postscript.members.emplace_back([&consumption = *consumption_](JsonWriter& document) {
       add_consumption(document, consumption);
     });
+  }
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
   print_job_report(
       plans, reports,
