@@ -65,7 +65,7 @@ std::vector<Comparison::Task> Comparison::choose_tasks(Verdict& verdict) const {
     const auto is_wanted = [&](uint32_t piece) {
       return (sample[start + piece - file.first_piece] ||
               (options_.repairs && targets_[i].form != Target::Form::kPlain)) &&
-             !(has_consumed && consumed_input(plan_, plan_.pieces[piece]) != nullptr);
+             (!has_consumed || consumed_input(plan_, plan_.pieces[piece]) == nullptr);
     };
     if (options_.repairs || targets_[i].form != Target::Form::kMisfit) {
       add_tasks(i, is_wanted, tasks);

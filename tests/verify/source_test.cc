@@ -105,8 +105,9 @@ TEST_F(Proof, AnyChangedByteIsCaughtAndMended) {
         random() % (random() % 3 == 0 ? std::min<size_t>(before.size(), 2000) : before.size());
     SCOPED_TRACE(fmt::format("{} at {}", name, offset));
     flip(name, offset, 1 + random() % 255);
-    const auto verify = [&, artifact = artifact](const VerifyOptions& options) {
-      return verify_artifact(system_files(), path("out/" + artifact), options);
+    const std::string typed_path = path("out/" + artifact);
+    const auto verify = [&](const VerifyOptions& options) {
+      return verify_artifact(system_files(), typed_path, options);
     };
     EXPECT_FALSE(verify({.checksums = true}).problems.empty());
     const Verdict verdict =
@@ -227,7 +228,7 @@ TEST_F(Proof, ADownloadIsCheckedByTheHashesBesideIt) {
 TEST_F(Proof, ACachedDownloadIsCheckedByItsLinksAndItsListing) {
   const std::string snapshot = add_to_cache(path("k2"), path("hub"), "org--name", kCommit);
   // The second link leads to a name that looks like a SHA-256, and is not.
-  const std::string blob = *system_files().read_link(snapshot + "/" + kSecondShard);
+  const std::string blob = system_files().follow_links(snapshot + "/" + kSecondShard);
   const std::string shared = path("hub/blobs/aa/" + std::string(64, 'a'));
   write_file(shared, read_file(blob));
   remove_path(blob);
