@@ -10,8 +10,13 @@ std::string_view without_trailing_slashes(std::string_view path) {
   return path;
 }
 
+// The library throws at an empty path, which a record may hold.
+std::filesystem::path plain_absolute(std::string_view path) {
+  return std::filesystem::absolute(path.empty() ? "." : path);
+}
+
 std::filesystem::path real_absolute(std::string_view path) {
-  const std::filesystem::path absolute = std::filesystem::absolute(path);
+  const std::filesystem::path absolute = plain_absolute(path);
   std::error_code error;
   const std::filesystem::path real = std::filesystem::weakly_canonical(absolute, error);
   return error ? absolute.lexically_normal() : real;
@@ -52,7 +57,7 @@ std::string relative_path(std::string_view path, std::string_view from_directory
 bool same_place(std::string_view a, std::string_view b) { return relative_path(a, b) == "."; }
 
 std::string absolute_path(std::string_view path) {
-  const std::string plain = std::filesystem::absolute(path).lexically_normal();
+  const std::string plain = plain_absolute(path).lexically_normal();
   // After a link, ".." is not the folder that the text suggests.
   return named_path(same_place(plain, path) ? plain : real_absolute(path).string());
 }

@@ -80,6 +80,11 @@ TEST(PlainPath, LeadsBelowItsFolder) {
   EXPECT_FALSE(is_plain_path(std::string("..\0a", 4)));
 }
 
+TEST(EmptyPath, IsTheCurrentFolder) {
+  EXPECT_TRUE(same_place("", "."));
+  EXPECT_EQ(absolute_path(""), absolute_path("."));
+}
+
 TEST_F(HostileNames, InATableOfTensorsSteerNoTerminal) {
   write_tensors(path("a.safetensors"), {{steering_name(), noise_tensor({2, 32})}});
   write_model(path("a.gguf"), {{steering_name() + "\x9b", noise_tensor({2, 32})}});
