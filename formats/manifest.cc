@@ -32,6 +32,7 @@ std::string read_place(FileSystem& files, const RecordReader& log, const std::st
                        size_t field) {
   const std::string near = join_path(parent_path(log_path), log.text(field));
   const std::string far = log.text(field + 1);
+  if (!far.starts_with('/')) log.refuse();
   const bool is_near = files.status(near) || files.status(journal_path_for(near));
   return is_near && !same_place(near, far) ? absolute_path(near) : far;
 }

@@ -184,6 +184,7 @@ def manifest_inputs():
         "link": records("kconv-home 1\nmanifest out.kconv /drive/out.kconv"),
         "journal": journal("experts/L1-E0.bin"),
         "bad-file-outside": manifest(store.replace("spine.gguf", "%2E%2E/spine.gguf")),
+        "bad-empty-place": manifest(store.replace("../b /drive/b", ".  x")),
         "bad-journal-names-folder": journal("./"),
     }
 
