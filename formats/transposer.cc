@@ -12,7 +12,8 @@
 #include "quant/error.h"
 
 namespace kconv {
-namespace {
+// It has a name because the Transposer's own classes hold these.
+namespace transposing {
 
 constexpr uint64_t kSide = 16;
 // Readers are spread over two bands of codes as they pass from one to the next, and need scales.
@@ -223,7 +224,12 @@ class BandCache {
   uint64_t capacity_bytes_ = 96 * kMiB;
 };
 
-}  // namespace
+}  // namespace transposing
+
+using transposing::Band;
+using transposing::BandCache;
+using transposing::kBandsHeld;
+using transposing::StoredMatrices;
 
 class Transposer::View final : public ReadOnlyFile {
  public:

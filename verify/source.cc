@@ -8,6 +8,7 @@
 #include "convert/stages/spine.h"
 #include "formats/journal.h"
 #include "formats/remains.h"
+#include "formats/store_location.h"
 #include "quant/error.h"
 #include "verify/checksums.h"
 #include "verify/repair.h"
@@ -121,6 +122,27 @@ Plan replan_unrecorded_spine(FileSystem& files, const StoreSource& source,
                      model.inputs.front()->status.size_bytes < spine.full_bytes});
 }
 
+// A manifest can name any folder. One outside the store is written to only if the user has named
+// it, or a record beside it says whose it is.
+void refuse_unconfirmed_places(FileSystem& files, const StoreParts& parts, StoreRecords& records,
+                               const VerifyOptions& options) {
+  for (const StorePart& part : parts.all()) {
+    const auto is_this = [&](const std::string& path) { return same_place(path, part.path); };
+    const std::optional<std::string> found = find_manifest(files, part.path);
+    const bool is_inside =
+        !options.manifest.empty() &&
+        (parts.artifact.empty() || stays_inside(relative_path(part.path, parts.artifact)));
+    if (records.of(part) == nullptr || is_inside || (found && same_place(*found, part.manifest)) ||
+        std::ranges::any_of(options.homes, is_this)) {
+      continue;
+    }
+    fail_usage(
+        "{}: is named by {}, but nothing beside it says so; to repair there, name the expert "
+        "folders with --experts",
+        part.path, part.manifest);
+  }
+}
+
 // Each copy of an expert is compared, and one that has none goes where its manifest put it.
 void compare_experts(FileSystem& files, const StoreParts& parts, StoreRecords& records,
                      SourceCheck& check) {
@@ -163,6 +185,7 @@ Verdict compare_store(FileSystem& files, const StoreParts& parts, const VerifyOp
   SourceCheck check(files, parts.artifact.empty() ? parts.homes.front().path : parts.artifact,
                     options);
   StoreRecords records(files, parts, options);
+  if (options.repairs) refuse_unconfirmed_places(files, parts, records, options);
   for (const StorePart& part : parts.all()) {
     if (std::ranges::count(parts.homes, part.path, &StorePart::path) != 0) continue;
     if (const Record* record = records.of(part)) {

@@ -148,6 +148,7 @@ def manifest_inputs():
             plan quantize # 2
             option type Q4%25%09
             source model.safetensors 100 1 2
+            zeros 0 8 64
             origin # # #
             {head}
             body
@@ -166,6 +167,8 @@ def manifest_inputs():
             file {file}
             check
             done 0 # # 0 1 2 3 4
+            undone 0
+            zeros 0 8 64
             published 0 5"""
         return bundle({"out.kconv.journal": records(text) + "done\t1"})
 

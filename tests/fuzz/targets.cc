@@ -122,6 +122,10 @@ void fuzz_manifest(const std::string& folder) {
   const std::string path = join_path(folder, "out.kconv");
   if (const std::optional<JournalHead> journal = unfinished_head(files, path)) {
     std::ranges::for_each(journal->files, require_below_folder);
+    Journal(files, journal_path_for(path), std::nullopt)
+        .replay(
+            {[](uint64_t, const std::optional<PieceDigest>&) {}, [](uint64_t, uint64_t) {},
+             [](const SourceRange& range) { require(range.end_bytes() >= range.offset_bytes); }});
     return;
   }
   if (read_home_link(files, path)) return;

@@ -145,6 +145,9 @@ TEST_F(Proof, MissingShortAndSwappedFilesAreMadeAgain) {
   EXPECT_GE(problems("s --source k3").size(), 4);
   EXPECT_THAT(succeeds("kconv verify s --source k3 --repair").out, HasSubstr("repaired: "));
   EXPECT_EQ(hash_tree(path()), whole);
+  remove_path(path("y.kconv"));
+  expect_refusal("kconv verify s --source k3 --repair", 2, "nothing beside it says so");
+  succeeds("kconv verify s --source k3 --repair --experts x,y");
 }
 
 TEST_F(Proof, AnotherSourceIsNamedAndTakenOnlyByForce) {
