@@ -133,10 +133,10 @@ class Job {
         write_manifest(context_, state_);
         journals_.own().remove();
       }
-    } else if (consumer) {
-      // The run that finished it may have died before the manifest's name was synced.
+    } else {
+      // The run that finished it may have died before its journal's removal was synced.
       context_.files.sync_directory(parent_path(paths_.manifest()));
-      consumer->delete_finished_shards(nullptr);
+      if (consumer) consumer->delete_finished_shards(nullptr);
     }
     if (consumer) consumer->add_to(report);
     report.seconds =
