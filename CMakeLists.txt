@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(kconv VERSION 0.1.0 LANGUAGES CXX)
+project(kconv VERSION 0.1.0 DESCRIPTION "Model checkpoint converter and runtime" LANGUAGES CXX)
 
 option(KCONV_TESTS "Build the tests and benchmarks" ON)
 option(KCONV_CUDA "Build the GPU backend if there is a CUDA toolkit" ON)
@@ -10,6 +10,8 @@ option(KCONV_FUZZ "Build only the fuzzers, with Clang; see tests/fuzz/run" OFF)
 include(GNUInstallDirs)
 include(cmake/options.cmake)
 include(cmake/dependencies.cmake)
+kconv_find_dependencies(REQUIRED)
+include(cmake/highway.cmake)
 
 if(KCONV_FUZZ)
   add_subdirectory(tests/fuzz)
@@ -19,7 +21,7 @@ endif()
 include(cmake/cuda.cmake)
 
 # Lowest layer first. Each links only to those before it.
-foreach(layer quant formats convert verify runtime runtime/cuda tools)
+foreach(layer quant formats convert verify runtime runtime/cuda api tools)
   add_subdirectory(${layer})
 endforeach()
 
@@ -28,6 +30,4 @@ if(KCONV_TESTS)
   add_subdirectory(tests)
 endif()
 
-install(TARGETS kconv krun)
-install(FILES README.md LICENSE TYPE DOC)
-install(DIRECTORY docs TYPE DOC)
+include(cmake/install.cmake)

@@ -23,6 +23,9 @@ add_cxx_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   # False alarms inside std::string (GCC bug 105329) and the AVX-512 headers (105593).
   add_cxx_options(-Wno-restrict -Wno-maybe-uninitialized -Wno-uninitialized)
+elseif(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  # It blames us for a call that libstdc++ 12 makes inside std::stable_sort.
+  add_cxx_options(-Wno-deprecated-declarations)
 endif()
 if(KCONV_WERROR)
   add_cxx_options(-Werror)
@@ -54,7 +57,9 @@ function(kconv_layer layer)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
   list(FILTER sources EXCLUDE REGEX "/cuda/[^/]*$")  # a library of its own
   add_library(kconv_${layer} STATIC ${sources})
-  target_include_directories(kconv_${layer} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_include_directories(kconv_${layer} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>
+    $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/kconv/internal>)
+  target_compile_features(kconv_${layer} PUBLIC cxx_std_20)
   target_link_libraries(kconv_${layer} ${ARGN})
   kconv_group_by_folder(kconv_${layer})
 endfunction()

@@ -1,8 +1,8 @@
 #include "convert/consumption.h"
 
-#include <algorithm>
 #include <map>
 
+#include "convert/text.h"
 #include "formats/checkpoint_entry.h"
 #include "formats/io/path.h"
 
@@ -54,15 +54,14 @@ std::vector<std::string> losses_of(const Plan& plan) {
   for (const Section& section : plan.sections) {
     if (section.is_tensor && !section.is_lossless()) ++rounded[section.type()];
   }
-  const auto tensors = [](uint64_t count) {
-    return fmt::format("{} tensor{}", count, count == 1 ? "" : "s");
-  };
   losses.reserve(rounded.size() + plan.dropped.size() + 1);
   for (const auto& [type, count] : rounded) {
-    losses.push_back(fmt::format("the exact values of {} stored as {}", tensors(count), type));
+    losses.push_back(
+        fmt::format("the exact values of {} stored as {}", count_of(count, "tensor"), type));
   }
   for (const DroppedTensors& dropped : plan.dropped) {
-    losses.push_back(fmt::format("{} left out: {}", tensors(dropped.count), dropped.rule));
+    losses.push_back(
+        fmt::format("{} left out: {}", count_of(dropped.count, "tensor"), dropped.rule));
   }
   losses.emplace_back(
       "the source's own files, which --force, --repair and \"verify --source\" need");

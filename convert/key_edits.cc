@@ -1,22 +1,15 @@
 #include "convert/key_edits.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 
 #include "formats/gguf.h"
 #include "formats/json.h"
+#include "formats/parse_number.h"
 #include "quant/error.h"
 
 namespace kconv {
 namespace {
-
-template <class Number>
-std::optional<Number> parse_number(std::string_view text) {
-  Number value = 0;
-  const auto [stop, error] = std::from_chars(text.begin(), text.end(), value);
-  return error == std::errc() && stop == text.end() ? std::optional(value) : std::nullopt;
-}
 
 // Loaders want u32 for nearly every count, so the other types are only for what that cannot hold.
 void set_integer(GgufMetadata& metadata, std::string_view key, std::string_view text) {

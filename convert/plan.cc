@@ -1,6 +1,6 @@
 #include "convert/plan.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -90,6 +90,9 @@ Hash parameters_hash(const Plan& plan, const Piece& piece) {
       "{} {} {}+{} {}+{} {}", section.codec->name, section.codec->revision, tile.first_row,
       tile.row_count, tile.first_column, tile.column_count, section.tensor->describe(tile));
   if (section.importance) text += fmt::format(" importance({})", section.importance->hash().hex());
+  if (section.covariance) {
+    text += fmt::format(" covariance({})", section.covariance->survey().hash.hex());
+  }
   return hash_of(bytes_of(text));
 }
 

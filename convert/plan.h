@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "convert/graph/covariance.h"
 #include "convert/graph/importance.h"
 #include "convert/plan_source.h"
 #include "convert/sources/weights.h"
@@ -29,7 +30,9 @@ struct Section {
   bool is_tensor = true;
   // The type that it would have had, if its rows divided into that type's blocks.
   const Codec* fallback_from = nullptr;
+  bool has_choice = false;                       // a rule could have given it another type
   std::shared_ptr<const Importance> importance;  // may be null
+  std::shared_ptr<const Covariance> covariance;  // only with that, and a type that compensates
 
   bool is_encoded() const { return !tensor->yields(*codec); }
   // Whether the values stay as they are, but for any scales that a repack has to round.
@@ -63,6 +66,7 @@ struct PlannedFile {
 };
 
 class Reuse;
+struct Forecast;
 
 struct Plan {
   std::string stage;
@@ -78,7 +82,9 @@ struct Plan {
   bool is_in_place = false;
   // Whatever is not lossless is decoded again and compared with its source.
   bool measures_error = false;
-  std::shared_ptr<const Reuse> reuse;  // may be null
+  std::shared_ptr<const Reuse> reuse;                // this and the next two may be null
+  std::shared_ptr<CompensationCache> compensations;  // of its sections' covariances
+  std::shared_ptr<const Forecast> forecast;
 
   std::vector<PlannedFile> files;
   std::vector<Section> sections;

@@ -1,7 +1,7 @@
 #include "convert/regex.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <pcre2.h>
 
 #include <algorithm>

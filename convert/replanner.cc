@@ -60,6 +60,7 @@ QuantizeOptions recorded_quantizing(const ManifestHead& head) {
                                     .embedding_type = recorded_type(head, "token-embedding-type"),
                                     .leaves_output = is_set(head, "leave-output-tensor")},
                           .has_flat_head = is_set(head, "flat-head"),
+                          .compensates = !is_set(head, "no-covariance"),
                           .splits = recorded_splits(head),
                           .name = head.option("name"),
                           .pre_tokenizer = head.option("pre-tokenizer"),
@@ -67,8 +68,12 @@ QuantizeOptions recorded_quantizing(const ManifestHead& head) {
                           .unsplits_mla = is_set(head, "unsplit-mla"),
                           .allows_requantizing = true,
                           .keeps_splits = is_set(head, "keep-split")};
+  if (const std::string experts = head.option("experts"); !experts.empty()) {
+    options.types.experts = {experts == "native" ? nullptr : &type_named(experts),
+                             is_set(head, "experts-decides-rest")};
+  }
   for (const std::string& rule : all_named(head, "tensor-type")) {
-    options.types.rules.emplace_back(rule, "the manifest");
+    options.types.rules.emplace_back(rule, "the manifest", true);
   }
   const std::string pruned = head.option("prune-layers");
   for (size_t at = 0; at < pruned.size(); at = std::min(pruned.find(',', at), pruned.size()) + 1) {
@@ -89,8 +94,9 @@ SpineOptions recorded_spine(const ManifestHead& head) {
 
 }  // namespace
 
-Replanner::Replanner(FileSystem& files, const std::string& typed, std::string imatrix)
-    : files_(files), imatrix_path_(std::move(imatrix)) {
+Replanner::Replanner(FileSystem& files, const std::string& typed, std::string imatrix,
+                     Planning planning)
+    : files_(files), imatrix_path_(std::move(imatrix)), planning_(std::move(planning)) {
   const ModelLocation location = locate_model(files, typed);
   path_ = location.path;
   if (location.is_gguf) {
@@ -142,6 +148,7 @@ Plan Replanner::replan_quantize(const ManifestHead& head, const std::string& art
                           number_or(head.option("max-shard-size"), kUsualShardBytes)});
   }
   QuantizeOptions options = recorded_quantizing(head);
+  options.planning = planning_;
   options.imatrix = open_imatrix(head, artifact);
   return gguf_ ? plan_quantize(*gguf_, artifact, options)
                : plan_quantize(Weights(checkpoint()), artifact, options);

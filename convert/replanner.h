@@ -1,6 +1,7 @@
 // Makes a plan again from the options that its manifest records.
 #pragma once
 
+#include "convert/planning.h"
 #include "convert/stages/store_source.h"
 #include "formats/imatrix.h"
 
@@ -10,7 +11,8 @@ namespace kconv {
 class Replanner {
  public:
   // `typed` is anything that locate_model() takes. `imatrix` may be empty.
-  Replanner(FileSystem& files, const std::string& typed, std::string imatrix);
+  Replanner(FileSystem& files, const std::string& typed, std::string imatrix,
+            Planning planning = {});
 
   // Of a store, without the experts.
   Plan replan(const ManifestHead& head, const std::string& artifact);
@@ -29,6 +31,7 @@ class Replanner {
   FileSystem& files_;
   std::string path_;
   std::string imatrix_path_;
+  Planning planning_;
   std::optional<Checkpoint> checkpoint_;
   std::optional<GgufModel> gguf_;
   std::optional<StoreSource> store_source_;

@@ -1,6 +1,7 @@
 #include "convert/summary.h"
 
 #include "convert/models/architecture.h"
+#include "convert/text.h"
 #include "formats/gguf.h"
 #include "formats/model_location.h"
 #include "quant/error.h"
@@ -10,10 +11,7 @@ namespace {
 
 void add_tensor(ModelSummary& summary, TensorSummary tensor) {
   summary.totals.add(tensor.type, tensor.shape, tensor.size_bytes);
-  const auto contains = [&](std::string_view part) {
-    return tensor.name.find(part) != std::string::npos;
-  };
-  if (contains(".experts.") || contains("_exps.")) {
+  if (contains(tensor.name, ".experts.") || contains(tensor.name, "_exps.")) {
     summary.expert_weights += element_count(tensor.shape);
   }
   summary.tensors.push_back(std::move(tensor));

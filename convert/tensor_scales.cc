@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "convert/graph/computed.h"
-#include "convert/sources/encoding.h"
+#include "convert/text.h"
 #include "quant/error.h"
 
 namespace kconv {

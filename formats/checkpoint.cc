@@ -73,7 +73,7 @@ void Checkpoint::open_config(FileSystem& files) {
   // Without a config the folder could be anything, and its other files are none of our business.
   if (!files.status(join_path(folder_, kConfigName))) return;
   const InputFile& input = add_input(files, inputs_, folder_, std::string(kConfigName));
-  config_ = Json::parse(read_within(kConfigLimit, *input.file, input.path), input.path);
+  config_ = read_json(kConfigLimit, input);
   open_companions(files);
 }
 
@@ -187,7 +187,7 @@ const InputFile* Checkpoint::companion(std::string_view name) const {
 Json Checkpoint::companion_json(std::string_view name) const {
   const InputFile* input = companion(name);
   if (input == nullptr) return {};
-  return Json::parse(read_within(kJsonFileLimit, *input->file, input->path), input->path);
+  return read_json(kJsonFileLimit, *input);
 }
 
 }  // namespace kconv

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/expert_store.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 
@@ -77,6 +78,7 @@ std::string remedy_for_no_entry(FileSystem& files, const std::string& folder, bo
       return "name a file such as " + join_path(folder, name);
     }
   }
+  if (file_name(named_path(folder)) == kExpertFolder) return "name the store that it belongs to";
   if (std::ranges::any_of(
           names, [](const std::string& name) { return has_ending(name, kPickleEndings); })) {
     return "pickled weights are never loaded, so download the safetensors version, or save the "
@@ -100,12 +102,6 @@ std::string other_series(FileSystem& files, const std::string& folder, const std
 }
 
 }  // namespace
-
-std::vector<std::string> sorted_names(FileSystem& files, const std::string& folder) {
-  std::vector<std::string> names = files.open_directory(folder)->names();
-  std::sort(names.begin(), names.end());
-  return names;
-}
 
 std::string find_entry(FileSystem& files, const std::string& folder, const std::string& variant) {
   for (const std::string& name : {single_name(variant), index_name(variant)}) {

@@ -13,8 +13,6 @@ inline constexpr std::string_view kConfigName = "config.json";
 inline constexpr std::string_view kSingleShardName = "model.safetensors";
 inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
 
-std::vector<std::string> sorted_names(FileSystem& files, const std::string& folder);
-
 // The name of the single file or else of the index, as transformers chooses. Folders hold other
 // safetensors files too, so this never globs. `variant` may be empty.
 std::string find_entry(FileSystem& files, const std::string& folder, const std::string& variant);

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <sstream>
 
-#include "formats/checkpoint_entry.h"
 #include "formats/digests.h"
 #include "formats/io/path.h"
 #include "formats/json.h"
+#include "formats/limits.h"
 #include "formats/shell_word.h"
 #include "quant/error.h"
 
@@ -32,8 +32,8 @@ void add_file(Download& download, const std::string& path, PublishedFile file) {
 void read_tree(FileSystem& files, const std::string& records, Download& download) {
   const std::string path = fmt::format("{}/trees/{}.json", records, download.commit);
   if (!is_hash(download.commit) || !files.status(path)) return;
-  Json::parse_members(read_whole(files, path), path, "files",
-                      [&](std::string_view name, const Json& entry) {
+  Json::parse_members(read_within(kJsonFileLimit, *files.open(path, Access::kRead), path), path,
+                      "files", [&](std::string_view name, const Json& entry) {
                         const bool is_large = entry["lfs_sha256"].is_string();
                         const std::optional<uint64_t> size = entry["lfs_size"].count();
                         add_file(download, std::string(name),

@@ -68,7 +68,9 @@ class GgufMetadata {
   void set_u32s(std::string_view key, std::span<const uint32_t> values) {
     set_array(key, GgufType::kU32, values);
   }
-
+  void set_f32s(std::string_view key, std::span<const float> values) {
+    set_array(key, GgufType::kFloat32, values);
+  }
   void set_bools(std::string_view key, const std::vector<bool>& values) {
     set_array<uint8_t>(key, GgufType::kBool, std::vector<uint8_t>(values.begin(), values.end()));
   }
@@ -89,6 +91,9 @@ class GgufMetadata {
   std::vector<std::string_view> strings(std::string_view key) const;
   std::vector<int32_t> i32s(std::string_view key) const;
 
+  // What an encoded array starts with.
+  static std::string array_head(GgufType type, uint64_t count);
+
  private:
   template <class T>
   void set_scalar(std::string_view key, GgufType type, T value) {
@@ -102,7 +107,6 @@ class GgufMetadata {
     for (const T value : values) append_scalar(encoded, value);
     set({std::string(key), GgufType::kArray, std::move(encoded)});
   }
-  static std::string array_head(GgufType type, uint64_t count);
   const Entry* find(std::string_view key) const;
   std::string_view encoded(std::string_view key, GgufType type, std::string_view kind) const;
   std::string_view elements(std::string_view key, GgufType type, std::string_view kind) const;

@@ -165,11 +165,7 @@ std::optional<SplitName> SplitName::parse(std::string_view path) {
   return split;
 }
 
-bool has_gguf_magic(const File& file) {
-  std::array<uint8_t, 4> magic{};
-  if (file.status().size_bytes >= magic.size()) file.read(0, magic);
-  return text_of(magic) == kGgufMagic;
-}
+bool has_gguf_magic(const File& file) { return file_starts_with(file, kGgufMagic); }
 
 bool is_imatrix(const GgufMetadata& metadata) {
   return metadata.string("general.type", "") == "imatrix";

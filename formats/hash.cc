@@ -1,6 +1,6 @@
 #include "formats/hash.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <xxhash.h>
 // Without this header x86 builds use SSE2, at a third of the speed.
 #if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)

@@ -5,6 +5,7 @@
 
 #include "formats/io/path.h"
 #include "formats/limits.h"
+#include "quant/compensation.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -12,6 +13,13 @@ namespace {
 
 constexpr std::string_view kSumsEnding = ".in_sum2";
 constexpr std::string_view kCountsEnding = ".counts";
+constexpr std::string_view kProductsEnding = ".covariance";
+constexpr std::string_view kTokensEnding = ".covariance_tokens";
+constexpr std::string_view kWeightsKey = "imatrix.covariance.weights";
+constexpr std::string_view kInputsKey = "imatrix.covariance.inputs";
+constexpr std::string_view kBandsKey = "imatrix.covariance.band_columns";
+constexpr std::string_view kProbedKey = "imatrix.sensitivity.names";
+constexpr std::string_view kSensitivitiesName = "sensitivities";
 constexpr uint64_t kLongestPathBytes = 4096;
 
 [[noreturn]] void refuse(const InputFile& input, const std::string& cause) {
@@ -36,6 +44,75 @@ std::vector<float> read_counts(std::string_view name, const GgufTensor& sums,
   }
   return values;
 }
+
+// What krun adds to llama-imatrix's format.
+class ExtensionReader {
+ public:
+  ExtensionReader(const GgufMetadata& metadata, std::span<const GgufTensor> tensors,
+                  Imatrix& imatrix)
+      : metadata_(metadata), imatrix_(imatrix), input_(*imatrix.input) {
+    for (const GgufTensor& tensor : tensors) tensors_.emplace(tensor.name, &tensor);
+  }
+
+  void read_covariances() {
+    const std::vector<std::string_view> weights = metadata_.strings(kWeightsKey);
+    const std::vector<std::string_view> inputs = metadata_.strings(kInputsKey);
+    const std::vector<int32_t> bands = metadata_.i32s(kBandsKey);
+    if (inputs.size() != weights.size() || bands.size() != weights.size()) {
+      refuse(input_, "has lists of covariances that differ in length");
+    }
+    std::map<std::string_view, std::shared_ptr<const CovarianceEntry>> known;
+    for (size_t i = 0; i < weights.size(); ++i) {
+      std::shared_ptr<const CovarianceEntry>& covariance = known[inputs[i]];
+      if (!covariance) covariance = read_covariance(std::string(inputs[i]), bands[i]);
+      const auto entry = imatrix_.entries.find(weights[i]);
+      if (entry == imatrix_.entries.end()) {
+        refuse(input_, fmt::format("has a covariance for \"{}\", but no entry", weights[i]));
+      }
+      entry->second.covariance = covariance;
+    }
+  }
+
+  void read_sensitivities() {
+    const std::vector<std::string_view> names = metadata_.strings(kProbedKey);
+    const GgufTensor& stored = tensor(kSensitivitiesName);
+    if (*stored.codec != kF32 || stored.shape != Shape{names.size()}) {
+      refuse(input_, fmt::format("lacks one F32 sensitivity for each of {} names", names.size()));
+    }
+    std::vector<float> values(names.size());
+    input_.file->read(stored.data.offset_bytes, writable_bytes(std::span(values)));
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (!std::isfinite(values[i]) || values[i] < 0) {
+        refuse(input_, fmt::format("gives \"{}\" a sensitivity of {}", names[i], values[i]));
+      }
+      if (values[i] > 0) imatrix_.sensitivities.emplace(names[i], values[i]);
+    }
+  }
+
+ private:
+  const GgufTensor& tensor(std::string_view name) const {
+    const auto found = tensors_.find(name);
+    if (found == tensors_.end()) refuse(input_, fmt::format("lacks tensor \"{}\"", name));
+    return *found->second;
+  }
+
+  std::shared_ptr<const CovarianceEntry> read_covariance(const std::string& name, int64_t band) {
+    if (band <= 0 || band > int64_t{kMostBandColumns} || band % kPanelColumns != 0) {
+      refuse(input_, fmt::format("covariance \"{}\" has bands of {} columns", name, band));
+    }
+    const GgufTensor& sums = tensor(name + std::string(kProductsEnding));
+    const GgufTensor& tokens = tensor(name + std::string(kTokensEnding));
+    kImatrixCountLimit.check(counts_in_all_ += element_count(tokens.shape), input_.path);
+    return std::make_shared<CovarianceEntry>(CovarianceEntry{
+        name, sums.data, read_counts(name, sums, tokens), static_cast<uint64_t>(band)});
+  }
+
+  const GgufMetadata& metadata_;
+  Imatrix& imatrix_;
+  const InputFile& input_;
+  std::map<std::string_view, const GgufTensor*> tensors_;
+  uint64_t counts_in_all_ = 0;
+};
 
 void read_gguf_format(Imatrix& imatrix) {
   const InputFile& input = *imatrix.input;
@@ -73,6 +150,9 @@ void read_gguf_format(Imatrix& imatrix) {
     }
     imatrix.entries.emplace(name, ImatrixEntry{sums->data, read_counts(name, *sums, *counts)});
   }
+  ExtensionReader extension(metadata, tensors, imatrix);
+  if (metadata.has(kWeightsKey)) extension.read_covariances();
+  if (metadata.has(kProbedKey)) extension.read_sensitivities();
 }
 
 // This format has no magic, so any other kind of file comes here too.
@@ -164,6 +244,32 @@ std::array<GgufTensor, 2> imatrix_tensors(const std::string& name, uint64_t matr
                      are_experts ? Shape{matrices, columns} : Shape{matrices * columns}},
           GgufTensor{name + std::string(kCountsEnding), &kF32,
                      are_experts ? Shape{matrices, 1} : Shape{1}}};
+}
+
+std::array<GgufTensor, 2> covariance_tensors(const std::string& input, uint64_t matrices,
+                                             uint64_t columns, uint64_t band_columns) {
+  return {GgufTensor{input + std::string(kProductsEnding), &kF32,
+                     Shape{matrices, Bands{columns, band_columns}.floats()}},
+          GgufTensor{input + std::string(kTokensEnding), &kF32, Shape{matrices}}};
+}
+
+void list_covariances(std::span<const CovarianceUse> uses, GgufMetadata& metadata) {
+  std::vector<std::string> weights;
+  std::vector<std::string> inputs;
+  std::vector<int32_t> bands;
+  for (const CovarianceUse& use : uses) {
+    weights.push_back(use.weight);
+    inputs.push_back(use.input);
+    bands.push_back(static_cast<int32_t>(use.band_columns));
+  }
+  metadata.set_strings(kWeightsKey, weights);
+  metadata.set_strings(kInputsKey, inputs);
+  metadata.set_i32s(kBandsKey, bands);
+}
+
+GgufTensor list_sensitivities(std::span<const std::string> names, GgufMetadata& metadata) {
+  metadata.set_strings(kProbedKey, names);
+  return {std::string(kSensitivitiesName), &kF32, Shape{names.size()}};
 }
 
 }  // namespace kconv

@@ -152,8 +152,7 @@ std::vector<std::string> indexer_description(std::span<const IndexerTensor> tens
 std::vector<IndexerTensor> read_indexer(const InputFile& input) { return Parser(input).parse(); }
 
 uint64_t read_indexer_top_k(const InputFile& input) {
-  const Json description =
-      Json::parse(read_within(kConfigLimit, *input.file, input.path), input.path);
+  const Json description = read_json(kConfigLimit, input);
   const Json& settings = description["config_dsa"];
   for (size_t i = 0; i < settings.keys().size(); ++i) {
     const uint64_t count = settings.items()[i].count().value_or(0);

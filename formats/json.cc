@@ -3,24 +3,17 @@
 #include <simdjson.h>
 
 #include <algorithm>
-#include <charconv>
 #include <utility>
 
+#include "formats/io/input_file.h"
 #include "formats/limits.h"
+#include "formats/parse_number.h"
 #include "quant/error.h"
 
 namespace kconv {
 namespace {
 
 namespace ondemand = simdjson::ondemand;
-
-template <class Number>
-std::optional<Number> parse_number(std::string_view text) {
-  Number value{};
-  const auto [stop, error] = std::from_chars(text.begin(), text.end(), value);
-  if (error != std::errc() || stop != text.end()) return std::nullopt;
-  return value;
-}
 
 // Comes before simdjson, whose index takes four bytes for each value and each mark between them.
 void check_value_count(std::string_view text, const Limit& limit, const std::string& origin) {
@@ -181,6 +174,10 @@ void Json::erase(std::string_view key) {
     keys_.erase(keys_.begin() + i);
     items_.erase(items_.begin() + i);
   }
+}
+
+Json read_json(const Limit& limit, const InputFile& input) {
+  return Json::parse(read_within(limit, *input.file, input.path), input.path);
 }
 
 bool is_utf8(std::string_view text) { return simdjson::validate_utf8(text.data(), text.size()); }

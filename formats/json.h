@@ -12,6 +12,9 @@
 
 namespace kconv {
 
+struct InputFile;
+struct Limit;
+
 // A parsed value. Members keep their order and numbers their spelling, so a document can be edited
 // and written back. Asking a value for what it is not gives an empty answer, never an error.
 class Json {
@@ -58,6 +61,9 @@ class Json {
   std::vector<Json> items_;
   std::vector<std::string> keys_;
 };
+
+// Of a file whose size is within the limit.
+Json read_json(const Limit& limit, const InputFile& input);
 
 bool is_utf8(std::string_view text);
 

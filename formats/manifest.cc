@@ -14,12 +14,6 @@ constexpr std::string_view kManifestFormat = "kconv-manifest";
 constexpr std::string_view kLinkFormat = "kconv-home";
 constexpr uint64_t kManifestVersion = 1;
 
-bool starts_with(const File& file, std::string_view format) {
-  std::string start(format.size(), '\0');
-  if (file.status().size_bytes >= start.size()) file.read(0, writable_bytes(std::span(start)));
-  return start == format;
-}
-
 // Another place is recorded in two ways: the relative path holds if both were moved together, and
 // the absolute one if only the record was.
 template <class... Fields>
@@ -50,7 +44,7 @@ std::string manifest_path_for(const std::string& artifact) {
   return named_path(artifact) + std::string(kManifestEnding);
 }
 
-bool starts_as_manifest(const File& file) { return starts_with(file, kManifestFormat); }
+bool starts_as_manifest(const File& file) { return file_starts_with(file, kManifestFormat); }
 
 std::string path_within(const std::string& root, std::span<const Home> homes,
                         std::string_view name) {
@@ -84,7 +78,7 @@ void write_home_link(FileSystem& files, const std::string& link, const std::stri
 std::optional<std::string> read_home_link(FileSystem& files, const std::string& link) {
   if (!files.status(link).value_or(FileStatus{}).is_regular) return std::nullopt;
   const std::unique_ptr<File> file = files.open(link, Access::kRead);
-  if (!starts_with(*file, kLinkFormat)) return std::nullopt;
+  if (!file_starts_with(*file, kLinkFormat)) return std::nullopt;
   RecordReader log(*file, link);
   if (!log.expect_format(kLinkFormat, kManifestVersion) || !log.next()) log.refuse();
   return read_place(files, log, link, 1);

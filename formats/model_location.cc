@@ -7,7 +7,9 @@
 #include "formats/expert_store.h"
 #include "formats/gguf.h"
 #include "formats/io/path.h"
+#include "formats/journal.h"
 #include "formats/limits.h"
+#include "formats/manifest.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -75,6 +77,14 @@ std::optional<std::string> find_split(FileSystem& files, const std::string& path
   return found ? std::optional(join_path(parent_path(path), found->path())) : std::nullopt;
 }
 
+// Without the output of a job that was stopped, downloading again would be the wrong remedy.
+void refuse_if_unfinished(FileSystem& files, const std::string& typed) {
+  const std::string manifest = manifest_path_for(named_path(typed));
+  if (!is_unfinished(files, manifest)) return;
+  fail_input("{}: is unfinished, as {} shows; run the command that began it again", typed,
+             journal_path_for(manifest));
+}
+
 }  // namespace
 
 ModelLocation locate_model(FileSystem& files, const std::string& typed) {
@@ -87,12 +97,19 @@ ModelLocation locate_model(FileSystem& files, const std::string& typed) {
     return {snapshot_in(files, typed)};
   }
   if (const std::optional<FileStatus> status = files.status(typed)) {
+    if (status->is_regular && typed.ends_with(kManifestEnding)) {
+      fail_input("{}: is a manifest; name what it describes, without {}", typed, kManifestEnding);
+    }
+    if (status->is_directory && !files.status(join_path(typed, kConfigName))) {
+      refuse_if_unfinished(files, typed);
+    }
     return {typed, !status->is_directory && (typed.ends_with(".gguf") ||
                                              has_gguf_magic(*files.open(typed, Access::kRead)))};
   }
   if (const std::optional<std::string> split = find_split(files, typed)) return {*split, true};
   if (const std::optional<std::string> snapshot = find_snapshot(files, typed)) return {*snapshot};
   if (const auto split = find_split(files, typed + ".gguf")) return {*split, true};
+  refuse_if_unfinished(files, typed);
   fail_input(
       "{}: no such file or folder, nor a repository in the Hugging Face cache; check the "
       "path, or download the model first",

@@ -5,6 +5,7 @@
 
 #include "formats/io/path.h"
 #include "formats/limits.h"
+#include "formats/parse_number.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -130,11 +131,9 @@ std::string RecordReader::text(size_t field) const {
 
 template <class Number>
 Number RecordReader::parsed(size_t field) const {
-  const std::string_view digits = raw(field);
-  Number value = 0;
-  const auto [stop, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-  if (error != std::errc() || stop != digits.data() + digits.size()) refuse();
-  return value;
+  const std::optional<Number> value = parse_number<Number>(raw(field));
+  if (!value) refuse();
+  return *value;
 }
 
 uint64_t RecordReader::number(size_t field) const { return parsed<uint64_t>(field); }

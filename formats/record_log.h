@@ -2,7 +2,7 @@
 // checksum line after each group of records. See docs/manifest.md.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <concepts>
 #include <string>

@@ -11,7 +11,7 @@ std::string shell_word(std::string_view text) {
     return std::isalnum(c) != 0 ||
            std::string_view("_-+./@:,").find(static_cast<char>(c)) != std::string_view::npos;
   };
-  if (std::ranges::all_of(text, is_plain)) return std::string(text);
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return std::string(text);
   std::string word = "'";
   for (const char c : text) word += c == '\'' ? "'\\''" : std::string(1, c);
   return word + "'";

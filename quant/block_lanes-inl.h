@@ -13,8 +13,8 @@
 #include <array>
 #include <span>
 
+#include "quant/carry-inl.h"
 #include "quant/rows.h"
-#include "quant/vector_ops-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kconv::HWY_NAMESPACE {
@@ -61,6 +61,22 @@ struct Run {
   HWY_INLINE Floats cost(size_t i) const { return kIsFlat ? splat(1) : costs[i]; }
 };
 
+// A run whose weights are targets, and have taken on the errors of all the columns before it.
+template <size_t kWeights>
+struct CarriedRun : Run<kWeights> {
+  const float* shares;  // as Carry gives them
+  const float* costs_in_eights;
+  Floats* errors;  // where its final rounding must leave them
+
+  // Adds to the later targets their shares of weight i's error.
+  HWY_INLINE void hand_on(size_t i, Floats error, std::array<Floats, kWeights>& targets) const {
+#pragma GCC unroll 32
+    for (size_t j = i + 1; j < kWeights; ++j) {
+      targets[j] = fused(error, splat(shares[i * kPanelColumns + j]), targets[j]);
+    }
+  }
+};
+
 template <size_t kWeights>
 class Block {
  public:
@@ -76,7 +92,25 @@ class Block {
     }
   }
 
+  // The block at `column` of a band whose earlier columns have been rounded.
+  HWY_INLINE Block(const LaneStarts& weights, Carry& carry, size_t column)
+      : is_weighted_(true), carry_(&carry), column_(column) {
+    load_into_lanes(weights, weights_);
+    carry.catch_up(0, column, weights_);
+    for (size_t i = 0; i < kWeights; ++i) costs_[i] = splat(carry.costs(column)[i]);
+  }
+
   bool is_weighted() const { return is_weighted_; }
+  // If so, each of its runs must be carried and rounded in turn, to scales that then stay.
+  bool is_carried() const { return carry_ != nullptr; }
+
+  template <size_t kRunWeights = kWeights>
+  HWY_INLINE CarriedRun<kRunWeights> carry_to_run(size_t index = 0) const {
+    const size_t column = column_ + index * kRunWeights;
+    carry_->catch_up(column_, column, {&weights_[index * kRunWeights], kRunWeights});
+    return {run<kRunWeights>(index), carry_->shares(column), carry_->costs_in_eights(column),
+            carry_->errors(column)};
+  }
 
   template <size_t kRunWeights = kWeights>
   HWY_INLINE Run<kRunWeights> run(size_t index = 0) const {
@@ -96,7 +130,9 @@ class Block {
   }
 
   bool is_weighted_;
-  std::array<Floats, kWeights> weights_;
+  Carry* carry_ = nullptr;
+  size_t column_ = 0;
+  mutable std::array<Floats, kWeights> weights_;  // which carrying moves
   std::array<Floats, kWeights> costs_;
 };
 
@@ -118,8 +154,8 @@ class BlockBits {
   }
   HWY_INLINE void put_f16(size_t byte, Floats value) { put(byte, 0, 16, f16_bits(value)); }
 
-  // As many lanes as `out` has room for.
-  HWY_INLINE void write(MutableBytes out) const {
+  // The first `count` lanes, each `stride` bytes after the one before.
+  HWY_INLINE void write(size_t count, uint8_t* out, size_t stride = kBytes) const {
     std::array<std::array<float, kWordCount>, kLanes> blocks;
     for (size_t first = 0; first < kWordCount; first += kLanes) {
       Square square;
@@ -129,8 +165,8 @@ class BlockBits {
         hn::StoreU(square[lane], kFloats, &blocks[lane][first]);
       }
     }
-    for (size_t lane = 0; lane < out.size() / kBytes; ++lane) {
-      std::memcpy(&out[lane * kBytes], blocks[lane].data(), kBytes);
+    for (size_t lane = 0; lane < count; ++lane) {
+      std::memcpy(&out[lane * stride], blocks[lane].data(), kBytes);
     }
   }
 
@@ -165,8 +201,38 @@ HWY_INLINE void encode_blocks(const Rows& rows, MutableBytes out) {
     BlockBits<Type::kBytes> bits;
     Type::encode(Block<Type::kWeights>(weights, rows.importance.empty() ? nullptr : &importance),
                  bits);
-    bits.write(out.subspan(first * Type::kBytes, count * Type::kBytes));
+    bits.write(count, &out[first * Type::kBytes]);
   }
+}
+
+// Here a lane has a row, and takes its blocks in order.
+template <class Type>
+HWY_NOINLINE void encode_carried_blocks(const Rows& rows, MutableBytes out) {
+  const size_t columns = rows.importance.size();
+  const size_t row_count = rows.weights.size() / columns;
+  const size_t row_bytes = columns / Type::kWeights * Type::kBytes;
+  Carry carry(*rows.compensation, rows.importance);
+  for (size_t first = 0; first < row_count; first += kLanes) {
+    const size_t count = std::min(kLanes, row_count - first);
+    for (size_t column = 0; column < columns; column += Type::kWeights) {
+      LaneStarts weights;
+      for (size_t lane = 0; lane < kLanes; ++lane) {
+        weights[lane] = &rows.weights[(first + std::min(lane, count - 1)) * columns + column];
+      }
+      BlockBits<Type::kBytes> bits;
+      Type::encode(Block<Type::kWeights>(weights, carry, column), bits);
+      bits.write(count, &out[first * row_bytes + column / Type::kWeights * Type::kBytes],
+                 row_bytes);
+    }
+    if (!rows.losses.empty()) carry.write_losses(rows.losses.subspan(first, count));
+  }
+}
+
+// For a type that can encode a block that is_carried().
+template <class Type>
+HWY_INLINE void encode_compensating(const Rows& rows, MutableBytes out) {
+  rows.compensation != nullptr ? encode_carried_blocks<Type>(rows, out)
+                               : encode_blocks<Type>(rows, out);
 }
 
 }  // namespace kconv::HWY_NAMESPACE

@@ -64,7 +64,7 @@ struct Iq1SBlock {
     }
   }
 
-  static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
+  static HWY_NOINLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
     const CodebookRuns<kRules> runs(iq1_codebook(), block);
     bits.put_f16(0, runs.d());
     for (size_t g = 0; g < 32; ++g) {
@@ -99,7 +99,7 @@ struct Iq1MBlock {
     }
   }
 
-  static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
+  static HWY_NOINLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
     const CodebookRuns<kRules> runs(iq1_codebook(), block);
     for (size_t g = 0; g < 32; ++g) {
       const Words code = runs.entry_code(g);
@@ -131,7 +131,7 @@ struct Iq2XxsBlock {
     }
   }
 
-  static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
+  static HWY_NOINLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
     const CodebookRuns<kRules> runs(iq2_xxs_codebook(), block);
     bits.put_f16(0, runs.d());
     for (size_t g = 0; g < 32; ++g) {
@@ -158,7 +158,7 @@ struct Iq2XsBlock {
     }
   }
 
-  static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
+  static HWY_NOINLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
     const CodebookRuns<kRules> runs(iq2_xs_codebook(), block);
     bits.put_f16(0, runs.d());
     for (size_t g = 0; g < 32; ++g) {
@@ -186,7 +186,7 @@ struct Iq2SBlock {
     }
   }
 
-  static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
+  static HWY_NOINLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
     const CodebookRuns<kRules> runs(iq2_s_codebook(), block);
     bits.put_f16(0, runs.d());
     for (size_t g = 0; g < 32; ++g) {
@@ -216,7 +216,7 @@ struct Iq3XxsBlock {
     }
   }
 
-  static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
+  static HWY_NOINLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
     const CodebookRuns<kRules> runs(iq3_xxs_codebook(), block);
     bits.put_f16(0, runs.d());
     for (size_t e = 0; e < 64; ++e) bits.put(2 + e, 0, 8, runs.entry_code(e));
@@ -242,7 +242,7 @@ struct Iq3SBlock {
     }
   }
 
-  static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
+  static HWY_NOINLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
     const CodebookRuns<kRules> runs(iq3_s_codebook(), block);
     bits.put_f16(0, runs.d());
     for (size_t e = 0; e < 64; ++e) {
@@ -256,19 +256,19 @@ struct Iq3SBlock {
 };
 
 void from_iq1_s(Bytes in, std::span<float> out) { decode_blocks<Iq1SBlock>(in, out); }
-void to_iq1_s(const Rows& rows, MutableBytes out) { encode_blocks<Iq1SBlock>(rows, out); }
+void to_iq1_s(const Rows& rows, MutableBytes out) { encode_compensating<Iq1SBlock>(rows, out); }
 void from_iq1_m(Bytes in, std::span<float> out) { decode_blocks<Iq1MBlock>(in, out); }
-void to_iq1_m(const Rows& rows, MutableBytes out) { encode_blocks<Iq1MBlock>(rows, out); }
+void to_iq1_m(const Rows& rows, MutableBytes out) { encode_compensating<Iq1MBlock>(rows, out); }
 void from_iq2_xxs(Bytes in, std::span<float> out) { decode_blocks<Iq2XxsBlock>(in, out); }
-void to_iq2_xxs(const Rows& rows, MutableBytes out) { encode_blocks<Iq2XxsBlock>(rows, out); }
+void to_iq2_xxs(const Rows& rows, MutableBytes out) { encode_compensating<Iq2XxsBlock>(rows, out); }
 void from_iq2_xs(Bytes in, std::span<float> out) { decode_blocks<Iq2XsBlock>(in, out); }
-void to_iq2_xs(const Rows& rows, MutableBytes out) { encode_blocks<Iq2XsBlock>(rows, out); }
+void to_iq2_xs(const Rows& rows, MutableBytes out) { encode_compensating<Iq2XsBlock>(rows, out); }
 void from_iq2_s(Bytes in, std::span<float> out) { decode_blocks<Iq2SBlock>(in, out); }
-void to_iq2_s(const Rows& rows, MutableBytes out) { encode_blocks<Iq2SBlock>(rows, out); }
+void to_iq2_s(const Rows& rows, MutableBytes out) { encode_compensating<Iq2SBlock>(rows, out); }
 void from_iq3_xxs(Bytes in, std::span<float> out) { decode_blocks<Iq3XxsBlock>(in, out); }
-void to_iq3_xxs(const Rows& rows, MutableBytes out) { encode_blocks<Iq3XxsBlock>(rows, out); }
+void to_iq3_xxs(const Rows& rows, MutableBytes out) { encode_compensating<Iq3XxsBlock>(rows, out); }
 void from_iq3_s(Bytes in, std::span<float> out) { decode_blocks<Iq3SBlock>(in, out); }
-void to_iq3_s(const Rows& rows, MutableBytes out) { encode_blocks<Iq3SBlock>(rows, out); }
+void to_iq3_s(const Rows& rows, MutableBytes out) { encode_compensating<Iq3SBlock>(rows, out); }
 
 }  // namespace kconv::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

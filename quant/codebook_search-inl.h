@@ -53,10 +53,14 @@ class CodebookRuns {
     const Floats step = unit_near(largest * splat(1.12F / (kRules.largest_scale * kRules.unit))) *
                         splat(kRules.unit);
 
+    if (block.is_carried()) {
+      carry_through(block, step);
+      return;
+    }
+
     Sums total = Sums::zero();
     for (size_t s = 0; s < kRuns; ++s) {
-      search_run(block.run<kRunWeights>(s), step, ratio(guesses[s], step), choices_[s],
-                 &extras_[s * kGroups]);
+      search_run(block.run<kRunWeights>(s), step, ratio(guesses[s], step), choices_[s]);
       total = total + choices_[s].sums.scaled(choices_[s].scale);
     }
     const Floats fitted = step + ratio(total.rq, total.qq);
@@ -76,16 +80,17 @@ class CodebookRuns {
   }
   // Of eight weights: a bit for each that is negative, or 1 if they shift down.
   HWY_INLINE Words extra(size_t group) const {
-    return kShifts ? hn::ShiftRight<16>(choices_[group / kEntries].keys[group % kEntries])
-                   : extras_[group];
+    return hn::ShiftRight<16>(choices_[group / kGroups].keys[group % kGroups * kGroupEntries]);
   }
 
  private:
   static constexpr size_t kEntries = kRunWeights / kWidth;
   static constexpr size_t kGroups = kRunWeights / 8;
+  static constexpr size_t kGroupEntries = 8 / kWidth;
   static constexpr bool kShifts =
       kRules.extra == Extra::kShift || kRules.extra == Extra::kSharedShift;
-  static constexpr uint32_t kDownBit = 1U << 16;  // above a key
+  // A group's extra lies above the key of its first entry.
+  static constexpr uint32_t kDownBit = 1U << 16;
 
   template <size_t kCount>
   struct Choice {
@@ -161,32 +166,109 @@ class CodebookRuns {
     return {scale, sums.without_offset(), {key | down}};
   }
 
+  HWY_INLINE Choice<1> best_match(Run<kWidth> part, Floats scale, Words down) const {
+    Choice<1> best = match(part, scale, down);
+    if (kRules.extra == Extra::kShift) best.consider(match(part, scale, splat_word(kDownBit)));
+    return best;
+  }
+
   HWY_NOINLINE RunChoice try_scale(Run<kRunWeights> run, Floats step, Floats scale,
                                    Words down) const {
     RunChoice choice;
     choice.scale = scale;
     choice.sums = Sums::zero();
     for (size_t i = 0; i < kEntries; ++i) {
-      const Run<kWidth> part{&run.weights[i * kWidth], &run.costs[i * kWidth]};
-      Choice<1> best = match(part, step * scale, down);
-      if (kRules.extra == Extra::kShift) {
-        best.consider(match(part, step * scale, splat_word(kDownBit)));
-      }
+      const Choice<1> best =
+          best_match({&run.weights[i * kWidth], &run.costs[i * kWidth]}, step * scale, down);
       choice.sums = choice.sums + best.sums;
       choice.keys[i] = best.keys[0];
     }
     return choice;
   }
 
-  HWY_INLINE void search_run(Run<kRunWeights> run, Floats step, Floats guess, RunChoice& best,
-                             Words* signs) const {
+  // Each group of eight hands its errors on before the next is matched.
+  HWY_NOINLINE RunChoice try_scale(const CarriedRun<kRunWeights>& run, Floats step, Floats scale,
+                                   Words down) const {
+    RunChoice choice;
+    choice.scale = scale;
+    choice.sums = Sums::zero();
+    Floats true_error = splat(0);
     std::array<Floats, kRunWeights> targets;
-    if constexpr (!kShifts) {
-      for (size_t i = 0; i < kGroups; ++i) {
-        signs[i] = take_signs({&run.weights[8 * i], &run.costs[8 * i]}, &targets[8 * i]);
+    std::copy_n(run.weights, kRunWeights, targets.begin());
+    for (size_t group = 0; group < kGroups; ++group) {
+      std::array<Floats, 8> costs;
+      std::array<Floats, 8> magnitudes;
+      for (size_t i = 0; i < 8; ++i) {
+        costs[i] = splat(run.costs_in_eights[8 * group + i]);
       }
-      run.weights = targets.data();
+      const Floats* wanted = kShifts ? &targets[8 * group] : magnitudes.data();
+      const Words signs = kShifts
+                              ? splat_word(0)
+                              : take_signs({&targets[8 * group], costs.data()}, magnitudes.data());
+      for (size_t i = 0; i < kGroupEntries; ++i) {
+        const Choice<1> best =
+            best_match({&wanted[i * kWidth], &costs[i * kWidth]}, step * scale, down);
+        choice.sums = choice.sums + best.sums;
+        choice.keys[group * kGroupEntries + i] = best.keys[0] | hn::ShiftLeft<16>(signs);
+      }
+      true_error = true_error + hand_on_group(run, group, choice, step, targets);
     }
+    choice.sums.rr = true_error;
+    return choice;
+  }
+
+  // Leaves the group's errors with the run, and returns their cost.
+  HWY_INLINE Floats hand_on_group(const CarriedRun<kRunWeights>& run, size_t group,
+                                  const RunChoice& choice, Floats step,
+                                  std::array<Floats, kRunWeights>& targets) const {
+    Floats cost = splat(0);
+    for (size_t i = 8 * group; i < 8 * group + 8; ++i) {
+      const Words key = choice.keys[i / kWidth];
+      const Floats level = Finder::level_at(book_, key, i % kWidth);
+      const Mask has_bit = hn::RebindMask(
+          kFloats, hn::TestBit(key, splat_word(kShifts ? kDownBit : kDownBit << i % 8)));
+      const Floats value = kShifts ? level + choose(has_bit, splat(-0.125F), splat(0.125F))
+                                   : choose(has_bit, hn::Neg(level), level);
+      const Floats error = fused_less(value, step * choice.scale, targets[i]);
+      cost = fused(run.costs[i] * error, error, cost);
+      run.hand_on(i, error, targets);
+      run.errors[i] = error;
+    }
+    return cost;
+  }
+
+  HWY_NOINLINE void carry_through(const Block<256>& block, Floats step) {
+    d_ = step * splat(1 / kRules.unit);
+    for (size_t s = 0; s < kRuns; ++s) {
+      const CarriedRun run = block.carry_to_run<kRunWeights>(s);
+      walk_scales(run, step, ratio(first_guess(run), step), choices_[s]);
+      std::array<Floats, kRunWeights> targets;
+      std::copy_n(run.weights, kRunWeights, targets.begin());
+      for (size_t group = 0; group < kGroups; ++group) {
+        hand_on_group(run, group, choices_[s], step, targets);
+      }
+    }
+  }
+
+  HWY_INLINE void search_run(Run<kRunWeights> run, Floats step, Floats guess,
+                             RunChoice& best) const {
+    if constexpr (kShifts) {
+      walk_scales(run, step, guess, best);
+    } else {
+      std::array<Floats, kRunWeights> magnitudes;
+      std::array<Words, kGroups> signs;
+      for (size_t i = 0; i < kGroups; ++i) {
+        signs[i] = take_signs({&run.weights[8 * i], &run.costs[8 * i]}, &magnitudes[8 * i]);
+      }
+      walk_scales(Run<kRunWeights>{magnitudes.data(), run.costs}, step, guess, best);
+      for (size_t i = 0; i < kGroups; ++i) {
+        best.keys[i * kGroupEntries] = best.keys[i * kGroupEntries] | hn::ShiftLeft<16>(signs[i]);
+      }
+    }
+  }
+
+  template <class AnyRun>
+  HWY_INLINE void walk_scales(const AnyRun& run, Floats step, Floats guess, RunChoice& best) const {
     const Floats top = splat(kRules.largest_scale);
     const Floats start = fused(nearest_integer(fused(guess, splat(0.5F), splat(-0.5F)), 0,
                                                (kRules.largest_scale - 1) / 2.0F),
@@ -213,7 +295,6 @@ class CodebookRuns {
   const Codebook<kWidth>& book_;
   Floats d_;
   std::array<RunChoice, kRuns> choices_;
-  std::array<Words, 32> extras_;
 };
 
 }  // namespace kconv::HWY_NAMESPACE

@@ -20,6 +20,9 @@
 
 namespace kconv {
 
+// The most that an encoder of blocks can use of what is known about a matrix's inputs.
+enum class Guidance : uint8_t { kNone, kImportance, kCovariance };
+
 // Both functions take any whole number of blocks, start no threads, allocate only a codebook on its
 // first use, and give the same result on every CPU. A type without them can only be sized and
 // copied.
@@ -34,6 +37,7 @@ struct Codec {
   float limit = 0;
   // Raised whenever `encode` changes its output, so that no job is resumed across the change.
   uint32_t revision = 1;
+  Guidance guidance = Guidance::kCovariance;
 
   // `importance` is as in Rows.
   void encode(std::span<const float> weights, MutableBytes blocks,
@@ -41,7 +45,11 @@ struct Codec {
     encoder({weights, importance}, blocks);
   }
   // Whether importance can change what encode() writes.
-  constexpr bool weighs_columns() const { return block_weights > 1 && name != "Q8_0"; }
+  constexpr bool weighs_columns() const { return block_weights > 1 && guidance != Guidance::kNone; }
+  // Whether its encoder takes a Compensation.
+  constexpr bool compensates() const {
+    return weighs_columns() && encoder != nullptr && guidance == Guidance::kCovariance;
+  }
   constexpr uint64_t bytes_for(uint64_t weights) const {
     return weights / block_weights * block_bytes;
   }
@@ -57,7 +65,7 @@ inline constexpr std::array kCodecs{
     Codec{"Q4_1", 3, 32, 20, decode_q4_1, encode_q4_1, kLargestF16, 2},
     Codec{"Q5_0", 6, 32, 22, decode_q5_0, encode_q5_0, kLargestF16 * 15, 2},
     Codec{"Q5_1", 7, 32, 24, decode_q5_1, encode_q5_1, kLargestF16, 2},
-    Codec{"Q8_0", 8, 32, 34, decode_q8_0, encode_q8_0, kLargestF16 * 127},
+    Codec{"Q8_0", 8, 32, 34, decode_q8_0, encode_q8_0, kLargestF16 * 127, 1, Guidance::kNone},
     Codec{"Q2_K", 10, 256, 84, decode_q2_k, encode_q2_k, kLargestF16 * 15},
     Codec{"Q3_K", 11, 256, 110, decode_q3_k, encode_q3_k, kLargestF16 * 31 * 3},
     Codec{"Q4_K", 12, 256, 144, decode_q4_k, encode_q4_k, kLargestF16 * 63, 2},
@@ -72,9 +80,10 @@ inline constexpr std::array kCodecs{
     Codec{"IQ3_S", 21, 256, 110, decode_iq3_s, encode_iq3_s, kLargestF16 * 31 * 15},
     Codec{"IQ4_NL", 20, 32, 18, decode_iq4_nl, encode_iq4_nl, kLargestF16 * 113},
     Codec{"IQ4_XS", 23, 256, 136, decode_iq4_xs, encode_iq4_xs, kLargestF16 * 31 * 113},
-    Codec{"TQ1_0", 34, 256, 54, decode_tq1_0, encode_tq1_0, kLargestF16},
-    Codec{"TQ2_0", 35, 256, 66, decode_tq2_0, encode_tq2_0, kLargestF16},
-    Codec{"MXFP4", 39, 32, 17, decode_mxfp4, encode_mxfp4, 0x1.FFFFFEp127F},
+    Codec{"TQ1_0", 34, 256, 54, decode_tq1_0, encode_tq1_0, kLargestF16, 1, Guidance::kImportance},
+    Codec{"TQ2_0", 35, 256, 66, decode_tq2_0, encode_tq2_0, kLargestF16, 1, Guidance::kImportance},
+    Codec{"MXFP4", 39, 32, 17, decode_mxfp4, encode_mxfp4, 0x1.FFFFFEp127F, 1,
+          Guidance::kImportance},
     Codec{"Q8_1", 9, 32, 36, decode_q8_1},
     Codec{"NVFP4", 40, 64, 36, decode_nvfp4},
     Codec{"Q1_0", 41, 128, 18, decode_q1_0},
@@ -130,8 +139,8 @@ inline constexpr const Codec& kNVFP4 = codec_named("NVFP4");
 inline constexpr const Codec& kQ1_0 = codec_named("Q1_0");
 inline constexpr const Codec& kQ2_0 = codec_named("Q2_0");
 // Q8_0 as a spine has it. Its revisions count from 101, to tell its pieces from the others'.
-inline constexpr Codec kSpineQ8_0{"Q8_0",           8,           32, 34, decode_q8_0,
-                                  encode_q8_0_even, kQ8_0.limit, 101};
+inline constexpr Codec kSpineQ8_0{
+    "Q8_0", 8, 32, 34, decode_q8_0, encode_q8_0_even, kQ8_0.limit, 101, Guidance::kNone};
 // Bytes that are copied without being interpreted.
 inline constexpr const Codec& kRawBytes = codec_named("I8");
 

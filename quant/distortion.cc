@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <vector>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "quant/distortion.cc"
@@ -128,6 +130,18 @@ Distortion measure_distortion(const Rows& rows, const Codec& codec, Bytes blocks
     const size_t column = rows.importance.empty() ? 0 : first % rows.importance.size();
     total +=
         sum_strip({rows.weights.subspan(first, count), rows.importance}, column, decoded.data());
+  }
+  return total;
+}
+
+Distortion encode_and_measure(Rows rows, const Codec& codec, MutableBytes blocks) {
+  std::vector<double> losses(
+      rows.compensation != nullptr ? rows.weights.size() / rows.importance.size() : 0);
+  rows.losses = losses;
+  codec.encoder(rows, blocks);
+  Distortion total = measure_distortion(rows, codec, blocks);
+  if (rows.compensation != nullptr) {
+    total.weighted_error = std::accumulate(losses.begin(), losses.end(), 0.0);
   }
   return total;
 }

@@ -24,4 +24,8 @@ struct Distortion {
 // importance, rows must be a multiple of 32 weights long.
 Distortion measure_distortion(const Rows& rows, const Codec& codec, Bytes blocks);
 
+// Encodes and then measures. With a compensation, the weighted error is what is left once the
+// columns' errors have cancelled.
+Distortion encode_and_measure(Rows rows, const Codec& codec, MutableBytes blocks);
+
 }  // namespace kconv

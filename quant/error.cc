@@ -2,10 +2,10 @@
 
 namespace kconv {
 
-void fail(ErrorKind kind, fmt::string_view format, fmt::format_args args) {
+void fail(ErrorKind kind, std::string_view text) {
   // A name from a file may hold a NUL, where what() would end.
   std::string message;
-  for (const char c : fmt::vformat(format, args)) {
+  for (const char c : text) {
     message += c == '\0' ? std::string_view("\\x00") : std::string_view(&c, 1);
   }
   throw Error(kind, message);

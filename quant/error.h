@@ -1,10 +1,11 @@
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <utility>
 
 namespace kconv {
@@ -28,21 +29,21 @@ class Error : public std::runtime_error {
   ErrorKind kind_;
 };
 
-[[noreturn]] void fail(ErrorKind kind, fmt::string_view format, fmt::format_args args);
+[[noreturn]] void fail(ErrorKind kind, std::string_view text);
 
 template <class... Args>
 [[noreturn]] void fail_usage(fmt::format_string<Args...> format, Args&&... args) {
-  fail(ErrorKind::kUsage, format, fmt::make_format_args(args...));
+  fail(ErrorKind::kUsage, fmt::format(format, std::forward<Args>(args)...));
 }
 
 template <class... Args>
 [[noreturn]] void fail_input(fmt::format_string<Args...> format, Args&&... args) {
-  fail(ErrorKind::kInput, format, fmt::make_format_args(args...));
+  fail(ErrorKind::kInput, fmt::format(format, std::forward<Args>(args)...));
 }
 
 template <class... Args>
 [[noreturn]] void fail_resource(fmt::format_string<Args...> format, Args&&... args) {
-  fail(ErrorKind::kResource, format, fmt::make_format_args(args...));
+  fail(ErrorKind::kResource, fmt::format(format, std::forward<Args>(args)...));
 }
 
 [[noreturn]] void fail_internal(const char* file, int line);

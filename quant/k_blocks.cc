@@ -30,7 +30,7 @@ struct Q2KBlock {
     }
   }
 
-  static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
+  static HWY_NOINLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
     using Runs = AffineRuns<Levels, 16, 15>;
     // The last finds the grid of ternary weights.
     static constexpr std::array<Overhang, 8> kStarts{
@@ -70,7 +70,7 @@ struct Q3KBlock {
     }
   }
 
-  static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
+  static HWY_NOINLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
     static constexpr std::array<float, 7> kStarts{-4, -5.2F, -3.2F, -4.4F, 4.2F, -3.7F, -2.5F};
     const SymmetricRuns<Levels, 16, 32> runs(block, {{kStarts}, {6, 0.4F}, 2});
     for (size_t i = 0; i < 256; ++i) {
@@ -116,7 +116,7 @@ struct AffineKBlock {
     }
   }
 
-  static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
+  static HWY_NOINLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
     using Runs = AffineRuns<Levels, 32, 63>;
     static constexpr auto kStarts = with_int4_grids<kBits, 8>({{{0, 0},
                                                                 {0.35F, -0.35F},
@@ -168,7 +168,7 @@ struct Q6KBlock {
     }
   }
 
-  static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
+  static HWY_NOINLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
     static constexpr std::array<float, 7> kStarts{-32, -29.9F, -31.1F, 28.1F, 29, -25.1F, -26.9F};
     const SymmetricRuns<Levels, 16, 128> runs(block, {{kStarts}, {4, 3}, 2});
     for (size_t i = 0; i < 256; ++i) {
@@ -182,15 +182,19 @@ struct Q6KBlock {
 };
 
 void from_q2_k(Bytes in, std::span<float> out) { decode_blocks<Q2KBlock>(in, out); }
-void to_q2_k(const Rows& rows, MutableBytes out) { encode_blocks<Q2KBlock>(rows, out); }
+void to_q2_k(const Rows& rows, MutableBytes out) { encode_compensating<Q2KBlock>(rows, out); }
 void from_q3_k(Bytes in, std::span<float> out) { decode_blocks<Q3KBlock>(in, out); }
-void to_q3_k(const Rows& rows, MutableBytes out) { encode_blocks<Q3KBlock>(rows, out); }
+void to_q3_k(const Rows& rows, MutableBytes out) { encode_compensating<Q3KBlock>(rows, out); }
 void from_q4_k(Bytes in, std::span<float> out) { decode_blocks<AffineKBlock<4>>(in, out); }
-void to_q4_k(const Rows& rows, MutableBytes out) { encode_blocks<AffineKBlock<4>>(rows, out); }
+void to_q4_k(const Rows& rows, MutableBytes out) {
+  encode_compensating<AffineKBlock<4>>(rows, out);
+}
 void from_q5_k(Bytes in, std::span<float> out) { decode_blocks<AffineKBlock<5>>(in, out); }
-void to_q5_k(const Rows& rows, MutableBytes out) { encode_blocks<AffineKBlock<5>>(rows, out); }
+void to_q5_k(const Rows& rows, MutableBytes out) {
+  encode_compensating<AffineKBlock<5>>(rows, out);
+}
 void from_q6_k(Bytes in, std::span<float> out) { decode_blocks<Q6KBlock>(in, out); }
-void to_q6_k(const Rows& rows, MutableBytes out) { encode_blocks<Q6KBlock>(rows, out); }
+void to_q6_k(const Rows& rows, MutableBytes out) { encode_compensating<Q6KBlock>(rows, out); }
 
 }  // namespace kconv::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

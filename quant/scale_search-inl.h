@@ -18,6 +18,7 @@ template <int kLow, int kHigh>
 struct IntegerLevels {
   static constexpr bool kHasOffset = kLow == 0;
   static constexpr float kHighest = kHigh;
+  static constexpr float kMiddle = (kLow + kHigh) / 2.0F;
   static HWY_INLINE Floats nearest(Floats weight, Floats inverse) {
     return nearest_integer(weight, inverse, kLow, kHigh);
   }
@@ -72,6 +73,48 @@ HWY_INLINE Sums round_run(Run<kWeights, kIsFlat> run, const Grid& grid, Floats* 
     }
   }
   return sums[0] + sums[1];
+}
+
+// The same, but each weight hands its error on before the next is rounded. Only `rr` is summed,
+// since a grid cannot be refitted afterwards. The rounding that is given `levels` is the final one.
+template <class Levels, size_t kWeights>
+HWY_NOINLINE Sums round_run(const CarriedRun<kWeights>& run, const Grid& grid,
+                            Floats* levels = nullptr) {
+  const Floats inverse = ratio(splat(1), grid.scale);
+  std::array<Floats, kWeights> targets;
+#pragma GCC unroll 32
+  for (size_t i = 0; i < kWeights; ++i) targets[i] = run.weights[i] - grid.offset;
+  Sums sums = Sums::zero();
+#pragma GCC unroll 32
+  for (size_t i = 0; i < kWeights; ++i) {
+    const Floats level = Levels::nearest(targets[i], inverse);
+    const Floats error = fused_less(level, grid.scale, targets[i]);
+    sums.rr = fused(run.costs[i] * error, error, sums.rr);
+    run.hand_on(i, error, targets);
+    if (levels == nullptr) continue;
+    levels[i] = level;
+    run.errors[i] = error;
+  }
+  return sums;
+}
+
+// Rounds a run whose scale and offset are F16s of its own. What made `fitted` best was partly luck,
+// which carrying upsets, so a few grids around it are tried.
+template <class Levels, size_t kWeights>
+HWY_INLINE Grid round_carried(const CarriedRun<kWeights>& run, const Grid& fitted, Floats* levels) {
+  const Floats middle = splat(Levels::kHasOffset ? Levels::kMiddle : 0);
+  Grid best = fitted;
+  Floats best_error = infinite();
+  for (const float growth : {1.0F, 1.025F, 0.975F}) {
+    const Floats scale = nearest_f16(fitted.scale * splat(growth));
+    const Grid grid{scale, nearest_f16(fused(fitted.scale - scale, middle, fitted.offset))};
+    const Floats error = round_run<Levels>(run, grid).rr;
+    best = {choose(error < best_error, grid.scale, best.scale),
+            choose(error < best_error, grid.offset, best.offset)};
+    best_error = hn::Min(error, best_error);
+  }
+  round_run<Levels>(run, best, levels);
+  return best;
 }
 
 struct Extremes {

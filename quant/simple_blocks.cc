@@ -69,9 +69,13 @@ struct NibbleBlock {
     const Run run = block.run();
     const Grid real =
         block.is_weighted() ? search(run) : search(Run<32, true>{run.weights, run.costs});
-    const Grid grid{nearest_f16(real.scale), nearest_f16(real.offset)};
+    Grid grid{nearest_f16(real.scale), nearest_f16(real.offset)};
     std::array<Floats, 32> levels;
-    round_run<Levels>(run, grid, levels.data());
+    if (block.is_carried()) {
+      grid = round_carried<Levels>(block.carry_to_run(), grid, levels.data());
+    } else {
+      round_run<Levels>(run, grid, levels.data());
+    }
     bits.put_f16(0, grid.scale);
     if constexpr (kAffine) bits.put_f16(2, grid.offset);
 #pragma GCC unroll 32
@@ -85,16 +89,20 @@ struct NibbleBlock {
 
 void from_q4_0(Bytes in, std::span<float> out) { decode_blocks<NibbleBlock<4, false>>(in, out); }
 void to_q4_0(const Rows& rows, MutableBytes out) {
-  encode_blocks<NibbleBlock<4, false>>(rows, out);
+  encode_compensating<NibbleBlock<4, false>>(rows, out);
 }
 void from_q4_1(Bytes in, std::span<float> out) { decode_blocks<NibbleBlock<4, true>>(in, out); }
-void to_q4_1(const Rows& rows, MutableBytes out) { encode_blocks<NibbleBlock<4, true>>(rows, out); }
+void to_q4_1(const Rows& rows, MutableBytes out) {
+  encode_compensating<NibbleBlock<4, true>>(rows, out);
+}
 void from_q5_0(Bytes in, std::span<float> out) { decode_blocks<NibbleBlock<5, false>>(in, out); }
 void to_q5_0(const Rows& rows, MutableBytes out) {
-  encode_blocks<NibbleBlock<5, false>>(rows, out);
+  encode_compensating<NibbleBlock<5, false>>(rows, out);
 }
 void from_q5_1(Bytes in, std::span<float> out) { decode_blocks<NibbleBlock<5, true>>(in, out); }
-void to_q5_1(const Rows& rows, MutableBytes out) { encode_blocks<NibbleBlock<5, true>>(rows, out); }
+void to_q5_1(const Rows& rows, MutableBytes out) {
+  encode_compensating<NibbleBlock<5, true>>(rows, out);
+}
 
 }  // namespace kconv::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -45,10 +45,6 @@ inline uint16_t to_f16(float value) {
   return static_cast<uint16_t>(sign | std::min(rounded, 0x7C00U));
 }
 
-inline uint16_t to_f16_saturated(float value) {
-  return to_f16(std::clamp(value, -kLargestF16, kLargestF16));
-}
-
 // E8M0, the scale of the OCP microscaling formats: 2^(byte - 127), with 255 for NaN.
 inline float from_e8m0(uint8_t byte) {
   if (byte == 255) return std::numeric_limits<float>::quiet_NaN();

@@ -11,6 +11,7 @@ namespace kconv::HWY_NAMESPACE {
 
 struct TableLevels {
   static constexpr bool kHasOffset = false;
+  static constexpr float kMiddle = 0;
   static constexpr std::array<float, 16> kValues{-127, -104, -83, -65, -49, -35, -22, -10,
                                                  1,    13,   25,  38,  53,  69,  89,  113};
   // Between each value and the next.
@@ -63,8 +64,13 @@ struct Iq4NlBlock {
     const Floats d =
         nearest_f16(fit_symmetric<TableLevels>(block.run(), {kTableStarts}).grid.scale);
     std::array<Floats, 32> levels;
-    const Sums sums = round_run<TableLevels>(block.run(), Grid::of(d), levels.data());
-    bits.put_f16(0, nearest_f16(d + ratio(sums.rq, sums.qq)));
+    if (block.is_carried()) {
+      bits.put_f16(
+          0, round_carried<TableLevels>(block.carry_to_run(), Grid::of(d), levels.data()).scale);
+    } else {
+      const Sums sums = round_run<TableLevels>(block.run(), Grid::of(d), levels.data());
+      bits.put_f16(0, nearest_f16(d + ratio(sums.rq, sums.qq)));
+    }
     put_table_run(levels.data(), 2, bits);
   }
 };
@@ -84,7 +90,7 @@ struct Iq4XsBlock {
     }
   }
 
-  static HWY_INLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
+  static HWY_NOINLINE void encode(const Block<256>& block, BlockBits<kBytes>& bits) {
     const SymmetricRuns<TableLevels, 32, 32> runs(block, {{kTableStarts}, {6, 0.4F}, 2});
     bits.put_f16(0, runs.d);
     for (size_t s = 0; s < 8; ++s) {
@@ -97,9 +103,9 @@ struct Iq4XsBlock {
 };
 
 void from_iq4_nl(Bytes in, std::span<float> out) { decode_blocks<Iq4NlBlock>(in, out); }
-void to_iq4_nl(const Rows& rows, MutableBytes out) { encode_blocks<Iq4NlBlock>(rows, out); }
+void to_iq4_nl(const Rows& rows, MutableBytes out) { encode_compensating<Iq4NlBlock>(rows, out); }
 void from_iq4_xs(Bytes in, std::span<float> out) { decode_blocks<Iq4XsBlock>(in, out); }
-void to_iq4_xs(const Rows& rows, MutableBytes out) { encode_blocks<Iq4XsBlock>(rows, out); }
+void to_iq4_xs(const Rows& rows, MutableBytes out) { encode_compensating<Iq4XsBlock>(rows, out); }
 
 }  // namespace kconv::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

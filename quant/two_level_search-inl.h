@@ -39,7 +39,7 @@ template <int kLow, int kHigh, size_t kCount>
 HWY_INLINE Floats choose_unit(const std::array<Floats, kCount>& values,
                               const std::array<Floats, kCount>& stiffness, UnitTrials trials) {
   constexpr float kFarthest = -kLow > kHigh ? kLow : kHigh;
-  Floats peak = splat(0);
+  Floats peak = values[0];  // Clang 19 turns |x| > 0 ? x : 0 into max(x, 0)
   for (const Floats value : values) peak = choose(hn::Abs(value) > hn::Abs(peak), value, peak);
   Floats best_unit = splat(0);
   Floats best_error = infinite();
@@ -82,6 +82,10 @@ struct SymmetricRuns {
       stiffness[s] = fit.qq;
     }
     d = choose_unit<-kHalfRange, kHalfRange - 1>(scales, stiffness, trials.units);
+    if (block.is_carried()) {
+      carry_through(block, trials);
+      return;
+    }
 
     Sums total = Sums::zero();
     for (size_t s = 0; s < kRuns; ++s) {
@@ -94,8 +98,19 @@ struct SymmetricRuns {
   }
 
  private:
+  // The earlier runs' errors have moved each run's weights, so it is fitted again.
+  HWY_NOINLINE void carry_through(const Block<256>& block, const Trials& trials) {
+    for (size_t s = 0; s < kRuns; ++s) {
+      const CarriedRun run = block.carry_to_run<kRunWeights>(s);
+      const Floats real = ratio(fit_symmetric<Levels>(run, trials.runs).grid.scale, d);
+      scales[s] = best_multiple(run, real, trials.multiples + 1);
+      round_run<Levels>(run, Grid::of(d * scales[s]), &levels[s * kRunWeights]);
+    }
+  }
+
   // The nearest is not always best, so its neighbours are tried against the true error.
-  HWY_INLINE Floats best_multiple(Run<kRunWeights> run, Floats real, int count) const {
+  template <class AnyRun>
+  HWY_INLINE Floats best_multiple(const AnyRun& run, Floats real, int count) const {
     Floats best = splat(0);
     Floats best_error = infinite();
     for (int trial = 0; trial < count; ++trial) {
@@ -139,11 +154,10 @@ struct AffineRuns {
       const Run run = block.run<kRunWeights>(s);
       const Extremes ends = Extremes::of(run);
       const Fit fit = fit_affine<Levels>(run, ends, 0, trials.runs);
-      const Floats level = ratio(fit.q, ends.cost);
-      pivots[s] = {level, fused(level, fit.grid.scale, fit.grid.offset)};
+      pivots[s] = Pivot::of(fit, ends);
       scales[s] = hn::Max(fit.grid.scale, splat(0));
       costs[s] = ends.cost;
-      stiffness[s] = fused_less(level, fit.q, fit.qq);
+      stiffness[s] = fused_less(pivots[s].level, fit.q, fit.qq);
     }
     d = choose_unit<0, kHigh>(scales, stiffness, trials.units);
     for (size_t s = 0; s < kRuns; ++s) {
@@ -152,6 +166,10 @@ struct AffineRuns {
           hn::Max(pivots[s].minimum_for(d * nearest_integer(scales[s], 0, kHigh)), splat(0));
     }
     dmin = choose_unit<0, kHigh>(minimums, costs, trials.units);
+    if (block.is_carried()) {
+      carry_through(block, trials);
+      return;
+    }
     for (size_t s = 0; s < kRuns; ++s) {
       choose_multiples(block.run<kRunWeights>(s), s, pivots[s], trials.multiples);
     }
@@ -163,6 +181,11 @@ struct AffineRuns {
   struct Pivot {
     Floats level, weight;
 
+    static HWY_INLINE Pivot of(const Fit& fit, const Extremes& ends) {
+      const Floats mean_level = ratio(fit.q, ends.cost);
+      return {mean_level, fused(mean_level, fit.grid.scale, fit.grid.offset)};
+    }
+
     HWY_INLINE Floats minimum_for(Floats scale) const {
       return hn::Neg(fused_less(level, scale, weight));
     }
@@ -172,8 +195,21 @@ struct AffineRuns {
     return {d * scale, hn::Neg(dmin * minimum)};
   }
 
+  // As for symmetric runs.
+  HWY_NOINLINE void carry_through(const Block<256>& block, const Trials& trials) {
+    for (size_t s = 0; s < kRuns; ++s) {
+      const CarriedRun run = block.carry_to_run<kRunWeights>(s);
+      const Extremes ends = Extremes::of(run);
+      const Fit fit = fit_affine<Levels>(run, ends, 0, trials.runs);
+      scales[s] = ratio(hn::Max(fit.grid.scale, splat(0)), d);
+      choose_multiples(run, s, Pivot::of(fit, ends), trials.multiples);
+      round_run<Levels>(run, grid_of(scales[s], minimums[s]), &levels[s * kRunWeights]);
+    }
+  }
+
   // Rounding each alone is not best, so the neighbours are tried against the true error.
-  HWY_INLINE void choose_multiples(Run<kRunWeights> run, size_t s, const Pivot& pivot,
+  template <class AnyRun>
+  HWY_INLINE void choose_multiples(const AnyRun& run, size_t s, const Pivot& pivot,
                                    std::span<const Step> steps) {
     const Floats real_scale = scales[s];
     const Floats per_dmin = ratio(splat(1), dmin);

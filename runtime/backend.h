@@ -8,13 +8,12 @@
 #include <span>
 
 #include "convert/graph/tensor.h"
+#include "runtime/token.h"
 #include "runtime/view.h"
 
 namespace kconv {
 
 class ExpertCache;
-
-using Token = uint32_t;
 
 // Long runs of tokens are worked on this many at a time, which bounds the memory that a step takes.
 inline constexpr size_t kSliceTokens = 256;
@@ -109,14 +108,15 @@ struct AttentionInputs {
   size_t window = 0;
 };
 
-// What a weight is about to be multiplied by. Head h meets the weight's
-// matrix `matrix + h`. Tokens are shown in the order of the text.
+// What a weight has just been multiplied by. Head h meets the weight's matrix `matrix + h`.
+// Tokens are shown in the order of the text.
 struct WeightInputs {
   std::string_view name;
   size_t matrix;
   size_t matrix_count;
   bool is_expert;
   View values;
+  View outputs;  // which the observer may change; there are none after show_inputs()
 };
 using InputObserver = std::function<void(const WeightInputs&)>;
 
@@ -159,6 +159,8 @@ class Backend {
   virtual Activations allocate(size_t tokens, size_t width) = 0;
   // `from` has one head.
   virtual void download(View from, std::span<float> to) = 0;
+  // `to` is all that allocate() gave.
+  virtual void upload(std::span<const float> from, View to) = 0;
   virtual void copy(View from, View to) = 0;
   virtual void clear(View values) = 0;
   virtual CachePtr make_cache(CacheKind kind, size_t tokens, size_t heads, size_t width) = 0;
@@ -171,7 +173,8 @@ class Backend {
   virtual BackendUsage usage() = 0;
   // Replaces the observer, which may be empty.
   virtual void observe(InputObserver observer) = 0;
-  // Shows the observer the inputs of a weight that is applied in some other way than as a whole.
+  // Shows the observer the inputs of a weight that is applied in some other way than as a whole,
+  // or, under a name that is no weight's, those that experts are about to share.
   virtual void show_inputs(std::string_view name, View in) = 0;
   // Adds the tokens' squares to `sums`, which are on the host and have each head's in turn.
   virtual void add_squares(View values, std::span<float> sums) = 0;

@@ -12,7 +12,7 @@ class Engine {
   // The model and the backend must outlive it.
   Engine(const LoadedModel& loaded, Backend& backend);
 
-  const std::string& origin() const { return loaded_.model().metadata.origin(); }
+  const std::string& origin() const { return loaded_.origin(); }
   const LoadedModel& loaded() const { return loaded_; }
   const Network& network() const { return *network_; }
   Backend& backend() const { return backend_; }

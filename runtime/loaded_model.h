@@ -12,6 +12,8 @@ class LoadedModel {
   LoadedModel(FileSystem& files, const std::string& typed, const StoreOptions& store = {});
 
   const Model& model() const { return model_; }
+  // What names it in errors.
+  const std::string& origin() const { return model_.metadata.origin(); }
   const InputFiles& inputs() const { return checkpoint_ ? checkpoint_->inputs() : gguf_.inputs; }
   Vocabulary vocabulary() const;
   // Null unless it is a store.

@@ -7,7 +7,8 @@ include(GoogleTest)
 function(kconv_test_objects name)
   add_library(${name} OBJECT ${ARGN})
   target_link_libraries(${name} PUBLIC
-    kconv_verify kconv_runtime kconv_terminal kconv_highway GTest::gmock_main OpenSSL::Crypto)
+    kconv_verify kconv_runtime kconv_reader kconv_terminal kconv_highway
+    GTest::gmock_main OpenSSL::Crypto)
   target_compile_options(${name} PRIVATE -O0)
   kconv_group_by_folder(${name})
 endfunction()
@@ -24,11 +25,14 @@ file(GLOB sources CONFIGURE_DEPENDS */*_test.cc)
 list(REMOVE_ITEM sources ${device_sources})
 kconv_test_objects(host_tests ${sources} ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/targets.cc)
 target_link_libraries(host_tests PUBLIC PkgConfig::httplib)
+target_compile_definitions(host_tests PRIVATE KCONV_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 # For the linter to see.
 add_library(fuzz_entry OBJECT EXCLUDE_FROM_ALL fuzz/entry.cc)
 target_compile_definitions(fuzz_entry PRIVATE KCONV_FUZZ_TARGET="gguf")
 target_link_libraries(fuzz_entry PRIVATE kconv_formats)
+add_library(example OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/read_rows/read_rows.cc)
+target_link_libraries(example PRIVATE kconv_reader)
 
 add_subdirectory(stand_in)
 add_executable(kconv_tests)

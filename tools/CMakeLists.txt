@@ -1,3 +1,5 @@
+find_package(CLI11 2.1 REQUIRED)
+
 file(GLOB terminal_sources CONFIGURE_DEPENDS terminal/*.cc)
 add_library(kconv_terminal STATIC ${terminal_sources})
 target_link_libraries(kconv_terminal PUBLIC kconv_convert PRIVATE CLI11::CLI11)

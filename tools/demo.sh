@@ -31,11 +31,13 @@ for seed in 1 2 3 4 5 6; do write "$seed"; done >calibration.txt
 for seed in 7 8 9 10; do write "$seed"; done >evaluation.txt
 show krun imatrix -m scribe -f calibration.txt -c 256 -o imatrix.gguf
 show kconv quantize --imatrix imatrix.gguf scribe iq2_m.gguf IQ2_M
+show krun imatrix -m scribe -f calibration.txt -c 256 -o covariance.gguf --covariance --probe-chunks 2
+show kconv quantize scribe fitted.gguf --target-size "$(stat -c %s iq2_m.gguf)" --imatrix covariance.gguf
 
 show kconv split q4_k_m.gguf parts.gguf --split-max-size 2M --no-tensor-first-split
 show kconv edit parts.gguf --override-kv general.name=str:Scribe
 show kconv merge parts.gguf merged.gguf
-artifacts=(bf16 native.gguf store q4_k_m.gguf merged.gguf iq2_m.gguf)
+artifacts=(bf16 native.gguf store q4_k_m.gguf merged.gguf iq2_m.gguf fitted.gguf)
 for artifact in "${artifacts[@]}"; do
   show kconv verify "$artifact" --checksums
 done
@@ -45,6 +47,7 @@ show krun compare -m native.gguf --base scribe.base --max-kl 0
 show krun compare -m store --base scribe.base --max-kl 0.01
 show krun compare -m q4_k_m.gguf --base scribe.base --max-kl 0.1 --layers
 show krun compare -m iq2_m.gguf --base scribe.base
+show krun compare -m fitted.gguf --base scribe.base
 
 printf '\nThe tiny Kimi K3 has random weights, so it is compared but not read.\n'
 show kconv extract tiny-k3 k3-store

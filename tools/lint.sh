@@ -22,7 +22,7 @@ tidy() {
   key=$({
     clang-tidy-19 --version
     cat .clang-tidy cmake/options.cmake
-    g++ -std=c++20 -I. -Itests/stand_in/include -MM -MT '' "$1" | tr -d ':\\\n' | xargs cat | sed "s|$PWD||"
+    g++ -std=c++20 -I. -Iapi -Itests/stand_in/include -MM -MT '' "$1" | tr -d ':\\\n' | xargs cat | sed "s|$PWD||"
   } | sha256sum) || return 1
   [[ -e $PASSED/${key%% *} ]] && return
   clang-tidy-19 -p build-lint --quiet --extra-arg={-Wno-unknown-warning-option,-Wno-error} "$1" 2>&1 |

@@ -1,6 +1,6 @@
 #include "verify/checksums.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

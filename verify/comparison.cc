@@ -10,8 +10,9 @@
 
 namespace kconv {
 
-Comparison::Comparison(FileSystem& files, const Plan& plan, const RecordedPieces& recorded,
-                       std::vector<Target> targets, const VerifyOptions& options)
+SourceComparison::SourceComparison(FileSystem& files, const Plan& plan,
+                                   const RecordedPieces& recorded, std::vector<Target> targets,
+                                   const VerifyOptions& options)
     : files_(files),
       plan_(plan),
       recorded_(recorded),
@@ -26,7 +27,7 @@ Comparison::Comparison(FileSystem& files, const Plan& plan, const RecordedPieces
   for (Target& target : targets_) examine(target);
 }
 
-void Comparison::examine(Target& target) const {
+void SourceComparison::examine(Target& target) const {
   const PlannedFile& file = plan_.files[target.file];
   const std::optional<FileStatus> status = files_.status(target.path);
   target.found_bytes = status.value_or(FileStatus{}).size_bytes;
@@ -44,15 +45,15 @@ void Comparison::examine(Target& target) const {
   target.form = is_recoded ? Target::Form::kRecoded : Target::Form::kMisfit;
 }
 
-void Comparison::add_tasks(uint32_t target, const std::function<bool(uint32_t)>& is_wanted,
-                           std::vector<Task>& tasks) const {
+void SourceComparison::add_tasks(uint32_t target, const std::function<bool(uint32_t)>& is_wanted,
+                                 std::vector<Task>& tasks) const {
   for (const PieceRun& run :
        cut_runs(plan_, budget_, plan_.files[targets_[target].file], is_wanted)) {
     tasks.push_back({target, run});
   }
 }
 
-std::vector<Comparison::Task> Comparison::choose_tasks(Verdict& verdict) const {
+std::vector<SourceComparison::Task> SourceComparison::choose_tasks(Verdict& verdict) const {
   const bool has_consumed = plan_.source.has_consumed();
   size_t count = 0;
   for (const Target& target : targets_) count += plan_.pieces_of(plan_.files[target.file]).size();
@@ -75,8 +76,8 @@ std::vector<Comparison::Task> Comparison::choose_tasks(Verdict& verdict) const {
   return tasks;
 }
 
-void Comparison::run_tasks(std::span<const Task> tasks, std::string_view activity,
-                           const std::function<void(size_t, const Task&)>& work) const {
+void SourceComparison::run_tasks(std::span<const Task> tasks, std::string_view activity,
+                                 const std::function<void(size_t, const Task&)>& work) const {
   const auto size_of = [&](const Task& task) {
     const Piece& last = plan_.pieces[task.run.first + task.run.count - 1];
     return last.offset_bytes + last.size_bytes - plan_.pieces[task.run.first].offset_bytes;
@@ -92,7 +93,8 @@ void Comparison::run_tasks(std::span<const Task> tasks, std::string_view activit
             [&] { options_.supervision.report({activity, done_bytes, total_bytes}); });
 }
 
-void Comparison::make(std::span<const Task> tasks, std::string_view activity, const Use& use) {
+void SourceComparison::make(std::span<const Task> tasks, std::string_view activity,
+                            const Use& use) {
   ComputePool pool(budget_.threads, places_for_lanes(plan_, budget_));
   std::vector<std::unique_ptr<PieceMaker>> makers(budget_.lanes);
   run_tasks(tasks, activity, [&](size_t lane, const Task& task) {
@@ -105,8 +107,8 @@ void Comparison::make(std::span<const Task> tasks, std::string_view activity, co
 }
 
 // Empty if the file does not have those bytes, or cannot give them.
-std::optional<Bytes> Comparison::read(size_t lane, const Target& target, const Piece& first,
-                                      const Piece& last) {
+std::optional<Bytes> SourceComparison::read(size_t lane, const Target& target, const Piece& first,
+                                            const Piece& last) {
   const bool is_recoded = target.form == Target::Form::kRecoded;
   const uint64_t size_bytes = last.offset_bytes + last.size_bytes - first.offset_bytes;
   const uint64_t image_bytes = is_recoded ? plan_.files[target.file].size_bytes : 0;
@@ -132,7 +134,7 @@ std::optional<Bytes> Comparison::read(size_t lane, const Target& target, const P
 }
 
 // A task for each piece that lacks its recorded hash.
-std::vector<Comparison::Task> Comparison::keep_failing(std::span<const Task> tasks) {
+std::vector<SourceComparison::Task> SourceComparison::keep_failing(std::span<const Task> tasks) {
   std::mutex mutex;
   std::vector<Task> failing;
   run_tasks(tasks, "checking", [&](size_t lane, const Task& task) {
@@ -154,7 +156,7 @@ std::vector<Comparison::Task> Comparison::keep_failing(std::span<const Task> tas
   return failing;
 }
 
-Difference::Cause Comparison::cause_of(uint32_t piece, const PieceDigest& made) const {
+Difference::Cause SourceComparison::cause_of(uint32_t piece, const PieceDigest& made) const {
   using enum Difference::Cause;
   const RecordedPieces::Hashes* hashes = recorded_.find(piece);
   if (hashes == nullptr) return kUnrecorded;
@@ -163,7 +165,7 @@ Difference::Cause Comparison::cause_of(uint32_t piece, const PieceDigest& made) 
   return hashes->source == made.source ? kMiswritten : kOtherSource;
 }
 
-std::vector<Difference> Comparison::run(Verdict& verdict) {
+std::vector<Difference> SourceComparison::run(Verdict& verdict) {
   std::vector<Task> tasks = choose_tasks(verdict);
   if (options_.repairs && options_.checksums) tasks = keep_failing(tasks);
   for (const Task& task : tasks) verdict.compared_count += task.run.count;
@@ -193,7 +195,7 @@ std::vector<Difference> Comparison::run(Verdict& verdict) {
   return differences;
 }
 
-Problem Comparison::problem_for(const Difference& difference) const {
+Problem SourceComparison::problem_for(const Difference& difference) const {
   const Piece& piece = plan_.pieces[difference.piece];
   const Section& section = plan_.sections[piece.section];
   const std::string what =

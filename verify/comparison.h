@@ -38,10 +38,10 @@ struct Difference {
 };
 
 // What it is given must outlive it.
-class Comparison {
+class SourceComparison {
  public:
-  Comparison(FileSystem& files, const Plan& plan, const RecordedPieces& recorded,
-             std::vector<Target> targets, const VerifyOptions& options);
+  SourceComparison(FileSystem& files, const Plan& plan, const RecordedPieces& recorded,
+                   std::vector<Target> targets, const VerifyOptions& options);
 
   // In order. A misfit is looked at only if it is to be repaired.
   std::vector<Difference> run(Verdict& verdict);

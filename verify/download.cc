@@ -7,6 +7,7 @@
 #include "formats/download.h"
 #include "formats/gguf.h"
 #include "formats/io/path.h"
+#include "formats/limits.h"
 #include "quant/error.h"
 #include "verify/checksums.h"
 #include "verify/sizes.h"
@@ -32,8 +33,8 @@ std::set<std::string> needed_names(FileSystem& files, const std::string& path,
   const std::string index = names_folder ? join_path(path, kIndexName) : path;
   if (!index.ends_with(".json") || !files.status(index)) return names;
   try {
-    Json::parse_members(read_whole(files, index), index, "weight_map",
-                        [&](std::string_view, const Json& shard) {
+    Json::parse_members(read_within(kJsonFileLimit, *files.open(index, Access::kRead), index),
+                        index, "weight_map", [&](std::string_view, const Json& shard) {
                           if (stays_inside(shard.text())) names.insert(shard.text());
                         });
   } catch (const Error& error) {

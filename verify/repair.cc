@@ -18,7 +18,7 @@ bool may_mend(const Difference& difference, bool force) {
 
 class FileRepair {
  public:
-  FileRepair(FileSystem& files, Comparison& comparison, uint32_t index,
+  FileRepair(FileSystem& files, SourceComparison& comparison, uint32_t index,
              std::span<const Difference> own)
       : files_(files),
         comparison_(comparison),
@@ -46,7 +46,7 @@ class FileRepair {
     for (const Difference& one : own_) {
       if (may_mend(one, force)) wanted.emplace(one.piece, one.made.output);
     }
-    std::vector<Comparison::Task> tasks;
+    std::vector<SourceComparison::Task> tasks;
     comparison_.add_tasks(
         index_,
         [&](uint32_t piece) {
@@ -55,7 +55,7 @@ class FileRepair {
         tasks);
     comparison_.make(
         tasks, "repairing",
-        [&](size_t, const Comparison::Task& task, Bytes bytes,
+        [&](size_t, const SourceComparison::Task& task, Bytes bytes,
             std::span<const PieceDigest> digests) {
           for (uint32_t i = 0; i < digests.size(); ++i) {
             const auto first_made = wanted.find(task.run.first + i);
@@ -106,7 +106,7 @@ class FileRepair {
   }
 
   FileSystem& files_;
-  Comparison& comparison_;
+  SourceComparison& comparison_;
   uint32_t index_;
   const Target& target_;
   const PlannedFile& planned_;
@@ -115,7 +115,7 @@ class FileRepair {
 
 }  // namespace
 
-std::vector<bool> repair(FileSystem& files, Comparison& comparison,
+std::vector<bool> repair(FileSystem& files, SourceComparison& comparison,
                          std::span<const Difference> differences, bool force, Verdict& verdict) {
   std::vector<bool> is_mended(differences.size());
   std::vector<FileRepair> repairs;

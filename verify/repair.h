@@ -6,7 +6,7 @@ namespace kconv {
 
 // Writes the pieces that differ again, and clears any hole of data. Without `force`, only where the
 // manifest shows that the source is the right one. Returns whether each difference was mended.
-std::vector<bool> repair(FileSystem& files, Comparison& comparison,
+std::vector<bool> repair(FileSystem& files, SourceComparison& comparison,
                          std::span<const Difference> differences, bool force, Verdict& verdict);
 
 }  // namespace kconv

@@ -23,7 +23,8 @@ class SourceCheck {
       : files_(files),
         options_(options),
         source_files_(files, remains_folder_for(files, artifact, options.manifest)),
-        replanner_(source_files_, options.source, options.imatrix) {}
+        replanner_(source_files_, options.source, options.imatrix,
+                   {.threads = options.threads, .supervision = options.supervision}) {}
 
   Replanner& replanner() { return replanner_; }
 
@@ -53,7 +54,7 @@ class SourceCheck {
     if (options_.repairs && !recorded.manifest().empty()) {
       lock.emplace(files_, journal_path_for(recorded.manifest()), Lock::kExclusive);
     }
-    Comparison comparison(files_, plan, recorded, std::move(targets), options_);
+    SourceComparison comparison(files_, plan, recorded, std::move(targets), options_);
     const std::vector<Difference> differences = comparison.run(verdict_);
     const std::vector<bool> is_mended =
         options_.repairs ? repair(files_, comparison, differences, options_.force, verdict_)

@@ -93,9 +93,7 @@ class Finder {
 
   std::vector<std::pair<std::string, Spine>> spines_in(const std::string& folder) const {
     std::vector<std::pair<std::string, Spine>> found;
-    std::vector<std::string> names = files_.open_directory(folder)->names();
-    std::ranges::sort(names);
-    for (const std::string& name : names) {
+    for (const std::string& name : sorted_names(files_, folder)) {
       if (!name.ends_with(".gguf") || name.starts_with('.')) continue;
       if (auto spine = read_if_spine(files_, join_path(folder, name))) {
         found.emplace_back(join_path(folder, name), *spine);
@@ -168,10 +166,8 @@ class Finder {
     add_homes(homes, false);
 
     // A spine that cannot be read still has to be reported.
-    std::vector<std::string> names = files_.open_directory(folder)->names();
-    std::ranges::sort(names);
-    for (const std::string& name : names) {
-      const std::string path = join_path(folder, name.substr(0, name.rfind(".kconv")));
+    for (const std::string& name : sorted_names(files_, folder)) {
+      const std::string path = join_path(folder, name.substr(0, name.rfind(kManifestEnding)));
       const bool is_read =
           std::ranges::count(spines, path, &std::pair<std::string, Spine>::first) != 0;
       const bool is_meant = path.ends_with(".gguf") && !name.starts_with('.') &&

@@ -1,6 +1,6 @@
 #include "verify/store_records.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -64,6 +64,12 @@ Verdict check_manifest(FileSystem& files, const std::string& typed, const std::s
   Verdict verdict{.basis = "manifest"};
   ManifestReader manifest(files, manifest_path);
   ManifestHead head = manifest.head();
+  if (!head.is_folder && is_folder(files, artifact) && !SplitName::parse(typed)) {
+    fail_input(
+        "{}: is a folder, but {} describes other files; name one of those, or rename the folder to "
+        "check it",
+        artifact, manifest_path);
+  }
   head.follow_rename(artifact);
   const std::string root = head.is_folder ? artifact : parent_path(artifact);
   const std::vector<bool> passed =
@@ -85,8 +91,7 @@ Verdict check_headers(FileSystem& files, const std::string& typed, const std::st
     if (std::optional<Verdict> verdict = check_download(files, location, options)) return *verdict;
     fail_input(
         "{}: is missing, and no download has left hashes either; copy it from where the artifact "
-        "was made, or "
-        "name it with --manifest",
+        "was made, name it with --manifest, or use --source in place of --checksums",
         manifest_path);
   }
   const auto holds = [&](std::string_view name) {
@@ -94,14 +99,15 @@ Verdict check_headers(FileSystem& files, const std::string& typed, const std::st
   };
   if (is_folder(files, location.path) && !holds(kIndexName) && !holds(kSingleShardName) &&
       !holds(kConfigName)) {
-    fail_usage(
+    fail_input(
         "{}: has no manifest and is not a checkpoint; for a folder of experts, add --preset or "
         "--config",
         typed);
   }
   if (!location.is_gguf && files.status(location.path).value_or(FileStatus{}).is_regular &&
-      !location.path.ends_with(".safetensors") && !location.path.ends_with(".json")) {
-    fail_usage("{}: is not a GGUF or a checkpoint; name the artifact that it belongs to", typed);
+      !location.path.ends_with(".safetensors") &&
+      file_name(location.path).find(".index.") == std::string::npos) {
+    fail_input("{}: is not a GGUF or a checkpoint; name the artifact that it belongs to", typed);
   }
   Verdict verdict{.basis = "headers"};
   verdict.notes.push_back(fmt::format("there is no manifest at {}", manifest_path));
@@ -137,6 +143,17 @@ Verdict with_source(FileSystem& files, const std::string& typed, VerifyOptions o
   return compared;
 }
 
+Problem unfinished_job(FileSystem& files, const std::string& artifact,
+                       const std::string& manifest) {
+  const bool is_in_place = unfinished_head(files, manifest).value_or(JournalHead{}).is_in_place;
+  return problem_with(
+      ProblemKind::kUnfinished, artifact,
+      fmt::format("is unfinished, as {} shows; run the command that began it again, {}",
+                  journal_path_for(manifest),
+                  is_in_place ? "since old and new files are mixed until then"
+                              : "or delete that journal to abandon it"));
+}
+
 }  // namespace
 
 std::string_view name_of(ProblemKind kind) {
@@ -148,17 +165,6 @@ std::string_view name_of(ProblemKind kind) {
 
 Problem problem_with(ProblemKind kind, const std::string& path, std::string_view cause) {
   return {kind, path, fmt::format("{}: {}", path, cause)};
-}
-
-Problem unfinished_job(FileSystem& files, const std::string& artifact,
-                       const std::string& manifest) {
-  const bool is_in_place = unfinished_head(files, manifest).value_or(JournalHead{}).is_in_place;
-  return problem_with(
-      ProblemKind::kUnfinished, artifact,
-      fmt::format("is unfinished, as {} shows; run the command that began it again, {}",
-                  journal_path_for(manifest),
-                  is_in_place ? "since old and new files are mixed until then"
-                              : "or delete that journal to abandon it"));
 }
 
 Verdict verify_artifact(FileSystem& files, const std::string& typed, const VerifyOptions& options) {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "convert/executor/lanes.h"
+#include "convert/lanes.h"
 #include "formats/expert_store.h"
 #include "formats/io/file_system.h"
 
@@ -36,8 +36,6 @@ struct Problem {
 
 // With `cause` after the path.
 Problem problem_with(ProblemKind kind, const std::string& path, std::string_view cause);
-
-Problem unfinished_job(FileSystem& files, const std::string& artifact, const std::string& manifest);
 
 struct Verdict {
   // What the files were compared with: "manifest", "geometry", "headers", "download" or "source".

@@ -8,7 +8,7 @@ namespace {
 constexpr Batch::SourcePosition kNowhere{UINT32_MAX, 0};
 
 Batch::SourcePosition position_of(const Plan& plan, const PieceRun& run) {
-  for (const Piece& piece : std::span(plan.pieces).subspan(run.first, run.count)) {
+  for (const Piece& piece : run.pieces(plan)) {
     const std::vector<Extent> reads = loads_of(plan, piece);
     if (reads.empty()) continue;
     return {reads[0].input->index, reads[0].input->place_bytes + reads[0].offset_bytes};
@@ -42,8 +42,7 @@ std::vector<Batch> make_batches(const JobContext& job, const JobState& state) {
 std::vector<size_t> last_uses(const Plan& plan, std::span<const Batch> batches) {
   std::vector<size_t> ends(plan.source.inputs().size());
   for (size_t i = 0; i < batches.size(); ++i) {
-    const PieceRun run = batches[i].run(plan);
-    for (const Piece& piece : std::span(plan.pieces).subspan(run.first, run.count)) {
+    for (const Piece& piece : batches[i].run(plan).pieces(plan)) {
       for (const Extent& read : reads_of(plan, piece)) ends[read.input->index] = i + 1;
     }
   }

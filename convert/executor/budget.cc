@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
-#include "convert/executor/lanes.h"
 #include "convert/executor/source_buffer.h"
+#include "convert/lanes.h"
+#include "convert/planning.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -28,6 +29,16 @@ size_t useful_lanes(FileSystem& files, const Plan& plan, size_t threads) {
   const bool waits = !files.is_in_memory(plan.source.folder()) ||
                      !files.is_in_memory(nearest_existing(files, plan.root()));
   return std::min<size_t>(waits ? threads + 4 : threads, std::max<size_t>(16, threads / 2));
+}
+
+// Planning would hold more under a higher limit, and the minimum that is named must allow for that.
+uint64_t with_room_to_plan(uint64_t needed_bytes, const JobOptions& options) {
+  const auto held = [&](uint64_t limit) {
+    return Planning{options.threads, std::max(limit, options.max_memory_bytes)}.most_held_bytes();
+  };
+  uint64_t limit = needed_bytes;
+  while (limit < needed_bytes + held(limit) - held(0)) limit += kMiB;
+  return limit;
 }
 
 }  // namespace
@@ -56,7 +67,16 @@ Budget divide_memory(FileSystem& files, const Plan& plan, const JobOptions& opti
     lane += Transposer::kThreadBytes;
     fixed_bytes += Transposer::kLeastBytes;
   }
+  // Any thread may have to factor a band, and one band is always kept.
+  const uint64_t useful_factors = plan.compensations ? plan.compensations->useful_bytes() : 0;
+  const uint64_t factoring_bytes = useful_factors != 0 ? kFactoringBytes : 0;
+  const uint64_t thread_bytes = kThreadBytes + factoring_bytes;
+  fixed_bytes += factoring_bytes * 3 / 2;
+  lane += factoring_bytes;
   budget.minimum_bytes = round_up(fixed_bytes + lane + kMarginBytes, kMiB);
+  if (plan.forecast || plan.compensations) {
+    budget.minimum_bytes = with_room_to_plan(budget.minimum_bytes, options);
+  }
   if (max_memory_bytes < fixed_bytes + lane) {
     fail_usage(
         "{}: cannot be written within {} bytes of memory; raise --max-memory to at least {}MiB",
@@ -69,10 +89,15 @@ Budget divide_memory(FileSystem& files, const Plan& plan, const JobOptions& opti
     checkpoint->transposer().set_memory(Transposer::kLeastBytes + more);
     spare -= more;
   }
+  if (useful_factors != 0) {
+    const uint64_t kept = std::min(useful_factors, spare / 2);
+    plan.compensations->set_memory(kept);
+    spare -= kept;
+  }
   // The first lane computes too. More threads get at most half of what is left, and lanes the rest.
   budget.threads =
-      std::min<uint64_t>(resolve_threads(options.threads), 1 + spare / 2 / kThreadBytes);
-  spare -= (budget.threads - 1) * kThreadBytes;
+      std::min<uint64_t>(resolve_threads(options.threads), 1 + spare / 2 / thread_bytes);
+  spare -= (budget.threads - 1) * thread_bytes;
   budget.lanes = std::min<uint64_t>(useful_lanes(files, plan, budget.threads), 1 + spare / lane);
   budget.lanes = std::clamp<uint64_t>(options.max_buffer_bytes / lane, 1, budget.lanes);
   return budget;

@@ -17,7 +17,8 @@ struct Budget {
 // What the process has held so far, and what the records of these plans will add.
 uint64_t fixed_memory_bytes(std::span<const Plan> plans);
 
-// Also gives the source's Transposer its share. A limit below the minimum is a usage error.
+// Also gives the source's Transposer and the plan's compensations their shares. A limit below the
+// minimum is a usage error.
 Budget divide_memory(FileSystem& files, const Plan& plan, const JobOptions& options,
                      uint64_t fixed_bytes);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "convert/executor/source_changes.h"
 #include "convert/executor/zero_report.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
@@ -165,10 +166,7 @@ void Consumer::delete_finished_shards(OutputSet* outputs) {
       read_back(shard->pieces, outputs);
       const std::optional<FileStatus> now = files.status(input.path);
       if (!now || !now->same_file(input.status) || now->modified_ns != input.status.modified_ns) {
-        fail_input(
-            "{}: changed while it was being read; run the command again once nothing is writing to "
-            "it",
-            input.path);
+        refuse_changing(input);
       }
       if (!std::exchange(has_recorded_, true)) {
         consumption_.source.record_consumer({job_.identity, absolute_path(job_.plan.artifact)});

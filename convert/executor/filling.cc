@@ -1,6 +1,5 @@
 #include "convert/executor/filling.h"
 
-#include <algorithm>
 #include <set>
 
 #include "convert/executor/batches.h"

@@ -4,7 +4,7 @@
 
 #include <chrono>
 
-#include "convert/executor/lanes.h"
+#include "convert/lanes.h"
 #include "convert/plan.h"
 #include "formats/journal.h"
 

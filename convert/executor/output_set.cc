@@ -1,5 +1,6 @@
 #include "convert/executor/output_set.h"
 
+#include "convert/executor/source_changes.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 
@@ -128,10 +129,7 @@ void OutputSet::check_source_unchanged() const {
     const FileStatus now = input->file->status();
     if (now.size_bytes != input->status.size_bytes ||
         now.modified_ns != input->status.modified_ns) {
-      fail_input(
-          "{}: changed while it was being read; run the command again once nothing is writing to "
-          "it",
-          input->path);
+      refuse_changing(*input);
     }
   }
 }
@@ -208,7 +206,10 @@ void OutputSet::withdraw_old_artifact() {
   if (!state_.replaces || std::exchange(has_withdrawn_, true)) return;
   const Plan& plan = job_.plan;
   for (size_t i = 0; i < plan.files.size() && plan.files.size() > 1; ++i) {
-    if (plan.files[i].is_entry && state_.files[i] != FileState::kPublished) {
+    if (!plan.files[i].is_entry) continue;
+    // In a job that works in place, a lane may be opening this file's temporary.
+    const std::lock_guard lock(mutex_);
+    if (state_.files[i] != FileState::kPublished) {
       job_.files.remove(job_.paths.final_path(plan.files[i].path));
     }
   }

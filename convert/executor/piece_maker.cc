@@ -16,6 +16,12 @@ bool is_computed(const Plan& plan, const Section& section) {
   return section.is_encoded() || (plan.measures_error && !section.is_lossless());
 }
 
+Distortion sum_of(std::span<const Distortion> distortions) {
+  Distortion total;
+  for (const Distortion& distortion : distortions) total += distortion;
+  return total;
+}
+
 }  // namespace
 
 std::vector<PieceRun> cut_runs(const Plan& plan, const Budget& budget, const PlannedFile& file,
@@ -71,7 +77,7 @@ PieceMaker::PieceMaker(const Plan& plan, const Budget& budget, ComputePool& pool
       output_(budget.output_bytes + kStreamAlignment) {}
 
 Bytes PieceMaker::make(const PieceRun& run) {
-  pieces_ = std::span(plan_.pieces).subspan(run.first, run.count);
+  pieces_ = run.pieces(plan_);
   const uint64_t start = pieces_.front().offset_bytes;
   bytes_ =
       output_.for_transfer(start, pieces_.back().offset_bytes + pieces_.back().size_bytes - start);
@@ -134,27 +140,58 @@ PieceDigest PieceMaker::fill(const Piece& piece, std::span<const Extent> reads) 
   std::fill(rest.begin(), rest.end(), 0);
   SourceHasher source(source_, reads);
   if (!is_computed(plan_, section)) return pass_through(section, chunks, rest, source);
-  const Distortion distortion = encode(section, chunks);
+  const Distortion distortion = section.covariance
+                                    ? encode_bands(section, piece.tile, output_of(piece))
+                                    : encode(section, chunks);
   return {hash_of(output_of(piece)), source.finish(), 0, distortion};
+}
+
+Distortion PieceMaker::encode_tile(const Section& section, const Chunk& chunk,
+                                   const Compensation* compensation) const {
+  // The batches that wait in other lanes can be seconds of work.
+  supervision_.check();
+  const Scratch importance(section.importance ? chunk.tile.column_count : 0);
+  if (section.importance) section.importance->read(chunk.tile, source_, importance.floats());
+  ReadContext context{source_};
+  Distortion distortion;
+  read_as(*section.tensor, chunk.tile, *section.codec, context, chunk.out, importance.floats(),
+          plan_.measures_error && !section.is_lossless() ? &distortion : nullptr, compensation);
+  return distortion;
 }
 
 // Encoding is bound by arithmetic, so every core takes part.
 Distortion PieceMaker::encode(const Section& section, std::span<const Chunk> chunks) const {
-  const bool is_measured = plan_.measures_error && !section.is_lossless();
   std::vector<Distortion> distortions(chunks.size());
-  pool_.run(chunks.size(), [&](size_t i) {
-    // The batches that wait in other lanes can be seconds of work.
-    supervision_.check();
-    const Tile& tile = chunks[i].tile;
-    const Scratch importance(section.importance ? tile.column_count : 0);
-    if (section.importance) section.importance->read(tile, source_, importance.floats());
-    ReadContext context{source_};
-    read_as(*section.tensor, tile, *section.codec, context, chunks[i].out, importance.floats(),
-            is_measured ? &distortions[i] : nullptr);
+  pool_.run(chunks.size(),
+            [&](size_t i) { distortions[i] = encode_tile(section, chunks[i], nullptr); });
+  return sum_of(distortions);
+}
+
+// A band at a time, so that its triangle stays in the cache for all the rows.
+Distortion PieceMaker::encode_bands(const Section& section, const Tile& rows,
+                                    MutableBytes out) const {
+  const Codec& codec = *section.codec;
+  const Bands& bands = section.covariance->bands();
+  const uint64_t matrix = rows.first_row / section.importance->matrix_rows();
+  const uint64_t step = round_down(kChunkWeights / bands.band_columns, kRowsAtOnce);
+  const uint64_t steps = divide_up(rows.row_count, step);
+  std::vector<Distortion> distortions(bands.count() * steps);
+  pool_.run(distortions.size(), [&](size_t i) {
+    const uint64_t band = i / steps;
+    const uint64_t skipped = i % steps * step;
+    const Tile tile{rows.first_row + skipped, std::min(step, rows.row_count - skipped),
+                    bands.first_column(band), bands.width(band)};
+    const uint64_t row_bytes = codec.bytes_for(tile.column_count);
+    const Scratch space(divide_up(tile.row_count * row_bytes, sizeof(float)));
+    const MutableBytes staged = space.bytes().first(tile.row_count * row_bytes);
+    distortions[i] =
+        encode_tile(section, {tile, staged}, section.covariance->band(matrix, band).get());
+    for (uint64_t row = 0; row < tile.row_count; ++row) {
+      std::copy_n(&staged[row * row_bytes], row_bytes,
+                  &out[codec.bytes_for((skipped + row) * bands.columns + tile.first_column)]);
+    }
   });
-  Distortion total;
-  for (const Distortion& distortion : distortions) total += distortion;
-  return total;
+  return sum_of(distortions);
 }
 
 // Copying, unpacking and repacking are bound by memory. So each chunk enters the cache once, is

@@ -12,6 +12,10 @@ namespace kconv {
 struct PieceRun {
   uint32_t first;
   uint32_t count;
+
+  std::span<const Piece> pieces(const Plan& plan) const {
+    return std::span(plan.pieces).subspan(first, count);
+  }
 };
 
 // Covers the file's pieces that are wanted, with at most `most_pieces` in a run.
@@ -47,6 +51,9 @@ class PieceMaker {
   PieceDigest finish(size_t index);
   PieceDigest fill(const Piece& piece, std::span<const Extent> reads) const;
   Distortion encode(const Section& section, std::span<const Chunk> chunks) const;
+  Distortion encode_bands(const Section& section, const Tile& rows, MutableBytes out) const;
+  Distortion encode_tile(const Section& section, const Chunk& chunk,
+                         const Compensation* compensation) const;
   PieceDigest pass_through(const Section& section, std::span<const Chunk> chunks, Bytes padding,
                            SourceHasher& source) const;
 

@@ -5,8 +5,15 @@
 
 #include "convert/executor/source_buffer.h"
 #include "convert/executor/zero_watch.h"
+#include "quant/error.h"
 
 namespace kconv {
+
+void refuse_changing(const InputFile& input) {
+  fail_input(
+      "{}: changed while it was being read; run the command again once nothing is writing to it",
+      input.path);
+}
 
 const InputFile* consumed_input(const Plan& plan, const Piece& piece) {
   const std::vector<const InputFile*> inputs = plan.source.inputs();

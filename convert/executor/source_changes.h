@@ -4,6 +4,9 @@
 
 namespace kconv {
 
+// For an input that changed after this run opened it.
+[[noreturn]] void refuse_changing(const InputFile& input);
+
 // Null unless the piece is made from a shard that has been deleted.
 const InputFile* consumed_input(const Plan& plan, const Piece& piece);
 

@@ -60,8 +60,7 @@ std::map<uint64_t, uint64_t> saved_by_consuming(const JobContext& job, const Job
         parent_path(job.paths.temporary_path(job.plan.files[batches[i].file].path));
     if (!devices.contains(folder)) devices[folder] = device_of(job.files, folder);
     Usage& usage = by_device[devices[folder]];
-    const PieceRun run = batches[i].run(job.plan);
-    for (const Piece& piece : std::span(job.plan.pieces).subspan(run.first, run.count)) {
+    for (const Piece& piece : batches[i].run(job.plan).pieces(job.plan)) {
       usage.written += piece.size_bytes;
     }
     usage.peak = std::max(usage.peak, usage.written - usage.freed);

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "convert/graph/leaves.h"
+#include "convert/text.h"
 
 namespace kconv {
 namespace {
@@ -12,8 +13,8 @@ constexpr uint64_t kLongRunBytes = 128 * kKiB;
 constexpr size_t kMostNamed = 3;
 
 bool is_often_zero(const std::string& name, const Extent& data) {
-  const auto has = [&](std::string_view part) { return name.find(part) != std::string::npos; };
-  return data.size_bytes < 16 || has("bias") || has("zero") || has("g_idx");
+  return data.size_bytes < 16 || contains(name, "bias") || contains(name, "zero") ||
+         contains(name, "g_idx");
 }
 
 // The longest part of `data` that is in one of the ranges, which are joined.

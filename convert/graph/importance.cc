@@ -54,10 +54,13 @@ bool all_are(std::span<const float> sums, float value) {
 
 }  // namespace
 
-Importance::Importance(std::string_view name, const ImatrixEntry& entry, const Tensor& tensor)
+Importance::Importance(std::string_view name, const ImatrixEntry& entry, const Tensor& tensor,
+                       float ridge)
     : sums_(entry.sums),
       columns_(tensor.columns()),
-      matrix_rows_(tensor.shape().at(tensor.shape().size() - 2)) {
+      matrix_rows_(tensor.shape().at(tensor.shape().size() - 2)),
+      ridge_(ridge),
+      tokens_(entry.counts) {
   const uint64_t matrices = tensor.rows() / matrix_rows_;
   if (sums_.size_bytes != kF32.bytes_for(matrices * columns_) ||
       matrices % entry.counts.size() != 0) {
@@ -91,6 +94,7 @@ Importance::Importance(std::string_view name, const ImatrixEntry& entry, const T
     pooled_count += count;
   }
   for (const float count : entry.counts) hasher.add_field(std::bit_cast<uint32_t>(count));
+  if (ridge != 0) hasher.add_field(std::bit_cast<uint32_t>(ridge));
   hash_ = hasher.result();
 
   if (unreached_.empty()) return;
@@ -126,7 +130,7 @@ void Importance::read(const Tile& tile, const ByteSource& source, std::span<floa
     return;
   }
   decode_f32(source.view(sums_of(tile)), out);
-  for (float& value : out) value *= scale;
+  for (float& value : out) value = std::min(value * scale + ridge_, kF32.limit);
 }
 
 }  // namespace kconv

@@ -11,7 +11,9 @@ namespace kconv {
 class Importance {
  public:
   // Reads the entry through once, and refuses one of the wrong length or with impossible values.
-  Importance(std::string_view name, const ImatrixEntry& entry, const Tensor& tensor);
+  // `ridge` is added to every column's.
+  Importance(std::string_view name, const ImatrixEntry& entry, const Tensor& tensor,
+             float ridge = 0);
   // An estimate for all the rows of a tensor that has no entry.
   Importance(std::vector<float> estimate, const Tensor& tensor);
 
@@ -22,6 +24,8 @@ class Importance {
   // if there are no others an equal importance for every column.
   const std::vector<uint32_t>& unreached() const { return unreached_; }
   bool is_uniform() const { return unreached_.size() == scales_.size(); }
+  // How many reached each matrix, or all of them together. Empty for an estimate.
+  const std::vector<float>& tokens() const { return tokens_; }
   // Of everything that read() depends on.
   const Hash& hash() const { return hash_; }
 
@@ -35,6 +39,8 @@ class Importance {
   Extent sums_;
   uint64_t columns_;
   uint64_t matrix_rows_;
+  float ridge_ = 0;
+  std::vector<float> tokens_;
   std::vector<float> scales_;  // from each matrix's sums to its means; 0 if it was not reached
   std::vector<uint32_t> unreached_;
   std::vector<float> pooled_;

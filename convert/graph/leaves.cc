@@ -81,7 +81,6 @@ class Stored final : public Tensor {
   Checks checks_;
 };
 
-// One row.
 class Literal final : public Tensor {
  public:
   Literal(const Codec& codec, Shape shape, std::string bytes)

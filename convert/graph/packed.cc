@@ -1,7 +1,6 @@
 #include "convert/graph/packed.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "convert/graph/leaves.h"
 #include "convert/graph/scratch.h"

@@ -32,7 +32,8 @@ Bytes FetchingSource::view(const Extent& extent) const {
 }
 
 void read_as(const Tensor& tensor, const Tile& tile, const Codec& codec, ReadContext& context,
-             MutableBytes out, std::span<const float> importance, Distortion* distortion) {
+             MutableBytes out, std::span<const float> importance, Distortion* distortion,
+             const Compensation* compensation) {
   require(out.size() == codec.bytes_for(tile.weights()));
   const bool is_direct = tensor.yields(codec);
   if (is_direct) tensor.read(tile, codec, context, out);
@@ -40,12 +41,16 @@ void read_as(const Tensor& tensor, const Tile& tile, const Codec& codec, ReadCon
 
   const Scratch values(tile.weights());
   tensor.read(tile, kF32, context, values.bytes());
-  if (!is_direct) {
-    check_range(tensor, tile, values.floats(), codec);
-    codec.encode(values.floats(), out, importance);
+  const Rows rows{values.floats(), importance, compensation};
+  if (is_direct) {
+    *distortion = measure_distortion(rows, codec, out);
+    return;
   }
+  check_range(tensor, tile, rows.weights, codec);
   if (distortion != nullptr) {
-    *distortion = measure_distortion({values.floats(), importance}, codec, out);
+    *distortion = encode_and_measure(rows, codec, out);
+  } else {
+    codec.encoder(rows, out);
   }
 }
 

@@ -121,11 +121,12 @@ class Tensor {
   Shape shape_;
 };
 
-// Reads the tile in any type that it yields or that has an encoder. `importance` is as in Rows. If
-// `distortion` is given, the result is decoded again and compared with the tensor's values.
+// Reads the tile in any type that it yields or that has an encoder. `importance` and `compensation`
+// are as in Rows. If `distortion` is given, the result is decoded again and compared with the
+// tensor's values.
 void read_as(const Tensor& tensor, const Tile& tile, const Codec& codec, ReadContext& context,
              MutableBytes out, std::span<const float> importance = {},
-             Distortion* distortion = nullptr);
+             Distortion* distortion = nullptr, const Compensation* compensation = nullptr);
 
 // Reads a small tile straight from its files, for a stage that must see a few values.
 std::vector<float> fetch_values(const Tensor& tensor, const Tile& tile);

@@ -1,6 +1,7 @@
 #include "convert/graph/transforms.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <utility>
 
@@ -152,6 +153,38 @@ class Stack final : public RowView {
   std::vector<const Codec*> yielded_;
 };
 
+// Decodes whole rows for any tile, since a transpose asks for fewer columns than a large block has.
+class DecodedRows final : public Tensor {
+ public:
+  explicit DecodedRows(TensorPtr source) : Tensor(source->shape()), source_(std::move(source)) {}
+
+  const Codec& exact_codec() const override { return kF32; }
+  bool yields(const Codec& codec) const override { return codec == kF32; }
+  void list_reads(const Tile& tile, std::vector<Extent>& reads) const override {
+    source_->list_reads(rows_of(tile), reads);
+  }
+  void read(const Tile& tile, const Codec& /*codec*/, ReadContext& context,
+            MutableBytes out) const override {
+    const Scratch values(rows_of(tile).weights());
+    source_->read(rows_of(tile), kF32, context, values.bytes());
+    const uint64_t row_bytes = kF32.bytes_for(tile.column_count);
+    for (uint64_t row = 0; row < tile.row_count; ++row) {
+      std::memcpy(&out[row * row_bytes], &values.floats()[row * columns() + tile.first_column],
+                  row_bytes);
+    }
+  }
+  std::string describe(const Tile& tile) const override { return source_->describe(tile); }
+  std::string origin(uint64_t row) const override { return source_->origin(row); }
+  Position origin_position(const Position& position) const override {
+    return source_->origin_position(position);
+  }
+
+ private:
+  Tile rows_of(const Tile& tile) const { return whole().with_rows(tile.first_row, tile.row_count); }
+
+  TensorPtr source_;
+};
+
 Shape swap_last_two(Shape shape) {
   std::swap(shape.back(), shape.at(shape.size() - 2));
   return shape;
@@ -252,7 +285,12 @@ TensorPtr slice_groups(TensorPtr source, uint64_t groups, uint64_t first, uint64
   return pick_rows(std::move(source), group_rows, std::move(picks), std::move(shape));
 }
 
-TensorPtr transpose(TensorPtr source) { return std::make_shared<Transposed>(std::move(source)); }
+TensorPtr transpose(TensorPtr source) {
+  if (kColumnStep % source->exact_codec().block_weights != 0) {
+    source = std::make_shared<DecodedRows>(std::move(source));
+  }
+  return std::make_shared<Transposed>(std::move(source));
+}
 
 TensorPtr reshape(TensorPtr source, Shape shape) {
   return pick_rows(std::move(source), 1, {0}, std::move(shape));

@@ -46,9 +46,8 @@ const Architecture& described_architecture(const ModelConfig& config) {
   if (const Architecture* found = named_architecture(config)) return *found;
   fail_input(
       "{}: the architecture \"{}\" is not supported for GGUF output or krun, which cover {}; "
-      "unpack "
-      "it with \"kconv dequant\" for llama.cpp's convert_hf_to_gguf.py, whose GGUF \"kconv "
-      "quantize\" takes",
+      "unpack it with \"kconv dequant\" for llama.cpp's convert_hf_to_gguf.py, whose GGUF "
+      "\"kconv quantize\" takes",
       config.origin(), class_name_of(config), classes_with(&Architecture::describe));
 }
 

@@ -53,7 +53,8 @@ struct Architecture {
   std::span<const std::string_view> class_names;
   // As JSON, what transformers' class has for the settings that a config leaves out.
   std::string_view defaults;
-  // Takes every tensor that the config calls for. Refuses no setting that leaves the tensors known.
+  // Takes every tensor that the config calls for, and puts a "token_embd.weight". Refuses no
+  // setting that leaves the tensors known.
   void (*map_tensors)(TensorMap& map);
   std::string_view gguf_name;
   // Writes llama.cpp's keys, and leaves the tensors as llama.cpp has them.

@@ -1,6 +1,6 @@
 // DeepSeek V2, V3 and R1, and Kimi K2 and K2.5: latent attention, and routed experts beside shared
 // ones. V2 scores its experts by a softmax, and the others by sigmoids and a bias.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <charconv>
 

@@ -1,6 +1,6 @@
 #include "convert/models/experts.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "convert/graph/transforms.h"
 

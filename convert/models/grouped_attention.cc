@@ -1,6 +1,6 @@
 #include "convert/models/grouped_attention.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -2,13 +2,14 @@
 // Tensors and keys are named here in the order that a spine has them.
 #include "convert/models/kimi_k3.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 
 #include "convert/graph/transforms.h"
 #include "convert/models/experts.h"
 #include "convert/models/latent_attention.h"
+#include "convert/text.h"
 
 namespace kconv {
 namespace {
@@ -215,9 +216,8 @@ void describe_spine(const ModelConfig& config, const SpineLabels& labels, Model&
   }
   model.metadata.set_u32s(model.key("layer_types"), kinds);
   write_ds4_tokens(labels.vocabulary, model.metadata);
-  std::erase_if(model.tensors, [](const NamedTensor& named) {
-    return named.name.find(".indexer.") != std::string::npos;
-  });
+  std::erase_if(model.tensors,
+                [](const NamedTensor& named) { return contains(named.name, ".indexer."); });
 }
 
 ExpertLayout expert_layout(const ModelConfig& config) {

@@ -1,48 +1,10 @@
 #include "convert/models/latent_attention.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
-#include <cstring>
-
-#include "convert/graph/scratch.h"
 #include "convert/graph/transforms.h"
 
 namespace kconv {
-namespace {
-
-// Decodes whole rows for any tile, since a transpose asks for fewer columns than a large block has.
-class DecodedRows final : public Tensor {
- public:
-  explicit DecodedRows(TensorPtr source) : Tensor(source->shape()), source_(std::move(source)) {}
-
-  const Codec& exact_codec() const override { return kF32; }
-  bool yields(const Codec& codec) const override { return codec == kF32; }
-  void list_reads(const Tile& tile, std::vector<Extent>& reads) const override {
-    source_->list_reads(rows_of(tile), reads);
-  }
-  void read(const Tile& tile, const Codec& /*codec*/, ReadContext& context,
-            MutableBytes out) const override {
-    const Scratch values(rows_of(tile).weights());
-    source_->read(rows_of(tile), kF32, context, values.bytes());
-    const uint64_t row_bytes = kF32.bytes_for(tile.column_count);
-    for (uint64_t row = 0; row < tile.row_count; ++row) {
-      std::memcpy(&out[row * row_bytes], &values.floats()[row * columns() + tile.first_column],
-                  row_bytes);
-    }
-  }
-  std::string describe(const Tile& tile) const override { return source_->describe(tile); }
-  std::string origin(uint64_t row) const override { return source_->origin(row); }
-  Position origin_position(const Position& position) const override {
-    return source_->origin_position(position);
-  }
-
- private:
-  Tile rows_of(const Tile& tile) const { return whole().with_rows(tile.first_row, tile.row_count); }
-
-  TensorPtr source_;
-};
-
-}  // namespace
 
 LatentSizes LatentSizes::of(const ModelConfig& config) {
   return {config.size("num_attention_heads"), config.count("q_lora_rank", 0),
@@ -70,11 +32,7 @@ TensorPtr map_latent_projections(TensorMap& map, const LayerNames& names) {
 
 std::array<NamedTensor, 2> split_expansion(const TensorPtr& expansion, const LatentSizes& n,
                                            const std::string& block) {
-  TensorPtr keys = slice_groups(expansion, n.heads, 0, n.own);
-  if (kColumnStep % keys->exact_codec().block_weights != 0) {
-    keys = std::make_shared<DecodedRows>(keys);
-  }
-  return {{{block + "attn_k_b.weight", transpose(keys)},
+  return {{{block + "attn_k_b.weight", transpose(slice_groups(expansion, n.heads, 0, n.own))},
            {block + "attn_v_b.weight", slice_groups(expansion, n.heads, n.own, n.value)}}};
 }
 

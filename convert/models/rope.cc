@@ -1,6 +1,6 @@
 #include "convert/models/rope.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "convert/models/config.h"
+#include "convert/sources/model_config.h"
 #include "convert/sources/weights.h"
 
 namespace kconv {

@@ -3,28 +3,16 @@
 #include <algorithm>
 #include <set>
 
+#include "convert/text.h"
 #include "quant/error.h"
 
 namespace kconv {
 namespace {
 
-bool is_encoded_as_blocks(const Section& section) {
-  return section.is_encoded() && !section.codec->is_float();
-}
-
-bool needs_importance(const Section& section, const Mix& mix) {
-  return section.is_encoded() && mix.needs_importance(role_of(section.name), *section.codec);
-}
-
-bool is_of_experts(const Section& section) {
-  return section.name.find("exps.") != std::string::npos;
-}
-
 // "a", or "a and 2 more tensors".
 std::string name_some(std::span<const std::string_view> names) {
   if (names.size() == 1) return std::string(names.front());
-  return fmt::format("{} and {} more tensor{}", names.front(), names.size() - 1,
-                     names.size() == 2 ? "" : "s");
+  return fmt::format("{} and {}", names.front(), count_of(names.size() - 1, "more tensor"));
 }
 
 // attn_kv_b is multiplied by each token's latent, and its two halves by queries and by averages of
@@ -56,9 +44,9 @@ void note_unreached(std::span<const Section> sections, const std::string& path, 
   }
   if (const uint64_t count = count_unreached_experts(sections); count != 0) {
     plan.notes.push_back(
-        fmt::format("{}: calibration never reached {} expert{}, so the pooled statistics of the "
+        fmt::format("{}: calibration never reached {}, so the pooled statistics of the "
                     "same layer stand in",
-                    path, count, count == 1 ? "" : "s"));
+                    path, count_of(count, "expert")));
   }
   if (!unreached.empty()) {
     plan.warnings.push_back(
@@ -69,13 +57,32 @@ void note_unreached(std::span<const Section> sections, const std::string& path, 
 
 }  // namespace
 
+ImportanceNeeds::ImportanceNeeds(std::span<const Section> sections, const Recipe& recipe,
+                                 const Mix& mix) {
+  for (size_t i = 0; i < sections.size(); ++i) {
+    const Section& section = sections[i];
+    if (section.is_encoded() && mix.needs_importance(role_of(section.name), *section.codec)) {
+      (recipe.choices[i].source == TypeChoice::Source::kRecipe ? excused : firm).insert(i);
+    }
+  }
+}
+
+std::string ImportanceNeeds::complaint(std::span<const Section> sections) const {
+  if (firm.empty() && excused.empty()) return "";
+  const Section& section = sections[*(firm.empty() ? excused : firm).begin()];
+  return fmt::format(
+      "tensor \"{}\" is to be {}, which {} an importance matrix; make one with \"krun imatrix\" "
+      "and add --imatrix, or choose a wider type",
+      section.name, section.codec->name, firm.empty() ? "does badly without" : "needs");
+}
+
 void select_entries(Imatrix& imatrix, std::span<const std::string> parts, bool excludes) {
   const std::string_view flag = excludes ? "--exclude-weights" : "--include-weights";
   std::set<std::string> matched;
   for (const std::string& part : parts) {
     bool is_found = false;
     for (const auto& [name, entry] : imatrix.entries) {
-      if (name.find(part) == std::string::npos) continue;
+      if (!contains(name, part)) continue;
       matched.insert(name);
       is_found = true;
     }
@@ -90,17 +97,20 @@ void select_entries(Imatrix& imatrix, std::span<const std::string> parts, bool e
   }
 }
 
-void calibrate(std::span<Section> sections, std::span<const std::string> entry_names,
-               const Imatrix& imatrix, const Mix& mix, Plan& plan) {
-  const std::string& path = imatrix.input->path;
-  const auto has_entry = [&](const std::string& name) { return imatrix.entries.contains(name); };
-  if (std::ranges::none_of(entry_names, has_entry)) {
-    fail_input(
-        "{}: has no entry for any tensor of this model; use an importance matrix that was made for "
-        "it",
-        path);
+void check_same_model(const Imatrix& imatrix, std::span<const std::string> entry_names) {
+  for (const std::string& name : entry_names) {
+    if (imatrix.entries.contains(name)) return;
   }
+  fail_input(
+      "{}: has no entry for any tensor of this model; use an importance matrix that was made for "
+      "it",
+      imatrix.input->path);
+}
 
+void calibrate(std::span<Section> sections, std::span<const std::string> entry_names,
+               Statistics& statistics, const ImportanceNeeds& needs, Plan& plan) {
+  const Imatrix& imatrix = statistics.imatrix();
+  const std::string& path = imatrix.input->path;
   // What names alone show comes first, since the values can take seconds to read.
   std::vector<std::string_view> needed;
   std::vector<std::string_view> missed;
@@ -109,10 +119,10 @@ void calibrate(std::span<Section> sections, std::span<const std::string> entry_n
     const Section& section = sections[i];
     if (!section.is_encoded() || !section.codec->weighs_columns()) continue;
     const Role role = role_of(section.name);
-    if (has_entry(entry_names[i])) {
+    if (imatrix.entries.contains(entry_names[i])) {
       is_used = true;
     } else if (role != Role::kOutput && role != Role::kEmbedding) {
-      (needs_importance(section, mix) ? needed : missed).push_back(entry_names[i]);
+      (needs.firm.contains(i) ? needed : missed).push_back(entry_names[i]);
     }
   }
   if (!needed.empty()) {
@@ -130,31 +140,19 @@ void calibrate(std::span<Section> sections, std::span<const std::string> entry_n
     plan.notes.push_back(fmt::format("{}: changes no weight, since none is encoded with it", path));
   }
 
-  for (size_t i = 0; i < sections.size(); ++i) {
-    const auto entry = imatrix.entries.find(entry_names[i]);
-    if (entry == imatrix.entries.end() || !is_encoded_as_blocks(sections[i])) continue;
-    sections[i].importance =
-        std::make_shared<Importance>(entry->first, entry->second, *sections[i].tensor);
+  for (size_t i = 0; i < sections.size(); ++i) statistics.attach(sections[i], entry_names[i]);
+  statistics.examine(sections, plan.notes);
+  if (std::ranges::any_of(sections,
+                          [](const Section& section) { return section.covariance != nullptr; })) {
+    plan.compensations = statistics.cache();
   }
   note_unreached(sections, path, plan);
-}
-
-std::string want_of_imatrix(std::span<const Section> sections, const Mix& mix) {
-  for (const Section& section : sections) {
-    if (!needs_importance(section, mix)) continue;
-    return fmt::format(
-        "tensor \"{}\" is to be {}, which needs an importance matrix; make one with \"krun "
-        "imatrix\" "
-        "and add --imatrix, or choose a wider type",
-        section.name, section.codec->name);
-  }
-  return "";
 }
 
 uint64_t count_unreached_experts(std::span<const Section> sections) {
   std::set<std::pair<std::optional<uint64_t>, uint32_t>> experts;
   for (const Section& section : sections) {
-    if (!section.importance || !is_of_experts(section)) continue;
+    if (!section.importance || !is_routed_expert(section.name)) continue;
     for (const uint32_t expert : section.importance->unreached()) {
       experts.emplace(LayerName(section.name).layer, expert);
     }

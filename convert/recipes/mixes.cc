@@ -1,8 +1,8 @@
 #include "convert/recipes/mixes.h"
 
 #include <algorithm>
-#include <cctype>
 
+#include "formats/letter_case.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -134,10 +134,7 @@ std::vector<Mix> make_mixes() {
   };
 }
 
-bool is_same_word(std::string_view a, std::string_view b) {
-  return std::ranges::equal(
-      a, b, [](uint8_t x, uint8_t y) { return std::tolower(x) == std::tolower(y); });
-}
+bool is_same_word(std::string_view a, std::string_view b) { return lower_case(a) == lower_case(b); }
 
 bool is_one_of(const Codec& type, std::initializer_list<const Codec*> types) {
   return std::ranges::any_of(types, [&](const Codec* other) { return *other == type; });

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "convert/recipes/facts.h"
+#include "convert/text.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -26,25 +27,28 @@ class Chooser {
     const Role role = role_of(named.name);
     if (const Codec* fixed = fixed_type(named)) {
       match_rules(named, fixed);
-      return {fixed};
+      return {fixed, nullptr, TypeChoice::Source::kFixed};
     }
-    const Codec* flagged = flagged_type(named, role);
-    const Codec* wanted = match_rules(named, flagged, true);
+    const Codec* wanted = flagged_type(named, role);
+    if (const TypeRule* rule = match_rules(named, wanted, true)) {
+      TypeChoice choice = fit(named, rule->type());
+      if (rule->is_of_recipe()) choice.source = TypeChoice::Source::kRecipe;
+      return choice;
+    }
     const bool is_head = role == Role::kOutput || (role == Role::kEmbedding && is_tied_);
     if (wanted == nullptr && is_head && options_.output_type != nullptr) {
       wanted = options_.output_type;
       has_used_output_type_ = true;
     }
     if (wanted != nullptr) return fit(named, *wanted);
-    if (mix_.base == nullptr) return {&named.tensor->native_codec()};
-    if (options_.is_pure || mix_.base->is_float()) return fit(named, *mix_.base);
-
-    const Codec& type = mix_.type_for(is_head ? Role::kOutput : role, facts_.next(named, role));
-    const uint64_t columns = named.tensor->columns();
-    if (is_head && type != kQ8_0 && columns % mix_.base->block_weights != 0) {
-      return {fit(named, kQ8_0).type, &type};
+    if (options_.experts && is_routed_expert(named.name)) {
+      return fit_within_native(named, options_.experts->routed);
     }
-    return fit(named, type);
+    TypeChoice choice = options_.experts && options_.experts->decides_rest
+                            ? fit_within_native(named, &options_.experts->rest())
+                            : choose_by_mix(named, role, is_head);
+    choice.source = TypeChoice::Source::kMix;
+    return choice;
   }
 
   // Refuses a rule that can have no effect, and notes what else has none.
@@ -67,6 +71,11 @@ class Chooser {
             "{}: \"{}\" matches only tensors that are never quantized, such as {}; remove it",
             rule.origin(), rule.text(), use.fixed_match);
       }
+    }
+    if (kept_native_ != 0) {
+      notes.push_back(fmt::format(
+          "--experts: {} tensor{} the source's type, which is no larger and loses nothing",
+          kept_native_, kept_native_ == 1 ? " keeps" : "s keep"));
     }
     const auto note_if = [&](bool is_idle, std::string_view flag, std::string_view tensor) {
       if (!is_idle) return;
@@ -106,18 +115,48 @@ class Chooser {
     return options_.output_type;
   }
 
-  // Gives `decided` or else the type of the first rule that matches, or null.
-  const Codec* match_rules(const NamedTensor& named, const Codec* decided, bool is_free = false) {
+  // The first rule that matches, or null if none does or the type is `decided` already.
+  const TypeRule* match_rules(const NamedTensor& named, const Codec* decided,
+                              bool is_free = false) {
+    const TypeRule* first = nullptr;
     for (size_t i = 0; i < uses_.size(); ++i) {
       const TypeRule& rule = options_.rules[i];
       Use& use = uses_[i];
       if ((decided != nullptr && use.is_honoured) || !rule.matches(named.name)) continue;
-      if (decided == nullptr) decided = &rule.type();
+      if (decided == nullptr) {
+        first = &rule;
+        decided = &rule.type();
+      }
       use.is_honoured = use.is_honoured || *decided == rule.type();
       use.is_outranked = use.is_outranked || is_free;
       if (!is_free && use.fixed_match.empty()) use.fixed_match = named.name;
     }
-    return decided;
+    return first;
+  }
+
+  TypeChoice choose_by_mix(const NamedTensor& named, Role role, bool is_head) {
+    if (mix_.base == nullptr) return {&named.tensor->native_codec()};
+    if (options_.is_pure || mix_.base->is_float()) return fit(named, *mix_.base);
+
+    const Codec& type = mix_.type_for(is_head ? Role::kOutput : role, facts_.next(named, role));
+    const uint64_t columns = named.tensor->columns();
+    if (is_head && type != kQ8_0 && columns % mix_.base->block_weights != 0) {
+      return {fit(named, kQ8_0).type, &type};
+    }
+    return fit(named, type);
+  }
+
+  // More bits than the source has would only add bytes and error.
+  TypeChoice fit_within_native(const NamedTensor& named, const Codec* wanted) {
+    const Codec& native = named.tensor->native_codec();
+    if (wanted == nullptr) return {&native};
+    const TypeChoice choice = fit(named, *wanted);
+    const uint64_t columns = named.tensor->columns();
+    if (native.is_float() || choice.type->bytes_for(columns) < native.bytes_for(columns)) {
+      return choice;
+    }
+    if (*wanted != native) ++kept_native_;
+    return {&native};
   }
 
   static TypeChoice fit(const NamedTensor& named, const Codec& wanted) {
@@ -139,6 +178,7 @@ class Chooser {
   bool is_tied_;
   Facts facts_;
   std::vector<Use> uses_;  // for each rule
+  uint64_t kept_native_ = 0;
   bool has_used_output_type_ = false;
   bool has_used_embedding_type_ = false;
 };
@@ -162,13 +202,12 @@ uint32_t commonest_file_type(const Model& model, std::span<const TypeChoice> cho
 
 void note_fallbacks(Recipe& recipe) {
   std::map<std::pair<std::string_view, std::string_view>, uint64_t> counts;
-  for (const auto [type, fallback_from] : recipe.choices) {
+  for (const auto [type, fallback_from, source] : recipe.choices) {
     if (fallback_from != nullptr) ++counts[{fallback_from->name, type->name}];
   }
   for (const auto& [change, count] : counts) {
-    recipe.notes.push_back(
-        fmt::format("{} is used for {} tensor{} whose rows do not divide into {} blocks",
-                    change.second, count, count == 1 ? "" : "s", change.first));
+    recipe.notes.push_back(fmt::format("{} is used for {} whose rows do not divide into {} blocks",
+                                       change.second, count_of(count, "tensor"), change.first));
   }
 }
 
@@ -180,17 +219,26 @@ void note_rounding(const Model& model, Recipe& recipe) {
     if (type == tensor.native_codec() && type != tensor.exact_codec()) ++counts[type.name];
   }
   for (const auto& [type, count] : counts) {
-    recipe.notes.push_back(fmt::format(
-        "{} is used for {} packed tensor{} that no block type holds; any rounding is listed as "
-        "error, and --type F32 avoids it",
-        type, count, count == 1 ? "" : "s"));
+    recipe.notes.push_back(
+        fmt::format("{} is used for {} that no block type holds; any rounding is listed as "
+                    "error, and --type F32 avoids it",
+                    type, count_of(count, "packed tensor")));
   }
 }
 
 }  // namespace
 
+const Codec& ExpertTypes::rest() const {
+  return routed != nullptr && routed->block_bytes * 2 < routed->block_weights ? kQ6_K : kQ8_0;
+}
+
 Recipe choose_types(const Model& model, const TypeOptions& options,
                     const Circumstances& circumstances) {
+  if (options.experts &&
+      std::ranges::none_of(model.tensors, is_routed_expert, &NamedTensor::name)) {
+    fail_usage("--experts: {} has no routed experts; use --type or --target-size",
+               model.metadata.origin());
+  }
   std::vector<size_t> order(model.tensors.size());
   std::iota(order.begin(), order.end(), 0);
   if (!circumstances.counts_in_file_order) {
@@ -208,6 +256,9 @@ Recipe choose_types(const Model& model, const TypeOptions& options,
   if (options.mix->base != nullptr) return recipe;
   note_rounding(model, recipe);
   recipe.file_type = commonest_file_type(model, recipe.choices);
+  std::vector<TypeChoice> own;
+  for (const NamedTensor& named : model.tensors) own.push_back({&named.tensor->native_codec()});
+  recipe.changes_commonest_type = recipe.file_type != commonest_file_type(model, own);
   return recipe;
 }
 

@@ -7,6 +7,14 @@
 
 namespace kconv {
 
+// One type for the routed experts, and a wide one for the rest.
+struct ExpertTypes {
+  const Codec* routed;  // null for their own
+  bool decides_rest;    // otherwise the mix does
+
+  const Codec& rest() const;
+};
+
 struct TypeOptions {
   const Mix* mix = &mix_named("native");
   bool is_pure = false;         // the base type wherever the mix would decide
@@ -14,6 +22,7 @@ struct TypeOptions {
   const Codec* output_type = nullptr;
   const Codec* embedding_type = nullptr;
   bool leaves_output = false;
+  std::optional<ExpertTypes> experts;
 };
 
 // What the types depend on besides the model and the options.
@@ -27,13 +36,17 @@ struct Circumstances {
 };
 
 struct TypeChoice {
+  enum class Source : uint8_t { kFixed, kUser, kRecipe, kMix };
+
   const Codec* type;
   const Codec* fallback_from = nullptr;  // if rows do not divide into the blocks of this one
+  Source source = Source::kUser;
 };
 
 struct Recipe {
   std::vector<TypeChoice> choices;  // for each of the model's tensors
   uint32_t file_type;
+  bool changes_commonest_type = true;
   std::vector<std::string> notes;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include "convert/text.h"
 
 namespace kconv {
 namespace {
@@ -65,10 +66,6 @@ constexpr auto kPlainParts = std::to_array<std::string_view>({
     "mm.a.code_embd",
 });
 
-bool contains(std::string_view name, std::string_view part) {
-  return name.find(part) != std::string_view::npos;
-}
-
 }  // namespace
 
 Role role_of(std::string_view name) {
@@ -79,6 +76,8 @@ Role role_of(std::string_view name) {
   }
   return Role::kOther;
 }
+
+bool is_routed_expert(std::string_view name) { return contains(name, "exps."); }
 
 LayerName::LayerName(std::string_view name) : rest(name) {
   if (!name.starts_with("blk.")) return;

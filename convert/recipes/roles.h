@@ -22,6 +22,7 @@ enum class Role : uint8_t {
 };
 
 Role role_of(std::string_view name);
+bool is_routed_expert(std::string_view name);
 
 // "blk.7.ffn_down.weight" has layer 7 and the rest "ffn_down.weight".
 struct LayerName {

@@ -8,8 +8,8 @@
 
 namespace kconv {
 
-TypeRule::TypeRule(std::string text, std::string origin)
-    : text_(std::move(text)), origin_(std::move(origin)) {
+TypeRule::TypeRule(std::string text, std::string origin, bool is_of_recipe)
+    : text_(std::move(text)), origin_(std::move(origin)), is_of_recipe_(is_of_recipe) {
   const size_t equals = text_.rfind('=');
   if (equals == std::string::npos || equals == 0 || equals + 1 == text_.size()) {
     fail_usage("\"{}\" is not a rule; write REGEX=TYPE with no spaces, as in ffn_down=Q6_K", text_);
@@ -38,7 +38,7 @@ std::vector<TypeRule> parse_type_rules(std::string text, const std::string& path
     std::istringstream words(line);
     for (std::string word; words >> word && !word.starts_with('#');) {
       try {
-        rules.emplace_back(word, origin);
+        rules.emplace_back(word, origin, true);
       } catch (const Error& error) {
         fail_usage("{}: {}", origin, error.what());
       }

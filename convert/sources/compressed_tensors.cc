@@ -6,6 +6,8 @@
 #include "convert/graph/packed.h"
 #include "convert/sources/encoding.h"
 #include "convert/sources/schemes.h"
+#include "convert/text.h"
+#include "formats/letter_case.h"
 #include "quant/error.h"
 #include "quant/nibble_planes.h"
 
@@ -197,7 +199,7 @@ void drop_tied_scales(Claims& claims) {
     return;
   }
   const bool is_tied = std::ranges::any_of(claims.packed, [](const Weight& weight) {
-    return weight.name.find("embed") != std::string::npos || weight.name.ends_with("wte.weight");
+    return contains(weight.name, "embed") || weight.name.ends_with("wte.weight");
   });
   if (is_tied) claims.drop(*scales, "scales of a tied head");
 }
@@ -205,8 +207,8 @@ void drop_tied_scales(Claims& claims) {
 void claim_compressed(const ModelConfig& settings, Claims& claims) {
   const Schemes schemes(settings);
   // Otherwise a float weight beside a scale is codes that were cast without being scaled.
-  const bool may_be_plain = in_lower_case(settings.text("format", "")) == "dense" ||
-                            in_lower_case(settings.text("quantization_status", "")) == "frozen";
+  const bool may_be_plain = lower_case(settings.text("format", "")) == "dense" ||
+                            lower_case(settings.text("quantization_status", "")) == "frozen";
   for (const StoredTensor& tensor : claims.checkpoint.tensors()) {
     if (tensor.name.ends_with(".weight_packed")) {
       Module(tensor, stem_of(tensor.name, "_packed"), claims).claim(schemes, settings);

@@ -1,7 +1,6 @@
 #include "convert/sources/encoding.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cmath>
 
 #include "convert/graph/leaves.h"
@@ -68,16 +67,6 @@ void Claims::add_weight(Weight weight) {
 void Claims::drop(const StoredTensor& tensor, std::string_view rule) {
   is_claimed_[index_of(tensor)] = true;
   count_dropped(dropped, rule);
-}
-
-std::string stem_of(const std::string& name, std::string_view ending) {
-  return name.ends_with(ending) ? name.substr(0, name.size() - ending.size()) : "";
-}
-
-std::string in_lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<uint8_t>(c)));
-  return lower;
 }
 
 uint64_t group_size_in(const ModelConfig& settings, std::string_view key) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "convert/graph/coded.h"
-#include "convert/models/config.h"
+#include "convert/sources/model_config.h"
 #include "convert/sources/weights.h"
 
 namespace kconv {
@@ -65,16 +65,14 @@ void claim_int8_variant(Claims& claims);
 // The dtypes that Coding::scales may have, with "float" for the three floats.
 inline constexpr std::string_view kAnyScale = "float F8_E4M3 F8_E8M0 U8";
 
-// `name` without `ending`, or empty if it has another.
-std::string stem_of(const std::string& name, std::string_view ending);
-std::string in_lower_case(std::string_view text);
 // A group_size, with 0 for the -1 that stands for a whole row.
 uint64_t group_size_in(const ModelConfig& settings, std::string_view key);
 // [rows, columns], or the same as "ROWSxCOLUMNS".
 std::pair<uint64_t, uint64_t> block_size_in(const ModelConfig& settings, std::string_view key);
 
-// The others are input errors. `dtypes` has spaces between its names.
+// `dtypes` has spaces between its names.
 bool has_dtype(const StoredTensor& tensor, std::string_view dtypes);
+// From here on, a mismatch is an input error.
 void expect_tensor(const StoredTensor& tensor, std::string_view dtypes, const Shape& shape);
 // One element, in any shape.
 void expect_scalar(const StoredTensor& tensor, std::string_view dtypes);

@@ -1,6 +1,8 @@
 // E4M3 with a scale for each block, as in DeepSeek V3, and DeepSeek V4's mixture of that and MXFP4.
 #include "convert/graph/packed.h"
 #include "convert/sources/encoding.h"
+#include "convert/text.h"
+#include "formats/letter_case.h"
 #include "quant/nibble_planes.h"
 
 namespace kconv {
@@ -42,7 +44,7 @@ void claim_fp8(const ModelConfig& settings, const StoredTensor& codes, const Sto
 }
 
 void claim_fp8_model(const ModelConfig& settings, Claims& claims) {
-  if (in_lower_case(settings.text("fmt", "e4m3")) != "e4m3") refuse_setting(settings, "fmt");
+  if (lower_case(settings.text("fmt", "e4m3")) != "e4m3") refuse_setting(settings, "fmt");
   for (const StoredTensor& tensor : claims.checkpoint.tensors()) {
     const bool is_fp8 = has_dtype(tensor, "F8_E4M3");
     if (!is_fp8 && !(has_dtype(tensor, "I8 U8") && tensor.name.ends_with(".weight"))) continue;

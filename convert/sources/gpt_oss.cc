@@ -1,5 +1,6 @@
 // gpt-oss's MXFP4: all of a layer's experts in one tensor, which transformers wants transposed.
 #include "convert/sources/encoding.h"
+#include "convert/text.h"
 #include "quant/nibble_planes.h"
 
 namespace kconv {

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "convert/sources/encoding.h"
+#include "convert/text.h"
+#include "formats/letter_case.h"
 
 namespace kconv {
 namespace {
@@ -47,7 +49,7 @@ std::string_view spelling(const ModelConfig& settings, std::string_view usual,
 struct GptqChoices {
   explicit GptqChoices(const ModelConfig& settings) {
     const std::string_view format_key = spelling(settings, "checkpoint_format", "format");
-    const std::string format = in_lower_case(settings.text(format_key, "gptq"));
+    const std::string format = lower_case(settings.text(format_key, "gptq"));
     if (format != "gptq" && format != "gptq_v2") refuse_setting(settings, format_key);
     if (settings.flag("is_marlin_format", false)) refuse_setting(settings, "is_marlin_format");
     is_first_version = format == "gptq";
@@ -120,7 +122,7 @@ void claim_awq(const ModelConfig& settings, Claims& claims) {
   const std::string_view bits_key = spelling(settings, "bits", "w_bit");
   if (settings.size(bits_key) != 4) refuse_setting(settings, bits_key);
   for (const std::string_view key : {"version", "format", "checkpoint_format"}) {
-    if (in_lower_case(settings.text(key, "gemm")) != "gemm") refuse_setting(settings, key);
+    if (lower_case(settings.text(key, "gemm")) != "gemm") refuse_setting(settings, key);
   }
   if (!settings.flag("zero_point", true)) refuse_setting(settings, "zero_point");
   const uint64_t group = group_size_in(settings, spelling(settings, "group_size", "q_group_size"));

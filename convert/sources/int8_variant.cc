@@ -4,6 +4,7 @@
 
 #include "convert/graph/leaves.h"
 #include "convert/sources/encoding.h"
+#include "convert/text.h"
 #include "quant/error.h"
 
 namespace kconv {

@@ -1,12 +1,13 @@
 // NVIDIA ModelOpt's NVFP4. Its config_groups only imitate compressed-tensors', and are not read.
 #include "convert/sources/encoding.h"
+#include "formats/letter_case.h"
 
 namespace kconv {
 namespace {
 
 void claim_model_opt(const ModelConfig& outer, Claims& claims) {
   const ModelConfig settings = outer.has("quantization") ? outer.section("quantization") : outer;
-  if (in_lower_case(settings.text("quant_algo", "")) != "nvfp4") {
+  if (lower_case(settings.text("quant_algo", "")) != "nvfp4") {
     refuse_setting(settings, "quant_algo");
   }
   const uint64_t group = settings.size("group_size", 16);

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "convert/sources/encoding.h"
+#include "convert/text.h"
+#include "formats/letter_case.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -15,21 +17,21 @@ void check_format(const ModelConfig& holder) {
       "pack-quantized",       "int-quantized",   "float-quantized",
       "naive-quantized",      "mxfp8-quantized", "mxfp4-pack-quantized",
       "nvfp4-pack-quantized", "mixed-precision", "dense"};
-  if (std::ranges::count(kFormats, in_lower_case(holder.text("format", "dense"))) == 0) {
+  if (std::ranges::count(kFormats, lower_case(holder.text("format", "dense"))) == 0) {
     refuse_setting(holder, "format");
   }
 }
 
 Scheme read_scheme(const ModelConfig& weights) {
-  const std::string type = in_lower_case(weights.text("type", "int"));
+  const std::string type = lower_case(weights.text("type", "int"));
   if (type != "int" && type != "float") refuse_setting(weights, "type");
   const uint64_t bits = weights.size("num_bits", 8);
   if (bits > 8 || (type == "float" && bits != 4 && bits != 8)) refuse_setting(weights, "num_bits");
-  const std::string order = in_lower_case(weights["actorder"].text());
+  const std::string order = lower_case(weights["actorder"].text());
   Scheme scheme{static_cast<unsigned>(bits), type == "float", weights.flag("symmetric", true),
                 order == "group" || order == "dynamic" || order == "true"};
   const std::string strategy =
-      in_lower_case(weights.text("strategy", weights.has("group_size") ? "group" : "tensor"));
+      lower_case(weights.text("strategy", weights.has("group_size") ? "group" : "tensor"));
   if (strategy == "group" || strategy == "tensor_group" || strategy == "channel") {
     scheme.block_rows = 1;
     if (strategy != "channel") scheme.block_columns = group_size_in(weights, "group_size");
@@ -43,7 +45,7 @@ Scheme read_scheme(const ModelConfig& weights) {
 
 // What the library means by a group that is only a list of targets, under this name.
 Scheme preset(const ModelConfig& groups, const std::string& key) {
-  const std::string name = in_lower_case(key);
+  const std::string name = lower_case(key);
   if (name == "w8a8" || name == "int8") return {.block_rows = 1};
   if (name == "fp8") return {.is_float = true};
   if (name == "fp8_dynamic") return {.is_float = true, .block_rows = 1};
@@ -62,7 +64,7 @@ Scheme preset(const ModelConfig& groups, const std::string& key) {
 Schemes::Schemes(const ModelConfig& settings) : origin_(settings.origin()) {
   // Rotations may have to be applied to the activations as well.
   if (!settings["transform_config"].items().empty()) refuse_setting(settings, "transform_config");
-  if (in_lower_case(settings.section("sparsity_config").text("format", "dense")) != "dense") {
+  if (lower_case(settings.section("sparsity_config").text("format", "dense")) != "dense") {
     refuse_setting(settings, "sparsity_config");
   }
   check_format(settings);
@@ -70,7 +72,7 @@ Schemes::Schemes(const ModelConfig& settings) : origin_(settings.origin()) {
   for (const std::string& key : groups.json().keys()) {
     const ModelConfig group = groups.section(key);
     const bool is_preset = group.json().is_array();
-    if (is_preset ? in_lower_case(key) == "unquantized" : !group.has("weights")) continue;
+    if (is_preset ? lower_case(key) == "unquantized" : !group.has("weights")) continue;
     check_format(group);
     const Scheme scheme = is_preset ? preset(groups, key) : read_scheme(group.section("weights"));
     if (std::ranges::count(all_, scheme) == 0) all_.push_back(scheme);
@@ -94,7 +96,7 @@ Schemes::Schemes(const ModelConfig& settings) : origin_(settings.origin()) {
 
 std::vector<Scheme> Schemes::candidates(const std::string& module) const {
   if (all_.size() == 1) return all_;
-  const bool is_embedding = module.find("embed") != std::string::npos || module.ends_with("wte");
+  const bool is_embedding = contains(module, "embed") || module.ends_with("wte");
   std::vector<Scheme> by_class;
   for (const Target& target : targets_) {
     if (target.text.starts_with(kPatternMark)) {

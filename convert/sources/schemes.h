@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "convert/models/config.h"
 #include "convert/regex.h"
+#include "convert/sources/model_config.h"
 
 namespace kconv {
 

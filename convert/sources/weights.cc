@@ -5,7 +5,9 @@
 
 #include "convert/graph/leaves.h"
 #include "convert/sources/encoding.h"
+#include "convert/text.h"
 #include "formats/io/path.h"
+#include "formats/letter_case.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -21,7 +23,7 @@ bool ends_with_any(std::string_view name, std::initializer_list<std::string_view
 
 // `usual` is taken if the settings name no method.
 const SourceEncoding& encoding_for(const ModelConfig& settings, std::string_view usual = "") {
-  std::string method = in_lower_case(settings.text("quant_method", usual));
+  std::string method = lower_case(settings.text("quant_method", usual));
   if (method.empty() && settings.has("quant_algo")) method = kModelOpt.quant_method;
   std::string known;
   for (const SourceEncoding* encoding : kSourceEncodings) {
@@ -58,7 +60,7 @@ bool claim_described(Claims& claims) {
 void claim_all(Claims& claims) {
   if (!claim_described(claims)) {
     const auto is_of_variant = [](const InputFile* shard) {
-      return shard->name.find(".int8") != std::string::npos;
+      return contains(shard->name, ".int8");
     };
     if (std::ranges::any_of(claims.checkpoint.shards(), is_of_variant)) claim_int8_variant(claims);
     return;
@@ -153,8 +155,7 @@ uint64_t packed_module_bytes(const Json& config, const std::string& origin, uint
   if (encoding == nullptr || encoding->module_bytes == nullptr) {
     fail_input(
         "{}: has {}, and expert files hold compressed-tensors' packed weights; use the model's "
-        "INT4 "
-        "or MXFP4 release, or \"kconv quantize\"",
+        "INT4 or MXFP4 release, or \"kconv quantize\"",
         origin,
         encoding == nullptr
             ? "no quantization_config"

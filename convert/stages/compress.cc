@@ -6,7 +6,7 @@
 #include "convert/graph/leaves.h"
 #include "convert/models/architecture.h"
 #include "convert/regex.h"
-#include "convert/sources/encoding.h"
+#include "convert/text.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -59,9 +59,8 @@ CompressOptions suited_to(const Weights& weights, CompressOptions options, Plan&
       fmt::format("no quantized \"{}\" model has been tried in transformers; check that it loads "
                   "this one with no missing or unexpected keys",
                   model_type));
-  const bool has_experts = std::ranges::any_of(weights.all(), [](const Weight& weight) {
-    return weight.name.find(".experts.") != std::string::npos;
-  });
+  const bool has_experts = std::ranges::any_of(
+      weights.all(), [](const Weight& weight) { return contains(weight.name, ".experts."); });
   options.type.is_packed = options.type.bits != 8 || has_experts;
   if (options.head_type) options.head_type->is_packed = options.head_type->bits != 8;
   return options;
@@ -74,9 +73,7 @@ class Targets {
 
   std::optional<GroupType> choose(const Weight& weight) {
     const std::string module = stem_of(weight.name, ".weight");
-    if (weight.shape().size() == 3 && weight.name.find("experts") != std::string::npos) {
-      ++fused_count_;
-    }
+    if (weight.shape().size() == 3 && contains(weight.name, "experts")) ++fused_count_;
     if (module.empty() || !weight.is_numeric() || weight.shape().size() != 2) return std::nullopt;
     const ModuleKind kind = kind_of(module);
     ++counts_[kind];
@@ -126,9 +123,7 @@ class Targets {
       fail_usage("--output-tensor-type: {} stores no head of its own; leave it out", source);
     }
     const auto note = [&](uint64_t count, std::string_view fate) {
-      if (count != 0) {
-        notes.push_back(fmt::format("{} tensor{} {}", count, count == 1 ? "" : "s", fate));
-      }
+      if (count != 0) notes.push_back(fmt::format("{} {}", count_of(count, "tensor"), fate));
     };
     note(narrowed_count_, "took smaller groups, which their rows divide into");
     note(widened_count_, "took 8 bits, since transformers would not load them packed");
@@ -164,7 +159,7 @@ class Targets {
       type.group_weights /= 2;
     }
     if (type == wanted && element_count(weight.shape()) != 0) return type;
-    if (weight.name.find(".experts.") != std::string::npos) {
+    if (contains(weight.name, ".experts.")) {
       fail_input(
           "{} has rows of {}, which do not divide into groups of {}, and all experts must have one "
           "type; choose groups that divide them, or write a GGUF",

@@ -4,8 +4,8 @@
 #include <cctype>
 #include <set>
 
-#include "convert/sources/encoding.h"
 #include "formats/json_writer.h"
+#include "formats/letter_case.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -62,7 +62,7 @@ void add_group(JsonWriter& json, size_t number, const GroupType& type,
 }  // namespace
 
 std::optional<GroupType> GroupType::parse(std::string_view name) {
-  const std::string lower = in_lower_case(name);
+  const std::string lower = lower_case(name);
   if (!lower.starts_with("int")) return std::nullopt;
   for (const unsigned bits : {4, 8}) {
     for (const unsigned group : {32, 64, 128}) {

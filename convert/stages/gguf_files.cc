@@ -24,6 +24,18 @@ std::function<bool(std::string_view)> confusable_with(const Plan& plan) {
   };
 }
 
+// Takes the keys, which only the first file has.
+std::string header_of(GgufMetadata& metadata, std::span<const Section> sections,
+                      const SplitLayout& layout, size_t split) {
+  GgufMetadata keys = std::exchange(metadata, GgufMetadata());
+  if (layout.is_numbered) set_split_keys(keys, split, layout.starts.size() - 1, sections.size());
+  std::vector<GgufTensor> entries;
+  for (size_t i = layout.starts[split]; i < layout.starts[split + 1]; ++i) {
+    entries.push_back({sections[i].name, sections[i].codec, sections[i].shape()});
+  }
+  return gguf_header(keys, entries);
+}
+
 }  // namespace
 
 void SplitOptions::add_options(Plan& plan) const {
@@ -62,6 +74,16 @@ SplitLayout choose_splits(std::span<const Section> sections, const SplitOptions&
   return {std::move(starts), is_numbered};
 }
 
+uint64_t gguf_files_bytes(GgufMetadata metadata, std::span<const Section> sections,
+                          const SplitLayout& layout) {
+  uint64_t bytes = 0;
+  for (size_t split = 0; split + 1 < layout.starts.size(); ++split) {
+    bytes += header_of(metadata, sections, layout, split).size();
+  }
+  for (const Section& section : sections) bytes += round_up(section.size_bytes(), kGgufAlignment);
+  return bytes;
+}
+
 void add_gguf_files(Plan& plan, GgufMetadata metadata, std::vector<Section> sections,
                     const SplitLayout& layout) {
   const size_t count = layout.starts.size() - 1;
@@ -76,19 +98,13 @@ void add_gguf_files(Plan& plan, GgufMetadata metadata, std::vector<Section> sect
   plan.is_confusable = confusable_with(plan);
 
   for (uint32_t split = 0; split < count; ++split) {
-    GgufMetadata keys = std::exchange(metadata, GgufMetadata());
-    if (layout.is_numbered) set_split_keys(keys, split, count, sections.size());
     const std::string name =
         layout.is_numbered ? SplitName::of(whole, split + 1, count).path() : whole;
     plan.add_file(name).is_entry = split == 0;
-    const std::span own = std::span(sections).subspan(
-        layout.starts[split], layout.starts[split + 1] - layout.starts[split]);
-    std::vector<GgufTensor> entries;
-    for (const Section& section : own) {
-      entries.push_back({section.name, section.codec, section.shape()});
+    plan.add_bytes("header", literal_bytes(header_of(metadata, sections, layout, split)));
+    for (size_t i = layout.starts[split]; i < layout.starts[split + 1]; ++i) {
+      plan.add_tensor(std::move(sections[i]), kGgufAlignment);
     }
-    plan.add_bytes("header", literal_bytes(gguf_header(keys, entries)));
-    for (Section& section : own) plan.add_tensor(std::move(section), kGgufAlignment);
   }
 }
 

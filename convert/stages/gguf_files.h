@@ -25,6 +25,10 @@ struct SplitLayout {
 SplitLayout choose_splits(std::span<const Section> sections, const SplitOptions& options,
                           const GgufMetadata* metadata, std::vector<std::string>& notes);
 
+// Of all the files that add_gguf_files() would add.
+uint64_t gguf_files_bytes(GgufMetadata metadata, std::span<const Section> sections,
+                          const SplitLayout& layout);
+
 // Adds the files to a plan that has its source and artifact.
 void add_gguf_files(Plan& plan, GgufMetadata metadata, std::vector<Section> sections,
                     const SplitLayout& layout);

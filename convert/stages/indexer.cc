@@ -1,6 +1,5 @@
 #include "convert/stages/indexer.h"
 
-#include <algorithm>
 #include <charconv>
 #include <map>
 

@@ -1,9 +1,11 @@
 #include "convert/stages/quantize.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "convert/models/gguf_model.h"
 #include "convert/recipes/calibration.h"
+#include "convert/recipes/forecaster.h"
 #include "convert/recipes/head_importance.h"
 #include "convert/recipes/pruning.h"
 #include "convert/recipes/ternary.h"
@@ -39,20 +41,27 @@ void record_options(const QuantizeOptions& options, std::string_view name, Plan&
                   {"name", std::string(name)},
                   {"pre-tokenizer", options.pre_tokenizer}};
   if (options.unsplits_mla) plan.options.emplace_back("unsplit-mla", "true");
+  if (!options.compensates) plan.options.emplace_back("no-covariance", "true");
+  if (types.experts) {
+    plan.options.emplace_back("experts",
+                              types.experts->routed ? type(types.experts->routed) : "native");
+    plan.options.emplace_back("experts-decides-rest", flag(types.experts->decides_rest));
+  }
   options.splits.add_options(plan);
   for (const TypeRule& rule : types.rules) plan.options.emplace_back("tensor-type", rule.text());
   options.edits.add_options(plan.options);
 }
 
-void refuse_requantizing(std::span<const Section> sections) {
-  for (const Section& section : sections) {
-    const Codec& stored = section.tensor->exact_codec();
-    if (stored == *section.codec || stored.is_float()) continue;
-    fail_usage(
-        "{} is {} already, and is to become {}; start from the original weights, which gives a "
-        "better model, or add --allow-requantize",
-        section.tensor->origin(0), stored.name, section.codec->name);
-  }
+// `may_change` if another type than the section's may yet be chosen.
+void refuse_requantizing(const Section& section, bool may_change) {
+  const Codec& stored = section.tensor->exact_codec();
+  if (stored.is_float() || (stored == *section.codec && !may_change)) return;
+  fail_usage(
+      "{} is {} already, and {}; start from the original weights, which gives a better model, or "
+      "add --allow-requantize",
+      section.tensor->origin(0), stored.name,
+      may_change ? "a target may change that"
+                 : fmt::format("is to become {}", section.codec->name));
 }
 
 // `places` has each section's place among the source's tensors.
@@ -65,67 +74,166 @@ SplitLayout same_splits(const GgufModel& source, std::span<const size_t> places)
   return layout;
 }
 
-// `model` has all its keys but those that the options add.
-Plan plan_model(Model model, PlanSource source, const std::string& path,
-                const QuantizeOptions& options) {
-  const Mix& mix = *options.types.mix;
-  const GgufModel* gguf = source.gguf;
-  Plan plan{.stage = "quantize",
-            .source = std::move(source),
-            .artifact = named_path(path),
-            .measures_error = true};
-  record_options(options, model.metadata.string("general.name", ""), plan);
-  if (options.imatrix != nullptr) {
-    plan.source.imatrix = options.imatrix->input.get();
-    describe_imatrix(*options.imatrix, model.metadata);
-  }
-  // An edit that adds a key must leave it last, as "kconv edit" would.
-  const bool keeps_label = gguf != nullptr && mix.base == nullptr;
-  if (!keeps_label) model.metadata.set_u32(kFileTypeKey, mix.file_type);
+class Quantizer {
+ public:
+  // `model` has all its keys but those that the options add.
+  Quantizer(Model model, PlanSource source, const std::string& path, QuantizeOptions options)
+      : model_(std::move(model)),
+        gguf_(source.gguf),
+        options_(std::move(options)),
+        name_(model_.metadata.string("general.name", "")),
+        layers_(model_.metadata.count(model_.key("block_count"), 0)),
+        plan_{.stage = "quantize",
+              .source = std::move(source),
+              .artifact = named_path(path),
+              .measures_error = true} {}
 
-  const uint64_t layers = model.metadata.count(model.key("block_count"), 0);
-  const std::vector<NamedTensor> unpruned = model.tensors;
-  const std::vector<size_t> places = prune_layers(model, options.pruned_layers);
-  options.edits.apply(model.metadata);
-  const Recipe recipe = choose_types(model, options.types,
-                                     {.layers = layers,
-                                      .is_from_gguf = gguf != nullptr,
-                                      .is_calibrated = options.imatrix != nullptr,
-                                      .counts_in_file_order = options.keeps_splits});
-  if (!keeps_label && !options.edits.touches(kFileTypeKey)) {
-    model.metadata.set_u32(kFileTypeKey, recipe.file_type);
-  }
-  plan.dropped = model.dropped;
-  plan.notes = recipe.notes;
-  plan.notes.insert(plan.notes.end(), model.notes.begin(), model.notes.end());
+  Plan run() {
+    prepare_model();
+    Recipe recipe = choose();
+    if (gguf_ != nullptr && !options_.allows_requantizing) check_requantizing(recipe);
+    std::optional<Forecaster> forecaster;
+    if (options_.target || options_.makes_forecast) forecaster.emplace(sample(recipe));
+    if (forecaster && options_.target) {
+      std::ranges::move(
+          fit_to_target(*options_.target, model_, recipe, *forecaster, sizer(), plan_),
+          std::back_inserter(options_.types.rules));
+      recipe = choose();
+    }
+    label(recipe);
+    record_options(options_, name_, plan_);
+    plan_.dropped = model_.dropped;
+    plan_.notes.insert(plan_.notes.end(), recipe.notes.begin(), recipe.notes.end());
+    plan_.notes.insert(plan_.notes.end(), model_.notes.begin(), model_.notes.end());
 
-  std::vector<Section> sections;
-  std::vector<std::string> entry_names;
-  for (size_t i = 0; i < model.tensors.size(); ++i) {
-    sections.push_back({.name = model.tensors[i].name,
-                        .tensor = model.tensors[i].tensor,
-                        .codec = recipe.choices[i].type,
-                        .fallback_from = recipe.choices[i].fallback_from});
-    entry_names.push_back(unpruned[places[i]].name);
-  }
-  if (gguf != nullptr && !options.allows_requantizing) refuse_requantizing(sections);
-  if (options.imatrix != nullptr) {
-    calibrate(sections, entry_names, *options.imatrix, mix, plan);
-  } else if (std::string want = want_of_imatrix(sections, mix); !want.empty()) {
-    if (!options.is_for_sizes) fail_usage("{}: {}", plan.artifact, want);
-    plan.warnings.push_back(std::move(want));
-  }
-  if (!options.has_flat_head) estimate_head_importance(sections);
-  if (std::optional<std::string> warning = ternary_warning(sections)) {
-    plan.warnings.push_back(std::move(*warning));
+    std::vector<Section> sections = sections_of(recipe);
+    add_statistics(sections, recipe);
+    if (std::optional<std::string> warning = ternary_warning(sections)) {
+      plan_.warnings.push_back(std::move(*warning));
+    }
+    if (forecaster) add_forecast(*forecaster, sections);
+    const SplitLayout layout = layout_of(sections, plan_.notes);
+    add_gguf_files(plan_, std::move(model_.metadata), std::move(sections), layout);
+    return std::move(plan_);
   }
 
-  const SplitLayout layout =
-      options.keeps_splits ? same_splits(*gguf, places)
-                           : choose_splits(sections, options.splits, &model.metadata, plan.notes);
-  add_gguf_files(plan, std::move(model.metadata), std::move(sections), layout);
-  return plan;
-}
+ private:
+  bool keeps_label() const { return gguf_ != nullptr && options_.types.mix->base == nullptr; }
+
+  void prepare_model() {
+    if (options_.imatrix != nullptr) {
+      plan_.source.imatrix = options_.imatrix->input.get();
+      describe_imatrix(*options_.imatrix, model_.metadata);
+    }
+    // An edit that adds a key must leave it last, as "kconv edit" would.
+    if (!keeps_label()) model_.metadata.set_u32(kFileTypeKey, options_.types.mix->file_type);
+    const std::vector<NamedTensor> unpruned = model_.tensors;
+    places_ = prune_layers(model_, options_.pruned_layers);
+    for (const size_t place : places_) entry_names_.push_back(unpruned[place].name);
+    options_.edits.apply(model_.metadata);
+    if (options_.imatrix == nullptr) return;
+    check_same_model(*options_.imatrix, entry_names_);
+    statistics_.emplace(*options_.imatrix, options_.compensates,
+                        model_.find("output.weight") == nullptr, options_.planning);
+  }
+
+  Recipe choose() const {
+    return choose_types(model_, options_.types,
+                        {.layers = layers_,
+                         .is_from_gguf = gguf_ != nullptr,
+                         .is_calibrated = options_.imatrix != nullptr,
+                         .counts_in_file_order = options_.keeps_splits});
+  }
+
+  void label(const Recipe& recipe) {
+    if (options_.edits.touches(kFileTypeKey) || !model_.metadata.has(kFileTypeKey)) return;
+    if (keeps_label() && !recipe.changes_commonest_type) return;
+    model_.metadata.set_u32(kFileTypeKey, recipe.file_type);
+  }
+
+  std::vector<Section> sections_of(const Recipe& recipe) const {
+    std::vector<Section> sections;
+    for (size_t i = 0; i < model_.tensors.size(); ++i) {
+      const TypeChoice& choice = recipe.choices[i];
+      sections.push_back({.name = model_.tensors[i].name,
+                          .tensor = model_.tensors[i].tensor,
+                          .codec = choice.type,
+                          .fallback_from = choice.fallback_from,
+                          .has_choice = choice.source != TypeChoice::Source::kFixed});
+    }
+    return sections;
+  }
+
+  void check_requantizing(const Recipe& recipe) const {
+    const std::vector<Section> sections = sections_of(recipe);
+    for (size_t i = 0; i < sections.size(); ++i) {
+      refuse_requantizing(sections[i],
+                          options_.target && recipe.choices[i].source == TypeChoice::Source::kMix);
+    }
+  }
+
+  SplitLayout layout_of(std::span<const Section> sections, std::vector<std::string>& notes) const {
+    return options_.keeps_splits
+               ? same_splits(*gguf_, places_)
+               : choose_splits(sections, options_.splits, &model_.metadata, notes);
+  }
+
+  Forecaster::Sizer sizer() const {
+    return [this](std::span<const Section> sections) {
+      std::vector<std::string> notes;
+      return gguf_files_bytes(model_.metadata, sections, layout_of(sections, notes));
+    };
+  }
+
+  // Without a target, the frontier shows what any choice of types could do.
+  Forecaster sample(const Recipe& recipe) {
+    const std::vector<Section> sections = sections_of(recipe);
+    std::vector<bool> is_free;
+    for (size_t i = 0; i < sections.size(); ++i) {
+      is_free.push_back(options_.target ? recipe.choices[i].source == TypeChoice::Source::kMix
+                                        : sections[i].has_choice);
+    }
+    return {{model_, sections, entry_names_, std::move(is_free),
+             statistics_ ? &*statistics_ : nullptr, options_.has_flat_head},
+            options_.planning};
+  }
+
+  void add_statistics(std::span<Section> sections, const Recipe& recipe) {
+    const ImportanceNeeds needs(sections, recipe, *options_.types.mix);
+    if (statistics_) {
+      calibrate(sections, entry_names_, *statistics_, needs, plan_);
+    } else if (std::string complaint = needs.complaint(sections); !complaint.empty()) {
+      if (!needs.firm.empty() && !options_.is_for_sizes) {
+        fail_usage("{}: {}", plan_.artifact, complaint);
+      }
+      plan_.warnings.push_back(std::move(complaint));
+    }
+    if (!options_.has_flat_head) estimate_head_importance(sections);
+  }
+
+  void add_forecast(const Forecaster& forecaster, std::span<const Section> sections) {
+    Forecast forecast = forecaster.forecast(sections, sizer());
+    if (options_.target) forecast.target_bytes = options_.target->bytes_for(model_);
+    if (options_.target && forecast.basis != Forecast::Basis::kProbes) {
+      plan_.notes.push_back(fmt::format(
+          "types were chosen {}; an importance matrix from \"krun imatrix --covariance\" gives a "
+          "better model of the same size",
+          statistics_ ? "with typical sensitivities, since none were measured"
+                      : "without calibration, from the weights and their roles alone"));
+    }
+    plan_.forecast = std::make_shared<Forecast>(std::move(forecast));
+  }
+
+  Model model_;
+  const GgufModel* gguf_;
+  QuantizeOptions options_;
+  std::string name_;
+  uint64_t layers_;  // before any were pruned
+  Plan plan_;
+  std::vector<size_t> places_;  // of each tensor among the source's
+  std::vector<std::string> entry_names_;
+  std::optional<Statistics> statistics_;
+};
 
 }  // namespace
 
@@ -149,7 +257,7 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
     model.notes.insert(model.notes.end(), notes->begin(), notes->end());
   }
   if (options.types.mix->base == nullptr) split_off_scales(model);
-  return plan_model(std::move(model), {.checkpoint = &source}, path, options);
+  return Quantizer(std::move(model), {.checkpoint = &source}, path, options).run();
 }
 
 Plan plan_quantize(const GgufModel& source, const std::string& path,
@@ -169,7 +277,7 @@ Plan plan_quantize(const GgufModel& source, const std::string& path,
     model.metadata.set_string("tokenizer.ggml.pre", options.pre_tokenizer);
   }
   model.metadata.set_u32(kVersionKey, kQuantizationVersion);
-  return plan_model(std::move(model), {.gguf = &source}, path, options);
+  return Quantizer(std::move(model), {.gguf = &source}, path, options).run();
 }
 
 }  // namespace kconv

@@ -3,17 +3,24 @@
 #include <set>
 
 #include "convert/key_edits.h"
+#include "convert/planning.h"
 #include "convert/recipes/recipe.h"
+#include "convert/recipes/size_target.h"
 #include "convert/stages/gguf_files.h"
 
 namespace kconv {
 
 struct QuantizeOptions {
   TypeOptions types;
+  // Decides the types that the mix would, which must then be native.
+  std::optional<SizeTarget> target;
+  bool makes_forecast = false;  // as a target does anyway
+  Planning planning;
   const Imatrix* imatrix = nullptr;  // must outlive the plan
   // The plan will not be filled, so the want of an imatrix is only a warning.
   bool is_for_sizes = false;
   bool has_flat_head = false;  // no importance is estimated for a head that the imatrix lacks
+  bool compensates = true;     // if the imatrix has covariances
   std::set<uint64_t> pruned_layers;
   SplitOptions splits{.most_bytes = 48'000'000'000};
   std::string name;           // general.name; if empty, a GGUF's own or the config's model_type

@@ -1,12 +1,13 @@
 #include "convert/stages/shards.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 
 #include "convert/graph/leaves.h"
 #include "convert/models/architecture.h"
 #include "convert/sources/encoding.h"
+#include "convert/text.h"
 #include "formats/io/path.h"
 #include "formats/json_writer.h"
 
@@ -25,9 +26,7 @@ bool needs_f32(const Weight& weight) {
                                                                 ".o_norm.",
                                                                 "attn_sink",
                                                                 "hc_"};
-  const auto is_in_name = [&](std::string_view part) {
-    return weight.name.find(part) != std::string::npos;
-  };
+  const auto is_in_name = [&](std::string_view part) { return contains(weight.name, part); };
   const bool is_matrix = weight.shape().size() == 2 && weight.name.ends_with(".weight");
   const bool is_router =
       weight.name.ends_with(".gate.weight") || weight.name.ends_with(".router.weight");

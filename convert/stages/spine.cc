@@ -1,7 +1,6 @@
 #include "convert/stages/spine.h"
 
 #include <algorithm>
-#include <charconv>
 
 #include "convert/graph/leaves.h"
 #include "convert/recipes/roles.h"
@@ -45,10 +44,8 @@ Model spine_model(const StoreSource& source, const SpineOptions& options) {
   std::erase_if(model.tensors, [&](const NamedTensor& named) {
     const std::string_view name = named.name;
     if (name == "token_embd.weight" || name == "output.weight") return options.skips_embedding;
-    uint64_t layer = 0;
-    return name.starts_with("blk.") &&
-           std::from_chars(name.begin() + 4, name.end(), layer).ec == std::errc() &&
-           layer >= options.layers.value_or(UINT64_MAX);
+    const std::optional<uint64_t> layer = LayerName(name).layer;
+    return layer && *layer >= options.layers.value_or(UINT64_MAX);
   });
   std::ranges::stable_partition(model.tensors,
                                 [](const NamedTensor& named) { return !is_virtual(named.name); });

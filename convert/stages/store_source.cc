@@ -4,6 +4,7 @@
 
 #include "convert/graph/leaves.h"
 #include "convert/models/decoder.h"
+#include "convert/text.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 
@@ -28,9 +29,7 @@ StoreSource::StoreSource(const Checkpoint& checkpoint)
   }
   // By name, and without an indexer, so that neither sharding nor that makes another origin.
   std::vector<const Weight*> named = residents_;
-  std::erase_if(named, [](const Weight* weight) {
-    return weight->name.find(".indexer.") != std::string::npos;
-  });
+  std::erase_if(named, [](const Weight* weight) { return contains(weight->name, ".indexer."); });
   std::ranges::sort(named, {}, &Weight::name);
   origin_ = {.resident_sample = sample(named), .expert_sample = sample(experts_)};
 }
@@ -61,8 +60,7 @@ void StoreSource::find_experts() {
       if (weight == nullptr || weight->scales == nullptr) {
         fail_input(
             "{}: has no packed tensor \"{}\", and expert files hold packed weights; use the "
-            "model's "
-            "INT4 or MXFP4 release",
+            "model's INT4 or MXFP4 release",
             checkpoint().folder(), layers + name);
       }
       const StoredTensor& scales = *weight->scales;

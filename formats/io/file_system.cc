@@ -1,5 +1,7 @@
 #include "formats/io/file_system.h"
 
+#include <algorithm>
+
 #include "formats/io/path.h"
 #include "quant/error.h"
 
@@ -26,8 +28,20 @@ std::string read_whole(FileSystem& files, const std::string& path) {
   return read_whole(*files.open(path, Access::kRead));
 }
 
+bool file_starts_with(const File& file, std::string_view magic) {
+  std::string start(magic.size(), '\0');
+  if (file.status().size_bytes >= start.size()) file.read(0, writable_bytes(std::span(start)));
+  return start == magic;
+}
+
 bool is_folder(FileSystem& files, const std::string& path) {
   return files.status(path).value_or(FileStatus{}).is_directory;
+}
+
+std::vector<std::string> sorted_names(FileSystem& files, const std::string& folder) {
+  std::vector<std::string> names = files.open_directory(folder)->names();
+  std::sort(names.begin(), names.end());
+  return names;
 }
 
 std::string nearest_existing(FileSystem& files, std::string path) {

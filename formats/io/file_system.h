@@ -109,8 +109,10 @@ FileSystem& system_files();
 
 std::string read_whole(const File& file);
 std::string read_whole(FileSystem& files, const std::string& path);
+bool file_starts_with(const File& file, std::string_view magic);
 
 bool is_folder(FileSystem& files, const std::string& path);
+std::vector<std::string> sorted_names(FileSystem& files, const std::string& folder);
 
 // The longest leading part of `path` that exists.
 std::string nearest_existing(FileSystem& files, std::string path);

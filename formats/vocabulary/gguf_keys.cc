@@ -32,20 +32,12 @@ std::vector<std::string> strings_at(const GgufMetadata& metadata, std::string_vi
   return {views.begin(), views.end()};
 }
 
-// The start of an array of f32, as GGUF encodes it.
-std::string scores_head(uint64_t count) {
-  std::string head;
-  append_scalar(head, static_cast<uint32_t>(GgufType::kFloat32));
-  append_scalar(head, count);
-  return head;
-}
-
 // Without the key all are 0, as in llama.cpp.
 std::vector<float> read_scores(const GgufMetadata& metadata, size_t count) {
   std::vector<float> scores(count);
   const auto entry = std::ranges::find(metadata.entries(), kScoresKey, &GgufMetadata::Entry::key);
   if (entry == metadata.entries().end()) return scores;
-  const std::string head = scores_head(count);
+  const std::string head = GgufMetadata::array_head(GgufType::kFloat32, count);
   if (entry->type != GgufType::kArray || !entry->encoded.starts_with(head)) {
     fail_input("{}: key \"{}\" is not an f32 for each of {} tokens; convert the model again",
                metadata.origin(), kScoresKey, count);
@@ -78,9 +70,7 @@ Vocabulary read_piece_keys(const GgufMetadata& metadata) {
 }
 
 void write_piece_keys(const Vocabulary& vocabulary, GgufMetadata& metadata) {
-  std::string scores = scores_head(vocabulary.scores.size());
-  for (const float score : vocabulary.scores) append_scalar(scores, score);
-  metadata.set({std::string(kScoresKey), GgufType::kArray, std::move(scores)});
+  metadata.set_f32s(kScoresKey, vocabulary.scores);
   const SpacePrefix prefix = vocabulary.space_prefix;
   metadata.set_bool(kSpacePrefixKey, prefix != SpacePrefix::kNone);
   if (prefix == SpacePrefix::kEveryBarePart) metadata.set_string(kSchemeKey, "always");

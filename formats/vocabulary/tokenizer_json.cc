@@ -187,8 +187,7 @@ void read_post_processor(const Json& tokenizer, Vocabulary& vocabulary) {
 }  // namespace
 
 void read_tokenizer_json(const InputFile& input, const InputFile* pieces, Vocabulary& vocabulary) {
-  const Json tokenizer =
-      Json::parse(read_within(kJsonFileLimit, *input.file, input.path), input.path);
+  const Json tokenizer = read_json(kJsonFileLimit, input);
   const Json& model = tokenizer["model"];
   if (const std::string& type = model["type"].text(); !type.empty() && type != "BPE") {
     refuse_kind(input.path, fmt::format("is a {} tokenizer", type));

@@ -80,8 +80,7 @@ void read_vocab_and_merges(const Checkpoint& checkpoint, const InputFile& input,
   const PreTokenizer* known = find_pre_tokenizer(vocabulary.pre_tokenizer);
   vocabulary.composes = known != nullptr && known->composes;
 
-  set_normal_tokens(vocabulary, input.path,
-                    Json::parse(read_within(kJsonFileLimit, *input.file, input.path), input.path));
+  set_normal_tokens(vocabulary, input.path, read_json(kJsonFileLimit, input));
   vocabulary.merges = read_merge_lines(*merges);
   check_merges(vocabulary, merges->path);
   check_all_are_merged(vocabulary, merges->path);

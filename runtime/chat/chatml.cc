@@ -16,8 +16,8 @@ void write_bos(const Conversation& conversation, PromptWriter& out) {
   const Vocabulary& vocabulary = out.tokenizer().vocabulary();
   const bool is_wanted =
       conversation.source.empty() ? vocabulary.adds_bos : conversation.source_has("bos_token");
-  const auto bos = vocabulary.special_ids.find("bos");
-  if (is_wanted && bos != vocabulary.special_ids.end()) out.token(bos->second);
+  const std::optional<Token> bos = out.tokenizer().find_special("bos");
+  if (is_wanted && bos) out.token(*bos);
 }
 
 void write(const Conversation& conversation, PromptWriter& out) {

@@ -46,7 +46,8 @@ void round_inputs_kernel(const float* inputs, std::span<RoundedRun> runs) {
 
 // Rows are transposed this many weights at a time, which no type needs more bytes for than Q8_1.
 constexpr size_t kStageWeights = 512;
-constexpr size_t kStageWords = (kStageWeights / 32 * 36 / 4 + 4) * kLanes;
+constexpr size_t kStageBytes = kStageWeights / 32 * 36;
+constexpr size_t kStageWords = (kStageBytes / 4 + 4) * kLanes;
 
 // kLanes rows that may be read in whole steps of 16 bytes: as stored or, at the edge, a copy.
 class RowBand {
@@ -91,6 +92,9 @@ HWY_INLINE void for_each_block(const RowBand& band, size_t width, const WordCode
                                Sink& sink) {
   constexpr size_t kBlockBytes = L::kBlockBytes;
   constexpr size_t kBlockWeights = L::kWeights;
+  static_assert(kStageWeights % kBlockWeights == 0 && kBlockWeights % RoundedRun::kSize == 0);
+  static_assert(kStageWeights / kBlockWeights * kBlockBytes <= kStageBytes);
+  static_assert(L::kRun == RoundedRun::kSize || L::kRun == RoundedRun::kSize / 2);
   alignas(64) std::array<uint32_t, kStageWords> words;
   L layout;
   layout.codebook = codebook;
@@ -150,7 +154,7 @@ struct SingleProduct {
 
 // With more, the codes of this many bands are kept in a panel, for this many inputs at a time.
 constexpr size_t kTileBands = kLanes == 16 ? 2 : 1;
-constexpr size_t kTileInputs = HWY_TARGET == HWY_AVX3_DL ? 6 : 4;
+constexpr size_t kTileInputs = HWY_TARGET <= HWY_AVX3_DL ? 6 : 4;
 
 template <size_t kRun>
 struct PanelRun {

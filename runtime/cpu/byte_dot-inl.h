@@ -24,7 +24,8 @@ inline constexpr hn::Repartition<int8_t, FloatTag> kSignedBytes;
 inline constexpr hn::Repartition<int16_t, FloatTag> kShorts;
 using ByteLanes = hn::Vec<decltype(kBytes)>;
 
-#if HWY_TARGET == HWY_AVX3_DL
+// Later targets have lower numbers.
+#if HWY_TARGET <= HWY_AVX3_DL
 
 // Bits `bit` to `bit + 31` of the pair.
 HWY_INLINE Words join_words(Words low, Words high, size_t bit) {

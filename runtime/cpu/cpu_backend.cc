@@ -61,9 +61,7 @@ class CpuBackend final : public Backend {
   }
 
   void observe(InputObserver observer) override { observer_ = std::move(observer); }
-  void show_inputs(std::string_view name, View in) override {
-    if (observer_ && !name.empty()) observer_({name, 0, in.heads, false, in});
-  }
+  void show_inputs(std::string_view name, View in) override { show(name, in, {}); }
 
   void add_squares(View values, std::span<float> sums) override {
     for (size_t token = 0; token < values.tokens; ++token) {
@@ -88,6 +86,8 @@ class CpuBackend final : public Backend {
     copy(from, {to.data(), from.tokens, from.width, from.width});
   }
 
+  void upload(std::span<const float> from, View to) override { std::ranges::copy(from, to.data); }
+
   void copy(View from, View to) override {
     for_each_vector(from, [&](size_t token, size_t head) {
       std::copy_n(from.at(token, head), from.width, to.at(token, head));
@@ -109,8 +109,8 @@ class CpuBackend final : public Backend {
   }
 
   void multiply(const DeviceWeight& weight, View in, View out) override {
-    show_inputs(CpuWeight::of(weight).name(), in);
     multiplier_.multiply(CpuWeight::of(weight), 0, in, out);
+    show(CpuWeight::of(weight).name(), in, out);
   }
 
   void add(View addend, View sum) override {
@@ -212,6 +212,10 @@ class CpuBackend final : public Backend {
   }
 
  private:
+  void show(std::string_view name, View in, View out) const {
+    if (observer_ && !name.empty()) observer_({name, 0, in.heads, false, in, out});
+  }
+
   template <class Work>
   void for_each_vector(const View& view, const Work& work) {
     workers_.for_each_vector(view, work);

@@ -18,12 +18,6 @@ class CpuCache final : public DeviceCache {
 
   size_t heads() const { return heads_; }
   size_t width() const { return width_; }
-  const Codec& codec() const { return codec_; }
-  MutableBytes bytes(size_t head, size_t first, size_t count) const {
-    return {
-        static_cast<uint8_t*>(memory_.get()) + codec_.bytes_for((head * tokens_ + first) * width_),
-        codec_.bytes_for(count * width_)};
-  }
 
   // False if a value is not finite or is too large for the type, and then the vector is zeros.
   bool write(size_t head, size_t position, std::span<const float> vector) {
@@ -40,6 +34,12 @@ class CpuCache final : public DeviceCache {
   }
 
  private:
+  MutableBytes bytes(size_t head, size_t first, size_t count) const {
+    return {
+        static_cast<uint8_t*>(memory_.get()) + codec_.bytes_for((head * tokens_ + first) * width_),
+        codec_.bytes_for(count * width_)};
+  }
+
   const Codec& codec_;
   size_t tokens_, heads_, width_;
   std::shared_ptr<void> memory_;

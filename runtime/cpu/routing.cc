@@ -28,7 +28,7 @@ std::vector<Route> choose_experts(const RoutedExperts& experts,
   if (experts.is_softmax) {
     softmax(scores, 1);
   } else {
-    for (float& score : scores) score = 1 / (1 + std::exp(-score));
+    for (float& score : scores) score = sigmoid(score);
   }
   std::vector<float> biased = scores;
   for (size_t i = 0; i < bias.size(); ++i) biased[i] += bias[i];

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "convert/executor/lanes.h"
+#include "convert/lanes.h"
 #include "runtime/backend.h"
 
 namespace kconv {

@@ -6,6 +6,8 @@ namespace kconv {
 
 bool has_gpu() { return false; }
 
+std::string describe_cuda() { return "not in this build"; }
+
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& /*options*/,
                                            const GpuOptions& /*gpu*/) {
   fail_resource(

@@ -57,6 +57,11 @@ class CudaBackend final : public Backend {
     device_.download(together.data, kF32.bytes_for(together.tokens * together.width), to.data());
   }
 
+  void upload(std::span<const float> from, View to) override {
+    const std::shared_ptr<float> sent = multiplier_.upload(from);
+    copy({sent.get(), to.tokens, to.width, to.width}, to);
+  }
+
   void copy(View from, View to) override { gpu::copy(device_, from, to); }
   void clear(View values) override { gpu::clear(device_, values); }
 
@@ -81,9 +86,7 @@ class CudaBackend final : public Backend {
   }
 
   void observe(InputObserver observer) override { observer_ = std::move(observer); }
-  void show_inputs(std::string_view name, View in) override {
-    if (observer_ && !name.empty()) observer_({name, 0, in.heads, false, in});
-  }
+  void show_inputs(std::string_view name, View in) override { show(name, in, {}); }
 
   void add_squares(View values, std::span<float> sums) override {
     const std::shared_ptr<float> on_device = device_.scratch<float>(sums.size());
@@ -111,9 +114,9 @@ class CudaBackend final : public Backend {
 
   void multiply(const DeviceWeight& weight, View in, View out) override {
     const CudaWeight& own = CudaWeight::of(weight);
-    show_inputs(own.host.name(), in);
     multiplied_bytes_ += in.heads * out.width * own.row_bytes();
     multiplier_.multiply(own, in, out);
+    show(own.host.name(), in, out);
   }
 
   void add(View addend, View sum) override { gpu::add(device_, addend, sum); }
@@ -177,8 +180,8 @@ class CudaBackend final : public Backend {
   void add_experts(const RoutedExperts& experts, Routing& routing, View in, View sum) override {
     CudaRouting::Observer observer;
     if (observer_) {
-      observer = [&](size_t role, uint32_t expert, View inputs) {
-        observer_({experts.names[role], expert, experts.count, true, inputs});
+      observer = [&](size_t role, uint32_t expert, View inputs, View outputs) {
+        observer_({experts.names[role], expert, experts.count, true, inputs, outputs});
       };
     }
     multiplied_bytes_ +=
@@ -186,6 +189,10 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  void show(std::string_view name, View in, View out) const {
+    if (observer_ && !name.empty()) observer_({name, 0, in.heads, false, in, out});
+  }
+
   const float* values_of(const DeviceWeight& weight) {
     return multiplier_.values_of(CudaWeight::of(weight));
   }

@@ -18,6 +18,9 @@ struct GpuOptions {
 // Whether there may be one. It is false without a driver, and in a build without CUDA.
 bool has_gpu();
 
+// The toolkit's version and whether there is a driver, in words. It starts no GPU.
+std::string describe_cuda();
+
 // A resource error, with the reason, if there is no usable GPU, and a usage error if the options
 // ask for what only the CPU has. In exact mode it computes in F32, but the order of a sum depends
 // on the size of the batch.

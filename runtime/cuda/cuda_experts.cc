@@ -187,10 +187,10 @@ void CudaRouting::add_alone(uint32_t expert, std::span<const Assignment> assignm
   const Device& device = multiplier_.device();
   const std::shared_ptr<Assignment> listed = multiplier_.upload(assignments);
   const auto project = [&](Role role, View from, View to) {
-    if (observer) observer(role, expert, from);
     Matrices matrix = matrices_[role];
     matrix.data = assignments.front().expert + matrix.offset_bytes;
     multiplier_.multiply(matrix, from, to);
+    if (observer) observer(role, expert, from, to);
   };
   const Activations states = scratch_of(device, assignments.size(), in.width);
   const Activations gated = scratch_of(device, assignments.size(), experts_.width);

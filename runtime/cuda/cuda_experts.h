@@ -13,7 +13,7 @@ namespace kconv::gpu {
 class CudaRouting final : public Routing {
  public:
   // Of gate, up or down.
-  using Observer = std::function<void(size_t role, uint32_t expert, View inputs)>;
+  using Observer = std::function<void(size_t role, uint32_t expert, View inputs, View outputs)>;
 
   // `scores` are the router's output.
   CudaRouting(Multiplier& multiplier, const RoutedExperts& experts, View scores);

@@ -118,3 +118,8 @@ bool kconv::has_gpu() {
   int count = 0;
   return gpu::has_driver() && cudaGetDeviceCount(&count) != cudaErrorNoDevice;
 }
+
+std::string kconv::describe_cuda() {
+  return fmt::format("{}.{}, {} a driver", CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10,
+                     gpu::has_driver() ? "with" : "without");
+}

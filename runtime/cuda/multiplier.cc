@@ -1,7 +1,8 @@
 #include "runtime/cuda/multiplier.h"
 
-#include <charconv>
 #include <utility>
+
+#include "convert/recipes/roles.h"
 
 namespace kconv::gpu {
 namespace {
@@ -111,13 +112,9 @@ void Multiplier::send_rows(const CudaWeight& weight, size_t first, size_t count,
 
 // The head counts as one more layer.
 void Multiplier::enter_layer_of(const CudaWeight& weight) {
-  constexpr std::string_view kBlock = "blk.";
-  const std::string_view name = weight.host.name();
-  size_t layer = layer_count_;
-  if (name.starts_with(kBlock)) {
-    std::from_chars(name.data() + kBlock.size(), name.data() + name.size(), layer);
-    layer_count_ = std::max(layer_count_, layer + 1);
-  }
+  const std::optional<uint64_t> named = LayerName(weight.host.name()).layer;
+  if (named) layer_count_ = std::max<size_t>(layer_count_, *named + 1);
+  const size_t layer = named.value_or(layer_count_);
   if (std::exchange(layer_, layer) != layer) cache_.start_visit();
 }
 

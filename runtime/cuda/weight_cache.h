@@ -43,10 +43,10 @@ class WeightCache {
     bool is_claimed_ = false;
   };
 
-  // Keeps a part on the device. It must last until the kernels that read it have been launched.
   struct Release {
     void operator()(Slot* slot) const { slot->cache_->release(*slot); }
   };
+  // Keeps a part on the device. It must last until the kernels that read it have been launched.
   class Claim {
    public:
     Claim() = default;

@@ -14,12 +14,18 @@ struct CalibrationEntry {
 struct Calibration {
   std::vector<CalibrationEntry> entries;  // in the order in which the model uses them
   size_t batches = 0;
+  size_t covariances = 0;
+  size_t probes = 0;
+  size_t probed_tokens = 0;  // by each
 };
 
 struct CalibrationOutput {
   std::string path;
   std::string dataset;  // the text's name
   bool has_head = false;
+  bool has_covariances = false;
+  std::optional<size_t> probed_chunks = 0;  // if empty, as many as suit the text
+  size_t threads = 0;
 };
 
 // The file's bytes do not depend on the memory limit or the threads.

@@ -2,23 +2,9 @@
 
 #include <cmath>
 
+#include "runtime/eval/observation.h"
+
 namespace kconv {
-namespace {
-
-class ExpertWatch {
- public:
-  ExpertWatch(Backend& backend, std::function<void(double)> report) : backend_(backend) {
-    backend.on_expert_progress = std::move(report);
-  }
-  ExpertWatch(const ExpertWatch&) = delete;
-  ExpertWatch& operator=(const ExpertWatch&) = delete;
-  ~ExpertWatch() { backend_.on_expert_progress = nullptr; }
-
- private:
-  Backend& backend_;
-};
-
-}  // namespace
 
 void TokenProgress::advance(double tokens) {
   done_ += tokens;

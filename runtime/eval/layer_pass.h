@@ -2,7 +2,7 @@
 // all and memory follows the tokens.
 #pragma once
 
-#include "convert/executor/lanes.h"
+#include "convert/lanes.h"
 #include "runtime/engine.h"
 #include "runtime/eval/chunks.h"
 

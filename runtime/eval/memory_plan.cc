@@ -59,7 +59,16 @@ void MemoryPlan::measure_sequence(const Engine& engine, size_t context) {
   sequence_bytes_ = std::max(sequence_bytes_, bytes);
 }
 
-size_t MemoryPlan::chunks_per_batch(const MemoryLimit& limit) const {
+void MemoryPlan::add_probes(const Engine& engine) {
+  const size_t width = engine.network().vocabulary_size();
+  // Noise is as large as a step's outputs, on the host and in the backend. Logits are held thrice.
+  const uint64_t in_backend = step_bytes_ + chunks_.length * (2 * state_bytes_ + expert_bytes_);
+  if (device_bytes_) *device_bytes_ -= std::min(*device_bytes_, in_backend);
+  fixed_bytes_ += step_bytes_ + (device_bytes_ ? 0 : in_backend) + chunks_.length * kListBytes +
+                  2 * kF32.bytes_for(std::min(logit_rows(width), chunks_.length) * width);
+}
+
+size_t MemoryPlan::most_chunks(const MemoryLimit& limit) const {
   // What one step frees may stay with the allocator while the next one runs.
   const uint64_t step_bytes = step_bytes_ * 3 / 2;
   const uint64_t token_bytes = state_bytes_ + expert_bytes_;
@@ -80,7 +89,11 @@ size_t MemoryPlan::chunks_per_batch(const MemoryLimit& limit) const {
     const uint64_t room = *device_bytes_ - std::min(*device_bytes_, step_bytes);
     most = std::clamp<size_t>(room / (chunks_.length * token_bytes), 1, most);
   }
-  return divide_up(chunks_.count(), divide_up(chunks_.count(), most));
+  return most;
+}
+
+size_t MemoryPlan::chunks_per_batch(const MemoryLimit& limit) const {
+  return divide_up(chunks_.count(), divide_up(chunks_.count(), most_chunks(limit)));
 }
 
 }  // namespace kconv

@@ -23,9 +23,13 @@ class MemoryPlan {
   void measure(const Engine& engine, bool makes_logits);
   // For a model that will also generate, after all its batches.
   void measure_sequence(const Engine& engine, size_t context);
+  // For a model that will be probed, which takes three copies of a chunk at least.
+  void add_probes(const Engine& engine);
   void add_fixed(uint64_t bytes) { fixed_bytes_ += bytes; }
 
   // A firm limit with no room for one chunk is a usage error.
+  size_t most_chunks(const MemoryLimit& limit) const;
+  // Likewise, for batches that are even.
   size_t chunks_per_batch(const MemoryLimit& limit) const;
 
  private:

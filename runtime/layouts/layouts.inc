@@ -13,8 +13,8 @@
 //   unless_equal(words, number, floats)      0 where the words are that number
 //   add_bytes(a, b)                          wraps in each byte
 //   bytes_above(words, limit)                1 in each byte that is above it, and otherwise 0
-//   look_up_nibbles(table, words, bit)       the entry for the nibble at `bit`, 0 or 4, of each
-//   byte choose_bytes(bits, bit, yes, no)         byte k is that of `yes` if bit `bit + k` is set
+//   look_up_nibbles(table, words, bit)       the entry for each byte's nibble at `bit`, 0 or 4
+//   choose_bytes(bits, bit, yes, no)         byte k is that of `yes` if bit `bit + k` is set
 //   gather(words, indices)
 //   BlockWords<kIsAligned>::word(byte)       four bytes of each lane's block
 

@@ -178,7 +178,9 @@ class KimiK3 final : public Decoder {
     layer.feed_forward.add(in, sum);
     if (!layer.experts) return;
     const Activations routed = zeros(backend(), in.tokens, n_.narrow);
-    backend().add_experts(*layer.experts, *routing, layer.narrowing->down(in), routed);
+    const Activations narrowed = layer.narrowing->down(in);
+    backend().show_inputs(block_name(index) + "ffn_routed_input", narrowed);
+    backend().add_experts(*layer.experts, *routing, narrowed, routed);
     backend().add(layer.narrowing->up(layer.narrowing->norm(routed)), sum);
   }
 

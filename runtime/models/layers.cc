@@ -20,14 +20,10 @@ Linear::Linear(Loader& loader, const std::string& module, size_t outputs, size_t
       weight_(loader.weight(module + ".weight", {outputs, inputs})),
       bias_(optional_bias(loader, module, outputs)) {}
 
-void Linear::apply(View in, View out) const {
-  backend_->multiply(*weight_, in, out);
-  if (bias_) backend_->add_bias(*bias_, out);
-}
-
 Activations Linear::operator()(View in) const {
   Activations out = backend_->allocate(in.tokens, outputs_);
-  apply(in, out);
+  backend_->multiply(*weight_, in, out);
+  if (bias_) backend_->add_bias(*bias_, out);
   return out;
 }
 

@@ -10,7 +10,6 @@ class Linear {
  public:
   Linear(Loader& loader, const std::string& module, size_t outputs, size_t inputs);
 
-  void apply(View in, View out) const;
   Activations operator()(View in) const;
 
  private:

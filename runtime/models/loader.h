@@ -48,11 +48,4 @@ class Loader {
   std::map<std::string, Entry, std::less<>> tensors_;
 };
 
-std::unique_ptr<Network> make_gpt2(Loader& loader);
-std::unique_ptr<Network> make_llama(Loader& loader);
-std::unique_ptr<Network> make_qwen2(Loader& loader);
-std::unique_ptr<Network> make_qwen3(Loader& loader);
-std::unique_ptr<Network> make_deepseek2(Loader& loader);
-std::unique_ptr<Network> make_kimi_k3(Loader& loader);
-
 }  // namespace kconv

@@ -1,6 +1,6 @@
 #include "runtime/server/response.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <ctime>
 

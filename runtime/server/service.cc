@@ -30,7 +30,7 @@ ChatPrompt Service::prompt_of(const ApiRequest& request) const {
     fail_usage("prompt: the model has no token {}; use ids below {}", id, vocabulary_size_);
   }
   if (!request.prompt_ids.empty()) return {request.prompt_ids};
-  if (request.prompt.empty() && !tokenizer_.vocabulary().special_ids.contains("bos")) {
+  if (request.prompt.empty() && !tokenizer_.find_special("bos")) {
     fail_usage("prompt: is empty, and the model has no BOS token to start from; give some text");
   }
   return {tokenizer_.encode_prompt(request.prompt)};

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <array>
 #include <functional>
+#include <optional>
 
 #include "formats/vocabulary/vocabulary.h"
-#include "runtime/backend.h"
+#include "runtime/token.h"
 
 namespace kconv {
 

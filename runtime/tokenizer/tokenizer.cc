@@ -69,6 +69,11 @@ std::optional<Token> Tokenizer::find_added(std::string_view spelling) const {
   return found == added_ids_.end() ? std::nullopt : std::optional(found->second);
 }
 
+std::optional<Token> Tokenizer::find_special(std::string_view kind) const {
+  const auto found = vocabulary_.special_ids.find(kind);
+  return found == vocabulary_.special_ids.end() ? std::nullopt : std::optional(found->second);
+}
+
 // SentencePiece's mark for a space is a space here, in the tokens too.
 std::string Tokenizer::normalized(std::string_view text, bool takes_prefix) const {
   if (!vocabulary_.is_sentence_piece()) {
@@ -137,17 +142,14 @@ std::vector<Token> Tokenizer::encode_plain(std::string_view text, TextPlace plac
 }
 
 std::optional<Token> Tokenizer::added_bos() const {
-  const auto bos = vocabulary_.special_ids.find("bos");
-  if (!vocabulary_.adds_bos || bos == vocabulary_.special_ids.end()) return std::nullopt;
-  return bos->second;
+  return vocabulary_.adds_bos ? find_special("bos") : std::nullopt;
 }
 
 std::vector<Token> Tokenizer::encode_prompt(std::string_view text) const {
   std::vector<Token> tokens = encode(text);
-  const auto bos = vocabulary_.special_ids.find("bos");
-  if (bos != vocabulary_.special_ids.end() &&
-      (tokens.empty() || (vocabulary_.adds_bos && tokens.front() != bos->second))) {
-    tokens.insert(tokens.begin(), bos->second);
+  const std::optional<Token> bos = find_special("bos");
+  if (bos && (tokens.empty() || (vocabulary_.adds_bos && tokens.front() != *bos))) {
+    tokens.insert(tokens.begin(), *bos);
   }
   if (tokens.empty()) {
     fail_usage("{}: has no BOS token to start from; give a prompt with -p", origin_);
@@ -164,9 +166,7 @@ std::string_view Tokenizer::bytes_of(Token token) const {
 bool Tokenizer::ends_generation(Token token) const {
   static constexpr std::array<std::string_view, 7> kSpellings{
       "<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<|end_of_text|>", "</s>", "[EOS]", "[EOT]"};
-  for (const auto& [kind, id] : vocabulary_.special_ids) {
-    if (id == token && (kind == "eos" || kind == "eot")) return true;
-  }
+  if (token == find_special("eos") || token == find_special("eot")) return true;
   return token < vocabulary_.types.size() && vocabulary_.types[token] == kControlToken &&
          std::ranges::count(kSpellings, vocabulary_.tokens[token]) != 0;
 }

@@ -35,6 +35,8 @@ class Tokenizer {
   bool ends_generation(Token token) const;
   // The control or user-defined token with this spelling.
   std::optional<Token> find_added(std::string_view spelling) const;
+  // The token of a kind such as "bos" or "eos".
+  std::optional<Token> find_special(std::string_view kind) const;
 
   // Its normal and byte tokens are plain bytes.
   const Vocabulary& vocabulary() const { return vocabulary_; }

@@ -4,7 +4,7 @@
 
 #include "formats/vocabulary/pre_tokenizers.h"
 #include "formats/vocabulary/vocabulary.h"
-#include "runtime/backend.h"
+#include "runtime/token.h"
 
 namespace kconv {
 

@@ -14,6 +14,7 @@ import numpy as np
 import synthetic
 from disks import FIO, k2_experts, k3_experts
 from encoders import bench_encoders
+from fit import bench_compensation, bench_fit, bench_fitting
 from generation import bench_generation
 from jobs import bench_job, bench_threads
 from programs import KCONV, KERNEL_BENCH, KRUN, measure, run, run_json
@@ -251,6 +252,9 @@ BENCHMARKS = {
     "scaling": bench_scaling,
     "encoders": bench_encoders,
     "quality": bench_quality,
+    "fit": bench_fit,
+    "compensation": bench_compensation,
+    "fitting": bench_fitting,
     "job": bench_job,
     "threads": bench_threads,
     "sizes": bench_sizes,
@@ -269,7 +273,7 @@ def main():
     parser.add_argument("--disk", default="/var/tmp", help="a folder with 22 GB free on the disk")
     parser.add_argument("--memory", default="/dev/shm", help="a memory-backed folder, 7 GB free")
     parser.add_argument("--keep", type=Path, help="a folder for imatrices and the rival's KL")
-    parser.add_argument("--chart", type=Path, help="where to draw the encoders' speeds, as SVG")
+    parser.add_argument("--charts", type=Path, help="a folder in which to draw SVG charts")
     parser.add_argument(
         "--llama-bench", action="append", help="rivals in place of the packaged one"
     )

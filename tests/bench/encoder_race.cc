@@ -14,6 +14,7 @@
 #include "formats/checkpoint.h"
 #include "formats/json_writer.h"
 #include "quant/codec.h"
+#include "quant/compensation.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -144,6 +145,34 @@ void race(const Ggml& ggml, const Codec& codec, std::span<const Matrix> matrices
   report.member("worst_error_ratio", worst_ratio).end();
 }
 
+// The time does not depend on the values, so a matrix's own rows stand in for its inputs. Factoring
+// is not timed, since a tensor's rows share it.
+double compensated_rate(const Codec& codec, std::span<const Matrix> matrices, int rounds) {
+  double weights = 0;
+  double seconds = 0;
+  for (const Matrix& matrix : matrices) {
+    const size_t width = Bands::even(matrix.importance.size()).band_columns;
+    const size_t rows = matrix.weights.size() / width;
+    std::vector<float> sums(triangle_floats(width));
+    for (size_t panel = 0; panel < width; panel += kPanelColumns) {
+      add_to_panel(matrix.weights.data(), width, rows, panel, sums.data());
+    }
+    const Compensation compensation =
+        factor_covariance(std::move(sums), width, static_cast<float>(rows), 0);
+    require(compensation.is_usable());
+    const Rows band{std::span(matrix.weights).first(rows * width),
+                    std::span(matrix.importance).first(width), &compensation};
+    std::vector<uint8_t> blocks(codec.bytes_for(band.weights.size()));
+    double best = INFINITY;
+    for (int round = 0; round < rounds; ++round) {
+      best = std::min(best, seconds_for([&] { codec.encoder(band, blocks); }));
+    }
+    weights += static_cast<double>(band.weights.size());
+    seconds += best;
+  }
+  return weights / seconds;
+}
+
 void race_all(const std::vector<std::string>& arguments) {
   if (arguments.size() < 3) {
     fail_usage("usage: encoder_race LIBGGML_BASE MATRICES.safetensors ROUNDS [TYPE...]");
@@ -162,6 +191,9 @@ void race_all(const std::vector<std::string>& arguments) {
     report.member("ggml_start_seconds", seconds_for([&] { ggml.build_tables(codec); }));
     for (const bool is_weighted : {true, false}) {
       race(ggml, codec, matrices, is_weighted, std::stoi(arguments[2]), report);
+    }
+    if (codec.compensates()) {
+      report.member("compensated_rate", compensated_rate(codec, matrices, std::stoi(arguments[2])));
     }
     report.end();
   }

@@ -79,7 +79,13 @@ def bench_encoders(options):
             )
         mean = statistics.geometric_mean(ratios[name] for name in searched)
         print(f"  geometric mean of the first {len(searched)}: {mean:.1f}x")
+    print("With compensation, and over ggml's rate with and without an imatrix:")
+    for name in searched:
+        rate = results[name]["compensated_rate"]
+        ratios = [rate / results[name][case]["ggml_rate"] for case in ("weighted", "plain")]
+        print(f"  {name}: {rate / 1e6:.0f}: {ratios[0]:.1f}x, {ratios[1]:.1f}x")
     for title, key in (("kconv", "start_seconds"), ("ggml", "ggml_start_seconds")):
         print(f"The slowest start-up of {title}: {max(r[key] for r in results.values()):.4f} s")
-    if options.chart:
-        draw_chart({name: results[name]["weighted"] for name in searched}, options.chart)
+    if options.charts:
+        weighted = {name: results[name]["weighted"] for name in searched}
+        draw_chart(weighted, options.charts / "encoder-speed.svg")

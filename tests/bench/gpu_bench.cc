@@ -1,5 +1,5 @@
 // Matrix-vector products at Kimi K2's sizes, beside the bandwidth of a copy within the device.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <chrono>
 #include <random>

@@ -2,11 +2,11 @@
 
 import json
 import os
-import re
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from ggufs import llama_cpp_divergence
 from programs import KCONV, PEERS, run
 from subjects import MODELS, Subject, llama_cpp, text_path
 
@@ -26,15 +26,19 @@ def write_logits(subject):
         llama_cpp("llama-perplexity", subject.source, *text, *saving)
 
 
+def divergence_of(subject, model):
+    """Removes the model."""
+    found = llama_cpp_divergence(model, subject.folder / "logits")
+    for path in subject.folder.glob(model.name + "*"):
+        path.unlink()
+    return found
+
+
 def divergence(subject, quantizer, mix):
     """Both quantizers take the same arguments."""
     out = subject.folder / f"{quantizer[0].name}-{mix}.gguf"
     run(*quantizer, "--imatrix", subject.imatrix, subject.source, out, mix, 1)
-    comparing = ["--kl-divergence-base", subject.folder / "logits", "--kl-divergence"]
-    result = llama_cpp("llama-perplexity", out, "-t", 1, "--no-warmup", *comparing)
-    for path in subject.folder.glob(out.name + "*"):
-        path.unlink()
-    return float(re.search(r"Mean +KLD: +(\S+)", result.stdout + result.stderr)[1])
+    return divergence_of(subject, out)
 
 
 def both_divergences(subject, mix):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safetensors.numpy import load_file, save_file
 
-from programs import PEER_FILES, PEERS, download, measure, run
+from programs import KCONV, PEER_FILES, PEERS, download, measure, run
 
 MODELS = ["openai-community/gpt2", "EleutherAI/pythia-160m"]
 CALIBRATION_CHUNKS = 16
@@ -47,16 +47,21 @@ def run_converter(source, out):
 
 
 class Subject:
-    """A model in F16, with its importance matrix. Files that exist are kept."""
+    """A model in F16, with its importance matrix. Files that exist are kept.
 
-    def __init__(self, repository, folder, chunks=CALIBRATION_CHUNKS):
-        self.folder = folder / repository.split("/")[1]
+    A path is a bundled model, whose vocabulary llama.cpp's converter does not know.
+    """
+
+    def __init__(self, repository, folder, chunks=CALIBRATION_CHUNKS, *flags):
+        self.folder = folder / Path(repository).name
         self.folder.mkdir(parents=True, exist_ok=True)
         self.source = self.folder / "f16.gguf"
         self.imatrix = self.folder / "imatrix.gguf"
+        if isinstance(repository, Path):
+            run(KCONV, "quantize", repository, self.source, "F16")
         if not self.source.exists():
             with tempfile.TemporaryDirectory(dir=self.folder) as name:
                 run_converter(copy_for_converter(repository, Path(name) / "source"), self.source)
         if not self.imatrix.exists():
             text = ["-f", text_path("calibration.txt"), "--chunks", chunks]
-            llama_cpp("llama-imatrix", self.source, *text, "-o", self.imatrix)
+            llama_cpp("llama-imatrix", self.source, *text, *flags, "-o", self.imatrix)

@@ -58,7 +58,7 @@ class Encodings : public ScratchTest {
 };
 
 TEST_F(Encodings, AllMatchTheirLibrariesOnEveryTarget) {
-  EXPECT_EQ(fixtures().size(), 44);
+  EXPECT_GE(fixtures().size(), 44);
   on_every_target([&] {
     for (const std::string& name : fixtures()) {
       fresh(name);

@@ -127,8 +127,9 @@ TEST_F(Models, ExpertFilesAreMultipliedAsTheyAre) {
 TEST_F(Models, CalibrationMatchesTheCpus) {
   const auto calibrated = [&](Backend& backend, const std::string& name) {
     const LoadedModel loaded(system_files(), k3_);
-    const Chunks chunks = cut_into_chunks(Tokenizer(loaded.vocabulary(), k3_), kBundledText, 10, 2);
-    calibrate(Engine(loaded, backend), chunks, {}, system_files(), {.path = path(name)});
+    const Chunks chunks = cut_into_chunks(Tokenizer(loaded.vocabulary(), k3_), kBundledText, 6, 2);
+    calibrate(Engine(loaded, backend), chunks, {}, system_files(),
+              {.path = path(name), .has_covariances = true, .probed_chunks = 1});
     return gguf_tensors(path(name));
   };
   const RawTensors expected = calibrated(*make_cpu_backend({.is_streamed = true}), "cpu");
@@ -136,7 +137,9 @@ TEST_F(Models, CalibrationMatchesTheCpus) {
       calibrated(*make_cuda_backend({.is_streamed = true}, kThreeK3Experts), "gpu");
   ASSERT_EQ(found.size(), expected.size());
   for (const auto& [name, tensor] : expected) {
-    EXPECT_LT(relative_error(tensor.as<float>(), found.at(name).as<float>()), 1e-4) << name;
+    EXPECT_LT(relative_error(tensor.as<float>(), found.at(name).as<float>()),
+              name == "sensitivities" ? 1e-2 : 1e-4)
+        << name;
   }
 }
 

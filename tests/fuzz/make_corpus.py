@@ -204,11 +204,24 @@ def imatrix_inputs():
         ("e.in_sum2", [4, 2], 0, 32),
         ("e.counts", [1, 2], 0, 8),
     ]
+    extended = keys | {
+        "imatrix.covariance.weights": (STRING, ["a", "e"]),
+        "imatrix.covariance.inputs": (STRING, ["a", "a"]),
+        "imatrix.covariance.band_columns": (I32, [32, 32]),
+        "imatrix.sensitivity.names": (STRING, ["a", "token_embd.look_up"]),
+    }
+    extras = [
+        ("a.covariance", [8, 1], 0, 32),
+        ("a.covariance_tokens", [1], 0, 4),
+        ("sensitivities", [2], 0, 8),
+    ]
     entries = struct.pack("<i", 2)
     for name in b"a", b"b":
         entries += struct.pack("<i1sii2f", 1, name, 3, 2, 0.5, 2)
     return {
         "gguf": gguf(keys, tensors, struct.pack("<f", 2) * 32),
+        "covariance": gguf(extended, tensors + extras, struct.pack("<f", 2) * 56),
+        "bad-no-covariance": gguf(extended, tensors + extras[1:]),
         "legacy": entries,
         "legacy-with-dataset": entries + struct.pack("<ii4s", 3, 4, b"text"),
         "bad-no-counts": gguf(keys, tensors[:1]),

@@ -148,6 +148,7 @@ void fuzz_imatrix(const std::string& folder) {
   const Imatrix imatrix = read_imatrix(system_files(), join_path(folder, "imatrix"));
   for (const auto& [name, entry] : imatrix.entries) {
     require_within_file(entry.sums);
+    if (entry.covariance) require_within_file(entry.covariance->sums);
     require(!entry.counts.empty() &&
             entry.sums.size_bytes % (entry.counts.size() * sizeof(float)) == 0);
   }

@@ -10,6 +10,7 @@ from programs import PEERS, run
 
 LLAMA_QUANTIZE = PEERS / "bin/llama-quantize"
 LLAMA_SPLIT = PEERS / "bin/llama-gguf-split"
+LLAMA_PERPLEXITY = PEERS / "bin/llama-perplexity"
 LLAMA_IMATRIX = PEERS / "bin/llama-imatrix"
 
 
@@ -78,6 +79,17 @@ def their_types(*words):
     rows = re.findall(r"^\[ *\d+/ *\d+\] (\S+) .* type = +(\w+),.*?(?:\((\w+)\))?$", log, re.M)
     assert rows, log
     return {name: (new or old).upper() for name, old, new in rows}
+
+
+def llama_cpp_divergence(model, logits):
+    """The mean KL divergence from logits that llama-perplexity saved."""
+    flags = ["-t", 1, "--no-warmup", "--kl-divergence-base", logits, "--kl-divergence"]
+    # On a busy machine it may exit before its logging thread has printed the end.
+    for _ in range(5):
+        result = run(LLAMA_PERPLEXITY, "-m", model, *flags)
+        if found := re.search(r"Mean +KLD: +(\S+)", result.stdout + result.stderr):
+            return float(found[1])
+    raise AssertionError(f"llama-perplexity gave no divergence for {model}")
 
 
 def keys_of(path):

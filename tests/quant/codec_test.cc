@@ -21,6 +21,13 @@ std::vector<float> decoded(const Codec& codec, const std::string& blocks) {
   return weights;
 }
 
+TEST(Codecs, HaveTheirOwnIdsAndBlocksThatNoBandCuts) {
+  for (const Codec& codec : kCodecs) {
+    EXPECT_EQ(find_codec(codec.gguf_id), &codec) << codec.name;
+    EXPECT_EQ(256 % codec.block_weights, 0) << codec.name;
+  }
+}
+
 TEST(Codecs, DecodeAsGgmlDoes) {
   const RawTensors goldens = read_tensors(data_path("blocks.safetensors"));
   on_every_target([&] {

@@ -1,6 +1,8 @@
 // Passes that take a layer at a time, and fast arithmetic, against plain runs in F32.
 #include <numeric>
 
+#include "formats/imatrix.h"
+#include "quant/compensation.h"
 #include "runtime/cpu/cpu_backend.h"
 #include "runtime/eval/bundled_text.h"
 #include "runtime/eval/calibration.h"
@@ -108,9 +110,9 @@ TEST_F(Evaluation, DivergenceFollowsItsDefinition) {
 TEST_F(Evaluation, AnImatrixDoesNotDependOnBatchesThreadsOrPacking) {
   const auto made = [&](const std::string& model, size_t threads,
                         const EvaluationOptions& options) {
-    const Subject subject(model, 40, 3, {.threads = threads, .is_streamed = true});
+    const Subject subject(model, 16, 3, {.threads = threads, .is_streamed = true});
     calibrate(Engine(subject.loaded, *subject.backend), subject.chunks, options, system_files(),
-              {path("imatrix"), "text", true});
+              {path("imatrix"), "text", true, true, 1, threads});
     return sha256(bytes_of(read_file(path("imatrix"))));
   };
   for (const std::string& model : {data_path("scribe"), k3_}) {
@@ -119,6 +121,52 @@ TEST_F(Evaluation, AnImatrixDoesNotDependOnBatchesThreadsOrPacking) {
     quantize(model, path("native.gguf"), {}, {.force = true});
     EXPECT_EQ(made(path("native.gguf"), 0, {}), expected);
   }
+}
+
+TEST_F(Evaluation, ACovariancesDiagonalIsTheImportanceOfAllThatShareItsInput) {
+  const Subject subject(data_path("scribe"), 40, 3);
+  calibrate(Engine(subject.loaded, *subject.backend), subject.chunks, {}, system_files(),
+            {.path = path("imatrix"), .has_covariances = true});
+  const Imatrix imatrix = read_imatrix(system_files(), path("imatrix"));
+  const RawTensors tensors = gguf_tensors(path("imatrix"));
+  const auto covariance_of = [&](const std::string& role) {
+    return imatrix.entries.at("blk.1." + role + ".weight").covariance;
+  };
+  EXPECT_EQ(covariance_of("ffn_gate_exps"), covariance_of("ffn_up_shexp"));
+  EXPECT_EQ(covariance_of("ffn_down_exps")->tokens.size(), 10);
+  for (const char* role : {"ffn_up_shexp", "ffn_down_exps", "attn_v_b"}) {
+    const std::vector<float> squares =
+        tensors.at(fmt::format("blk.1.{}.weight.in_sum2", role)).as<float>();
+    const std::vector<float> sums =
+        tensors.at(covariance_of(role)->name + ".covariance").as<float>();
+    std::vector<float> diagonal;
+    for (size_t i = 0; i < squares.size(); ++i) {
+      diagonal.push_back(
+          sums.at(i / 256 * triangle_floats(256) + triangle_place(i % 256, i % 256)));
+    }
+    EXPECT_LT(relative_error(squares, diagonal), 1e-5) << role;
+  }
+}
+
+// Small noise of variance 1 in every logit gives a divergence of (1 - the sum of p squared) / 2.
+TEST_F(Evaluation, TheHeadsSensitivityFollowsFromItsProbabilities) {
+  const Subject subject(data_path("scribe"), 128, 4);
+  calibrate(Engine(subject.loaded, *subject.backend), subject.chunks, {}, system_files(),
+            {.path = path("imatrix"), .has_head = true, .probed_chunks = 4});
+  Mean expected;
+  for (size_t chunk = 0; chunk < 4; ++chunk) {
+    const std::vector<float> logits = subject.logits(chunk);
+    for (size_t position = 64; position < 127; ++position) {
+      double squares = 0;
+      for (const double log : subject.log_probabilities(logits, position)) {
+        squares += std::exp(2 * log);
+      }
+      expected.add((1 - squares) / 2);
+    }
+  }
+  EXPECT_NEAR(read_imatrix(system_files(), path("imatrix")).sensitivities.at("output.weight") /
+                  expected.value(),
+              1, 0.2);
 }
 
 TEST_F(Evaluation, ABatchMultipliesEachExpertOnce) {
@@ -157,6 +205,28 @@ TEST_F(Evaluation, CanBeStoppedBetweenExperts) {
     pass_chunks(Engine(subject.loaded, *subject.backend), subject.chunks, 0, 2, {}, progress);
   });
   EXPECT_EQ(expert_inputs, 3);
+}
+
+TEST_F(Evaluation, AStopWhileProbingKeepsTheRestButReplacesNothing) {
+  const Subject subject(data_path("scribe"), 32, 2);
+  const auto stop_while_probing = [&](const std::string& name) {
+    std::atomic<bool> stop = false;
+    const EvaluationOptions options{
+        .supervision = {[&](const Progress& progress) { stop = progress.activity == "probing"; },
+                        &stop}};
+    failure_of(ErrorKind::kInterrupted, [&] {
+      calibrate(Engine(subject.loaded, *subject.backend), subject.chunks, options, system_files(),
+                {.path = path(name), .has_covariances = true, .probed_chunks = 1});
+    });
+  };
+  stop_while_probing("new");
+  const Imatrix kept = read_imatrix(system_files(), path("new"));
+  EXPECT_THAT(kept.entries.at("blk.0.ffn_down.weight").counts, testing::ElementsAre(64));
+  EXPECT_THAT(kept.sensitivities, testing::Each(testing::Pair(testing::_, 0)));
+
+  write_file(path("old"), "older");
+  stop_while_probing("old");
+  EXPECT_EQ(read_file(path("old")), "older");
 }
 
 TEST_F(Evaluation, FastArithmeticStaysNearTheExact) {

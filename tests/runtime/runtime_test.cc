@@ -169,6 +169,17 @@ TEST_F(TinyK2, TokenizesAsTiktokenDoes) {
   }
 }
 
+TEST(Networks, ExistForEveryArchitecture) {
+  const std::unique_ptr<Backend> backend = make_cpu_backend({});
+  for (const Architecture* architecture : all_architectures()) {
+    Model keyless;
+    keyless.metadata.set_string("general.architecture", architecture->gguf_name);
+    // Only a network would ask for one of the architecture's keys.
+    EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { make_network(keyless, nullptr, *backend); }),
+                testing::HasSubstr(keyless.key("")));
+  }
+}
+
 TEST(Routing, ChoosesWithinTheBestGroupsAndWeighsWithoutTheBias) {
   const RoutedExperts experts{.used = 2, .groups = 2, .used_groups = 1, .scale = 3};
   // Scores are 0.88, 0.12, 0.12 and 0.5, 0.5, 0.5. The best expert is in the worse group.

@@ -1,6 +1,6 @@
 // The device, its memory, and streams whose work waits until the host does.
 #include <cuda_runtime_api.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstring>
 #include <deque>

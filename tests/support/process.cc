@@ -7,6 +7,7 @@
 
 #include <csignal>
 #include <filesystem>
+#include <regex>
 #include <utility>
 
 #include "tests/support/files.h"
@@ -16,6 +17,11 @@ namespace {
 
 std::string contents(int descriptor) {
   return read_file(fmt::format("/proc/self/fd/{}", descriptor));
+}
+
+// Whether a command logs any depends on how fast the machine is.
+std::string without_progress(const std::string& log) {
+  return std::regex_replace(log, std::regex(R"((kconv|krun): [a-z ]+ \d+% \d.* of .*\n)"), "");
 }
 
 }  // namespace
@@ -64,7 +70,7 @@ Outcome Process::wait() {
   int status = 0;
   ::waitpid(std::exchange(id_, 0), &status, 0);
   return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), contents(out_),
-          contents(err_)};
+          without_progress(contents(err_))};
 }
 
 }  // namespace kconv

@@ -9,6 +9,13 @@
 
 namespace kconv {
 
+// A sanitizer's own memory and time then count as the programs'.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+inline constexpr bool kIsSanitized = true;
+#else
+inline constexpr bool kIsSanitized = false;
+#endif
+
 struct Outcome {
   int status;  // the exit code, or 128 and the signal
   std::string out;

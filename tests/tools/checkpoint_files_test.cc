@@ -44,6 +44,31 @@ TEST_F(CheckpointFiles, TheHubCacheIsReadThroughItsLinks) {
   expect_refusal("kconv inspect " + repository, 3, "a download into it is unfinished");
 }
 
+TEST_F(CheckpointFiles, AreNeverJudgedByTheManifestOfSplitsWithTheirName) {
+  copy_of("scribe", "source");
+  succeeds("kconv quantize source a.gguf");
+  succeeds("kconv split a.gguf source --split-max-tensors 30");
+  for (const char* words : {"source", "source/ --checksums", "source --source a.gguf"}) {
+    expect_refusal(std::string("kconv verify ") + words, 3, "describes other files");
+  }
+  succeeds("kconv verify source-00001-of-00002.gguf --checksums");
+}
+
+TEST_F(CheckpointFiles, ANearMissIsNamedForWhatItIs) {
+  copy_of("scribe", "source");
+  succeeds("kconv extract source store");
+  expect_refusal("kconv dequant source a.gguf", 2, "names a GGUF");
+  expect_refusal("kconv inspect store.kconv", 3, "is a manifest");
+  expect_refusal("krun -p a -m store/experts", 3, "name the store");
+  expect_refusal("kconv verify source/config.json", 3, "is not a GGUF or a checkpoint");
+  system_files().make_directories(path("begun"));
+  expect_refusal("kconv verify begun", 3, "add --preset or --config");
+  for (const std::string name : {"begun", "begun.gguf"}) {
+    write_file(path(name + ".kconv.journal"), "not empty");
+    expect_refusal("krun -p a -m " + name, 3, "is unfinished");
+  }
+}
+
 TEST_F(CheckpointFiles, AwkwardPathsAndJsonGiveTheSameTensors) {
   const std::string source = copy_of("encodings/gptq-v1-int4", "mod\u00E8le 7 \u6A21\u578B");
   write_file(

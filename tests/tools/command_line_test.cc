@@ -35,6 +35,10 @@ TEST(Progress, ShowsRateAndTimeLeftWithinTheTerminal) {
   EXPECT_EQ(progress_line(progress, 1e8, 0),
             "writing  25% 250 GB of 1.00 TB, 100 MB/s, 2 h 05 min left");
   EXPECT_THAT(progress_line(progress, 1e8, 81), HasSubstr("[==      ]"));
+  EXPECT_EQ(progress_line(progress, 1e8, 39), "writing  25% 100 MB/s, 2 h 05 min left");
+  EXPECT_EQ(progress_line(progress, 1e8, 30), "writing  25% 2 h 05 min left");
+  EXPECT_EQ(progress_line({"scoring", 10, 100, "tokens"}, 0.25, 0),
+            "scoring  10% 10 of 100 tokens, 0.25/s, 6 min 00 s left");
   for (size_t columns = 1; columns < 200; ++columns) {
     EXPECT_LE(progress_line(progress, 1e8, columns).size(), columns);
   }
@@ -147,7 +151,7 @@ TEST_F(CommandLine, RefusesAnOutputThatIsAnInput) {
   const std::string shard = source + "/model-00001-of-000003.safetensors";
   expect_one_line(run({"kconv", "dequant", source, source + "/.", "--force"}), 2,
                   "is the same file as the input");
-  expect_one_line(run({"kconv", "quantize", source, shard, "--force"}), 2,
+  expect_one_line(run({"kconv", "quantize", source, source + "/config.json", "--force"}), 2,
                   "is the same file as the input");
   expect_one_line(run({"krun", "logits", "-m", source, "--tokens", "1", "-o", shard, "--force"}), 2,
                   "is the same file as the input");
@@ -200,7 +204,6 @@ TEST_F(CommandLine, UsageErrorsExitTwo) {
       {{"kconv", "extract", k2_, path("o"), "--layers", "2-1"}, "--layers"},
       {{"kconv", "quantize", k2_, path("o/")}, "names a folder"},
       {{"kconv", "inspect", k2_, "--unknown"}, "--unknown"},
-      {{"kconv", "verify", path()}, "add --preset or --config"},
       {{"krun", "-p", "x"}, "--model is required"},
       {{"krun", "-m", k2_, "--temp", "-1"}, "--temp"},
       {{"krun", "logits", "-m", k2_, "--tokens", "768", "-o", path("o")}, "has no token 768"},

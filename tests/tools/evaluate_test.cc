@@ -62,6 +62,11 @@ TEST_F(Evaluating, FindsNoDifferenceInALosslessRepack) {
   EXPECT_EQ(report["layer_differences"].items().size(), 3);
 }
 
+TEST_F(Evaluating, AContextOfZeroIsTheDefault) {
+  const Json report = succeeds("krun perplexity -m scribe -c 0 --chunks 1 --json").json();
+  EXPECT_EQ(report["chunk_tokens"].count(), 512);
+}
+
 TEST_F(Evaluating, PassesAStoreAndFailsTwoBits) {
   succeeds("kconv extract scribe store");
   EXPECT_EQ(compare("store", " --max-kl 0.01 --max-ppl-increase 5").status, 0);
@@ -261,7 +266,9 @@ TEST_F(Evaluating, SaysWhenATextMissesExperts) {
 
 TEST_F(Evaluating, TheLeastMemoryThatItNamesIsEnough) {
   const std::string line = "krun imatrix -m scribe -f text -c 64 --chunks 2 -o imatrix";
-  succeeds(line + " --max-memory " + least_memory(line));
+  for (const std::string& words : {line, line + "2 --covariance"}) {
+    succeeds(words + " --max-memory " + least_memory(words));
+  }
 }
 
 TEST_F(Evaluating, AnInterruptedRunLeavesNothing) {

@@ -136,6 +136,8 @@ TEST_F(GgufCommands, RefuseArgumentsThatDisagree) {
            {{"a", "Q9"}, "choose one of"},
            {{"a", "Q4_0", "--type", "Q8_0"}, "there is --type too"},
            {{"a", "Q4_0", "many"}, "THREADS: "},
+           {{"Q4_0", "a.gguf"}, "write it before Q4_0"},
+           {{"a.safetensors", "BF16"}, "names safetensors"},
            {{"a", "Q4_0", "1", "--threads", "2"}, "given as THREADS too"},
            {{"a", "IQ2_XS"}, "needs an importance matrix"},
            {{"a", "COPY", "--tensor-type", "ffn=q8_0"}, "use native"},

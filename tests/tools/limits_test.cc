@@ -34,11 +34,7 @@ class Limits : public ScratchTest {
   // In one line, and within the default --max-memory.
   void expect_over(const Limit& limit, const std::string& file,
                    const std::vector<std::string>& command) const {
-#ifdef __SANITIZE_ADDRESS__
-    const std::string bounds = "ulimit -t 60";
-#else
-    const std::string bounds = "ulimit -t 10; ulimit -d 1048576";
-#endif
+    const std::string bounds = kIsSanitized ? "ulimit -t 60" : "ulimit -t 10; ulimit -d 1048576";
     const Outcome outcome = Process(command, bounds + "; cd " + path()).wait();
     EXPECT_EQ(outcome.status, 3) << outcome.err;
     EXPECT_THAT(

@@ -260,11 +260,12 @@ TEST_F(Serving, GivesClientsThatComeTogetherTheirOwnAnswers) {
     return spelled(
         post(kText, fmt::format(R"({{"prompt":[{}],"max_tokens":4}})", token))["choices"]);
   };
+  const std::array alone{ask(0), ask(1), ask(2), ask(3)};
   std::vector<std::future<std::string>> answers;
   for (int token = 0; token < 4; ++token) {
     answers.push_back(std::async(std::launch::async, ask, token));
   }
-  for (int token = 0; token < 4; ++token) EXPECT_EQ(answers[token].get(), ask(token));
+  for (int token = 0; token < 4; ++token) EXPECT_EQ(answers[token].get(), alone[token]);
 }
 
 TEST_F(Serving, EndsAStreamWithAnErrorWhenInterrupted) {

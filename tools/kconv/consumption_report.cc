@@ -1,6 +1,6 @@
 #include "tools/kconv/consumption_report.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "tools/terminal/units.h"
 

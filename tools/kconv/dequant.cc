@@ -1,8 +1,6 @@
 #include "convert/stages/dequant.h"
 
-#include <algorithm>
-#include <cctype>
-
+#include "formats/letter_case.h"
 #include "quant/error.h"
 #include "tools/kconv/commands.h"
 #include "tools/kconv/writing_command.h"
@@ -10,9 +8,8 @@
 namespace kconv {
 namespace {
 
-const Codec& float_type_named(std::string name) {
-  std::ranges::transform(name, name.begin(),
-                         [](uint8_t c) { return static_cast<char>(std::tolower(c)); });
+const Codec& float_type_named(std::string_view typed) {
+  const std::string name = lower_case(typed);
   if (name == "bf16" || name == "bfloat16") return kBF16;
   if (name == "f16" || name == "fp16" || name == "float16") return kF16;
   if (name == "f32" || name == "fp32" || name == "float32") return kF32;
@@ -26,9 +23,11 @@ class Dequant final : public WritingCommand {
                         "dequant Kimi-K2-Thinking k2-bf16"}) {
     add_source("SRC", source_);
     add_path("OUT_DIR", "The folder to write", output_);
-    add({"--dtype", "TYPE",
+    add(offering(
+        {"bf16", "f16", "f32"},
+        {"--dtype", "TYPE",
          "bf16, f16 or f32, for plain tensors too (default: unpack to bf16, keep the rest)",
-         [this](const std::string& text) { options_.dtype = &float_type_named(text); }});
+         [this](const std::string& text) { options_.dtype = &float_type_named(text); }}));
     add_size("--max-shard-size", "The largest shard (default: 5G)", options_.max_shard_bytes);
     add_variant_option();
     add_consume_option();
@@ -36,6 +35,12 @@ class Dequant final : public WritingCommand {
   }
 
   int run() override {
+    if (output_.ends_with(".gguf")) {
+      fail_usage(
+          "{}: names a GGUF, but dequant writes safetensors; name a folder, or use \"kconv "
+          "quantize --type BF16\"",
+          output_);
+    }
     set_output(output_folder(output_));
     const std::unique_ptr<Checkpoint> source = open_checkpoint(source_);
     const Plan plan = plan_dequant(Weights(*source), output_folder(output_), options_);

@@ -1,5 +1,6 @@
 #include "tools/kconv/gguf_arguments.h"
 
+#include "convert/recipes/mixes.h"
 #include "formats/model_location.h"
 #include "quant/error.h"
 #include "tools/terminal/text_file.h"
@@ -48,6 +49,22 @@ std::string locate_gguf(FileSystem& files, const std::string& typed) {
     fail_input("{}: is not a GGUF; make one with \"kconv quantize\"", location.path);
   }
   return std::move(location.path);
+}
+
+std::vector<std::string> mix_choices() {
+  std::vector<std::string> names{"int8-g64", "int4-g32"};
+  for (const Mix& mix : all_mixes()) {
+    if (mix.base == nullptr || mix.base->encoder != nullptr) names.emplace_back(mix.name);
+  }
+  return names;
+}
+
+std::vector<std::string> type_choices() {
+  std::vector<std::string> names;
+  for (const Codec& type : kCodecs) {
+    if (type.encoder != nullptr) names.emplace_back(type.name);
+  }
+  return names;
 }
 
 }  // namespace kconv

@@ -26,4 +26,8 @@ struct SplitArguments {
 // The path of any split of what `typed` names, which must be a GGUF.
 std::string locate_gguf(FileSystem& files, const std::string& typed);
 
+// What a shell offers for a whole model, and for one tensor.
+std::vector<std::string> mix_choices();
+std::vector<std::string> type_choices();
+
 }  // namespace kconv

@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "formats/model_location.h"
 #include "tools/kconv/commands.h"

@@ -1,6 +1,6 @@
 #include "tools/kconv/job_report.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

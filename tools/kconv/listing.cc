@@ -1,6 +1,6 @@
 #include "tools/kconv/listing.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "tools/terminal/output.h"
 #include "tools/terminal/units.h"

@@ -4,6 +4,8 @@
 #include <map>
 
 #include "convert/recipes/calibration.h"
+#include "convert/recipes/forecast.h"
+#include "tools/kconv/tensor_quality.h"
 #include "tools/terminal/output.h"
 #include "tools/terminal/units.h"
 
@@ -11,50 +13,6 @@ namespace kconv {
 namespace {
 
 using Table = std::vector<std::vector<std::string>>;
-
-// Relative RMS. Both are empty where nothing was measured.
-struct Errors {
-  std::optional<double> plain;
-  std::optional<double> weighted;
-};
-
-struct TensorQuality {
-  const Section* section;
-  uint64_t inexact_scales;
-  Errors errors;
-
-  double bits_per_weight() const {
-    return TypeTotal{.weights = element_count(section->shape()),
-                     .size_bytes = section->size_bytes()}
-        .bits_per_weight();
-  }
-  // The error that the encoder aimed to keep small.
-  double rank() const { return errors.weighted.value_or(errors.plain.value_or(0)); }
-};
-
-bool is_calibrated(const Section& section) {
-  return section.importance && !section.importance->is_estimate();
-}
-
-std::vector<TensorQuality> quality_of(const Plan& plan, const JobReport& report) {
-  std::vector<TensorQuality> tensors;
-  for (size_t i = 0; i < plan.sections.size(); ++i) {
-    const Section& section = plan.sections[i];
-    const auto& [is_written, inexact_scales, distortion] = report.sections[i];
-    if (!section.is_tensor) continue;
-    Errors errors;
-    // A repack is not decoded again, so what rounding a scale cost is not known.
-    if (is_written && inexact_scales == 0) errors.plain = distortion.relative_rms();
-    if (is_written && is_calibrated(section)) errors.weighted = distortion.weighted_relative_rms();
-    tensors.push_back({&section, inexact_scales, errors});
-  }
-  return tensors;
-}
-
-double file_bits_per_weight(const Plan& plan, const JobReport& report) {
-  return TypeTotal{.weights = plan.totals.all().weights, .size_bytes = report.total_bytes}
-      .bits_per_weight();
-}
 
 std::string percent(const std::optional<double>& error) {
   return error ? fmt::format("{:.2f}%", 100 * *error) : "";
@@ -100,6 +58,36 @@ void add_number(JsonWriter& document, std::string_view name, const std::optional
   number ? document.member(name, *number) : document.member(name, Json());
 }
 
+std::string format_methods(const Plan& plan) {
+  uint64_t tensors = 0;
+  double compensated = 0;
+  double weights = 0;
+  for (const Section& section : plan.sections) {
+    const auto count = static_cast<double>(element_count(section.shape()));
+    weights += count;
+    if (!section.covariance) continue;
+    ++tensors;
+    compensated += count;
+  }
+  std::string text;
+  if (tensors != 0) {
+    text = fmt::format("rounding errors are compensated in {}, with {:.0f}% of the weights\n",
+                       format_plural(tensors, "tensor"), 100 * compensated / weights);
+  }
+  if (!plan.forecast || plan.forecast->basis != Forecast::Basis::kProbes) return text;
+  return text + fmt::format("predicted KL divergence: {:.2g}\n", plan.forecast->loss);
+}
+
+void add_forecast(JsonWriter& document, const Forecast& forecast) {
+  constexpr std::array<std::string_view, 3> kBases{"weights", "importance", "probes"};
+  document.key("forecast").begin_object();
+  document.member("basis", kBases.at(static_cast<size_t>(forecast.basis)));
+  document.key("target_bytes");
+  forecast.target_bytes != 0 ? document.value(forecast.target_bytes) : document.value(Json());
+  document.member("smallest_bytes", forecast.frontier.front().size_bytes);
+  document.member("predicted_loss", forecast.loss).end();
+}
+
 }  // namespace
 
 std::string format_tensor_quality(const Plan& plan, const JobReport& report) {
@@ -119,12 +107,14 @@ std::string format_tensor_quality(const Plan& plan, const JobReport& report) {
 std::string format_quality(const Plan& plan, const JobReport& report) {
   return format_fallbacks(plan) + format_worst(quality_of(plan, report)) +
          fmt::format("{:.3f} bits per weight, counting every byte of the files\n",
-                     file_bits_per_weight(plan, report));
+                     file_bits_per_weight(plan, report)) +
+         format_methods(plan);
 }
 
 void add_quality(JsonWriter& document, const Plan& plan, const JobReport& report) {
   document.member("file_bits_per_weight", file_bits_per_weight(plan, report));
   document.member("unreached_experts", count_unreached_experts(plan.sections));
+  if (plan.forecast) add_forecast(document, *plan.forecast);
   document.key("tensors").begin_array();
   for (const TensorQuality& tensor : quality_of(plan, report)) {
     const Section& section = *tensor.section;
@@ -139,6 +129,11 @@ void add_quality(JsonWriter& document, const Plan& plan, const JobReport& report
     document.member("has_importance", is_calibrated(section));
     document.member("has_estimated_importance", section.importance && !is_calibrated(section));
     document.member("unreached", section.importance ? section.importance->unreached().size() : 0);
+    document.member("is_compensated", section.covariance != nullptr);
+    if (plan.forecast && plan.forecast->tensors.contains(section.name)) {
+      const Forecast::TensorForecast& forecast = plan.forecast->tensors.at(section.name);
+      document.member("stake", forecast.stake).member("predicted_loss", forecast.loss);
+    }
     document.member("inexact_scales", tensor.inexact_scales).end();
   }
   document.end();

@@ -7,10 +7,13 @@
 #include "convert/reuse.h"
 #include "convert/stages/compress.h"
 #include "formats/io/path.h"
+#include "formats/letter_case.h"
 #include "quant/error.h"
 #include "tools/kconv/commands.h"
+#include "tools/kconv/fit_arguments.h"
 #include "tools/kconv/gguf_arguments.h"
 #include "tools/kconv/writing_command.h"
+#include "tools/terminal/progress.h"
 #include "tools/terminal/text_file.h"
 #include "tools/terminal/units.h"
 
@@ -23,25 +26,19 @@ bool is_number(std::string_view text) {
   return !text.empty() && std::ranges::all_of(text, [](uint8_t c) { return std::isdigit(c) != 0; });
 }
 
-std::string in_capitals(std::string text) {
-  std::ranges::transform(text, text.begin(),
-                         [](uint8_t c) { return static_cast<char>(std::toupper(c)); });
-  return text;
-}
-
 // It starts as the names of types do, and has nothing that marks a path.
 bool looks_like_type(const std::string& word) {
   constexpr std::array<std::string_view, 8> kFamilies{"Q",  "IQ",   "TQ",   "F",
                                                       "BF", "MXFP", "NVFP", "INT"};
   const size_t digit = word.find_first_of("0123456789");
   return word.find_first_of("./") == std::string::npos && digit != std::string::npos &&
-         std::ranges::count(kFamilies, in_capitals(word.substr(0, digit))) != 0;
+         std::ranges::count(kFamilies, upper_case(word.substr(0, digit))) != 0;
 }
 
 // What llama-quantize calls its output when it is given no name.
 std::string usual_name(const std::string& type) {
   return fmt::format("ggml-model-{}.gguf",
-                     in_capitals(is_number(type) ? std::string(mix_named(type).name) : type));
+                     upper_case(is_number(type) ? std::string(mix_named(type).name) : type));
 }
 
 class Quantize final : public WritingCommand {
@@ -59,6 +56,7 @@ class Quantize final : public WritingCommand {
     add_word("THREADS", "In place of --threads, after TYPE");
     add_type_options();
     gguf_options_.first = arguments().size();
+    add_all(fit_.declare(options_));
     add_rule_options();
     add_imatrix_options();
     add_file_options();
@@ -92,10 +90,10 @@ class Quantize final : public WritingCommand {
     if (imatrix) options_.imatrix = &*imatrix;
     if (location.is_gguf) {
       const GgufModel source = read_gguf(source_files(), location.path);
-      return finish(plan_quantize(source, output, options_));
+      return finish(plan_from(source, output));
     }
     const Checkpoint source(source_files(), location.path);
-    Plan plan = plan_quantize(Weights(source), output, options_);
+    Plan plan = plan_from(Weights(source), output);
     return finish(std::move(plan));
   }
 
@@ -114,20 +112,22 @@ class Quantize final : public WritingCommand {
 
   void add_type_options() {
     TypeOptions& types = options_.types;
-    add({"--type", "TYPE",
+    add(offering(
+        mix_choices(),
+        {"--type", "TYPE",
          mix_names() + " (default: native, which keeps the source's values); for safetensors, "
                        "int8-g64 or int4-g32",
          [&](const std::string& text) {
            set_type(text);
            has_type_flag_ = true;
-         }});
+         }}));
     const auto add_tensor_type = [&](std::string name, std::string help, const Codec*& codec,
                                      std::optional<GroupType>& group_type) {
-      add({std::move(name), "TYPE", std::move(help),
-           [&codec, &group_type](const std::string& text) {
-             group_type = GroupType::parse(text);
-             if (!group_type) codec = &type_named(text);
-           }});
+      add(offering(type_choices(), {std::move(name), "TYPE", std::move(help),
+                                    [&codec, &group_type](const std::string& text) {
+                                      group_type = GroupType::parse(text);
+                                      if (!group_type) codec = &type_named(text);
+                                    }}));
     };
     add_tensor_type("--output-tensor-type",
                     "The type of output.weight, or of an embedding tied to it", types.output_type,
@@ -163,6 +163,8 @@ class Quantize final : public WritingCommand {
                     [this](const std::string& text) { excluded_.push_back(text); }}));
     add_flag("--flat-head", "Do not weigh a head that has no entry by the final norm",
              options_.has_flat_head);
+    add({"--no-covariance", "", "Round each block alone, although the imatrix has covariances",
+         [this](const std::string&) { options_.compensates = false; }});
   }
 
   void add_file_options() {
@@ -202,6 +204,9 @@ class Quantize final : public WritingCommand {
       fail_usage("\"{}\" follows OUT, where a type would go, but there is --type too; give one",
                  rest.front());
     }
+    if (output_.empty() && rest.size() == 2 && rest.back().ends_with(".gguf")) {
+      fail_usage("{}: follows the type; write it before {}", rest.back(), rest.front());
+    }
     if (rest.size() > 2) {
       fail_usage("\"{}\" is a type, and so cannot be OUT; write ./{} for a file", rest[0], rest[0]);
     }
@@ -219,7 +224,8 @@ class Quantize final : public WritingCommand {
   void settle_options() {
     const TypeOptions& types = options_.types;
     if (types.mix->name == "COPY" &&
-        (!types.rules.empty() || types.output_type != nullptr || types.embedding_type != nullptr)) {
+        (!types.rules.empty() || types.experts || types.output_type != nullptr ||
+         types.embedding_type != nullptr)) {
       fail_usage("COPY: changes no tensor's type; use native to change only some");
     }
     if (types.leaves_output && types.output_type != nullptr) {
@@ -236,6 +242,7 @@ class Quantize final : public WritingCommand {
     options_.splits = splits_.options;
     options_.edits = keys_.edits;
     options_.is_for_sizes = job().is_dry_run;
+    if (!group_type_) fit_.settle(options_, has_type_flag_ || !type_word_.empty(), consumes());
   }
 
   void refuse_other_output_options() const {
@@ -287,6 +294,9 @@ class Quantize final : public WritingCommand {
       fail_usage("--include-weights: cannot be used with --exclude-weights; give one of them");
     }
     if (imatrix_path_.empty()) {
+      if (!options_.compensates) {
+        fail_usage("--no-covariance: is about an imatrix; add --imatrix, or leave it out");
+      }
       if (parts.empty()) return std::nullopt;
       fail_usage("--{}-weights: chooses among the entries of an imatrix; add --imatrix",
                  excludes ? "exclude" : "include");
@@ -296,12 +306,26 @@ class Quantize final : public WritingCommand {
     return imatrix;
   }
 
+  template <class Source>
+  Plan plan_from(const Source& source, const std::string& output) {
+    ProgressDisplay display;
+    options_.planning = {job().threads, job().max_memory_bytes, display.supervision()};
+    return plan_quantize(source, output, options_);
+  }
+
   int finish(Plan plan) {
     plan.source.option_files = keys_.files;
     if (!reused_.empty()) add_reuse(system_files(), reused_, plan);
     for (const std::string& part : included_) plan.options.emplace_back("include-weights", part);
     for (const std::string& part : excluded_) plan.options.emplace_back("exclude-weights", part);
-    return write(plan);
+    fit_.check_outputs(plan, job());
+    // Parts run at once, and each knows only its share.
+    if (job().part) return write(plan);
+    job().on_start = [&] { fit_.write_recipe(plan); };
+    const std::vector<JobReport> reports = execute({&plan, 1});
+    fit_.write_report(plan, reports.front());
+    report({&plan, 1}, reports);
+    return 0;
   }
 
   std::string source_;
@@ -313,6 +337,7 @@ class Quantize final : public WritingCommand {
   std::string reused_;
   std::vector<std::string> included_;
   std::vector<std::string> excluded_;
+  FitArguments fit_;
   SplitArguments splits_;
   KeyArguments keys_;
   QuantizeOptions options_;

@@ -1,6 +1,6 @@
 #include "tools/kconv/run_commands.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -76,7 +76,7 @@ class Verify final : public Command {
              options_.force);
     add_text("--manifest", "PATH",
              "Where the manifest is (default: the artifact's name with .kconv)", options_.manifest);
-    add_threads("--threads", options_.threads);
+    add_threads("-t,--threads", options_.threads);
     add_flag("--json", "Print one JSON document", is_json_);
   }
 

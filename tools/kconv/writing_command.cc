@@ -19,8 +19,10 @@ void check_own_source(const PlanSource& source, const Supervision& supervision) 
                                    ? artifact_of_gguf(files, source.shards().front()->path)
                                    : files.follow_links(source.folder());
   if (source.has_consumed() || !files.status(manifest_path_for(artifact))) return;
+  // Splits may share their name with a folder.
+  const std::string named = source.gguf != nullptr ? source.shards().front()->path : artifact;
   for (const Problem& problem :
-       verify_artifact(files, artifact, {.checksums = true, .supervision = supervision}).problems) {
+       verify_artifact(files, named, {.checksums = true, .supervision = supervision}).problems) {
     if (problem.kind != ProblemKind::kBadChecksum) continue;
     fail_input("{}; repair it before it is consumed, or if it was edited on purpose delete {}",
                problem.message, manifest_path_for(artifact));
@@ -41,7 +43,7 @@ void WritingCommand::add_consume_option() {
 }
 
 void WritingCommand::add_job_options() {
-  add_threads("--threads", job_.threads);
+  add_threads("-t,--threads", job_.threads);
   add_size("--max-memory", "The most resident memory to use (default: 1GiB)",
            job_.max_memory_bytes);
   add_flag("--dry-run", "Show types, sizes and free space, and write nothing", job_.is_dry_run);
@@ -90,6 +92,12 @@ std::string WritingCommand::output_file(const std::string& typed) {
   if (typed.ends_with('/') || file_name(typed) == ".") {
     fail_usage("{}: names a folder; name the file to write", typed);
   }
+  if (typed.ends_with(".safetensors")) {
+    fail_usage(
+        "{}: names safetensors, but a GGUF would be written; end it in .gguf, or use \"kconv "
+        "dequant\"",
+        typed);
+  }
   return system_files().follow_links(typed);
 }
 
@@ -106,6 +114,7 @@ std::vector<JobReport> WritingCommand::execute(std::span<const Plan> plans) {
         print_diagnostic(line);
       }
       if (!job_.is_dry_run) check_own_source(plans.back().source, options.supervision);
+      if (job_.on_start) job_.on_start();
     };
   }
   ProgressDisplay display;

@@ -38,8 +38,8 @@ class Bench final : public ModelCommand {
     const size_t longest = std::max(prompt_tokens_, decode_tokens_);
     Sequence sequence(loaded, *backend, longest);
     if (sequence.context() < longest) {
-      fail_usage("{}: has a context of {} tokens; lower --prompt-tokens or -n",
-                 loaded.model().metadata.origin(), sequence.context());
+      fail_usage("{}: has a context of {} tokens; lower --prompt-tokens or -n", loaded.origin(),
+                 sequence.context());
     }
     const Speed prompt = measure(sequence, *backend, prompt_tokens_, prompt_tokens_);
     const Speed decode = measure(sequence, *backend, decode_tokens_, 1);

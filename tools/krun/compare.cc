@@ -17,11 +17,8 @@ struct Side {
       : loaded(std::move(model)),
         tokenizer(loaded.vocabulary(), origin()),
         vocabulary(vocabulary_fingerprint(tokenizer)) {}
-  const std::string& origin() const { return loaded.model().metadata.origin(); }
-  std::optional<Token> end_token() const {
-    const auto& ids = tokenizer.vocabulary().special_ids;
-    return ids.contains("eos") ? std::optional(ids.at("eos")) : std::nullopt;
-  }
+  const std::string& origin() const { return loaded.origin(); }
+  std::optional<Token> end_token() const { return tokenizer.find_special("eos"); }
 
   LoadedModel loaded;
   Tokenizer tokenizer;

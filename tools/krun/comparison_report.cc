@@ -1,6 +1,6 @@
 #include "tools/krun/comparison_report.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "tools/terminal/output.h"
 

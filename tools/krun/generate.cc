@@ -45,7 +45,7 @@ class Generate final : public ModelCommand {
     request_.options.sampling.seed = seed_.value_or(std::random_device()());
     const std::unique_ptr<Backend> backend = open_backend();
     const LoadedModel loaded = open_model();
-    const Tokenizer tokenizer(loaded.vocabulary(), loaded.model().metadata.origin());
+    const Tokenizer tokenizer(loaded.vocabulary(), loaded.origin());
     if (is_chat_ && !text) {
       converse(loaded, *backend, tokenizer);
     } else {

@@ -40,17 +40,26 @@ class MakeImatrix final : public TextCommand {
                     "The text, which should be like what the model will be used for") {
     add_path("-o,--output", "The GGUF to write", output_.path);
     add_flag("--process-output", "Make an entry for the output layer too", output_.has_head);
+    add_flag("--covariance",
+             "Also gather what kconv needs to compensate rounding errors and to rank tensors",
+             output_.has_covariances);
+    add({"--probe-chunks", "N",
+         "Chunks on which to measure how much each tensor's error matters (default: 0, or with "
+         "--covariance 1 to 16)",
+         [this](const std::string& text) { probed_chunks_ = parse_count(text, INT32_MAX); }});
   }
 
   int run() override {
     const std::optional<std::string> text = read_text();
-    if (!text) fail_usage("a text is required; give it with --file");
+    if (!text) fail_usage("a text is required; give it with --file or --prompt");
     const std::unique_ptr<Backend> backend = open_streaming_backend();
     const LoadedModel loaded = open_model();
     check_output(output_.path, is_forced(), std::array{&loaded}, text_path());
-    const Chunks chunks =
-        cut_text(loaded, Tokenizer(loaded.vocabulary(), loaded.model().metadata.origin()), text);
+    const Chunks chunks = cut_text(loaded, Tokenizer(loaded.vocabulary(), loaded.origin()), text);
     output_.dataset = file_name(text_name(text));
+    if (output_.has_covariances || probed_chunks_) output_.probed_chunks = probed_chunks_;
+    output_.has_head = output_.has_head || output_.has_covariances || output_.probed_chunks != 0;
+    output_.threads = backend_options().threads;
     const Engine engine(loaded, *backend);
     const Calibration calibration = supervised([&](const EvaluationOptions& options) {
       return calibrate(engine, chunks, options, system_files(), output_);
@@ -63,14 +72,17 @@ class MakeImatrix final : public TextCommand {
       JsonWriter document = begin_document("imatrix");
       add_chunks(document.member("output", output_.path), chunks, calibration.batches);
       document.member("entries", calibration.entries.size()).member("unreached_experts", unreached);
+      document.member("covariances", calibration.covariances).member("probes", calibration.probes);
+      document.member("probed_tokens", calibration.probed_tokens);
       add_coverage(document, layers);
       add_statistics(document, loaded);
       print_document(document);
     } else {
-      print_result(format_coverage(layers) + fmt::format("{}: {} entries from {}\n",
-                                                         printable(output_.path),
-                                                         format_count(calibration.entries.size()),
-                                                         describe(chunks, calibration.batches)));
+      print_result(format_coverage(layers) +
+                   fmt::format("{}: {} entries from {}\n", printable(output_.path),
+                               format_count(calibration.entries.size()),
+                               describe(chunks, calibration.batches)) +
+                   format_extras(calibration));
     }
     if (unreached != 0) {
       print_notes({fmt::format("no token reached {}; use a longer or more varied text",
@@ -104,7 +116,20 @@ class MakeImatrix final : public TextCommand {
     return format_table("<>>>", rows);
   }
 
+  static std::string format_extras(const Calibration& calibration) {
+    std::string text;
+    if (calibration.covariances != 0) {
+      text = fmt::format("with the covariances of {}\n",
+                         format_plural(calibration.covariances, "input"));
+    }
+    if (calibration.probes == 0) return text;
+    return text + fmt::format("with {} sensitivities, each from {} tokens\n",
+                              format_count(calibration.probes),
+                              format_count(calibration.probed_tokens));
+  }
+
   CalibrationOutput output_;
+  std::optional<size_t> probed_chunks_;
 };
 
 }  // namespace

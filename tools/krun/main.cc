@@ -1,7 +1,9 @@
 #include <array>
 #include <string_view>
 
+#include "runtime/cuda/cuda_backend.h"
 #include "tools/krun/commands.h"
+#include "tools/terminal/program.h"
 
 namespace {
 
@@ -11,7 +13,7 @@ void spell_out(std::span<const char*> words) {
       {{"-ctk", "--cache-type-k"}, {"-ctv", "--cache-type-v"}, {"-ngl", "--n-gpu-layers"}}};
   for (size_t i = 1; i < words.size(); ++i) {
     const std::string_view before = words[i - 1];
-    if (before == "-p" || before == "--prompt" || before == "--system") continue;
+    if (before == "-p" || before == "--prompt" || before.starts_with("--system")) continue;
     for (const auto& [brief, full] : kSpellings) {
       if (std::string_view(words[i]) == brief) words[i] = full;
     }
@@ -28,7 +30,8 @@ int main(int argc, char** argv) {
   std::vector<const char*> words(argv, argv + argc);
   spell_out(words);
   return run_program(
-      "krun",
-      "Runs a checkpoint, a GGUF or an expert store. Without a subcommand, continues a prompt.",
-      kCommands, argc, words.data());
+      {"krun",
+       "Runs a checkpoint, a GGUF or an expert store. Without a subcommand, continues a prompt.",
+       kCommands, describe_cuda},
+      argc, words.data());
 }

@@ -1,5 +1,8 @@
 #include "tools/krun/model_command.h"
 
+#include <fmt/ranges.h>
+
+#include "formats/letter_case.h"
 #include "formats/model_location.h"
 #include "quant/error.h"
 #include "tools/terminal/output.h"
@@ -12,21 +15,13 @@ namespace {
 constexpr std::array kCacheTypes{&kF32,  &kF16,    &kBF16, &kQ8_0, &kQ4_0,
                                  &kQ4_1, &kIQ4_NL, &kQ5_0, &kQ5_1};
 
-std::string lower_case(std::string_view name) {
-  std::string lowered;
-  for (const char letter : name) {
-    lowered += static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
-  return lowered;
-}
-
-std::string cache_type_names() {
-  std::string names;
-  for (const Codec* type : kCacheTypes) {
-    names += (names.empty() ? "" : ", ") + lower_case(type->name);
-  }
+std::vector<std::string> cache_types() {
+  std::vector<std::string> names;
+  for (const Codec* type : kCacheTypes) names.push_back(lower_case(type->name));
   return names;
 }
+
+std::string cache_type_names() { return fmt::format("{}", fmt::join(cache_types(), ", ")); }
 
 const Codec& parse_cache_type(const std::string& text) {
   for (const Codec* type : kCacheTypes) {
@@ -58,11 +53,12 @@ void ModelCommand::add_text_options(std::string_view about) {
 
 void ModelCommand::add_device_options() {
   add_threads("-t,--threads", backend_.threads);
-  add({"--device", "NAME", "auto, cpu or cuda (default: auto)",
-       [this](const std::string& text) { device_ = parse_device(text); }});
+  add(offering({"auto", "cpu", "cuda"},
+               {"--device", "NAME", "auto, cpu or cuda (default: auto)",
+                [this](const std::string& text) { device_ = parse_device(text); }}));
   add({"--gpu-memory", "SIZE",
        "The most GPU memory for weights; the others are copied in as needed (default: most of what "
-       "is free)",
+       "is free, or half when judging or calibrating)",
        [this](const std::string& text) {
          gpu_.weight_bytes = text == "0" ? 0 : parse_size(text);
        }});
@@ -76,7 +72,8 @@ void ModelCommand::add_device_options() {
       "For a spine, the folders of expert files (default: those that it records, or beside it)",
       store_.homes);
   add({"--expert-cache", "SIZE",
-       "For a spine, the most memory for experts; one is always held (default: 1GiB)",
+       "For a spine, the most memory for experts; one is always held (default: 1GiB, and at most "
+       "an eighth of any --max-memory)",
        [this](const std::string& text) {
          store_.cache_bytes = text == "0" ? 0 : parse_size(text);
        }});
@@ -91,10 +88,15 @@ void ModelCommand::add_speed_options() {
   backend_.key_type = backend_.value_type = nullptr;
   add_flag("--exact", "Compute in F32, without rounding inputs to 8 bits or the cache to F16",
            backend_.is_exact);
-  add({"--cache-type-k", "TYPE", "How keys are cached: " + cache_type_names() + " (default: f16)",
-       [this](const std::string& text) { backend_.key_type = &parse_cache_type(text); }});
-  add({"--cache-type-v", "TYPE", "The same for values, which latent attention does not have",
-       [this](const std::string& text) { backend_.value_type = &parse_cache_type(text); }});
+  add(offering(
+      cache_types(),
+      {"--cache-type-k", "TYPE",
+       "How keys are cached: " + cache_type_names() + " (default: f16, or f32 with --exact)",
+       [this](const std::string& text) { backend_.key_type = &parse_cache_type(text); }}));
+  add(offering(
+      cache_types(),
+      {"--cache-type-v", "TYPE", "The same for values, which latent attention does not have",
+       [this](const std::string& text) { backend_.value_type = &parse_cache_type(text); }}));
 }
 
 LoadedModel ModelCommand::open_model() const {

@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "runtime/eval/saved_base.h"
 #include "tools/krun/commands.h"
@@ -24,7 +24,7 @@ class MeasurePerplexity final : public TextCommand {
     const std::optional<std::string> text = read_text();
     const std::unique_ptr<Backend> backend = open_streaming_backend();
     const LoadedModel loaded = open_model();
-    const Tokenizer tokenizer(loaded.vocabulary(), loaded.model().metadata.origin());
+    const Tokenizer tokenizer(loaded.vocabulary(), loaded.origin());
     const Chunks chunks = cut_text(loaded, tokenizer, text);
     std::unique_ptr<Predictions> model = predict_with(loaded, *backend, chunks);
     if (!saved_.empty()) {

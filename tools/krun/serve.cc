@@ -5,6 +5,7 @@
 #include "tools/krun/generation_arguments.h"
 #include "tools/krun/model_command.h"
 #include "tools/terminal/output.h"
+#include "tools/terminal/signals.h"
 #include "tools/terminal/units.h"
 
 namespace kconv {
@@ -37,7 +38,7 @@ class Serve final : public ModelCommand {
   int run() override {
     const std::unique_ptr<Backend> backend = open_backend();
     const LoadedModel loaded = open_model();
-    const Tokenizer tokenizer(loaded.vocabulary(), loaded.model().metadata.origin());
+    const Tokenizer tokenizer(loaded.vocabulary(), loaded.origin());
     std::optional<Chat> chat;
     if (chat_options_.format != nullptr || recognise_chat_format(tokenizer) != nullptr) {
       chat.emplace(tokenizer, chat_options_);

@@ -11,7 +11,7 @@ TextCommand::TextCommand(Description description, std::string_view about_text)
   add_text_options(about_text);
   add({"-c,--ctx-size", "N", "Tokens in a chunk (default: 512)", [this](const std::string& text) {
          length_ = parse_count(text, INT32_MAX);
-         if (length_ < Chunks::kShortest) {
+         if (length_ != 0 && length_ < Chunks::kShortest) {
            fail_usage("{} is too short; give {} or more", length_, Chunks::kShortest);
          }
        }});
@@ -42,7 +42,7 @@ void TextCommand::check_length(const LoadedModel& loaded, size_t length) const {
   }
   if (length <= trained_context(loaded.model()) && length >= Chunks::kShortest) return;
   fail_usage("{}: has a context of {} tokens, too few for chunks of {}; lower --ctx-size",
-             loaded.model().metadata.origin(), trained_context(loaded.model()), length);
+             loaded.origin(), trained_context(loaded.model()), length);
 }
 
 std::string TextCommand::text_name(const std::optional<std::string>& text) const {

@@ -19,8 +19,7 @@ class Tokenize final : public ModelCommand {
     const std::optional<std::string> text = read_text();
     if (!text) fail_usage("a text is required; give it with --file or --prompt");
     const LoadedModel loaded = open_model();
-    const std::vector<Token> tokens =
-        Tokenizer(loaded.vocabulary(), loaded.model().metadata.origin()).encode(*text);
+    const std::vector<Token> tokens = Tokenizer(loaded.vocabulary(), loaded.origin()).encode(*text);
     if (is_json()) {
       JsonWriter document = begin_document("tokenize", 1);
       print_document(document.member("ids", std::vector<uint64_t>(tokens.begin(), tokens.end())));

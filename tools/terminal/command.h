@@ -1,7 +1,7 @@
-// Command definitions, from which parsing and help both follow.
+// Command definitions, from which parsing, help, manual pages and completions all follow.
 #pragma once
 
-#include <atomic>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <span>
@@ -17,11 +17,23 @@ struct Argument {
   // Gets the text, or "" for a flag. A usage error from it is given the argument's name.
   std::function<void(const std::string&)> take;
   bool is_required = false;
-  bool is_repeatable = false;  // these are taken in the order in which they are given
+  bool is_repeatable = false;        // these are taken in the order in which they are given
+  std::vector<std::string> choices;  // for a shell to offer; others may be valid too
+
+  bool is_positional() const { return !names.starts_with('-'); }
+  bool takes_path() const {
+    return value_name == "PATH" || value_name == "PATHS" || value_name == "WORD";
+  }
+  std::vector<std::string> spellings() const;
 };
 
 inline Argument repeatable(Argument argument) {
   argument.is_repeatable = true;
+  return argument;
+}
+
+inline Argument offering(std::vector<std::string> choices, Argument argument) {
+  argument.choices = std::move(choices);
   return argument;
 }
 
@@ -69,14 +81,5 @@ class Command {
   std::vector<Argument> arguments_;
   std::vector<size_t> given_;
 };
-
-using CommandFactory = std::unique_ptr<Command> (*)();
-
-// Parses, runs the chosen command, and turns any failure into one line and an exit code.
-int run_program(std::string_view name, std::string_view summary,
-                std::span<const CommandFactory> factories, int argc, const char* const* argv);
-
-// From now on SIGINT, SIGTERM and SIGHUP set the returned flag. A second one ends the process.
-const std::atomic<bool>* catch_stop_signals();
 
 }  // namespace kconv

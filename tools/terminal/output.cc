@@ -1,5 +1,6 @@
 #include "tools/terminal/output.h"
 
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -94,6 +95,11 @@ void print_diagnostic(std::string_view message) {
 
 void print_notes(const std::vector<std::string>& notes) {
   for (const std::string& note : notes) print_diagnostic("note: " + note);
+}
+
+size_t terminal_columns(int descriptor) {
+  winsize size{};
+  return ::ioctl(descriptor, TIOCGWINSZ, &size) == 0 && size.ws_col > 1 ? size.ws_col : 80;
 }
 
 std::string printable(std::string_view text) { return with_escapes(text, ""); }

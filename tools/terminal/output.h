@@ -20,6 +20,9 @@ void print_generated(std::string_view text);
 void print_diagnostic(std::string_view message);
 void print_notes(const std::vector<std::string>& notes);
 
+// 80 if the descriptor is not a terminal's.
+size_t terminal_columns(int descriptor);
+
 // Names come from other people's files, and must not break a line or steer the terminal.
 std::string printable(std::string_view text);
 

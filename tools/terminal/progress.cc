@@ -1,15 +1,15 @@
 #include "tools/terminal/progress.h"
 
-#include <fmt/core.h>
-#include <sys/ioctl.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 
-#include "tools/terminal/command.h"
 #include "tools/terminal/output.h"
+#include "tools/terminal/signals.h"
 #include "tools/terminal/units.h"
 
 namespace kconv {
@@ -17,15 +17,11 @@ namespace {
 
 constexpr std::chrono::seconds kRateWindow{20};
 constexpr std::chrono::seconds kLogInterval{10};
+constexpr std::chrono::milliseconds kDrawInterval{50};
 
 bool can_redraw() {
   const char* kind = std::getenv("TERM");
   return ::isatty(STDERR_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
-}
-
-size_t terminal_columns() {
-  winsize size{};
-  return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 1 ? size.ws_col : 80;
 }
 
 }  // namespace
@@ -44,14 +40,22 @@ std::string progress_line(const Progress& progress, double rate, size_t columns)
   }
   const bool is_bytes = progress.unit.empty();
   const auto amount = is_bytes ? format_size : format_count;
-  line += fmt::format("{} of {}{}{}", amount(progress.done), amount(progress.total),
-                      is_bytes ? "" : " ", progress.unit);
-  if (rate >= 1) {
-    const auto left = static_cast<double>(progress.total - progress.done);
-    line += fmt::format(", {}/s, {} left", amount(static_cast<uint64_t>(rate)),
-                        format_duration(left / rate));
+  std::vector<std::string> figures{fmt::format("{} of {}{}{}", amount(progress.done),
+                                               amount(progress.total), is_bytes ? "" : " ",
+                                               progress.unit)};
+  if (rate > 0) {
+    const auto left = static_cast<double>(progress.total - std::min(progress.done, progress.total));
+    figures.push_back((is_bytes || rate >= 10 ? amount(static_cast<uint64_t>(rate))
+                                              : fmt::format("{:.2g}", rate)) +
+                      "/s");
+    figures.push_back(format_duration(left / rate) + " left");
   }
-  return columns == 0 ? line : line.substr(0, columns);
+  // The time left is the last to go, and no figure is cut short.
+  for (; !figures.empty(); figures.erase(figures.begin())) {
+    const std::string whole = fmt::format("{}{}", line, fmt::join(figures, ", "));
+    if (columns == 0 || whole.size() <= columns) return whole;
+  }
+  return line.substr(0, columns);
 }
 
 ProgressDisplay::ProgressDisplay() : is_terminal_(can_redraw()) {}
@@ -72,13 +76,16 @@ double ProgressDisplay::rate() const {
 
 void ProgressDisplay::update(const Progress& progress) {
   const Clock::time_point now = Clock::now();
-  if (progress.activity != activity_) recent_.clear();
+  const bool goes_on =
+      !recent_.empty() && progress.activity == activity_ && progress.done >= recent_.back().done;
+  if (goes_on && now - recent_.back().time < kDrawInterval) return;
+  if (!goes_on) recent_.clear();
   activity_ = progress.activity;
   recent_.push_back({now, progress.done});
   while (recent_.size() > 2 && now - recent_.front().time > kRateWindow) recent_.pop_front();
 
   if (is_terminal_) {
-    const std::string line = progress_line(progress, rate(), terminal_columns() - 1);
+    const std::string line = progress_line(progress, rate(), terminal_columns(STDERR_FILENO) - 1);
     std::fputs(("\r" + line + "\x1b[K").c_str(), stderr);
     is_drawn_ = true;
   } else if (now - last_logged_ >= kLogInterval) {

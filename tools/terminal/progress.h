@@ -4,7 +4,7 @@
 #include <deque>
 #include <string>
 
-#include "convert/executor/lanes.h"
+#include "convert/lanes.h"
 
 namespace kconv {
 

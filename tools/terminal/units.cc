@@ -1,32 +1,31 @@
 #include "tools/terminal/units.h"
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 #include <cmath>
 
+#include "formats/letter_case.h"
+#include "formats/parse_number.h"
 #include "quant/error.h"
 
 namespace kconv {
 
 uint64_t parse_count(std::string_view text, uint64_t largest) {
-  uint64_t value = 0;
-  const auto [stop, error] = std::from_chars(text.begin(), text.end(), value);
-  if (error != std::errc() || stop != text.end() || value > largest) {
+  const std::optional<uint64_t> value = parse_number<uint64_t>(text);
+  if (!value || *value > largest) {
     fail_usage("\"{}\" is not valid; give a whole number from 0 to {}", text, largest);
   }
-  return value;
+  return *value;
 }
 
 size_t parse_threads(std::string_view text) { return text == "-1" ? 0 : parse_count(text, 4096); }
 
 double parse_real(std::string_view text) {
-  double value = 0;
-  const auto [stop, error] = std::from_chars(text.begin(), text.end(), value);
-  if (error != std::errc() || stop != text.end() || !std::isfinite(value) || value < 0) {
+  const std::optional<double> value = parse_number<double>(text);
+  if (!value || !std::isfinite(*value) || *value < 0) {
     fail_usage("\"{}\" is not valid; give a number of 0 or more", text);
   }
-  return value;
+  return *value;
 }
 
 uint64_t parse_size(std::string_view text) {
@@ -34,10 +33,8 @@ uint64_t parse_size(std::string_view text) {
   double value = 0;
   const auto [stop, error] =
       std::from_chars(text.begin(), text.end(), value, std::chars_format::fixed);
-  std::string unit(stop, text.end());
+  std::string unit = upper_case({stop, text.end()});
   std::erase(unit, ' ');
-  std::ranges::transform(unit, unit.begin(),
-                         [](uint8_t c) { return static_cast<char>(std::toupper(c)); });
   if (unit.ends_with('B')) unit.pop_back();
   const size_t prefix = unit.empty() ? std::string_view::npos : kPrefixes.find(unit.front());
   if (prefix != std::string_view::npos && (unit.size() == 1 || unit.substr(1) == "I")) {

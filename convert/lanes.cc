@@ -1,10 +1,11 @@
-#include "convert/executor/lanes.h"
+#include "convert/lanes.h"
 
 #include <tbb/info.h>
 #include <tbb/parallel_for.h>
 #include <tbb/task_arena.h>
 
 #include <algorithm>
+#include <chrono>
 #include <condition_variable>
 #include <fstream>
 #include <mutex>

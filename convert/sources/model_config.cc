@@ -1,4 +1,4 @@
-#include "convert/models/config.h"
+#include "convert/sources/model_config.h"
 
 #include <algorithm>
 #include <array>
