@@ -1,0 +1,34 @@
+name: Checks
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  check:
+    name: ${{ matrix.command }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    container:
+      image: debian:12
+      options: --privileged # the fresh root has mounts of its own
+    strategy:
+      fail-fast: false
+      matrix:
+        command:
+          - .ci/run
+          - tests/platforms/run fresh
+          - tests/platforms/run clang
+          - tests/platforms/run newest
+          - tests/platforms/run aarch64
+          - tests/platforms/run threads
+    steps:
+      - run: apt-get update && apt-get install -y --no-install-recommends bzip2 ca-certificates git
+      - uses: actions/checkout@v4
+      - run: git config --global --add safe.directory '*'
+      - uses: mamba-org/setup-micromamba@v2
+      - run: ${{ matrix.command }}
