@@ -44,9 +44,20 @@ std::string file_name(std::string_view path) {
   return std::string(path.substr(path.rfind('/') + 1));
 }
 
+std::string without_detour(std::string_view path) {
+  const size_t last = path.rfind("/../");
+  if (last == std::string_view::npos) return std::string(path);
+  const std::string_view detour = path.substr(0, last + 4);
+  std::error_code error;
+  if (std::filesystem::exists(detour, error)) return std::string(path);
+  std::string start = real_absolute(detour).string();
+  if (!start.ends_with('/')) start += '/';
+  return start.append(path.substr(detour.size()));
+}
+
 std::string named_path(std::string_view path) {
   const std::string name = file_name(path);
-  if (name != "." && name != "..") return std::string(without_trailing_slashes(path));
+  if (name != "." && name != "..") return without_detour(without_trailing_slashes(path));
   return std::string(without_trailing_slashes(real_absolute(path).string()));
 }
 

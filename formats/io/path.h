@@ -1,5 +1,5 @@
-// Path arithmetic on plain strings. Only named_path(), relative_path() and same_place() follow
-// symbolic links.
+// Path arithmetic on plain strings. Only without_detour(), named_path(), relative_path() and
+// same_place() follow symbolic links.
 #pragma once
 
 #include <string>
@@ -13,8 +13,11 @@ std::string join_path(std::string_view directory, std::string_view name);
 // "." for a bare name.
 std::string parent_path(std::string_view path);
 std::string file_name(std::string_view path);
-// Without trailing slashes, and absolute if it would otherwise end in "." or "..", so that it has a
-// name that a sibling can be called after.
+// Resolves a ".." that follows a missing folder. "new/../a" names no file while an output is
+// checked, and would name "a" once "new" is made.
+std::string without_detour(std::string_view path);
+// The same, without trailing slashes, and absolute if it would otherwise end in "." or "..", so
+// that it has a name that a sibling can be called after.
 std::string named_path(std::string_view path);
 std::string relative_path(std::string_view path, std::string_view from_directory);
 // Whether both lead to one place, whether or not anything is there.

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "formats/gguf_metadata.h"
+#include "formats/io/path.h"
 #include "formats/journal.h"
 #include "formats/json_writer.h"
 #include "tests/support/files.h"
@@ -156,6 +157,27 @@ TEST_F(CommandLine, RefusesAnOutputThatIsAnInput) {
   expect_one_line(run({"krun", "logits", "-m", source, "--tokens", "1", "-o", shard, "--force"}), 2,
                   "is the same file as the input");
   EXPECT_EQ(hash_tree(source), hash_tree(k2_));
+}
+
+TEST_F(CommandLine, SeesAnInputBehindAFolderThatIsYetToBeMade) {
+  const std::string source = copy_of("kimi-k2");
+  const std::string config = source + "/new/../config.json";
+  for (const std::vector<std::string>& words : std::vector<std::vector<std::string>>{
+           {"kconv", "dequant", source, source + "/new/../../" + file_name(source), "--force"},
+           {"kconv", "quantize", source, config, "--force"},
+           {"kconv", "quantize", source, path("a.gguf"), "--manifest", config, "--force"},
+           {"krun", "logits", "-m", source, "--tokens", "1", "-o", config, "--force"}}) {
+    expect_one_line(run(words), 2, "is the same file as the input");
+  }
+  EXPECT_EQ(hash_tree(source), hash_tree(k2_));
+}
+
+TEST_F(CommandLine, MakesTheFoldersOfAnOutput) {
+  EXPECT_EQ(run({"kconv", "quantize", k2_, path("none/../a/b/k2.gguf")}).status, 0);
+  EXPECT_EQ(run({"krun", "logits", "-m", k2_, "--tokens", "1", "-o", path("c/d/logits")}).status,
+            0);
+  EXPECT_TRUE(exists(path("a/b/k2.gguf")));
+  EXPECT_TRUE(exists(path("c/d/logits")));
 }
 
 TEST_F(CommandLine, WritesWhereALinkLeads) {

@@ -210,7 +210,7 @@ TEST_F(Evaluating, RefusesWhatItCannotDoAndLosesNothing) {
            {"perplexity --chunks 0", 2, "--chunks: is 0"},
            {"perplexity --save-base saved", 2, "add --force"},
            {"perplexity --save-base scribe/config.json --force", 2, "same file as the input"},
-           {"perplexity --save-base none/saved", 4, "cannot be created"},
+           {"perplexity --save-base short/saved", 4, "cannot be created"},
            {"compare --base saved -c 16", 2, "saved with chunks of 8"},
            {"compare --base saved -f short", 2, "short: is not the text"},
            {"compare --base saved --save-base again", 2, "already a saved base"},

@@ -49,8 +49,8 @@ void WritingCommand::add_job_options() {
   add_flag("--dry-run", "Show types, sizes and free space, and write nothing", job_.is_dry_run);
   add_flag("--tensors", "List every tensor of the output", lists_tensors_);
   add_flag("--force", "Replace existing output", job_.force);
-  add_text("--manifest", "PATH", "Where the manifest goes (default: the output's name with .kconv)",
-           job_.manifest);
+  add({"--manifest", "PATH", "Where the manifest goes (default: the output's name with .kconv)",
+       [this](const std::string& text) { job_.manifest = without_detour(text); }});
   add({"--part", "K/N",
        "Fill one share of the files, or with auto this Slurm or MPI rank's; a last run without it "
        "joins them",

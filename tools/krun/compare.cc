@@ -98,7 +98,7 @@ class Compare final : public TextCommand {
     }
     std::unique_ptr<Predictions> predictions = predict_with(base.loaded, backend, chunks);
     if (!saved_.empty()) {
-      check_output(saved_, is_forced(), std::array{&side.loaded, &base.loaded}, text_path());
+      prepare_output(saved_, is_forced(), std::array{&side.loaded, &base.loaded}, text_path());
       predictions = saving(std::move(predictions), system_files(), saved_, chunks, base.vocabulary);
     }
     return judge(side, backend, *predictions, chunks);

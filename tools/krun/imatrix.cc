@@ -54,7 +54,7 @@ class MakeImatrix final : public TextCommand {
     if (!text) fail_usage("a text is required; give it with --file or --prompt");
     const std::unique_ptr<Backend> backend = open_streaming_backend();
     const LoadedModel loaded = open_model();
-    check_output(output_.path, is_forced(), std::array{&loaded}, text_path());
+    prepare_output(output_.path, is_forced(), std::array{&loaded}, text_path());
     const Chunks chunks = cut_text(loaded, Tokenizer(loaded.vocabulary(), loaded.origin()), text);
     output_.dataset = file_name(text_name(text));
     if (output_.has_covariances || probed_chunks_) output_.probed_chunks = probed_chunks_;

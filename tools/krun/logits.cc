@@ -37,7 +37,7 @@ class Logits final : public ModelCommand {
   int run() override {
     const std::unique_ptr<Backend> backend = open_backend();
     const LoadedModel loaded = open_model();
-    check_output(output_, force_ || holds_only_logits(), std::array{&loaded});
+    prepare_output(output_, force_ || holds_only_logits(), std::array{&loaded});
     Sequence sequence(loaded, *backend, tokens_.size());
     std::vector<float> logits = sequence.feed(tokens_, Sequence::Logits::kAll);
 

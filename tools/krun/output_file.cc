@@ -7,13 +7,19 @@
 
 namespace kconv {
 
-void check_output(const std::string& path, bool may_replace,
-                  std::span<const LoadedModel* const> models, const std::string& text_path) {
+void prepare_output(const std::string& path, bool may_replace,
+                    std::span<const LoadedModel* const> models, const std::string& text_path) {
   if (path.ends_with('/')) fail_usage("{}: names a folder; give a file's name", path);
   if (path.ends_with(kManifestEnding) || starts_like_expert(file_name(path))) {
     fail_usage("{}: has the name of a manifest or an expert file; choose another output", path);
   }
   FileSystem& files = system_files();
+  const std::string folder = nearest_existing(files, parent_path(path));
+  if (!is_folder(files, folder) || !files.is_writable(folder)) {
+    fail_resource("{}: cannot be created; choose a folder that is writable", path);
+  }
+  // First, since "new/../model.gguf" names no file until "new" exists.
+  files.make_directories(parent_path(path));
   for (const std::string& name : {path, temporary_beside(path)}) {
     const std::optional<FileStatus> existing = files.status(name);
     const auto refuse_same = [&](const std::string& input,
@@ -32,9 +38,6 @@ void check_output(const std::string& path, bool may_replace,
   }
   if (existing && existing->size_bytes != 0 && !may_replace) {
     fail_usage("{}: already exists; add --force to replace it, or choose another output", path);
-  }
-  if (!files.is_writable(parent_path(path))) {
-    fail_resource("{}: cannot be created; check that its folder exists and is writable", path);
   }
 }
 

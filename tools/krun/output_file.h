@@ -7,8 +7,8 @@
 namespace kconv {
 
 // Refuses, before any work, an output that cannot be created, is one of the inputs, or exists and
-// may not be replaced. `text_path` may be empty.
-void check_output(const std::string& path, bool may_replace,
-                  std::span<const LoadedModel* const> models, const std::string& text_path = "");
+// may not be replaced. Makes its folder. `text_path` may be empty.
+void prepare_output(const std::string& path, bool may_replace,
+                    std::span<const LoadedModel* const> models, const std::string& text_path = "");
 
 }  // namespace kconv

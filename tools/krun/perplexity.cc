@@ -28,7 +28,7 @@ class MeasurePerplexity final : public TextCommand {
     const Chunks chunks = cut_text(loaded, tokenizer, text);
     std::unique_ptr<Predictions> model = predict_with(loaded, *backend, chunks);
     if (!saved_.empty()) {
-      check_output(saved_, is_forced(), std::array{&loaded}, text_path());
+      prepare_output(saved_, is_forced(), std::array{&loaded}, text_path());
       model = saving(std::move(model), system_files(), saved_, chunks,
                      vocabulary_fingerprint(tokenizer));
     }
