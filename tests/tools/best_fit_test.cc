@@ -254,6 +254,7 @@ TEST_F(BestFit, TheReportShowsNamesAsTextAndLoadsNothing) {
 TEST_F(BestFit, RefusesWhatItCannotDoAndLosesNothing) {
   write_model(path("dense.gguf"), {{"blk.0.ffn_up.weight", noise_tensor({8, 256})}});
   succeeds("kconv quantize dense.gguf q8.gguf Q8_0");
+  write_file(path("edited"), "^output\\.weight$=Q6_K\n");
   for (const auto& [words, cause] : std::map<std::string, std::string>{
            {"scribe a.gguf --target-size 3M --target-bpw 3", "a target already"},
            {"scribe a.gguf --target-size 3M --type Q4_K", "leave out the type"},
@@ -264,6 +265,11 @@ TEST_F(BestFit, RefusesWhatItCannotDoAndLosesNothing) {
            {"dense.gguf a.gguf --experts Q2_K", "no routed experts"},
            {"scribe a.gguf --report text", "already exists"},
            {"scribe a.gguf --save-recipe text", "already exists"},
+           // Planning would refuse these targets.
+           {"scribe a.gguf --target-size 1K --report text", "not a saved report"},
+           {"scribe a.gguf --target-size 1K --save-recipe text", "not a saved recipe"},
+           {"scribe a.gguf --report none/../text", "already exists"},
+           {"scribe a.gguf --save-recipe edited", "another recipe"},
            {"scribe a.gguf --report scribe/config.json --force", "own files"},
            {"scribe a.gguf --report x --manifest x", "own files"},
            {"scribe x/a.gguf --save-recipe x", "own files"},

@@ -39,16 +39,20 @@ bool is_part_of_job(const std::string& path, const Plan& plan, const JobOptions&
   return std::ranges::any_of(used, [&](const std::string& other) { return collide(path, other); });
 }
 
-// A file that starts with `own_start`, and with `is_whole` has no more, is ours to replace.
-void check_side_file(const std::string& path, const Plan& plan, const JobOptions& job,
-                     std::string_view own_start, bool is_whole) {
+[[noreturn]] void refuse_own_file(const std::string& path) {
+  fail_usage("{}: is one of the job's own files, or is named like one; choose another name", path);
+}
+
+// A file that starts with `own_start` may be an earlier one of its `kind`.
+void check_side_file(const std::string& path, bool is_forced, std::string_view kind,
+                     std::string_view own_start) {
+  if (path.empty()) return;
   FileSystem& files = system_files();
-  if (is_part_of_job(path, plan, job) || path.ends_with(".gguf") ||
-      file_name(path).find(kManifestEnding) != std::string::npos) {
-    fail_usage("{}: is one of the job's own files, or is named like one; choose another name",
-               path);
+  if (path.ends_with(".gguf") || file_name(path).find(kManifestEnding) != std::string::npos) {
+    refuse_own_file(path);
   }
-  if (!files.is_writable(nearest_existing(files, parent_path(path)))) {
+  const std::string folder = nearest_existing(files, parent_path(path));
+  if (!is_folder(files, folder) || !files.is_writable(folder)) {
     fail_resource("{}: cannot be created; choose a folder that is writable", path);
   }
   const std::optional<FileStatus> existing = files.status(path);
@@ -56,12 +60,16 @@ void check_side_file(const std::string& path, const Plan& plan, const JobOptions
   if (!existing->is_regular) {
     fail_usage("{}: exists and is not an ordinary file; choose another name", path);
   }
-  if (job.force || existing->size_bytes == 0) return;
-  std::string start(std::min<uint64_t>(existing->size_bytes, own_start.size() + (is_whole ? 1 : 0)),
-                    ' ');
-  files.open(path, Access::kRead)->read(0, writable_bytes(std::span(start)));
-  if (start == own_start) return;
-  fail_usage("{}: already exists; remove it, or choose another name", path);
+  if (!is_forced && existing->size_bytes != 0 &&
+      !file_starts_with(*files.open(path, Access::kRead), own_start)) {
+    fail_usage("{}: already exists, and is not a saved {}; choose another name", path, kind);
+  }
+}
+
+// True if writing `text` there would lose nothing.
+bool is_empty_or_holds(const std::string& path, std::string_view text) {
+  const uint64_t size_bytes = system_files().status(path).value_or(FileStatus{}).size_bytes;
+  return size_bytes == 0 || (size_bytes == text.size() && read_whole(system_files(), path) == text);
 }
 
 void write_side_file(const std::string& path, const std::string& text) {
@@ -124,11 +132,18 @@ void FitArguments::settle(QuantizeOptions& options, bool has_type, bool consumes
   }
 }
 
-void FitArguments::check_outputs(const Plan& plan, const JobOptions& job) const {
-  if (!recipe_path_.empty()) {
-    check_side_file(recipe_path_, plan, job, recipe_text(plan), true);
+void FitArguments::check_paths(const JobOptions& job) const {
+  check_side_file(recipe_path_, job.force, "recipe", "^");
+  check_side_file(report_path_, job.force, "report", kReportStart);
+}
+
+void FitArguments::check_against(const Plan& plan, const JobOptions& job) const {
+  for (const std::string& path : {recipe_path_, report_path_}) {
+    if (!path.empty() && is_part_of_job(path, plan, job)) refuse_own_file(path);
   }
-  if (!report_path_.empty()) check_side_file(report_path_, plan, job, kReportStart, false);
+  if (!recipe_path_.empty() && !job.force && !is_empty_or_holds(recipe_path_, recipe_text(plan))) {
+    fail_usage("{}: already holds another recipe; remove it, or choose another name", recipe_path_);
+  }
 }
 
 void FitArguments::write_recipe(const Plan& plan) const {

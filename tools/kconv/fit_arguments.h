@@ -14,9 +14,10 @@ class FitArguments {
   // Refuses what contradicts them. `has_type` if the user named a mix.
   void settle(QuantizeOptions& options, bool has_type, bool consumes) const;
 
-  // Refuses, before the job, a recipe or a report that could not be written or would replace
-  // something else.
-  void check_outputs(const Plan& plan, const JobOptions& job) const;
+  // These refuse a recipe or a report that could not be written or would replace something else:
+  // the first before planning, which may take minutes, and the second before the job.
+  void check_paths(const JobOptions& job) const;
+  void check_against(const Plan& plan, const JobOptions& job) const;
   void write_recipe(const Plan& plan) const;
   void write_report(const Plan& plan, const JobReport& report) const;
 

@@ -84,6 +84,7 @@ class Quantize final : public WritingCommand {
     }
     if (!output_.empty()) set_output(output_folder(output_));
     if (group_type_) return compress(*group_type_);
+    fit_.check_paths(job());
     const ModelLocation location = locate_source(source_);
     const std::string output = output_file(output_path(location));
     const std::optional<Imatrix> imatrix = open_imatrix();
@@ -318,7 +319,7 @@ class Quantize final : public WritingCommand {
     if (!reused_.empty()) add_reuse(system_files(), reused_, plan);
     for (const std::string& part : included_) plan.options.emplace_back("include-weights", part);
     for (const std::string& part : excluded_) plan.options.emplace_back("exclude-weights", part);
-    fit_.check_outputs(plan, job());
+    fit_.check_against(plan, job());
     // Parts run at once, and each knows only its share.
     if (job().part) return write(plan);
     job().on_start = [&] { fit_.write_recipe(plan); };
