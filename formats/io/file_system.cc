@@ -49,6 +49,13 @@ std::string nearest_existing(FileSystem& files, std::string path) {
   return path;
 }
 
+void check_creatable(FileSystem& files, const std::string& path) {
+  const std::string folder = nearest_existing(files, parent_path(path));
+  if (!is_folder(files, folder) || !files.is_writable(folder)) {
+    fail_resource("{}: cannot be created; choose a folder that is writable", path);
+  }
+}
+
 void write_whole(FileSystem& files, const std::string& path, std::span<const Bytes> parts) {
   const std::string temporary = temporary_beside(path);
   try {

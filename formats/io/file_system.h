@@ -117,6 +117,9 @@ std::vector<std::string> sorted_names(FileSystem& files, const std::string& fold
 // The longest leading part of `path` that exists.
 std::string nearest_existing(FileSystem& files, std::string path);
 
+// Refuses a file whose folder is not writable, or is missing and cannot be made.
+void check_creatable(FileSystem& files, const std::string& path);
+
 // Writes a small file so that it appears whole or not at all.
 void write_whole(FileSystem& files, const std::string& path, std::span<const Bytes> parts);
 

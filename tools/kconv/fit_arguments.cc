@@ -51,10 +51,7 @@ void check_side_file(const std::string& path, bool is_forced, std::string_view k
   if (path.ends_with(".gguf") || file_name(path).find(kManifestEnding) != std::string::npos) {
     refuse_own_file(path);
   }
-  const std::string folder = nearest_existing(files, parent_path(path));
-  if (!is_folder(files, folder) || !files.is_writable(folder)) {
-    fail_resource("{}: cannot be created; choose a folder that is writable", path);
-  }
+  check_creatable(files, path);
   const std::optional<FileStatus> existing = files.status(path);
   if (!existing) return;
   if (!existing->is_regular) {

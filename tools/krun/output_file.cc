@@ -14,10 +14,7 @@ void prepare_output(const std::string& path, bool may_replace,
     fail_usage("{}: has the name of a manifest or an expert file; choose another output", path);
   }
   FileSystem& files = system_files();
-  const std::string folder = nearest_existing(files, parent_path(path));
-  if (!is_folder(files, folder) || !files.is_writable(folder)) {
-    fail_resource("{}: cannot be created; choose a folder that is writable", path);
-  }
+  check_creatable(files, path);
   // First, since "new/../model.gguf" names no file until "new" exists.
   files.make_directories(parent_path(path));
   for (const std::string& name : {path, temporary_beside(path)}) {
