@@ -24,18 +24,19 @@ constexpr auto kPreparations = std::to_array<std::pair<std::string_view, std::st
 });
 
 // Synopses are left out, and so is what needs a GPU or runs until it is stopped.
+// Every test's process reads all the pages as it starts, so few lines may reach the slow regex.
 std::vector<std::string> commands_in(const std::string& page) {
-  const std::regex command("(kconv|krun) .*");
-  const std::regex left_out(R"(\[|\b(SRC|MODEL|CHECKPOINT|[A-Z_]*DIR)\b|krun serve)");
-  std::istringstream lines(std::regex_replace(read_file(page), std::regex(R"(\\\n)"), ""));
+  static const std::regex left_out(R"(\[|\b(SRC|MODEL|CHECKPOINT|[A-Z_]*DIR)\b|krun serve)");
+  std::istringstream lines(read_file(page));
   std::vector<std::string> commands;
   bool is_shell = false;
-  for (std::string line; std::getline(lines, line);) {
+  for (std::string line, more; std::getline(lines, line);) {
+    while (line.ends_with('\\') && std::getline(lines, more))
+      line.replace(line.size() - 1, 1, more);
     if (line.starts_with("```")) is_shell = line == "```sh";
+    if (!is_shell || !(line.starts_with("kconv ") || line.starts_with("krun "))) continue;
     line.resize(std::min(line.find(" #"), line.size()));
-    if (is_shell && std::regex_match(line, command) && !std::regex_search(line, left_out)) {
-      commands.push_back(line);
-    }
+    if (!std::regex_search(line, left_out)) commands.push_back(line);
   }
   return commands;
 }
