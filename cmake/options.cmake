@@ -36,6 +36,16 @@ if(KCONV_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+# A kernel is several times slower under the sanitizers unless its vectors stay in registers, which
+# needs the optimizer, and no watch on the scopes of its locals. Bounds are still checked.
+# This is for the few that the tests wait for: the encoders would take longer to compile than it saves.
+function(kconv_mark_hot)
+  if(KCONV_SANITIZE)
+    set_source_files_properties(${ARGN} PROPERTIES
+      COMPILE_OPTIONS "-O2;-fno-sanitize-address-use-after-scope")
+  endif()
+endfunction()
+
 # With CMAKE_UNITY_BUILD, a folder's files are compiled as one, since most of a file's time goes to
 # the standard headers. That cannot be done where each file is a table's row and has the same local
 # names as the next, nor with a file that includes itself for each vector target.

@@ -18,3 +18,4 @@ target_compile_options(cuda_stand_in PRIVATE -fno-strict-aliasing -Wno-unknown-p
 target_link_options(cuda_stand_in INTERFACE
   LINKER:--undefined=cublasCreate_v2 LINKER:--export-dynamic-symbol=cublas*)
 kconv_group_by_folder(cuda_stand_in)
+kconv_mark_hot(${CMAKE_CURRENT_BINARY_DIR}/kernels/all.cc threads.cc)
