@@ -38,7 +38,7 @@ endif()
 
 # A kernel is several times slower under the sanitizers unless its vectors stay in registers, which
 # needs the optimizer, and no watch on the scopes of its locals. Bounds are still checked.
-# This is for the few that the tests wait for: the encoders would take longer to compile than it saves.
+# The encoders are left out, since they would take longer to compile than this saves.
 function(kconv_mark_hot)
   if(KCONV_SANITIZE)
     set_source_files_properties(${ARGN} PROPERTIES

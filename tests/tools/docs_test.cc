@@ -31,8 +31,9 @@ std::vector<std::string> commands_in(const std::string& page) {
   std::vector<std::string> commands;
   bool is_shell = false;
   for (std::string line, more; std::getline(lines, line);) {
-    while (line.ends_with('\\') && std::getline(lines, more))
+    while (line.ends_with('\\') && std::getline(lines, more)) {
       line.replace(line.size() - 1, 1, more);
+    }
     if (line.starts_with("```")) is_shell = line == "```sh";
     if (!is_shell || !(line.starts_with("kconv ") || line.starts_with("krun "))) continue;
     line.resize(std::min(line.find(" #"), line.size()));
