@@ -3,7 +3,6 @@ project(kconv VERSION 0.1.0 DESCRIPTION "Model checkpoint converter and runtime"
 
 option(KCONV_TESTS "Build the tests and benchmarks" ON)
 option(KCONV_CUDA "Build the GPU backend if there is a CUDA toolkit" ON)
-option(KCONV_WERROR "Treat warnings as errors" OFF)
 option(KCONV_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(KCONV_FUZZ "Build only the fuzzers, with Clang; see tests/fuzz/run" OFF)
 

@@ -6,9 +6,13 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
+# Neither an object nor its key in the cache has the checkout's path, so that clones share objects.
 find_program(KCONV_CCACHE ccache)
-if(KCONV_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${KCONV_CCACHE})
+if(KCONV_CCACHE)
+  set(KCONV_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${KCONV_CCACHE})
+  if(NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+    set(CMAKE_CXX_COMPILER_LAUNCHER ${KCONV_LAUNCHER})
+  endif()
 endif()
 
 function(add_cxx_options)
@@ -19,6 +23,7 @@ endfunction()
 
 # A compiler that fuses a * b + c where it likes would make output bytes depend on the CPU.
 add_cxx_options(-ffp-contract=off)
+add_cxx_options(-ffile-prefix-map=${PROJECT_SOURCE_DIR}/=)
 add_cxx_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   # False alarms inside std::string (GCC bug 105329) and the AVX-512 headers (105593).
@@ -27,6 +32,13 @@ elseif(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   # It blames us for a call that libstdc++ 12 makes inside std::stable_sort.
   add_cxx_options(-Wno-deprecated-declarations)
 endif()
+
+# Another compiler may warn of more than those that the project is checked with.
+set(is_checked OFF)
+if("${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}" MATCHES "^(GNU 12|Clang 19)\\.")
+  set(is_checked ON)
+endif()
+option(KCONV_WERROR "Treat warnings as errors" ${is_checked})
 if(KCONV_WERROR)
   add_cxx_options(-Werror)
 endif()
@@ -47,8 +59,7 @@ function(kconv_mark_hot)
 endfunction()
 
 # With CMAKE_UNITY_BUILD, a folder's files are compiled as one, since most of a file's time goes to
-# the standard headers. That cannot be done where each file is a table's row and has the same local
-# names as the next, nor with a file that includes itself for each vector target.
+# the standard headers. That cannot be done with a file that includes itself for each vector target.
 function(kconv_group_by_folder target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
   get_target_property(sources ${target} SOURCES)
@@ -56,7 +67,7 @@ function(kconv_group_by_folder target)
     cmake_path(GET source PARENT_PATH folder)
     cmake_path(GET folder FILENAME folder)
     file(STRINGS ${source} includes_itself REGEX "foreach_target")
-    if(NOT includes_itself AND NOT folder MATCHES "^(chat|models|kernels)$")
+    if(NOT includes_itself AND NOT folder STREQUAL kernels)
       set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
     endif()
   endforeach()

@@ -13,9 +13,11 @@ function(kconv_test_objects name)
   kconv_group_by_folder(${name})
 endfunction()
 
+# The one file that differs from clone to clone.
+file(CONFIGURE OUTPUT checkout/path.cc CONTENT
+  "namespace kconv { const char* checkout_path() { return \"${PROJECT_SOURCE_DIR}\"; } }\n")
 file(GLOB sources CONFIGURE_DEPENDS support/*.cc)
-kconv_test_objects(test_support ${sources})
-target_compile_definitions(test_support PRIVATE KCONV_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+kconv_test_objects(test_support ${sources} ${CMAKE_CURRENT_BINARY_DIR}/checkout/path.cc)
 
 # These run against the stand-in with all the others, and against a GPU in a program of their own.
 file(GLOB device_sources CONFIGURE_DEPENDS cuda/*_test.cc)
@@ -25,7 +27,6 @@ file(GLOB sources CONFIGURE_DEPENDS */*_test.cc)
 list(REMOVE_ITEM sources ${device_sources})
 kconv_test_objects(host_tests ${sources} ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/targets.cc)
 target_link_libraries(host_tests PUBLIC PkgConfig::httplib)
-target_compile_definitions(host_tests PRIVATE KCONV_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 # For the linter to see.
 add_library(fuzz_entry OBJECT EXCLUDE_FROM_ALL fuzz/entry.cc)

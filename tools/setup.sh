@@ -5,7 +5,7 @@
 set -euo pipefail
 
 packages=(
-  g++ cmake ninja-build pkg-config
+  g++ ccache cmake ninja-build pkg-config
   libcli11-dev libcpp-httplib-dev libfmt-dev libhwy-dev libisal-dev libpcre2-dev libsimdjson-dev
   libssl-dev libtbb-dev libutf8proc-dev libxxhash-dev
   libbenchmark-dev libgmock-dev libgtest-dev libboost-context-dev

@@ -9,6 +9,7 @@
 #include "convert/models/rope.h"
 
 namespace kconv {
+namespace deepseek2 {
 namespace {
 
 constexpr std::array<std::string_view, 1> kV2ClassNames{"DeepseekV2ForCausalLM"};
@@ -198,9 +199,13 @@ constexpr Architecture member(std::span<const std::string_view> class_names,
 }
 
 }  // namespace
+}  // namespace deepseek2
 
-const Architecture kDeepseekV2 = member(kV2ClassNames, kV2Defaults, map_tensors);
-const Architecture kDeepseekV3 = member(kV3ClassNames, kV3Defaults, map_tensors);
-const Architecture kKimiK25 = member(kK25ClassNames, kV3Defaults, map_text_tensors);
+const Architecture kDeepseekV2 =
+    deepseek2::member(deepseek2::kV2ClassNames, deepseek2::kV2Defaults, deepseek2::map_tensors);
+const Architecture kDeepseekV3 =
+    deepseek2::member(deepseek2::kV3ClassNames, deepseek2::kV3Defaults, deepseek2::map_tensors);
+const Architecture kKimiK25 = deepseek2::member(deepseek2::kK25ClassNames, deepseek2::kV3Defaults,
+                                                deepseek2::map_text_tensors);
 
 }  // namespace kconv

@@ -4,6 +4,7 @@
 #include "convert/models/decoder.h"
 
 namespace kconv {
+namespace gpt2 {
 namespace {
 
 constexpr std::array<std::string_view, 1> kClassNames{"GPT2LMHeadModel"};
@@ -68,7 +69,9 @@ void describe(const ModelConfig& config, Model& model) {
 }
 
 }  // namespace
+}  // namespace gpt2
 
-const Architecture kGpt2{kClassNames, kDefaults, map_tensors, "gpt2", describe};
+const Architecture kGpt2{gpt2::kClassNames, gpt2::kDefaults, gpt2::map_tensors, "gpt2",
+                         gpt2::describe};
 
 }  // namespace kconv

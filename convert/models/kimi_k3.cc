@@ -12,6 +12,7 @@
 #include "convert/text.h"
 
 namespace kconv {
+namespace kimi_k3 {
 namespace {
 
 constexpr std::array<std::string_view, 2> kClassNames{"KimiK3ForConditionalGeneration",
@@ -232,8 +233,10 @@ ExpertLayout expert_layout(const ModelConfig& config) {
 constexpr SpineDialect kDs4{"Kimi K3", describe_spine, translate_kimi_k3};
 
 }  // namespace
+}  // namespace kimi_k3
 
-const Architecture kKimiK3{kClassNames, "{}",          map_tensors, "kimi-k3",
-                           describe,    expert_layout, &kDs4};
+const Architecture kKimiK3{
+    kimi_k3::kClassNames,   "{}",          kimi_k3::map_tensors, "kimi-k3", kimi_k3::describe,
+    kimi_k3::expert_layout, &kimi_k3::kDs4};
 
 }  // namespace kconv

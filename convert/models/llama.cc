@@ -1,6 +1,7 @@
 #include "convert/models/grouped_attention.h"
 
 namespace kconv {
+namespace llama {
 namespace {
 
 constexpr std::array<std::string_view, 1> kClassNames{"LlamaForCausalLM"};
@@ -26,7 +27,9 @@ void describe(const ModelConfig& config, Model& model) {
 }
 
 }  // namespace
+}  // namespace llama
 
-const Architecture kLlama{kClassNames, kDefaults, map_tensors, "llama", describe};
+const Architecture kLlama{llama::kClassNames, llama::kDefaults, llama::map_tensors, "llama",
+                          llama::describe};
 
 }  // namespace kconv

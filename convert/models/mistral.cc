@@ -2,6 +2,7 @@
 #include "convert/models/grouped_attention.h"
 
 namespace kconv {
+namespace mistral {
 namespace {
 
 constexpr std::array<std::string_view, 1> kClassNames{"MistralForCausalLM"};
@@ -24,7 +25,9 @@ void describe(const ModelConfig& config, Model& model) {
 }
 
 }  // namespace
+}  // namespace mistral
 
-const Architecture kMistral{kClassNames, kDefaults, map_tensors, "llama", describe};
+const Architecture kMistral{mistral::kClassNames, mistral::kDefaults, mistral::map_tensors, "llama",
+                            mistral::describe};
 
 }  // namespace kconv

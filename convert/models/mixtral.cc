@@ -3,6 +3,7 @@
 #include "convert/models/grouped_attention.h"
 
 namespace kconv {
+namespace mixtral {
 namespace {
 
 constexpr std::array<std::string_view, 1> kClassNames{"MixtralForCausalLM"};
@@ -31,7 +32,9 @@ void describe(const ModelConfig& config, Model& model) {
 }
 
 }  // namespace
+}  // namespace mixtral
 
-const Architecture kMixtral{kClassNames, kDefaults, map_tensors, "llama", describe};
+const Architecture kMixtral{mixtral::kClassNames, mixtral::kDefaults, mixtral::map_tensors, "llama",
+                            mixtral::describe};
 
 }  // namespace kconv

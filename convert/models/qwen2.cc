@@ -2,6 +2,7 @@
 #include "convert/models/grouped_attention.h"
 
 namespace kconv {
+namespace qwen2 {
 namespace {
 
 constexpr std::array<std::string_view, 1> kClassNames{"Qwen2ForCausalLM"};
@@ -26,7 +27,9 @@ void describe(const ModelConfig& config, Model& model) {
 }
 
 }  // namespace
+}  // namespace qwen2
 
-const Architecture kQwen2{kClassNames, kDefaults, map_tensors, "qwen2", describe};
+const Architecture kQwen2{qwen2::kClassNames, qwen2::kDefaults, qwen2::map_tensors, "qwen2",
+                          qwen2::describe};
 
 }  // namespace kconv

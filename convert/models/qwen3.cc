@@ -4,6 +4,7 @@
 #include "convert/models/grouped_attention.h"
 
 namespace kconv {
+namespace qwen3 {
 namespace {
 
 constexpr std::array<std::string_view, 1> kClassNames{"Qwen3ForCausalLM"};
@@ -25,6 +26,7 @@ void describe(const ModelConfig& config, Model& model) {
 }
 
 }  // namespace
+}  // namespace qwen3
 
 void map_qwen3_attention(TensorMap& map, const LayerNames& names) {
   const bool has_biases = map.config().flag("attention_bias", false);
@@ -44,6 +46,7 @@ void describe_qwen3(const ModelConfig& config, uint64_t first_windowed_layer, Mo
       "llama.cpp will not load this model, whose attention has an output bias; krun runs it");
 }
 
-const Architecture kQwen3{kClassNames, kDefaults, map_tensors, "qwen3", describe};
+const Architecture kQwen3{qwen3::kClassNames, qwen3::kDefaults, qwen3::map_tensors, "qwen3",
+                          qwen3::describe};
 
 }  // namespace kconv

@@ -5,6 +5,7 @@
 #include "convert/models/qwen3.h"
 
 namespace kconv {
+namespace qwen3_moe {
 namespace {
 
 constexpr std::array<std::string_view, 1> kClassNames{"Qwen3MoeForCausalLM"};
@@ -52,7 +53,9 @@ void describe(const ModelConfig& config, Model& model) {
 }
 
 }  // namespace
+}  // namespace qwen3_moe
 
-const Architecture kQwen3Moe{kClassNames, kDefaults, map_tensors, "qwen3moe", describe};
+const Architecture kQwen3Moe{qwen3_moe::kClassNames, qwen3_moe::kDefaults, qwen3_moe::map_tensors,
+                             "qwen3moe", qwen3_moe::describe};
 
 }  // namespace kconv

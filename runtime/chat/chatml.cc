@@ -3,6 +3,7 @@
 #include "runtime/chat/template_text.h"
 
 namespace kconv {
+namespace chatml {
 namespace {
 
 constexpr std::string_view kStart = "<|im_start|>";
@@ -34,11 +35,12 @@ void write(const Conversation& conversation, PromptWriter& out) {
 }
 
 }  // namespace
+}  // namespace chatml
 
 constinit const ChatFormat kChatMlFormat{.name = "chatml",
-                                         .markers = kMarkers,
-                                         .end_of_turn = kEnd,
-                                         .write = write,
-                                         .signs_of_others = kSignsOfOthers};
+                                         .markers = chatml::kMarkers,
+                                         .end_of_turn = chatml::kEnd,
+                                         .write = chatml::write,
+                                         .signs_of_others = chatml::kSignsOfOthers};
 
 }  // namespace kconv

@@ -4,6 +4,7 @@
 #include "runtime/chat/template_text.h"
 
 namespace kconv {
+namespace deepseek {
 namespace {
 
 constexpr std::string_view kUser = "<｜User｜>";
@@ -57,7 +58,9 @@ void write(const Conversation& conversation, PromptWriter& out) {
 }
 
 }  // namespace
+}  // namespace deepseek
 
-constinit const ChatFormat kDeepSeekFormat{"deepseek3", kMarkers, kEnd, write, is_hybrid};
+constinit const ChatFormat kDeepSeekFormat{"deepseek3", deepseek::kMarkers, deepseek::kEnd,
+                                           deepseek::write, deepseek::is_hybrid};
 
 }  // namespace kconv

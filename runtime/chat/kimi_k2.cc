@@ -3,6 +3,7 @@
 #include "runtime/chat/template_text.h"
 
 namespace kconv {
+namespace kimi_k2 {
 namespace {
 
 constexpr std::string_view kMiddle = "<|im_middle|>";
@@ -50,7 +51,9 @@ void write(const Conversation& conversation, PromptWriter& out) {
 }
 
 }  // namespace
+}  // namespace kimi_k2
 
-constinit const ChatFormat kKimiK2Format{"kimi-k2", kMarkers, kEnd, write, has_switch};
+constinit const ChatFormat kKimiK2Format{"kimi-k2", kimi_k2::kMarkers, kimi_k2::kEnd,
+                                         kimi_k2::write, kimi_k2::has_switch};
 
 }  // namespace kconv

@@ -4,6 +4,7 @@
 #include "runtime/chat/template_text.h"
 
 namespace kconv {
+namespace kimi_k3 {
 namespace {
 
 constexpr std::string_view kEnd = "<|end_of_msg|>";
@@ -69,7 +70,9 @@ void write(const Conversation& conversation, PromptWriter& out) {
 bool always(std::string_view) { return true; }
 
 }  // namespace
+}  // namespace kimi_k3
 
-constinit const ChatFormat kKimiK3Format{"kimi-k3", kMarkers, kEnd, write, always, kTags};
+constinit const ChatFormat kKimiK3Format{"kimi-k3",      kimi_k3::kMarkers, kimi_k3::kEnd,
+                                         kimi_k3::write, kimi_k3::always,   kimi_k3::kTags};
 
 }  // namespace kconv

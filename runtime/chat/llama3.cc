@@ -5,6 +5,7 @@
 #include "runtime/chat/template_text.h"
 
 namespace kconv {
+namespace llama3 {
 namespace {
 
 constexpr std::string_view kHeaderStart = "<|start_header_id|>";
@@ -51,7 +52,8 @@ void write(const Conversation& conversation, PromptWriter& out) {
 }
 
 }  // namespace
+}  // namespace llama3
 
-constinit const ChatFormat kLlama3Format{"llama3", kMarkers, kEnd, write};
+constinit const ChatFormat kLlama3Format{"llama3", llama3::kMarkers, llama3::kEnd, llama3::write};
 
 }  // namespace kconv

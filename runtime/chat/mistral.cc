@@ -5,6 +5,7 @@
 #include "runtime/chat/template_text.h"
 
 namespace kconv {
+namespace mistral {
 namespace {
 
 constexpr std::string_view kBegin = "<s>";
@@ -82,12 +83,13 @@ void write(const Conversation& conversation, PromptWriter& out) {
 }
 
 }  // namespace
+}  // namespace mistral
 
 constinit const ChatFormat kMistralFormat{.name = "mistral",
-                                          .markers = kMarkers,
-                                          .end_of_turn = kEnd,
-                                          .write = write,
-                                          .signs_of_others = kSignsOfOthers,
-                                          .sign = kOpen};
+                                          .markers = mistral::kMarkers,
+                                          .end_of_turn = mistral::kEnd,
+                                          .write = mistral::write,
+                                          .signs_of_others = mistral::kSignsOfOthers,
+                                          .sign = mistral::kOpen};
 
 }  // namespace kconv

@@ -6,6 +6,7 @@
 #include "runtime/chat/template_text.h"
 
 namespace kconv {
+namespace qwen3 {
 namespace {
 
 constexpr std::string_view kStart = "<|im_start|>";
@@ -75,13 +76,14 @@ void write(const Conversation& conversation, PromptWriter& out) {
 }
 
 }  // namespace
+}  // namespace qwen3
 
 constinit const ChatFormat kQwen3Format{.name = "qwen3",
-                                        .markers = kMarkers,
-                                        .end_of_turn = kEnd,
-                                        .write = write,
-                                        .has_thinking_switch = has_switch,
-                                        .signs_of_others = kSignsOfOthers,
+                                        .markers = qwen3::kMarkers,
+                                        .end_of_turn = qwen3::kEnd,
+                                        .write = qwen3::write,
+                                        .has_thinking_switch = qwen3::has_switch,
+                                        .signs_of_others = qwen3::kSignsOfOthers,
                                         .sign = "ns.multi_step_tool"};
 
 }  // namespace kconv

@@ -2,6 +2,7 @@
 #include "runtime/models/latent_attention.h"
 
 namespace kconv {
+namespace deepseek2 {
 namespace {
 
 struct Layer {
@@ -51,9 +52,11 @@ class Deepseek2 final : public Decoder {
 };
 
 }  // namespace
+}  // namespace deepseek2
 
 std::unique_ptr<Network> make_deepseek2(Loader& loader) {
-  return std::make_unique<Deepseek2>(loader, loader.real("attention.layer_norm_rms_epsilon"));
+  return std::make_unique<deepseek2::Deepseek2>(loader,
+                                                loader.real("attention.layer_norm_rms_epsilon"));
 }
 
 }  // namespace kconv

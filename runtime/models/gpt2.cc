@@ -3,6 +3,7 @@
 #include "runtime/models/layers.h"
 
 namespace kconv {
+namespace gpt2 {
 namespace {
 
 struct Sizes {
@@ -78,9 +79,10 @@ class Gpt2 final : public Decoder {
 };
 
 }  // namespace
+}  // namespace gpt2
 
 std::unique_ptr<Network> make_gpt2(Loader& loader) {
-  return std::make_unique<Gpt2>(loader, Sizes(loader));
+  return std::make_unique<gpt2::Gpt2>(loader, gpt2::Sizes(loader));
 }
 
 }  // namespace kconv

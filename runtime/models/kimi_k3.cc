@@ -2,6 +2,7 @@
 #include "runtime/models/latent_attention.h"
 
 namespace kconv {
+namespace kimi_k3 {
 namespace {
 
 struct Sizes {
@@ -209,9 +210,10 @@ class KimiK3 final : public Decoder {
 };
 
 }  // namespace
+}  // namespace kimi_k3
 
 std::unique_ptr<Network> make_kimi_k3(Loader& loader) {
-  return std::make_unique<KimiK3>(loader, Sizes(loader));
+  return std::make_unique<kimi_k3::KimiK3>(loader, kimi_k3::Sizes(loader));
 }
 
 }  // namespace kconv

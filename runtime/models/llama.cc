@@ -4,6 +4,7 @@
 #include "runtime/models/rotary.h"
 
 namespace kconv {
+namespace llama {
 namespace {
 
 struct Variant {
@@ -121,18 +122,20 @@ class Llama final : public Decoder {
 };
 
 }  // namespace
+}  // namespace llama
 
 std::unique_ptr<Network> make_llama(Loader& loader) {
-  return std::make_unique<Llama>(loader, Sizes(loader), Variant{});
+  return std::make_unique<llama::Llama>(loader, llama::Sizes(loader), llama::Variant{});
 }
 
 std::unique_ptr<Network> make_qwen2(Loader& loader) {
-  return std::make_unique<Llama>(loader, Sizes(loader), Variant{.pairs_halves = true});
+  return std::make_unique<llama::Llama>(loader, llama::Sizes(loader),
+                                        llama::Variant{.pairs_halves = true});
 }
 
 std::unique_ptr<Network> make_qwen3(Loader& loader) {
-  return std::make_unique<Llama>(loader, Sizes(loader),
-                                 Variant{.pairs_halves = true, .normalizes_heads = true});
+  return std::make_unique<llama::Llama>(
+      loader, llama::Sizes(loader), llama::Variant{.pairs_halves = true, .normalizes_heads = true});
 }
 
 }  // namespace kconv

@@ -13,7 +13,8 @@ namespace fs = std::filesystem;
 
 std::string data_path(const std::string& name) {
   const char* moved = std::getenv("KCONV_TEST_DATA");
-  return (moved != nullptr ? moved : KCONV_TEST_DATA) + ("/" + name);
+  return moved != nullptr ? fs::path(moved) / name
+                          : fs::path(checkout_path()) / "tests/data" / name;
 }
 
 std::string read_file(const std::string& path) {

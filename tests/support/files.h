@@ -19,6 +19,8 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Not;
 
+// The folder that the tests were built from.
+const char* checkout_path();
 // A path under tests/data, or the copy of it that KCONV_TEST_DATA names.
 std::string data_path(const std::string& name);
 

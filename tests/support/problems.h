@@ -22,15 +22,12 @@ std::vector<float> downloaded(Backend& backend, View values);
 // So small that even these problems' weights come in several transfers, and replace each other.
 inline const GpuOptions kCrampedGpu{.weight_bytes = 6 * kKiB, .transfer_bytes = kKiB};
 
-// Skips if there is no usable GPU, which the stand-in always is.
+// Skips if there is no GPU, which the stand-in always is. One that does not start is a failure.
 class GpuTest : public StoreTest {
  protected:
   void SetUp() override {
-    try {
-      make_cuda_backend({});
-    } catch (const Error& error) {
-      GTEST_SKIP() << error.what();
-    }
+    if (!has_gpu()) GTEST_SKIP() << "this machine has no GPU";
+    make_cuda_backend({});
   }
 };
 

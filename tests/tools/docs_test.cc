@@ -42,10 +42,12 @@ std::vector<std::string> commands_in(const std::string& page) {
   return commands;
 }
 
+std::string page_path(const std::string& name) { return checkout_path() + ("/" + name); }
+
 std::vector<std::string> pages_with_commands() {
   std::vector<std::string> pages{"README.md"};
-  for (const std::string& name : list_tree(KCONV_SOURCE_DIR "/docs")) {
-    if (!commands_in(KCONV_SOURCE_DIR "/docs/" + name).empty()) pages.push_back("docs/" + name);
+  for (const std::string& name : list_tree(page_path("docs"))) {
+    if (!commands_in(page_path("docs/" + name)).empty()) pages.push_back("docs/" + name);
   }
   return pages;
 }
@@ -89,7 +91,7 @@ class Docs : public StoreTest, public testing::WithParamInterface<std::string> {
 };
 
 TEST_P(Docs, CommandsWork) {
-  const std::vector<std::string> commands = commands_in(KCONV_SOURCE_DIR "/" + GetParam());
+  const std::vector<std::string> commands = commands_in(page_path(GetParam()));
   ASSERT_THAT(commands, Not(IsEmpty()));
   for (const std::string& command : commands) {
     prepare_for(command);
