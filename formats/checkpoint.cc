@@ -168,6 +168,23 @@ void Checkpoint::open_companions(FileSystem& files) {
       add(join_path(name, inner));
     }
   }
+  const Json modules = companion_json("modules.json");
+  for (const Json& module : modules.items()) {
+    const std::string& name = module["path"].text();
+    if (!name.empty() && is_plain_path(name)) open_module_folder(files, name, 1);
+  }
+}
+
+// Every file is taken, since a module such as Dense has weights. A Router has modules within it.
+void Checkpoint::open_module_folder(FileSystem& files, const std::string& name, int levels_left) {
+  if (!is_folder(files, join_path(folder_, name))) return;
+  for (const std::string& entry : sorted_names(files, join_path(folder_, name))) {
+    const std::string inner = join_path(name, entry);
+    const std::optional<FileStatus> status = files.status(join_path(folder_, inner));
+    if (!status || entry.starts_with('.') || companion(inner) != nullptr) continue;
+    if (status->is_regular) companions_.push_back(&add_input(files, inputs_, folder_, inner));
+    if (levels_left > 0) open_module_folder(files, inner, levels_left - 1);
+  }
 }
 
 const StoredTensor* Checkpoint::find(std::string_view name) const {

@@ -37,7 +37,10 @@ class Checkpoint {
   // Shards, index, config and companions.
   const InputFiles& inputs() const { return inputs_; }
   const std::vector<const InputFile*>& shards() const { return shards_; }
-  // The small files that belong with the weights: tokenizer, templates, code, licence.
+  // The last of the shards if it is a PEFT adapter's file, or else null.
+  const InputFile* adapter() const { return adapter_; }
+  // The small files that belong with the weights: tokenizer, templates, code, licence, and those of
+  // sentence-transformers' modules, such as "1_Pooling/config.json".
   const std::vector<const InputFile*>& companions() const { return companions_; }
   const InputFile* companion(std::string_view name) const;
   // Null if there is no such companion.
@@ -51,13 +54,16 @@ class Checkpoint {
   std::string choose_entry(FileSystem& files);
   void open_indexed(FileSystem& files, const std::string& index_name);
   void open_shards(FileSystem& files, const std::vector<std::string>& names);
+  void open_adapter(FileSystem& files);
   void open_config(FileSystem& files);
   void open_companions(FileSystem& files);
+  void open_module_folder(FileSystem& files, const std::string& name, int levels_left);
   void index_names();
 
   std::string folder_;
   std::string tensor_folder_;
   const InputFile* inventory_ = nullptr;
+  const InputFile* adapter_ = nullptr;
   Json config_;
   InputFiles inputs_;
   std::vector<const InputFile*> shards_;

@@ -12,6 +12,8 @@ namespace kconv {
 inline constexpr std::string_view kConfigName = "config.json";
 inline constexpr std::string_view kSingleShardName = "model.safetensors";
 inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
+inline constexpr std::string_view kAdapterName = "adapter_model.safetensors";
+inline constexpr std::string_view kAdapterConfigName = "adapter_config.json";
 
 // The name of the single file or else of the index, as transformers chooses. Folders hold other
 // safetensors files too, so this never globs. `variant` may be empty.
