@@ -59,6 +59,6 @@ set(CPACK_DEBIAN_LIBRARIES_PACKAGE_NAME libkconv-dev)
 set(CPACK_DEBIAN_LIBRARIES_PACKAGE_SECTION libdevel)
 set(CPACK_DEBIAN_LIBRARIES_DESCRIPTION "Static libraries and headers, for find_package(kconv).")
 string(JOIN ", " CPACK_DEBIAN_LIBRARIES_PACKAGE_DEPENDS pkg-config libcpp-httplib-dev libfmt-dev
-  libhwy-dev libisal-dev libpcre2-dev libsimdjson-dev libssl-dev libtbb-dev libutf8proc-dev
-  libxxhash-dev)
+  libhwy-dev libicu-dev libisal-dev libpcre2-dev libsimdjson-dev libssl-dev libtbb-dev
+  libutf8proc-dev libxxhash-dev libyaml-dev)
 include(CPack)

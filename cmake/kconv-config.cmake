@@ -2,7 +2,8 @@ include(${CMAKE_CURRENT_LIST_DIR}/dependencies.cmake)
 kconv_find_dependencies(QUIET)
 
 set(kconv_missing "")
-foreach(kconv_needed Threads fmt OpenSSL simdjson TBB httplib hwy isal pcre2 utf8proc xxhash)
+foreach(kconv_needed Threads fmt OpenSSL simdjson TBB httplib hwy icu isal pcre2 utf8proc xxhash
+    yaml)
   if(NOT ${kconv_needed}_FOUND)
     string(APPEND kconv_missing " ${kconv_needed}")
   endif()

@@ -1,2 +1,4 @@
+include(${PROJECT_SOURCE_DIR}/cmake/icu.cmake)
 kconv_layer(formats PUBLIC kconv_quant
-  PRIVATE simdjson::simdjson PkgConfig::xxhash PkgConfig::isal OpenSSL::Crypto)
+  PRIVATE simdjson::simdjson PkgConfig::xxhash PkgConfig::isal PkgConfig::yaml OpenSSL::Crypto
+  $<BUILD_INTERFACE:kconv_icu> $<INSTALL_INTERFACE:PkgConfig::icu>)

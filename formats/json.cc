@@ -8,6 +8,7 @@
 #include "formats/io/input_file.h"
 #include "formats/limits.h"
 #include "formats/parse_number.h"
+#include "formats/text_decoder.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -79,37 +80,63 @@ class TreeBuilder {
   uint64_t count_ = 0;
 };
 
-// Calls `use` on each field of the object that `text` must be.
+// simdjson gives no place for a fault in a string. No string spans lines, so each is tried alone.
+const char* find_broken_string(std::string_view text) {
+  ondemand::parser parser;
+  while (!text.empty()) {
+    const std::string_view line = text.substr(0, text.find('\n'));
+    const simdjson::error_code error =
+        parser.iterate(line.data(), line.size(), line.size() + simdjson::SIMDJSON_PADDING).error();
+    if (error == simdjson::UNCLOSED_STRING || error == simdjson::UNESCAPED_CHARS) break;
+    text.remove_prefix(std::min(line.size() + 1, text.size()));
+  }
+  return text.data();
+}
+
+// Calls `use` on each field of the object that the file's `bytes` must hold.
 template <class Use>
-void for_each_field(std::string_view text, const std::string& origin, Use use) {
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  const auto refuse = [&](std::string_view cause) {
-    fail_input("{}: is not a valid JSON object ({}); correct it or download it again", origin,
-               cause);
+void for_each_field(std::string_view bytes, const Limit& limit, const std::string& origin,
+                    Use use) {
+  const std::string complaint = origin + ": is not a valid JSON object";
+  std::string text;
+  text.reserve(bytes.size() + simdjson::SIMDJSON_PADDING);
+  TextDecoder(complaint).decode(bytes, true, text);
+  text.reserve(text.size() + simdjson::SIMDJSON_PADDING);
+  check_value_count(text, limit, origin);
+
+  const char* end = text.data() + (text.find_last_not_of(" \t\n") + 1);
+  const auto refuse = [&](const char* place, std::string_view cause) {
+    fail_input("{}: line {}: {}; correct it or download it again", complaint,
+               1 + std::count(text.c_str(), std::min(place, end), '\n'),
+               cause.substr(0, cause.find_last_not_of('.') + 1));
   };
-  if (!is_utf8(text)) refuse("the text is not UTF-8");
+  ondemand::parser parser;
+  ondemand::document document;
+  if (const simdjson::error_code error = parser.iterate(text, text.capacity()).get(document)) {
+    if (error == simdjson::MEMALLOC) throw std::bad_alloc();
+    refuse(find_broken_string(text), simdjson::error_message(error));
+  }
+  const auto place = [&] {
+    const simdjson::simdjson_result<const char*> location = document.current_location();
+    return location.error() == simdjson::SUCCESS ? location.value_unsafe() : end;
+  };
   try {
-    const simdjson::padded_string padded(text);
-    ondemand::parser parser;
-    ondemand::document document = parser.iterate(padded);
     for (ondemand::field field : document.get_object()) {
       const std::string_view key = field.unescaped_key();
       use(key, field.value());
     }
-    if (document.current_location().error() == simdjson::SUCCESS) refuse("text follows its end");
   } catch (const simdjson::simdjson_error& error) {
-    const std::string_view cause = error.what();
-    refuse(cause.substr(0, cause.find_last_not_of('.') + 1));
+    refuse(error.error() == simdjson::INCOMPLETE_ARRAY_OR_OBJECT ? end : place(), error.what());
   }
+  if (place() != end) refuse(place(), "text follows its end");
 }
 
 }  // namespace
 
 Json Json::parse(std::string_view text, const std::string& origin) {
-  check_value_count(text, kJsonTreeLimit, origin);
   Json object(Kind::kObject, "");
   TreeBuilder builder(kJsonTreeLimit, origin);
-  for_each_field(text, origin, [&](std::string_view key, ondemand::value value) {
+  for_each_field(text, kJsonTreeLimit, origin, [&](std::string_view key, ondemand::value value) {
     object.append(key, builder.convert(value, 1));
   });
   return object;
@@ -117,12 +144,11 @@ Json Json::parse(std::string_view text, const std::string& origin) {
 
 void Json::parse_members(std::string_view text, const std::string& origin, std::string_view within,
                          const Visitor& visit) {
-  check_value_count(text, kJsonTableLimit, origin);
   const auto visit_entry = [&](std::string_view key, ondemand::value value, uint64_t depth) {
     kNameLimit.check(key.size(), origin);
     visit(key, TreeBuilder(kJsonEntryLimit, origin).convert(value, depth));
   };
-  for_each_field(text, origin, [&](std::string_view key, ondemand::value value) {
+  for_each_field(text, kJsonTableLimit, origin, [&](std::string_view key, ondemand::value value) {
     if (within.empty()) {
       visit_entry(key, value, 1);
     } else if (key == within) {

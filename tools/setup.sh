@@ -6,8 +6,8 @@ set -euo pipefail
 
 packages=(
   g++ ccache cmake ninja-build pkg-config
-  libcli11-dev libcpp-httplib-dev libfmt-dev libhwy-dev libisal-dev libpcre2-dev libsimdjson-dev
-  libssl-dev libtbb-dev libutf8proc-dev libxxhash-dev
+  libcli11-dev libcpp-httplib-dev libfmt-dev libhwy-dev libicu-dev libisal-dev libpcre2-dev
+  libsimdjson-dev libssl-dev libtbb-dev libutf8proc-dev libxxhash-dev libyaml-dev
   libbenchmark-dev libgmock-dev libgtest-dev libboost-context-dev
   "$@"
 )

@@ -15,10 +15,6 @@ std::vector<Argument> KeyArguments::declare() {
       fail_usage("{}: is empty; to have no template, use --remove-kv tokenizer.chat_template",
                  path);
     }
-    // UTF-16 without its mark passes for UTF-8.
-    if (text.find('\0') != std::string::npos) {
-      fail_input("{}: is not UTF-8 text; convert it with iconv", path);
-    }
     edits.set("tokenizer.chat_template=str:" + text);
     files.push_back(path);
   };

@@ -3,11 +3,26 @@
 #include <unistd.h>
 
 #include <cstdio>
-#include <iostream>
 
 #include "tools/terminal/output.h"
+#include "tools/terminal/text_file.h"
 
 namespace kconv {
+namespace {
+
+// Without its end. False once standard input has no more.
+bool read_console_line(std::string& line) {
+  static TextFile input;
+  static std::string unread;
+  static bool has_more = true;
+  while (has_more && unread.find('\n') == std::string::npos) has_more = input.read_more(unread);
+  if (unread.empty()) return false;
+  line = unread.substr(0, unread.find('\n'));
+  unread.erase(0, line.size() + 1);
+  return true;
+}
+
+}  // namespace
 
 std::optional<std::string> read_turn() {
   const bool is_terminal = ::isatty(STDIN_FILENO) != 0;
@@ -15,9 +30,7 @@ std::optional<std::string> read_turn() {
   const auto is_blank = [&] { return turn.find_first_not_of(" \t\n") == std::string::npos; };
   for (std::string line;;) {
     if (is_terminal) std::fputs(turn.empty() ? "> " : "  ", stderr);
-    if (!std::getline(std::cin, line)) break;
-    if (line.starts_with("\xEF\xBB\xBF")) line.erase(0, 3);
-    if (line.ends_with('\r')) line.pop_back();
+    if (!read_console_line(line)) break;
     turn += line;
     if (line.ends_with('\\')) {
       turn.back() = '\n';
