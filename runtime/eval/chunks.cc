@@ -1,38 +1,79 @@
 #include "runtime/eval/chunks.h"
 
+#include <algorithm>
+
 #include "runtime/eval/bundled_text.h"
 
 namespace kconv {
 namespace {
 
-// Encoding takes several times its text's memory, so a long one goes in pieces. No pre-tokenizer
-// joins a space to the visible character before it.
-std::string_view first_piece(std::string_view text) {
-  size_t end = text.find(' ', 64 * kKiB);
-  while (end != std::string_view::npos && (text[end - 1] <= ' ' || text[end - 1] > '~')) {
-    end = text.find(' ', end + 1);
-  }
-  return text.substr(0, end);
+// Encoding takes several times its text's memory, so a long one goes in pieces of about this size.
+constexpr size_t kPieceBytes = 64 * kKiB;
+// What follows a piece is encoded with it, to see that the cut changes no token.
+constexpr size_t kLookAheadBytes = 2 * kKiB;
+
+size_t next_character(std::string_view text, size_t at) {
+  while (at < text.size() && (static_cast<uint8_t>(text[at]) & 0xC0) == 0x80) ++at;
+  return at;
 }
 
 }  // namespace
 
+ChunkCutter::ChunkCutter(const Tokenizer& tokenizer, size_t length, size_t most)
+    : tokenizer_(tokenizer),
+      most_(most),
+      chunks_{length, {}, tokenizer.added_bos()},
+      piece_bytes_(kPieceBytes) {
+  if (chunks_.bos) chunks_.tokens.push_back(*chunks_.bos);
+}
+
+void ChunkCutter::add(std::string_view text) {
+  while (!text.empty() && !is_full()) {
+    const size_t room =
+        piece_bytes_ + kLookAheadBytes - std::min(pending_.size(), piece_bytes_ + kLookAheadBytes);
+    const size_t taken = std::min(next_character(text, room), text.size());
+    pending_ += text.substr(0, taken);
+    text.remove_prefix(taken);
+    if (!text.empty()) piece_bytes_ = encode_piece() ? kPieceBytes : 2 * piece_bytes_;
+  }
+}
+
+bool ChunkCutter::encode_piece() {
+  const std::vector<Token> tokens = tokenizer_.encode_plain(pending_, place_);
+  for (size_t cut = next_character(pending_, piece_bytes_);
+       cut < piece_bytes_ + kLookAheadBytes / 2; cut = next_character(pending_, cut + 1)) {
+    const std::vector<Token> rest =
+        tokenizer_.encode_plain(std::string_view(pending_).substr(cut), TextPlace::kAfterText);
+    if (rest.size() > tokens.size() ||
+        !std::ranges::equal(rest, std::span(tokens).last(rest.size()))) {
+      continue;
+    }
+    chunks_.tokens.insert(chunks_.tokens.end(), tokens.begin(), tokens.end() - std::ssize(rest));
+    pending_.erase(0, cut);
+    place_ = TextPlace::kAfterText;
+    return true;
+  }
+  return false;
+}
+
+Chunks ChunkCutter::finish() {
+  if (!is_full()) {
+    if (pending_.ends_with('\n')) pending_.pop_back();
+    std::ranges::copy(tokenizer_.encode_plain(pending_, place_),
+                      std::back_inserter(chunks_.tokens));
+  }
+  chunks_.tokens.resize(std::min(chunks_.count(), most_) * chunks_.length);
+  for (size_t chunk = 0; chunks_.bos && chunk < chunks_.count(); ++chunk) {
+    chunks_.tokens[chunk * chunks_.length] = *chunks_.bos;
+  }
+  return std::move(chunks_);
+}
+
 Chunks cut_into_chunks(const Tokenizer& tokenizer, std::string_view text, size_t length,
                        size_t most) {
-  if (text.ends_with('\n')) text.remove_suffix(1);
-  Chunks chunks{length, {}, tokenizer.added_bos()};
-  if (chunks.bos) chunks.tokens.push_back(*chunks.bos);
-  for (TextPlace place = TextPlace::kFirst; !text.empty() && chunks.count() < most;
-       place = TextPlace::kAfterText) {
-    const std::string_view piece = first_piece(text);
-    std::ranges::copy(tokenizer.encode_plain(piece, place), std::back_inserter(chunks.tokens));
-    text.remove_prefix(piece.size());
-  }
-  chunks.tokens.resize(std::min(chunks.count(), most) * length);
-  for (size_t chunk = 0; chunks.bos && chunk < chunks.count(); ++chunk) {
-    chunks.tokens[chunk * length] = *chunks.bos;
-  }
-  return chunks;
+  ChunkCutter cutter(tokenizer, length, most);
+  cutter.add(text);
+  return cutter.finish();
 }
 
 Hash vocabulary_fingerprint(const Tokenizer& tokenizer) {

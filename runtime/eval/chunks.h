@@ -23,7 +23,33 @@ struct Chunks {
   size_t scored_count() const { return length - 1 - first_scored(); }
 };
 
-// Takes whole chunks only, and at most `most` of them. There may be none.
+// Takes a text in parts, and gives the tokens that it would have if it were encoded whole.
+class ChunkCutter {
+ public:
+  // The tokenizer must outlive it.
+  ChunkCutter(const Tokenizer& tokenizer, size_t length, size_t most);
+
+  // Parts end between characters.
+  void add(std::string_view text);
+  // Whether more text would make no difference.
+  bool is_full() const { return chunks_.count() >= most_; }
+  uint64_t token_bytes() const { return chunks_.tokens.size() * sizeof(Token); }
+  // Whole chunks only, and at most `most` of them. There may be none.
+  Chunks finish();
+
+ private:
+  // False if every cut near the piece's end would change a token.
+  bool encode_piece();
+
+  const Tokenizer& tokenizer_;
+  size_t most_;
+  Chunks chunks_;
+  size_t piece_bytes_;
+  std::string pending_;
+  TextPlace place_ = TextPlace::kFirst;
+};
+
+// The same for a text that is in memory.
 Chunks cut_into_chunks(const Tokenizer& tokenizer, std::string_view text, size_t length,
                        size_t most);
 

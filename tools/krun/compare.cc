@@ -47,19 +47,17 @@ class Compare final : public TextCommand {
   }
 
   int run() override {
-    const std::optional<std::string> text = read_text();
+    open_text();
     base_ = with_variant(system_files(), base_, base_variant_);
     std::optional<SavedBase> saved = open_saved_base(system_files(), base_);
     const std::unique_ptr<Backend> backend = open_streaming_backend(saved ? 1 : 2);
     store_options().may_be_unused = !saved;
     const Side side(open_model());
-    return saved ? compare_with_saved(side, *backend, text, *saved)
-                 : compare_with_model(side, *backend, text);
+    return saved ? compare_with_saved(side, *backend, *saved) : compare_with_model(side, *backend);
   }
 
  private:
-  int compare_with_saved(const Side& side, Backend& backend, const std::optional<std::string>& text,
-                         SavedBase& base) const {
+  int compare_with_saved(const Side& side, Backend& backend, SavedBase& base) {
     if (!saved_.empty()) fail_usage("--save-base: {} is already a saved base; leave it out", base_);
     if (base.vocabulary != side.vocabulary) return refuse_vocabulary(side);
     Chunks& chunks = base.chunks;
@@ -69,16 +67,15 @@ class Compare final : public TextCommand {
     }
     chunks.bos = side.tokenizer.added_bos();
     chunks.tokens.resize(std::min(chunks.count(), most_chunks()) * chunks.length);
-    if (text && cut_into_chunks(side.tokenizer, *text, chunks.length, chunks.count()).tokens !=
-                    chunks.tokens) {
-      fail_usage("{}: is not the text that {} was saved with; leave it out", text_name(text),
-                 base_);
+    if (has_text() &&
+        cut_text(std::array{&side.tokenizer}, chunks.length, chunks.count())[0].tokens !=
+            chunks.tokens) {
+      fail_usage("{}: is not the text that {} was saved with; leave it out", text_name(), base_);
     }
     return judge(side, backend, *base.predictions, chunks);
   }
 
-  int compare_with_model(const Side& side, Backend& backend,
-                         const std::optional<std::string>& text) {
+  int compare_with_model(const Side& side, Backend& backend) {
     // --experts and --indexer are for the first of the two that is a store.
     StoreOptions store = side.loaded.experts() == nullptr
                              ? store_options()
@@ -86,11 +83,13 @@ class Compare final : public TextCommand {
     store.may_be_unused = false;
     const Side base(LoadedModel(system_files(), base_, store));
     print_notes(base.loaded.notes());
-    const Chunks chunks = cut_text(base.loaded, base.tokenizer, text);
-    if (base.vocabulary != side.vocabulary ||
-        cut_text(side.loaded, side.tokenizer, text, chunks.length).tokens != chunks.tokens) {
-      return refuse_vocabulary(side);
-    }
+    const size_t length = chunk_length(base.loaded);
+    if (base.vocabulary != side.vocabulary) return refuse_vocabulary(side);
+    check_length(side.loaded, length);
+    const std::vector<Chunks> cuts =
+        cut_text(std::array{&base.tokenizer, &side.tokenizer}, length, most_chunks());
+    const Chunks& chunks = cuts.front();
+    if (cuts.back().tokens != chunks.tokens) return refuse_vocabulary(side);
     if (side.end_token() != base.end_token()) {
       print_notes(
           {fmt::format("{} and {} have different EOS tokens, so their replies may end differently",

@@ -50,13 +50,13 @@ class MakeImatrix final : public TextCommand {
   }
 
   int run() override {
-    const std::optional<std::string> text = read_text();
-    if (!text) fail_usage("a text is required; give it with --file or --prompt");
+    if (!has_text()) fail_usage("a text is required; give it with --file or --prompt");
+    open_text();
     const std::unique_ptr<Backend> backend = open_streaming_backend();
     const LoadedModel loaded = open_model();
     prepare_output(output_.path, is_forced(), std::array{&loaded}, text_path());
-    const Chunks chunks = cut_text(loaded, Tokenizer(loaded.vocabulary(), loaded.origin()), text);
-    output_.dataset = file_name(text_name(text));
+    const Chunks chunks = cut_text(loaded, Tokenizer(loaded.vocabulary(), loaded.origin()));
+    output_.dataset = file_name(text_name());
     if (output_.has_covariances || probed_chunks_) output_.probed_chunks = probed_chunks_;
     output_.has_head = output_.has_head || output_.has_covariances || output_.probed_chunks != 0;
     output_.threads = backend_options().threads;

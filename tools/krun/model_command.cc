@@ -48,7 +48,7 @@ ModelCommand::ModelCommand(Description description) : Command(description) {
 void ModelCommand::add_text_options(std::string_view about) {
   add({"-p,--prompt", "TEXT", std::string(about),
        [this](const std::string& text) { prompt_ = text; }});
-  add_path("-f,--file", "A UTF-8 file with the text", file_, false);
+  add_path("-f,--file", "A file with the text", file_, false);
 }
 
 void ModelCommand::add_device_options() {
@@ -139,10 +139,14 @@ std::unique_ptr<Backend> ModelCommand::open_backend() const {
   return std::move(chosen.backend);
 }
 
+bool ModelCommand::has_text() const {
+  if (prompt_ && !file_.empty())
+    fail_usage("--file: cannot be used with --prompt; give one of them");
+  return prompt_ || !file_.empty();
+}
+
 std::optional<std::string> ModelCommand::read_text() const {
-  if (file_.empty()) return prompt_;
-  if (prompt_) fail_usage("--file: cannot be used with --prompt; give one of them");
-  return read_text_file(file_);
+  return has_text() && !file_.empty() ? read_text_file(file_, TextMode::kVerbatim) : prompt_;
 }
 
 }  // namespace kconv

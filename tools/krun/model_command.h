@@ -22,8 +22,11 @@ class ModelCommand : public Command {
   static void print_statistics(const LoadedModel& loaded);
   static void add_statistics(JsonWriter& document, const LoadedModel& loaded);
   std::unique_ptr<Backend> open_backend() const;
-  // Empty if neither -p nor -f was given.
+  // Whether -p or -f was given.
+  bool has_text() const;
+  // All of it, with every character as it is.
   std::optional<std::string> read_text() const;
+  const std::optional<std::string>& prompt() const { return prompt_; }
   bool is_json() const { return is_json_; }
   // Empty unless the text comes from a file.
   const std::string& text_path() const { return file_; }

@@ -21,11 +21,11 @@ class MeasurePerplexity final : public TextCommand {
   }
 
   int run() override {
-    const std::optional<std::string> text = read_text();
+    open_text();
     const std::unique_ptr<Backend> backend = open_streaming_backend();
     const LoadedModel loaded = open_model();
     const Tokenizer tokenizer(loaded.vocabulary(), loaded.origin());
-    const Chunks chunks = cut_text(loaded, tokenizer, text);
+    const Chunks chunks = cut_text(loaded, tokenizer);
     std::unique_ptr<Predictions> model = predict_with(loaded, *backend, chunks);
     if (!saved_.empty()) {
       prepare_output(saved_, is_forced(), std::array{&loaded}, text_path());
@@ -46,7 +46,7 @@ class MeasurePerplexity final : public TextCommand {
       print_document(document);
     } else {
       print_result(fmt::format("perplexity {} on {}: {}\n", format_perplexity(loss),
-                               printable(text_name(text)), describe(chunks, batches)));
+                               printable(text_name()), describe(chunks, batches)));
     }
     print_statistics(loaded);
     return 0;

@@ -45,24 +45,59 @@ void TextCommand::check_length(const LoadedModel& loaded, size_t length) const {
              loaded.origin(), trained_context(loaded.model()), length);
 }
 
-std::string TextCommand::text_name(const std::optional<std::string>& text) const {
-  if (!text) return "the bundled text";
+std::string TextCommand::text_name() const {
+  if (!has_text()) return "the bundled text";
   return text_path().empty() ? "--prompt" : text_path();
 }
 
-Chunks TextCommand::cut_text(const LoadedModel& loaded, const Tokenizer& tokenizer,
-                             const std::optional<std::string>& text, size_t usual_length) const {
+size_t TextCommand::chunk_length(const LoadedModel& loaded) const {
   const size_t length =
-      length_ != 0 ? length_ : std::min(usual_length, trained_context(loaded.model()));
+      length_ != 0 ? length_ : std::min<size_t>(512, trained_context(loaded.model()));
   check_length(loaded, length);
-  Chunks chunks = cut_into_chunks(tokenizer, text ? *text : kBundledText, length, most_chunks_);
-  if (chunks.tokens.empty()) {
+  return length;
+}
+
+void TextCommand::open_text() {
+  if (has_text() && !text_path().empty()) text_file_.emplace(text_path());
+}
+
+void TextCommand::check_room_for(std::span<const ChunkCutter> cutters) const {
+  // A list that grows is held twice for a moment, and the next part of the text has tokens too.
+  uint64_t needed = peak_resident_bytes() + 16 * kMiB * cutters.size();
+  for (const ChunkCutter& cutter : cutters) needed += cutter.token_bytes();
+  if (!memory_.is_firm || needed <= memory_.bytes || cutters.front().token_bytes() < kMiB) return;
+  fail_usage(
+      "--max-memory: {} bytes have no room for the tokens of {}; raise it, or take a part of the "
+      "text with --chunks",
+      memory_.bytes, text_name());
+}
+
+std::vector<Chunks> TextCommand::cut_text(std::span<const Tokenizer* const> tokenizers,
+                                          size_t length, size_t most) {
+  std::vector<ChunkCutter> cutters;
+  for (const Tokenizer* tokenizer : tokenizers) cutters.emplace_back(*tokenizer, length, most);
+  std::string part = text_file_ ? "" : prompt().value_or(std::string(kBundledText));
+  do {
+    for (ChunkCutter& cutter : cutters) cutter.add(part);
+    part.clear();
+    if (std::ranges::all_of(cutters, &ChunkCutter::is_full)) break;
+    check_room_for(cutters);
+  } while (text_file_ && text_file_->read_more(part));
+  text_file_.reset();
+
+  std::vector<Chunks> cuts;
+  for (ChunkCutter& cutter : cutters) cuts.push_back(cutter.finish());
+  if (cuts.front().tokens.empty()) {
     fail_input(
         "{}: is shorter than one chunk of {} tokens; give a longer text with --file, or lower "
         "--ctx-size",
-        text_name(text), length);
+        text_name(), length);
   }
-  return chunks;
+  return cuts;
+}
+
+Chunks TextCommand::cut_text(const LoadedModel& loaded, const Tokenizer& tokenizer) {
+  return std::move(cut_text(std::array{&tokenizer}, chunk_length(loaded), most_chunks_).front());
 }
 
 std::string TextCommand::describe(const Chunks& chunks, size_t batches) {

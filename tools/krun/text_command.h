@@ -3,6 +3,7 @@
 #include "runtime/eval/scores.h"
 #include "tools/krun/model_command.h"
 #include "tools/terminal/progress.h"
+#include "tools/terminal/text_file.h"
 
 namespace kconv {
 
@@ -20,20 +21,27 @@ class TextCommand : public ModelCommand {
     return work(EvaluationOptions{memory_, display.supervision()});
   }
 
-  // `text` is as read_text() gave it, and the bundled one stands in for none. The chunks have
-  // `usual_length` unless the user says otherwise or the model has no room.
-  Chunks cut_text(const LoadedModel& loaded, const Tokenizer& tokenizer,
-                  const std::optional<std::string>& text, size_t usual_length = 512) const;
-  // For the chunks of a saved base.
+  // Opens the text's file, so that a wrong path is found before a model is loaded.
+  void open_text();
+  // Reads as much of the text as the chunks need, once, and cuts it with each tokenizer. The
+  // bundled one stands in for none.
+  std::vector<Chunks> cut_text(std::span<const Tokenizer* const> tokenizers, size_t length,
+                               size_t most);
+  Chunks cut_text(const LoadedModel& loaded, const Tokenizer& tokenizer);
+  // 512 unless the user says otherwise or the model has no room.
+  size_t chunk_length(const LoadedModel& loaded) const;
   void check_length(const LoadedModel& loaded, size_t length) const;
   size_t most_chunks() const { return most_chunks_; }
-  std::string text_name(const std::optional<std::string>& text) const;
+  std::string text_name() const;
   bool is_forced() const { return force_; }
 
   static std::string describe(const Chunks& chunks, size_t batches);
   static void add_chunks(JsonWriter& document, const Chunks& chunks, size_t batches);
 
  private:
+  void check_room_for(std::span<const ChunkCutter> cutters) const;
+
+  std::optional<TextFile> text_file_;
   MemoryLimit memory_;
   size_t length_ = 0;
   size_t most_chunks_ = SIZE_MAX;
