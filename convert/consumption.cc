@@ -1,7 +1,9 @@
 #include "convert/consumption.h"
 
+#include <algorithm>
 #include <map>
 
+#include "convert/source_hashes.h"
 #include "convert/text.h"
 #include "formats/checkpoint_entry.h"
 #include "formats/io/path.h"
@@ -44,8 +46,59 @@ Consumption::Shard survey_shard(FileSystem& files, const Download& download,
   if (shard.paths.size() > 1 && !is_in_cache) {
     shard.reason_to_keep = fmt::format("it is a link to {}, which may have other uses", target);
   }
-  if (const PublishedFile* published = download.find(input.name)) shard.published = *published;
+  for (const std::string& path : shard.paths) {
+    if (input.status.is_consumed || files.is_writable(parent_path(path))) continue;
+    shard.reason_to_keep = parent_path(path) + " is not writable";
+  }
   return shard;
+}
+
+// The first place of the output or its records that would not outlast a restart, if any.
+std::string volatile_place(FileSystem& files, const Plan& plan, const std::string& manifest) {
+  std::vector<std::string> places{plan.root(),
+                                  manifest.empty() ? manifest_path_for(plan.artifact) : manifest};
+  for (const Home& home : plan.homes) places.push_back(plan.real_path(home.name));
+  const auto found = std::ranges::find_if(places, [&](const std::string& place) {
+    return files.is_in_memory(nearest_existing(files, place));
+  });
+  return found != places.end() ? *found : "";
+}
+
+// Why the output may not be the model that the user wants to be left with, if it may not.
+std::string doubt_about(const Plan& plan, const SourceHashes& hashes) {
+  if (!plan.warnings.empty()) return "the output may be a poor copy, as the warning says";
+  const std::vector<uint32_t> edited = hashes.edited_files();
+  return edited.empty() ? ""
+                        : plan.source.inputs()[edited.front()]->path +
+                              " does not have the hash that it was published with";
+}
+
+// Such as a vision tower's. A head is left out only if it repeats the embedding.
+void keep_unconverted_weights(const Plan& plan, std::span<Consumption::Shard> shards) {
+  std::map<std::pair<uint32_t, uint64_t>, std::pair<uint64_t, const std::string*>> by_end;
+  plan.source.for_each_tensor(
+      [&](const std::string& name, std::string_view, const Shape& shape, const Extent& data) {
+        if (plan.dropped.empty() || shape.size() < 2 || data.size_bytes == 0 ||
+            !contains(name, "weight") || contains(name, "lm_head.")) {
+          return;
+        }
+        by_end[{data.input->index, data.end_bytes()}] = {data.offset_bytes, &name};
+      });
+  for (const Piece& piece : plan.pieces) {
+    for (const Extent& read : reads_of(plan, piece)) {
+      const uint64_t offset = read.input->place_bytes + read.offset_bytes;
+      const auto tensor = by_end.upper_bound({read.input->index, offset});
+      if (tensor != by_end.end() && tensor->first.first == read.input->index &&
+          tensor->second.first <= offset) {
+        by_end.erase(tensor);
+      }
+    }
+  }
+  for (Consumption::Shard& shard : shards) {
+    const auto left = by_end.lower_bound({shard.input->index, 0});
+    if (left == by_end.end() || left->first.first != shard.input->index) continue;
+    shard.reason_to_keep = fmt::format("the output lacks its \"{}\"", *left->second.second);
+  }
 }
 
 std::vector<std::string> losses_of(const Plan& plan) {
@@ -70,22 +123,14 @@ std::vector<std::string> losses_of(const Plan& plan) {
 
 }  // namespace
 
-Consumption::Consumption(FileSystem& files, ConsumableFiles& source_files, const Plan& plan)
-    : source(source_files), download(files, plan.source.folder()), losses(losses_of(plan)) {
+Consumption::Consumption(FileSystem& files, ConsumableFiles& source_files, const Plan& plan,
+                         const std::string& manifest)
+    : source(source_files), losses(losses_of(plan)) {
+  const Download download(files, plan.source.folder());
   std::map<uint32_t, size_t> by_index;
   for (const InputFile* input : plan.source.shards()) {
     by_index[input->index] = shards.size();
     shards.push_back(survey_shard(files, download, *input));
-  }
-  const StreamBuffer buffer(kMiB);
-  for (const InputFile* input : plan.source.inputs()) {
-    const PublishedFile* published = download.find(input->name);
-    if (published == nullptr || input == plan.source.imatrix || by_index.contains(input->index)) {
-      continue;
-    }
-    if (!has_published_hash(*input->file, *published, buffer, [](uint64_t) {})) {
-      changed_files.push_back(input->path);
-    }
   }
   if (!download.cache.empty()) keep_shared_blobs(files, download, shards);
   for (uint32_t i = 0; i < plan.pieces.size(); ++i) {
@@ -96,9 +141,32 @@ Consumption::Consumption(FileSystem& files, ConsumableFiles& source_files, const
       if (pieces.empty() || pieces.back() != i) pieces.push_back(i);
     }
   }
+  keep_unconverted_weights(plan, shards);
+
+  const SourceHashes hashes(files, plan.source);
+  const std::string doubt = doubt_about(plan, hashes);
+  const std::string in_memory = volatile_place(files, plan, manifest);
   for (Shard& shard : shards) {
-    if (shard.pieces.empty()) shard.reason_to_keep = "nothing is made from it";
+    const InputFile& input = *shard.input;
+    shard.has_download_hash = hashes.published(input.index) != nullptr;
+    if (input.status.is_consumed) {
+      shard.reason_to_keep.clear();
+    } else if (shard.pieces.empty()) {
+      shard.reason_to_keep = "nothing is made from it";
+    } else if (!stays_inside(relative_path(parent_path(input.path), plan.source.folder()))) {
+      shard.reason_to_keep = "it belongs to another model";
+    } else if (!in_memory.empty() && !files.is_in_memory(input.path)) {
+      shard.reason_to_keep = in_memory + " is in memory, and would not outlast a restart";
+    } else if (!doubt.empty()) {
+      shard.reason_to_keep = doubt;
+    }
   }
+}
+
+bool Consumption::deletes() const {
+  return std::ranges::any_of(shards, [](const Shard& shard) {
+    return shard.reason_to_keep.empty() && !shard.input->status.is_consumed;
+  });
 }
 
 }  // namespace kconv

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "convert/plan.h"
-#include "formats/download.h"
 #include "formats/remains.h"
 
 namespace kconv {
@@ -13,18 +12,21 @@ struct Consumption {
     // The file and then the links that lead to it, with the shard's own name last.
     std::vector<std::string> paths;
     std::string reason_to_keep;  // empty if it is to be deleted
-    std::optional<PublishedFile> published;
+    bool has_download_hash = false;
     std::vector<uint32_t> pieces;  // that are made from it
   };
 
-  // The plan's source was opened through `source_files`. Both must outlive this.
-  Consumption(FileSystem& files, ConsumableFiles& source_files, const Plan& plan);
+  // The plan's source was opened through `source_files`. Both must outlive this. `manifest`
+  // is as in JobOptions.
+  Consumption(FileSystem& files, ConsumableFiles& source_files, const Plan& plan,
+              const std::string& manifest = "");
+
+  // Whether any shard that is still there is to go.
+  bool deletes() const;
 
   ConsumableFiles& source;
-  Download download;
   std::vector<Shard> shards;
-  std::vector<std::string> losses;         // what the output cannot give back
-  std::vector<std::string> changed_files;  // small ones that lack their download's hash
+  std::vector<std::string> losses;  // what the output cannot give back
 };
 
 }  // namespace kconv

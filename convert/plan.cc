@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "formats/io/path.h"
 
@@ -75,6 +76,14 @@ std::vector<Extent> reads_of(const Plan& plan, const Piece& piece) {
   return reads;
 }
 
+std::vector<uint32_t> inputs_of(const Plan& plan, std::span<const Piece> pieces) {
+  std::set<uint32_t> inputs;
+  for (const Piece& piece : pieces) {
+    for (const Extent& read : reads_of(plan, piece)) inputs.insert(read.input->index);
+  }
+  return {inputs.begin(), inputs.end()};
+}
+
 std::vector<Extent> loads_of(const Plan& plan, const Piece& piece) {
   std::vector<Extent> loads = reads_of(plan, piece);
   if (const auto& importance = plan.sections[piece.section].importance) {
@@ -85,10 +94,13 @@ std::vector<Extent> loads_of(const Plan& plan, const Piece& piece) {
 
 Hash parameters_hash(const Plan& plan, const Piece& piece) {
   const Section& section = plan.sections[piece.section];
-  const Tile& tile = piece.tile;
-  std::string text = fmt::format(
-      "{} {} {}+{} {}+{} {}", section.codec->name, section.codec->revision, tile.first_row,
-      tile.row_count, tile.first_column, tile.column_count, section.tensor->describe(tile));
+  return parameters_hash(section, piece.tile, section.codec->revision);
+}
+
+Hash parameters_hash(const Section& section, const Tile& tile, uint32_t revision) {
+  std::string text = fmt::format("{} {} {}+{} {}+{} {}", section.codec->name, revision,
+                                 tile.first_row, tile.row_count, tile.first_column,
+                                 tile.column_count, section.tensor->describe(tile));
   if (section.importance) text += fmt::format(" importance({})", section.importance->hash().hex());
   if (section.covariance) {
     text += fmt::format(" covariance({})", section.covariance->survey().hash.hex());

@@ -91,13 +91,16 @@ struct Plan {
   std::vector<Piece> pieces;
   // The stored forms that sections point to, where they are not the source's.
   std::vector<std::shared_ptr<const StoredTensor>> made_forms;
+  // The same for types under the revision that a job began with.
+  std::vector<std::shared_ptr<const Codec>> earlier_codecs;
   // Picks the paths, in the root and the homes, that a loader could take for ours, and that
   // therefore cannot stay unless they are ours. May be empty.
   std::function<bool(std::string_view)> is_confusable;
   TypeTotals totals;  // of the selected files
   std::vector<DroppedTensors> dropped;
   std::vector<std::string> notes;
-  std::vector<std::string> warnings;  // reasons to stop the job before it has taken hours
+  // Reasons to stop the job before it has taken hours. With any, no source is deleted.
+  std::vector<std::string> warnings;
 
   // The artifact if it is a folder, otherwise the folder that holds it.
   std::string root() const;
@@ -122,11 +125,15 @@ struct Plan {
 
 // The model's bytes that a piece is made from, which its source hash covers.
 std::vector<Extent> reads_of(const Plan& plan, const Piece& piece);
-// Those, and then its importance.
+// The inputs that those bytes of these pieces are in, in order.
+std::vector<uint32_t> inputs_of(const Plan& plan, std::span<const Piece> pieces);
+// A piece's reads, and then its importance.
 std::vector<Extent> loads_of(const Plan& plan, const Piece& piece);
 
 // How a piece follows from its source bytes.
 Hash parameters_hash(const Plan& plan, const Piece& piece);
+// The same, had that revision of its encoder made it.
+Hash parameters_hash(const Section& section, const Tile& tile, uint32_t revision);
 // Plans with one identity make the same files from the same source bytes.
 Hash plan_identity(const Plan& plan);
 

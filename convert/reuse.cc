@@ -35,13 +35,9 @@ Reuse::Reuse(FileSystem& files, const Plan& plan, const std::string& path)
 
   std::vector<bool> is_unchanged;
   for (const InputFile* input : plan.source.inputs()) {
-    const size_t index = is_unchanged.size();
-    is_unchanged.push_back(index < head.sources.size() &&
-                           head.sources[index] == SourceStamp::of(*input));
+    is_unchanged.push_back(std::ranges::count(head.sources, SourceStamp::of(*input)) != 0);
   }
-  std::ranges::copy_if(head.zeros, std::back_inserter(zeros_), [&](const SourceRange& range) {
-    return range.source < is_unchanged.size() && is_unchanged[range.source];
-  });
+  findings_ = SourceFindings::of(head).carried_over(head.sources, plan.source);
   std::multimap<std::pair<uint64_t, uint64_t>, size_t> by_parameters;
   for (size_t i = 0; i < plan.pieces.size(); ++i) {
     if (!plan.sections[plan.pieces[i].section].is_tensor) continue;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "convert/plan.h"
+#include "convert/source_findings.h"
 
 namespace kconv {
 
@@ -25,13 +26,13 @@ class Reuse {
   // The files that are read, and so must not be written.
   const std::vector<std::string>& paths() const { return paths_; }
   // What the old job found in the sources that are unchanged.
-  const std::vector<SourceRange>& zeros() const { return zeros_; }
+  const SourceFindings& findings() const { return findings_; }
 
  private:
   InputFiles inputs_;  // null where a file is missing
   std::vector<std::string> paths_;
   std::vector<std::optional<OldPiece>> pieces_;
-  std::vector<SourceRange> zeros_;
+  SourceFindings findings_;
 };
 
 // Also keeps the plan from writing over the old files.

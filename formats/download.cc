@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <sstream>
 
-#include "formats/digests.h"
 #include "formats/io/path.h"
 #include "formats/json.h"
 #include "formats/limits.h"
@@ -82,18 +81,30 @@ void read_local(FileSystem& files, Download& download) {
   read_tree(files, records, download);
 }
 
+// A model may lie below someone else's home, whose ".cache" is closed to us.
+bool has_local_records(FileSystem& files, const std::string& folder) {
+  try {
+    return is_folder(files, join_path(folder, kLocalRecords) + "/download");
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+// Whether the folder is the one of that name in a repository of a hub cache.
+bool is_of_repository(const std::string& folder, std::string_view name) {
+  return file_name(folder) == name && file_name(parent_path(folder)).starts_with(kRepositoryMark);
+}
+
 }  // namespace
 
 Download::Download(FileSystem& file_system, const std::string& path) {
   for (root = absolute_path(file_system.follow_links(path)); root != "/";
        root = parent_path(root)) {
-    const std::string above = parent_path(parent_path(root));
-    if (file_name(parent_path(root)) == "snapshots" &&
-        file_name(above).starts_with(kRepositoryMark)) {
-      read_cache(file_system, above, *this);
+    if (is_of_repository(parent_path(root), "snapshots")) {
+      read_cache(file_system, parent_path(parent_path(root)), *this);
       return;
     }
-    if (is_folder(file_system, join_path(root, kLocalRecords) + "/download")) {
+    if (has_local_records(file_system, root)) {
       read_local(file_system, *this);
       return;
     }
@@ -117,12 +128,51 @@ std::string Download::command_for(std::span<const std::string> names) const {
          " --force-download";
 }
 
+const Download& Downloads::of_folder(const std::string& folder) {
+  return by_folder_.try_emplace(folder, files_, folder).first->second;
+}
+
+std::optional<Downloads::Record> Downloads::find(std::string path) {
+  const std::string target = files_.follow_links(path);
+  while (true) {
+    const Download& download = of_folder(parent_path(path));
+    if (const PublishedFile* published = download.find(file_name(path))) {
+      return Record{&download, file_name(path), published};
+    }
+    if (std::optional<Record> record = find_blob(absolute_path(path))) return record;
+    if (named_path(path) == target) return std::nullopt;
+    path = files_.read_link(path).value_or(target);
+  }
+}
+
+std::optional<Downloads::Record> Downloads::find_blob(const std::string& path) {
+  const std::string snapshots = join_path(parent_path(parent_path(path)), "snapshots");
+  if (!is_of_repository(parent_path(path), "blobs") || !is_folder(files_, snapshots)) {
+    return std::nullopt;
+  }
+  for (const std::string& commit : sorted_names(files_, snapshots)) {
+    if (!is_hash(commit)) continue;
+    const Download& download = of_folder(join_path(snapshots, commit));
+    for (const auto& [name, published] : download.files) {
+      if (published.hash == file_name(path)) return Record{&download, name, &published};
+    }
+  }
+  return std::nullopt;
+}
+
+PublishedHasher::PublishedHasher(const PublishedFile& published, uint64_t size_bytes)
+    : published_(published),
+      hasher_(published.hash.size() == kSha1Digits ? ShaHasher::Kind::kSha1
+                                                   : ShaHasher::Kind::kSha256) {
+  if (published.hash.size() == kSha1Digits) {
+    add(bytes_of(fmt::format("blob {}{}", size_bytes, '\0')));
+  }
+}
+
 bool has_published_hash(const File& file, const PublishedFile& published,
                         const StreamBuffer& buffer, const std::function<void(uint64_t)>& advance) {
   const uint64_t size_bytes = file.status().size_bytes;
-  const bool is_blob = published.hash.size() == kSha1Digits;
-  ShaHasher hasher(is_blob ? ShaHasher::Kind::kSha1 : ShaHasher::Kind::kSha256);
-  if (is_blob) hasher.add(bytes_of(fmt::format("blob {}{}", size_bytes, '\0')));
+  PublishedHasher hasher(published, size_bytes);
   for (uint64_t at = 0; at < size_bytes; at += buffer.bytes().size()) {
     const MutableBytes part =
         buffer.bytes().first(std::min(buffer.bytes().size(), size_bytes - at));
@@ -130,7 +180,7 @@ bool has_published_hash(const File& file, const PublishedFile& published,
     hasher.add(part);
     advance(part.size());
   }
-  return hasher.finish() == published.hash;
+  return hasher.matches();
 }
 
 std::vector<std::string> files_below(FileSystem& files, const std::string& folder) {

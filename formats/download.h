@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 
+#include "formats/digests.h"
 #include "formats/io/file_system.h"
 #include "formats/io/stream_buffer.h"
 
@@ -29,6 +30,42 @@ struct Download {
   std::string repository;  // known only there
   std::string commit;
   std::map<std::string, PublishedFile, std::less<>> files;
+};
+
+// The records of any files, from whichever downloads they are in.
+class Downloads {
+ public:
+  // It lasts as long as they do.
+  struct Record {
+    const Download* download;
+    std::string name;  // as for Download::find()
+    const PublishedFile* published;
+  };
+
+  explicit Downloads(FileSystem& files) : files_(files) {}
+
+  // Of the file, or of any that it is a link to. A blob has its snapshot's.
+  std::optional<Record> find(std::string path);
+
+ private:
+  const Download& of_folder(const std::string& folder);
+  std::optional<Record> find_blob(const std::string& path);
+
+  FileSystem& files_;
+  std::map<std::string, Download> by_folder_;
+};
+
+// Takes a file's bytes in order. `published` must outlive it.
+class PublishedHasher {
+ public:
+  PublishedHasher(const PublishedFile& published, uint64_t size_bytes);
+  void add(Bytes data) { hasher_.add(data); }
+  // Once, after the last byte.
+  bool matches() { return hasher_.finish() == published_.hash; }
+
+ private:
+  const PublishedFile& published_;
+  ShaHasher hasher_;
 };
 
 // Reads the file through `buffer`, and calls `advance` with the size of each part.

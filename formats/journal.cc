@@ -8,6 +8,7 @@
 #include "formats/gguf.h"
 #include "formats/io/path.h"
 #include "formats/limits.h"
+#include "formats/store_location.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -74,6 +75,26 @@ std::optional<JournalHead> unfinished_head(FileSystem& files, const std::string&
   return Journal(files, journal_path_for(manifest_path), std::nullopt).head();
 }
 
+std::optional<JournalHead> latest_head(FileSystem& files, const std::string& manifest_path) {
+  try {
+    if (std::optional<JournalHead> head = unfinished_head(files, manifest_path)) return head;
+    for (const Part& part : journalled_parts(files, manifest_path)) {
+      const Journal journal(files, journal_path_for(manifest_path, part), std::nullopt);
+      if (std::optional<JournalHead> head = journal.head()) return head;
+    }
+    if (!files.status(manifest_path)) return std::nullopt;
+    ManifestHead made = ManifestReader(files, manifest_path).head();
+    made.follow_rename(artifact_of(files, manifest_path, made));
+    JournalHead head{
+        .stage = made.stage, .plan = made.plan, .sources = made.sources, .options = made.options};
+    for (const ManifestFile& file : made.files) head.files.push_back(file.path);
+    return head;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kInput) throw;
+    return std::nullopt;
+  }
+}
+
 Journal::Journal(FileSystem& files, std::string path, std::optional<Lock> lock)
     : files_(files), path_(std::move(path)), is_locked_(lock.has_value()) {
   if (!lock) {
@@ -116,11 +137,13 @@ std::optional<JournalHead> Journal::head() const {
   JournalHead head;
   while (log.next() && log.tag() != "done") {
     const std::string_view tag = log.tag();
-    kListLimit.check(head.files.size() + head.sources.size(), path_);
+    kListLimit.check(head.files.size() + head.sources.size() + head.options.size(), path_);
     if (tag == "file") {
       head.files.push_back(log.inner_path(1));
     } else if (tag == "source") {
       head.sources.push_back(SourceStamp::read(log));
+    } else if (tag == "option") {
+      head.options.emplace_back(log.text(1), log.text(2));
     } else if (tag == "plan") {
       head.stage = log.text(1);
       head.plan = log.hash(2);
@@ -146,6 +169,8 @@ void Journal::replay(const JournalEvents& events) const {
       events.published(log.number(1), log.number(2));
     } else if (tag == "zeros" && events.zeros) {
       events.zeros(read_zero_range(log));
+    } else if (tag == "checked" && events.checked) {
+      events.checked(read_source_number(log));
     }
   }
 }
@@ -157,6 +182,7 @@ void Journal::restart(const JournalHead& head) {
   log_->add(kJournalFormat, kJournalVersion);
   const std::string_view manner = head.may_replace ? "replace" : "keep";
   log_->add("plan", head.stage, head.plan, head.is_in_place ? "in-place" : manner);
+  for (const auto& [name, value] : head.options) log_->add("option", name, value);
   for (const SourceStamp& source : head.sources) source.write(*log_);
   for (const std::string& file : head.files) log_->add("file", file);
 }

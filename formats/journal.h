@@ -32,6 +32,7 @@ struct JournalHead {
   bool is_in_place = false;  // its new files stand among old ones until it ends
   std::vector<SourceStamp> sources;
   std::vector<std::string> files;  // every file that the job has written or may write
+  std::vector<std::pair<std::string, std::string>> options;
 };
 
 // Whether a job that this manifest is to record has begun and not ended.
@@ -50,12 +51,17 @@ std::string artifact_of_gguf(FileSystem& files, const std::string& path);
 // Of that job's journal. Empty if there is none.
 std::optional<JournalHead> unfinished_head(FileSystem& files, const std::string& manifest_path);
 
+// Of the last job that this manifest was to record, from its journal, a part's, or the manifest
+// itself. Empty if there is none that can be read.
+std::optional<JournalHead> latest_head(FileSystem& files, const std::string& manifest_path);
+
 // What follows the head.
 struct JournalEvents {
   // With no digest, the piece is to be made again.
   std::function<void(uint64_t piece, const std::optional<PieceDigest>&)> piece;
   std::function<void(uint64_t file, uint64_t modified_ns)> published;
   std::function<void(const SourceRange&)> zeros;
+  std::function<void(uint32_t source)> checked;
 };
 
 // A job's journal, locked for as long as this object lives. Pieces and files are numbered as in the
@@ -80,6 +86,7 @@ class Journal {
   void add_piece(uint64_t piece, const PieceDigest& digest);
   void take_back_piece(uint64_t piece);
   void add_zeros(const SourceRange& range) { write_zero_range(*log_, range); }
+  void add_checked(uint32_t source) { log_->add("checked", uint64_t{source}); }
   void add_published(uint64_t file, uint64_t modified_ns);
   // Makes the records so far durable.
   void commit();

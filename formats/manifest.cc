@@ -97,11 +97,14 @@ void SourceStamp::write(RecordWriter& log) const {
   log.add("source", name, size_bytes, modified_ns, changed_ns);
 }
 
+uint32_t read_source_number(const RecordReader& record) {
+  if (record.number(1) >= UINT32_MAX) record.refuse();
+  return static_cast<uint32_t>(record.number(1));
+}
+
 SourceRange read_zero_range(const RecordReader& record) {
-  if (record.number(1) >= UINT32_MAX || std::max(record.number(2), record.number(3)) > INT64_MAX) {
-    record.refuse();
-  }
-  return {static_cast<uint32_t>(record.number(1)), record.number(2), record.number(3)};
+  if (std::max(record.number(2), record.number(3)) > INT64_MAX) record.refuse();
+  return {read_source_number(record), record.number(2), record.number(3)};
 }
 
 void write_zero_range(RecordWriter& log, const SourceRange& range) {
@@ -144,6 +147,7 @@ ManifestWriter::ManifestWriter(FileSystem& files, std::string path, const Manife
   log_.add("artifact", head.is_folder ? "folder" : "file", head.artifact);
   for (const auto& [name, value] : head.options) log_.add("option", name, value);
   for (const SourceStamp& source : head.sources) source.write(log_);
+  for (const uint32_t source : head.checked) log_.add("checked", uint64_t{source});
   for (const SourceRange& range : head.zeros) write_zero_range(log_, range);
   log_.add("origin", head.origin.config, head.origin.resident_sample, head.origin.expert_sample);
   if (const std::optional<ExpertGeometry>& experts = head.experts) {
@@ -210,6 +214,8 @@ ManifestReader::ManifestReader(FileSystem& files, const std::string& path)
       head_.options.emplace_back(log_.text(1), log_.text(2));
     } else if (tag == "source") {
       head_.sources.push_back(SourceStamp::read(log_));
+    } else if (tag == "checked") {
+      head_.checked.push_back(read_source_number(log_));
     } else if (tag == "zeros") {
       head_.zeros.push_back(read_zero_range(log_));
     } else if (tag == "origin") {

@@ -34,6 +34,8 @@ struct SourceStamp {
   bool operator==(const SourceStamp&) const = default;
 };
 
+// The number of a source, in the first field.
+uint32_t read_source_number(const RecordReader& record);
 SourceRange read_zero_range(const RecordReader& record);
 void write_zero_range(RecordWriter& log, const SourceRange& range);
 
@@ -120,6 +122,7 @@ struct ManifestHead {
   uint64_t planned_files = 0;  // more than are listed, if runs have selected only some
   std::vector<std::pair<std::string, std::string>> options;
   std::vector<SourceStamp> sources;
+  std::vector<uint32_t> checked;  // the sources that had their download's hash
   std::vector<SourceRange> zeros;
   Origin origin;
   std::optional<ExpertGeometry> experts;

@@ -1,12 +1,12 @@
 #include "formats/remains.h"
 
 #include <algorithm>
+#include <climits>
 #include <mutex>
 
 #include "formats/io/path.h"
 #include "formats/io/read_only_file.h"
 #include "formats/io/stream_buffer.h"
-#include "formats/manifest.h"
 
 namespace kconv {
 namespace {
@@ -15,6 +15,19 @@ constexpr std::string_view kRemainsFormat = "kconv-remains";
 constexpr std::string_view kConsumerFormat = "kconv-consumer";
 constexpr uint64_t kRemainsVersion = 1;
 constexpr std::string_view kConsumerName = "consumer";
+constexpr std::string_view kRangesEnding = ".ranges";
+
+SourceStamp read_stamp(RecordReader& ranges) {
+  if (!ranges.expect_format(kRemainsFormat, kRemainsVersion) || !ranges.next()) ranges.refuse();
+  return SourceStamp::read(ranges);
+}
+
+// Shards in different folders of a model may share their last name.
+std::string flattened(std::string_view name) {
+  std::string flat;
+  for (const char c : name) flat += c == '/' ? "%2F" : std::string(1, c);
+  return flat;
+}
 
 }  // namespace
 
@@ -25,8 +38,7 @@ class ConsumableFiles::Remains {
       : bytes_(files.open(path + ".bytes", Access::kRead)), status_(bytes_->status()) {
     const std::unique_ptr<File> list = files.open(path + ".ranges", Access::kRead);
     RecordReader log(*list, path + ".ranges");
-    if (!log.expect_format(kRemainsFormat, kRemainsVersion) || !log.next()) log.refuse();
-    stamp_ = SourceStamp::read(log);
+    stamp_ = read_stamp(log);
     uint64_t start = 0;
     while (log.next()) {
       if (log.tag() != "range") continue;
@@ -74,8 +86,8 @@ class ConsumableFiles::Remains {
 
 class ConsumableFiles::Shard final : public ReadOnlyFile {
  public:
-  Shard(std::string path, std::unique_ptr<File> real)
-      : path_(std::move(path)), real_(std::move(real)) {}
+  Shard(const ConsumableFiles& files, std::string path, std::unique_ptr<File> real)
+      : files_(files), path_(std::move(path)), real_(std::move(real)) {}
 
   static Shard& of(const InputFile& input) { return dynamic_cast<Shard&>(*input.file); }
 
@@ -107,8 +119,8 @@ class ConsumableFiles::Shard final : public ReadOnlyFile {
     } else if (!into.empty() && !remains_->read(offset, into)) {
       fail_input(
           "{}: was deleted by --consume-source, and is needed for this; repeat that command as it "
-          "was, or download the file again",
-          path_);
+          "was, with kconv {}, or download the file again",
+          path_, read_consumer(files_.real(), files_.folder_).value_or(ConsumerRecord{}).version);
     }
   }
 
@@ -124,6 +136,7 @@ class ConsumableFiles::Shard final : public ReadOnlyFile {
   }
 
  private:
+  const ConsumableFiles& files_;
   std::string path_;
   std::unique_ptr<File> real_;  // or else the remains
   std::unique_ptr<Remains> remains_;
@@ -145,7 +158,37 @@ std::optional<ConsumerRecord> read_consumer(FileSystem& files, const std::string
   const std::unique_ptr<File> file = files.open(path, Access::kRead);
   RecordReader log(*file, path);
   if (!log.expect_format(kConsumerFormat, kRemainsVersion) || !log.next()) log.refuse();
-  return ConsumerRecord{log.hash(1), log.text(2)};
+  return ConsumerRecord{log.hash(1), log.text(2),
+                        log.has(3) ? log.text(3) : std::string(kFirstVersion)};
+}
+
+void write_consumer(FileSystem& files, const std::string& remains_folder,
+                    const ConsumerRecord& consumer) {
+  write_log(files, join_path(remains_folder, kConsumerName), [&](RecordWriter& log) {
+    log.add(kConsumerFormat, kRemainsVersion);
+    log.add("plan", consumer.plan, consumer.artifact, consumer.version);
+  });
+  // An earlier run may have made the folder and failed to sync it.
+  files.sync_directory(parent_path(remains_folder));
+}
+
+void remove_consumer(FileSystem& files, const std::string& remains_folder) {
+  const std::string path = join_path(remains_folder, kConsumerName);
+  if (!files.status(path)) return;
+  files.remove(path);
+  files.sync_directory(remains_folder);
+}
+
+std::vector<SourceStamp> saved_stamps(FileSystem& files, const std::string& remains_folder) {
+  std::vector<SourceStamp> stamps;
+  for (const std::string& name : sorted_names(files, remains_folder)) {
+    if (!name.ends_with(kRangesEnding) || name.starts_with(kTemporaryPrefix)) continue;
+    const std::string path = join_path(remains_folder, name);
+    const std::unique_ptr<File> list = files.open(path, Access::kRead);
+    RecordReader log(*list, path);
+    stamps.push_back(read_stamp(log));
+  }
+  return stamps;
 }
 
 ConsumableFiles::ConsumableFiles(FileSystem& real, std::string remains_folder)
@@ -153,30 +196,41 @@ ConsumableFiles::ConsumableFiles(FileSystem& real, std::string remains_folder)
       folder_(std::move(remains_folder)),
       has_consumed_(read_consumer(real, folder_).has_value()) {}
 
-std::string ConsumableFiles::remains_path(const std::string& path) const {
-  return join_path(folder_, file_name(path));
+// The model's folder is not known here, so the longest end of the path that has remains counts.
+std::unique_ptr<ConsumableFiles::Remains> ConsumableFiles::find_remains(
+    const std::string& path) const {
+  const std::string rooted = '/' + path;
+  for (size_t at = 0; at != std::string::npos; at = rooted.find('/', at + 1)) {
+    const std::string name = flattened(rooted.substr(at + 1));
+    const std::string place = join_path(folder_, name);
+    if (name.size() + kRangesEnding.size() > NAME_MAX || !real().status(place + ".ranges"))
+      continue;
+    auto remains = std::make_unique<Remains>(real(), place);
+    // The first version filed every shard under its last name.
+    if (rooted.ends_with('/' + remains->stamp().name)) return remains;
+  }
+  return nullptr;
 }
 
 std::optional<FileStatus> ConsumableFiles::status(const std::string& path) {
   const std::optional<FileStatus> found = real().status(path);
-  if (found || !has_consumed_ || !real().status(remains_path(path) + ".ranges")) return found;
-  return Remains(real(), remains_path(path)).status();
+  const std::unique_ptr<Remains> remains = found || !has_consumed_ ? nullptr : find_remains(path);
+  return remains ? remains->status() : found;
 }
 
 std::unique_ptr<File> ConsumableFiles::open(const std::string& path, Access access) {
   require(access == Access::kRead);
   const bool is_gone = status(path).value_or(FileStatus{}).is_consumed;
-  auto shard = std::make_unique<Shard>(path, is_gone ? nullptr : real().open(path, access));
-  if (is_gone) shard->become(std::make_unique<Remains>(real(), remains_path(path)));
+  auto shard = std::make_unique<Shard>(*this, path, is_gone ? nullptr : real().open(path, access));
+  if (is_gone) shard->become(find_remains(path));
   return shard;
 }
 
 bool ConsumableFiles::has_remains(const InputFile& shard) const {
-  if (!real().status(remains_path(shard.path) + ".ranges")) return false;
-  const Remains remains(real(), remains_path(shard.path));
-  return remains.stamp() == SourceStamp::of(shard) &&
+  const std::unique_ptr<Remains> remains = find_remains(shard.path);
+  return remains && remains->stamp() == SourceStamp::of(shard) &&
          std::ranges::all_of(Shard::of(shard).reads(), [&](const SourceRange& range) {
-           return remains.place_of(range.offset_bytes, range.size_bytes).has_value();
+           return remains->place_of(range.offset_bytes, range.size_bytes).has_value();
          });
 }
 
@@ -184,7 +238,7 @@ void ConsumableFiles::save_remains(const InputFile& shard, uint64_t header_bytes
   std::vector<SourceRange> ranges = Shard::of(shard).reads();
   ranges.push_back({0, 0, header_bytes});
   ranges = joined(std::move(ranges));
-  const std::string path = remains_path(shard.path);
+  const std::string path = join_path(folder_, flattened(shard.name));
   real().make_directories(folder_);
   // The list is what makes remains count, so it goes first and comes back last.
   real().remove(path + ".ranges");
@@ -208,17 +262,8 @@ void ConsumableFiles::save_remains(const InputFile& shard, uint64_t header_bytes
   });
 }
 
-void ConsumableFiles::record_consumer(const ConsumerRecord& consumer) {
-  write_log(real(), join_path(folder_, kConsumerName), [&](RecordWriter& log) {
-    log.add(kConsumerFormat, kRemainsVersion);
-    log.add("plan", consumer.plan, consumer.artifact);
-  });
-  // An earlier run may have made the folder and failed to sync it.
-  real().sync_directory(parent_path(folder_));
-}
-
 void ConsumableFiles::release(const InputFile& shard) {
-  Shard::of(shard).become(std::make_unique<Remains>(real(), remains_path(shard.path)));
+  Shard::of(shard).become(find_remains(shard.path));
 }
 
 }  // namespace kconv

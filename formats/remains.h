@@ -7,6 +7,7 @@
 #include "formats/hash.h"
 #include "formats/io/forwarding_files.h"
 #include "formats/io/input_file.h"
+#include "formats/manifest.h"
 
 namespace kconv {
 
@@ -14,13 +15,24 @@ namespace kconv {
 std::string remains_folder_for(FileSystem& files, const std::string& artifact,
                                const std::string& manifest);
 
+// It left no version in its records.
+inline constexpr std::string_view kFirstVersion = "0.1.0";
+
 struct ConsumerRecord {
   Hash plan;
   std::string artifact;  // absolute
+  std::string version;   // of the kconv that began the job
 };
 
 // What a shard has been deleted for, if any has.
 std::optional<ConsumerRecord> read_consumer(FileSystem& files, const std::string& remains_folder);
+// Call this before the first shard is deleted.
+void write_consumer(FileSystem& files, const std::string& remains_folder,
+                    const ConsumerRecord& consumer);
+// For when none was deleted after all.
+void remove_consumer(FileSystem& files, const std::string& remains_folder);
+// Of every shard that has been, or was about to be, deleted.
+std::vector<SourceStamp> saved_stamps(FileSystem& files, const std::string& remains_folder);
 
 // The filesystem to open a model through. It notes what is read of each file, other than in bulk,
 // and serves a file that is gone from its remains. It must outlive the files that it opens.
@@ -31,11 +43,12 @@ class ConsumableFiles final : public ForwardingFiles {
   std::unique_ptr<File> open(const std::string& path, Access access) override;
   std::optional<FileStatus> status(const std::string& path) override;
 
+  const std::string& folder() const { return folder_; }
+
   // The rest take files that were opened here. This one asks whether the remains on disk are of the
   // shard as it is now, and have all that was read of it.
   bool has_remains(const InputFile& shard) const;
   void save_remains(const InputFile& shard, uint64_t header_bytes);
-  void record_consumer(const ConsumerRecord& consumer);
   // Closes the real file, which would otherwise keep its space. No read may be under way.
   void release(const InputFile& shard);
 
@@ -43,7 +56,8 @@ class ConsumableFiles final : public ForwardingFiles {
   class Shard;
   class Remains;
 
-  std::string remains_path(const std::string& path) const;
+  // Null if a file at that path has none.
+  std::unique_ptr<Remains> find_remains(const std::string& path) const;
 
   std::string folder_;
   bool has_consumed_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "convert/executor/download_check.h"
 #include "convert/executor/source_buffer.h"
 #include "convert/lanes.h"
 #include "convert/planning.h"
@@ -18,6 +19,9 @@ constexpr uint64_t kFixedBytes = 8 * kMiB;
 // file.
 constexpr uint64_t kBytesPerPiece = 144;
 constexpr uint64_t kBytesPerFile = 512;
+// For checking a download: the order of its reads, and about a dozen batches that come too early.
+constexpr uint64_t kHashingBytesPerPiece = 64;
+constexpr uint64_t kUsefulHeldBytes = 96 * kMiB;
 // The same job holds a little more or less from run to run, and the minimum named must work.
 constexpr uint64_t kMarginBytes = 2 * kMiB;
 
@@ -52,7 +56,9 @@ uint64_t fixed_memory_bytes(std::span<const Plan> plans) {
 }
 
 Budget divide_memory(FileSystem& files, const Plan& plan, const JobOptions& options,
-                     uint64_t fixed_bytes) {
+                     uint64_t fixed_bytes, bool checks_download) {
+  if (checks_download)
+    fixed_bytes += DownloadCheck::kBufferBytes + plan.pieces.size() * kHashingBytesPerPiece;
   const uint64_t max_memory_bytes = options.max_memory_bytes;
   Budget budget{.source_bytes = kPieceBytes, .output_bytes = kPieceBytes};
   for (const Piece& piece : plan.pieces) {
@@ -94,6 +100,8 @@ Budget divide_memory(FileSystem& files, const Plan& plan, const JobOptions& opti
     plan.compensations->set_memory(kept);
     spare -= kept;
   }
+  budget.held_bytes = checks_download ? std::min(kUsefulHeldBytes, spare / 4) : 0;
+  spare -= budget.held_bytes;
   // The first lane computes too. More threads get at most half of what is left, and lanes the rest.
   budget.threads =
       std::min<uint64_t>(resolve_threads(options.threads), 1 + spare / 2 / thread_bytes);

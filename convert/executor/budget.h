@@ -11,6 +11,7 @@ struct Budget {
   size_t lanes;
   uint64_t source_bytes;
   uint64_t output_bytes;
+  uint64_t held_bytes;     // of the source, until a download's hash comes to them
   uint64_t minimum_bytes;  // the least --max-memory that this plan runs in
 };
 
@@ -20,6 +21,6 @@ uint64_t fixed_memory_bytes(std::span<const Plan> plans);
 // Also gives the source's Transposer and the plan's compensations their shares. A limit below the
 // minimum is a usage error.
 Budget divide_memory(FileSystem& files, const Plan& plan, const JobOptions& options,
-                     uint64_t fixed_bytes);
+                     uint64_t fixed_bytes, bool checks_download = false);
 
 }  // namespace kconv

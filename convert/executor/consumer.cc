@@ -1,36 +1,18 @@
 #include "convert/executor/consumer.h"
 
 #include <algorithm>
-#include <set>
 
 #include "convert/executor/source_changes.h"
+#include "convert/executor/source_check.h"
 #include "convert/executor/zero_report.h"
+#include "convert/layout.h"
+#include "convert/version.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 
 namespace kconv {
-namespace {
 
-// Runs `task` on lanes that each have a buffer for a piece. It reports its progress in bytes.
-void run_buffered(
-    const JobContext& job, size_t count, std::string_view activity, uint64_t total_bytes,
-    const std::function<void(size_t, const StreamBuffer&, std::atomic<uint64_t>&)>& task) {
-  std::vector<std::unique_ptr<StreamBuffer>> buffers(job.budget.lanes);
-  std::atomic<uint64_t> done_bytes = 0;
-  const auto work = [&](size_t lane, size_t index) {
-    if (!buffers[lane]) {
-      buffers[lane] = std::make_unique<StreamBuffer>(job.budget.output_bytes + kStreamAlignment);
-    }
-    task(index, *buffers[lane], done_bytes);
-  };
-  run_lanes(buffers.size(), count, job.options.supervision, work, [&] {
-    if (total_bytes != 0) job.options.supervision.report({activity, done_bytes, total_bytes});
-  });
-}
-
-}  // namespace
-
-Consumer::Consumer(const JobContext& job, const JobState& state)
+Consumer::Consumer(const JobContext& job, JobState& state)
     : job_(job),
       state_(state),
       consumption_(*job.options.consumption),
@@ -46,73 +28,46 @@ Consumer::Consumer(const JobContext& job, const JobState& state)
 }
 
 void Consumer::prepare() {
-  std::vector<const Shard*> unchecked;
-  for (const Shard& shard : consumption_.shards) {
-    if (shard.pieces.empty() || shard.input->status.is_consumed) continue;
-    if (!consumption_.source.has_remains(*shard.input)) unchecked.push_back(&shard);
+  if (consumption_.deletes()) check_source(job_, state_);
+  const bool is_suspect = !suspect_zeros(job_, state_.findings.zeros).empty();
+  state_.keeps_source = is_suspect || !consumption_.deletes();
+  if (!state_.keeps_source) {
+    save_remains();
+    return;
   }
-  std::vector<uint64_t> header_bytes(job_.plan.source.inputs().size(), UINT64_MAX);
-  job_.plan.source.for_each_tensor([&](const std::string&, std::string_view, const Shape&,
-                                       const Extent& data) {
-    header_bytes[data.input->index] = std::min(header_bytes[data.input->index], data.offset_bytes);
-  });
-
-  // Remains are saved only of a shard that has passed, so no rerun hashes it again.
-  uint64_t total_bytes = 0;
-  for (const Shard* shard : unchecked) {
-    total_bytes += shard->published ? shard->input->status.size_bytes : 0;
+  if (consumption_.deletes()) {
+    warnings_.push_back(job_.plan.source.folder() +
+                        ": its shards are kept, because of those zeros; delete them once you have "
+                        "checked");
   }
-  std::mutex mutex;
-  std::vector<std::string> bad;
-  run_buffered(job_, unchecked.size(), "checking the download", total_bytes,
-               [&](size_t i, const StreamBuffer& buffer, std::atomic<uint64_t>& done) {
-                 const InputFile& input = *unchecked[i]->input;
-                 const auto advance = [&](uint64_t bytes) {
-                   done += bytes;
-                   job_.options.supervision.check();
-                 };
-                 const std::optional<PublishedFile>& published = unchecked[i]->published;
-                 const bool is_good =
-                     !published || has_published_hash(*input.file, *published, buffer, advance);
-                 const std::lock_guard lock(mutex);
-                 is_good ? consumption_.source.save_remains(input, header_bytes[input.index])
-                         : bad.push_back(input.name);
-               });
-  if (bad.empty()) return;
-  std::ranges::sort(bad);
-  fail_input("{}: does not have the hash that it was published with; run {}",
-             join_path(job_.plan.source.folder(), bad.front()),
-             consumption_.download.command_for(bad));
+  std::erase_if(waiting_, [](const Shard* shard) { return !shard->input->status.is_consumed; });
 }
 
-// A shard with zeros that no hash vouches for stays, and so does any that shares a piece with it:
-// those pieces could not otherwise be made again from a good copy.
+void Consumer::save_remains() const {
+  const PlanSource& source = job_.plan.source;
+  std::vector<uint64_t> header_bytes(source.inputs().size(), UINT64_MAX);
+  source.for_each_tensor([&](const std::string&, std::string_view, const Shape&,
+                             const Extent& data) {
+    header_bytes[data.input->index] = std::min(header_bytes[data.input->index], data.offset_bytes);
+  });
+  for (const Shard* shard : waiting_) {
+    const InputFile& input = *shard->input;
+    if (input.status.is_consumed || consumption_.source.has_remains(input)) continue;
+    job_.options.supervision.check();
+    consumption_.source.save_remains(input, header_bytes[input.index]);
+    require(consumption_.source.has_remains(input));
+  }
+  const std::string layout = layout_path(consumption_.source.folder());
+  if (!job_.is_only_copy || !job_.files.status(layout)) save_layout(job_.files, layout, job_.plan);
+}
+
 std::vector<const Consumer::Shard*> Consumer::finished_shards() {
-  std::set<uint32_t> suspects;
-  for (const ZeroFinding& finding : describe_zeros(job_.plan.source, state_.zeros)) {
-    suspects.insert(finding.source);
-  }
-  std::set<uint32_t> doubtful_pieces;
-  for (const Shard& shard : consumption_.shards) {
-    if (shard.published || !suspects.contains(shard.input->index)) continue;
-    doubtful_pieces.insert(shard.pieces.begin(), shard.pieces.end());
-  }
   std::vector<const Shard*> finished;
   std::erase_if(waiting_, [&](const Shard* shard) {
-    if (!std::ranges::all_of(shard->pieces,
-                             [&](uint32_t piece) { return state_.digests[piece].has_value(); })) {
-      return false;
-    }
-    if (!shard->input->status.is_consumed &&
-        std::ranges::any_of(shard->pieces,
-                            [&](uint32_t piece) { return doubtful_pieces.contains(piece); })) {
-      warnings_.push_back(
-          shard->input->path +
-          ": is kept, because of the zeros in the source; delete it once you have checked them");
-    } else {
-      finished.push_back(shard);
-    }
-    return true;
+    const bool is_finished = std::ranges::all_of(
+        shard->pieces, [&](uint32_t piece) { return state_.digests[piece].has_value(); });
+    if (is_finished) finished.push_back(shard);
+    return is_finished;
   });
   return finished;
 }
@@ -131,16 +86,23 @@ void Consumer::read_back(std::span<const uint32_t> wanted, OutputSet* outputs) {
     return is_published ? job_.paths.final_path(file->path) : job_.paths.temporary_path(file->path);
   };
   std::vector<uint8_t> is_wrong(pieces.size());
-  run_buffered(
-      job_, pieces.size(), "reading back", total_bytes,
-      [&](size_t i, const StreamBuffer& buffer, std::atomic<uint64_t>& done) {
-        const Piece& piece = plan.pieces[pieces[i]];
-        const MutableBytes bytes = buffer.for_transfer(piece.offset_bytes, piece.size_bytes);
-        job_.files.open(path_of(pieces[i]), Access::kRead)->stream_in(piece.offset_bytes, bytes);
-        is_wrong[i] =
-            hash_of(bytes) != state_.digests[pieces[i]].value_or(PieceDigest{}).output ? 1 : 0;
-        done += bytes.size();
-      });
+  std::vector<std::unique_ptr<StreamBuffer>> buffers(job_.budget.lanes);
+  std::atomic<uint64_t> done_bytes = 0;
+  const auto compare = [&](size_t lane, size_t i) {
+    if (!buffers[lane]) {
+      buffers[lane] = std::make_unique<StreamBuffer>(job_.budget.output_bytes + kStreamAlignment);
+    }
+    const Piece& piece = plan.pieces[pieces[i]];
+    const MutableBytes bytes = buffers[lane]->for_transfer(piece.offset_bytes, piece.size_bytes);
+    job_.files.open(path_of(pieces[i]), Access::kRead)->stream_in(piece.offset_bytes, bytes);
+    is_wrong[i] =
+        hash_of(bytes) != state_.digests[pieces[i]].value_or(PieceDigest{}).output ? 1 : 0;
+    done_bytes += bytes.size();
+  };
+  const Supervision& supervision = job_.options.supervision;
+  run_lanes(buffers.size(), pieces.size(), supervision, compare, [&] {
+    if (total_bytes != 0) supervision.report({"reading back", done_bytes, total_bytes});
+  });
 
   std::vector<uint32_t> wrong;
   for (size_t i = 0; i < pieces.size(); ++i) {
@@ -157,22 +119,41 @@ void Consumer::read_back(std::span<const uint32_t> wanted, OutputSet* outputs) {
                          : "\"kconv verify --checksums --repair --source\"");
 }
 
+// The record comes first, since a kill may follow the deletion at once. It is withdrawn if the
+// filesystem turns out to forbid that.
+bool Consumer::delete_shard(const Shard& shard) {
+  FileSystem& files = job_.files;
+  const InputFile& input = *shard.input;
+  const std::optional<FileStatus> now = files.status(input.path);
+  if (!now || !now->same_file(input.status) || now->modified_ns != input.status.modified_ns) {
+    refuse_changing(input);
+  }
+  const std::string& folder = consumption_.source.folder();
+  const bool is_first = !job_.is_only_copy && deleted_.empty();
+  if (is_first) {
+    write_consumer(files, folder,
+                   {job_.identity, absolute_path(job_.plan.artifact), std::string(this_version())});
+  }
+  try {
+    files.remove(shard.paths.front());
+  } catch (const Error& error) {
+    if (!files.status(input.path)) throw;
+    if (is_first) remove_consumer(files, folder);
+    warnings_.emplace_back(error.what());
+    return false;
+  }
+  consumption_.source.release(input);
+  deleted_.push_back(input.path);
+  return true;
+}
+
 void Consumer::delete_finished_shards(OutputSet* outputs) {
   FileSystem& files = job_.files;
-  read_back(other_pieces_, outputs);
+  if (!state_.keeps_source) read_back(other_pieces_, outputs);
   for (const Shard* shard : finished_shards()) {
-    const InputFile& input = *shard->input;
-    if (!input.status.is_consumed) {
+    if (!shard->input->status.is_consumed) {
       read_back(shard->pieces, outputs);
-      const std::optional<FileStatus> now = files.status(input.path);
-      if (!now || !now->same_file(input.status) || now->modified_ns != input.status.modified_ns) {
-        refuse_changing(input);
-      }
-      if (!std::exchange(has_recorded_, true)) {
-        consumption_.source.record_consumer({job_.identity, absolute_path(job_.plan.artifact)});
-      }
-      consumption_.source.release(input);
-      deleted_.push_back(input.path);
+      if (!delete_shard(*shard)) continue;
     }
     // A kill may have left links to a file that is gone.
     for (const std::string& path : shard->paths) {

@@ -9,10 +9,10 @@ namespace kconv {
 class Consumer {
  public:
   // The job has a consumption. Both must outlive this.
-  Consumer(const JobContext& job, const JobState& state);
+  Consumer(const JobContext& job, JobState& state);
 
-  // Checks the shards against their download's hashes, and saves their remains. All go first, since
-  // a bad one is easier to fetch again while nothing is gone.
+  // Checks the whole source while nothing is gone, and saves what a later run needs in its place.
+  // It may decide to keep the source.
   void prepare();
   // No piece may be under way. `outputs` is null once the job has its manifest.
   void delete_finished_shards(OutputSet* outputs);
@@ -22,15 +22,16 @@ class Consumer {
   using Shard = Consumption::Shard;
 
   std::vector<const Shard*> finished_shards();
+  void save_remains() const;
+  bool delete_shard(const Shard& shard);
   void read_back(std::span<const uint32_t> wanted, OutputSet* outputs);
 
   const JobContext& job_;
-  const JobState& state_;
+  JobState& state_;
   const Consumption& consumption_;
   std::vector<const Shard*> waiting_;
   std::vector<uint32_t> other_pieces_;  // headers and small files
   std::vector<bool> is_read_back_;      // by piece
-  bool has_recorded_ = false;
   std::vector<std::string> deleted_;
   std::vector<std::string> warnings_;
 };

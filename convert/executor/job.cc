@@ -1,10 +1,14 @@
 #include "convert/executor/job.h"
 
+#include <algorithm>
 #include <deque>
+#include <set>
 
 #include "convert/executor/filling.h"
 #include "convert/executor/home_links.h"
 #include "convert/executor/only_copy.h"
+#include "convert/executor/output_lock.h"
+#include "convert/executor/source_check.h"
 #include "convert/executor/space.h"
 #include "convert/executor/survey.h"
 #include "convert/executor/zero_report.h"
@@ -28,10 +32,14 @@ void write_manifest(const JobContext& job, const JobState& state) {
       .planned_files = plan.files.size(),
       .options = plan.options,
       .sources = source_stamps(plan),
-      .zeros = joined(state.zeros),
+      .checked = {state.findings.checked.begin(), state.findings.checked.end()},
+      .zeros = joined(state.findings.zeros),
       .origin = {hash_of(bytes_of(config)), plan.origin.resident_sample, plan.origin.expert_sample},
       .experts = plan.experts,
       .homes = plan.homes};
+  std::erase_if(head.zeros, [&](const SourceRange& range) {
+    return state.findings.checked.contains(range.source);
+  });
   std::vector<const PlannedFile*> published;
   for (size_t i = 0; i < plan.files.size(); ++i) {
     if (state.files[i] != FileState::kPublished) continue;
@@ -78,19 +86,50 @@ void check_manifest_place(FileSystem& files, const OutputPaths& paths) {
       paths.manifest(), folder);
 }
 
-// One plan, from its checks to its manifest. It holds the journal's lock throughout.
+void refuse_other_uses_of_source(const Plan& plan, const JobOptions& options) {
+  if (plan.is_in_place && (options.part || options.consumption != nullptr)) {
+    fail_usage("--replace-in: cannot be used with --part or --consume-source; give one of them");
+  }
+  if (options.consumption == nullptr) return;
+  if (options.part) {
+    fail_usage(
+        "--consume-source: cannot be used with --part, since parts share their shards; give one of "
+        "them");
+  }
+  if (!std::ranges::all_of(plan.files, &PlannedFile::is_selected)) {
+    fail_usage(
+        "--consume-source: can delete nothing before the spine is written, which comes last with "
+        "--layers or --expert-range; leave those out");
+  }
+}
+
+// One plan, from its checks to its manifest. It holds its locks throughout.
 class Job {
  public:
-  Job(FileSystem& files, const Plan& plan, JobOptions options, uint64_t fixed_memory_bytes)
+  Job(FileSystem& files, const Plan& plan, JobOptions options, DownloadCheck& downloads,
+      uint64_t fixed_memory_bytes)
       : options_(std::move(options)),
         paths_(files, plan, options_.manifest),
-        context_(checked_context(files, plan, fixed_memory_bytes)),
+        context_(checked_context(files, plan, downloads, fixed_memory_bytes)),
         journals_(context_),
         state_(survey(context_, journals_)),
         links_(context_, state_) {}
 
   void add_needs(SpaceNeeds& needs) const { needs.add(context_, state_); }
   void try_holes() const { check_holes(context_, state_); }
+
+  // The last of the checks, for a job that gives something up before it ends. They read the source.
+  void check_before_losses() {
+    if (options_.consumption == nullptr && !context_.plan.is_in_place) return;
+    demand_downloads(context_, state_);
+    if (options_.consumption != nullptr) {
+      consumer_.emplace(context_, state_).prepare();
+      warn_of_zeros();
+    } else if (!state_.is_finished) {
+      check_source(context_, state_);
+      refuse_replacing_by_zeros();
+    }
+  }
 
   JobReport run(const Space& space) {
     JobReport report{.manifest = paths_.manifest(),
@@ -108,9 +147,10 @@ class Job {
       }
     }
     if (!options_.is_dry_run) write(report);
-    for (ZeroFinding& finding : describe_zeros(context_.plan.source, state_.zeros)) {
+    for (ZeroFinding& finding : suspect_zeros(context_, state_.findings.zeros)) {
       report.warnings.push_back(std::move(finding.message));
     }
+    if (consumer_) consumer_->add_to(report);
     for (const std::optional<PieceDigest>& digest : state_.digests) {
       if (digest) report.inexact_scales += digest->inexact_scales;
     }
@@ -119,86 +159,144 @@ class Job {
   }
 
  private:
+  void warn_of_zeros() const {
+    for (const ZeroFinding& finding : suspect_zeros(context_, state_.findings.zeros)) {
+      options_.on_warning(finding.message);
+    }
+  }
+
+  void refuse_replacing_by_zeros() const {
+    const std::vector<ZeroFinding> zeros = suspect_zeros(context_, state_.findings.zeros);
+    if (zeros.empty() || options_.force) return;
+    fail_input("{}, and if it is the same add --force", zeros.front().message);
+  }
+
   void write(JobReport& report) {
     const auto start = std::chrono::steady_clock::now();
-    std::optional<Consumer> consumer;
-    if (options_.consumption != nullptr) consumer.emplace(context_, state_).prepare();
+    Consumer* consumer = consumer_ ? &*consumer_ : nullptr;
+    demand_downloads(context_, state_);
+    if (!context_.is_only_copy) {
+      remove_consumer(context_.files, remains_folder_for(context_.files, context_.plan.artifact,
+                                                         options_.manifest));
+    }
     if (!state_.is_finished) {
       OutputSet outputs(context_, state_, journals_);
       if (!options_.part) links_.write();
-      report.reused_bytes = fill_pieces(context_, state_, outputs, consumer ? &*consumer : nullptr);
+      report.reused_bytes = fill_pieces(context_, state_, outputs, consumer);
       if (!options_.part) {
         outputs.finish();
-        if (consumer) consumer->delete_finished_shards(&outputs);
+        if (consumer != nullptr) consumer->delete_finished_shards(&outputs);
         write_manifest(context_, state_);
         journals_.own().remove();
       }
     } else {
       // The run that finished it may have died before its journal's removal was synced.
       context_.files.sync_directory(parent_path(paths_.manifest()));
-      if (consumer) consumer->delete_finished_shards(nullptr);
+      if (!options_.part) context_.downloads.finish_all(context_.budget.lanes);
+      if (consumer != nullptr) consumer->delete_finished_shards(nullptr);
     }
-    if (consumer) consumer->add_to(report);
     report.seconds =
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 
-  JobContext checked_context(FileSystem& files, const Plan& plan,
-                             uint64_t fixed_memory_bytes) const {
-    const Hash identity = plan_identity(plan);
-    const bool is_only_copy = guard_only_copy(files, plan, options_, identity);
-    if (plan.is_in_place && (options_.part || options_.consumption != nullptr)) {
-      fail_usage("--replace-in: cannot be used with --part or --consume-source; give one of them");
-    }
-    if (options_.consumption != nullptr &&
-        !std::ranges::all_of(plan.files, &PlannedFile::is_selected)) {
-      fail_usage(
-          "--consume-source: can delete nothing before the spine is written, which comes last with "
-          "--layers or --expert-range; leave those out");
-    }
+  JobContext checked_context(FileSystem& files, const Plan& plan, DownloadCheck& downloads,
+                             uint64_t fixed_memory_bytes) {
+    refuse_other_uses_of_source(plan, options_);
     paths_.check_safe(files);
     check_manifest_place(files, paths_);
-    const Budget budget = divide_memory(files, plan, options_, fixed_memory_bytes);
+    const Budget budget =
+        divide_memory(files, plan, options_, fixed_memory_bytes, !downloads.hashes().is_empty());
     options_.supervision.check();
-    if (!options_.is_dry_run) files.make_directories(parent_path(paths_.manifest()));
-    return {files,       plan, options_, paths_, identity, budget, share_of(plan, options_.part),
-            is_only_copy};
+    if (!options_.is_dry_run) {
+      files.make_directories(parent_path(paths_.manifest()));
+      lock_.emplace(files, plan, options_.part ? Lock::kShared : Lock::kExclusive);
+    }
+    const Hash identity = plan_identity(plan);
+    return {files,
+            plan,
+            options_,
+            paths_,
+            downloads,
+            identity,
+            budget,
+            share_of(plan, options_.part),
+            guard_only_copy(files, plan, options_, identity)};
   }
 
   JobOptions options_;
   OutputPaths paths_;
+  std::optional<OutputLock> lock_;
   JobContext context_;
   JobJournals journals_;
   JobState state_;
   HomeLinks links_;
+  std::optional<Consumer> consumer_;
 };
+
+Space tightest_space(const std::deque<Job>& jobs) {
+  SpaceNeeds needs;
+  for (const Job& job : jobs) job.add_needs(needs);
+  return needs.tightest();
+}
+
+void refuse_if_short(const Space& space, const std::string& artifact) {
+  if (space.spare_bytes() >= 0) return;
+  fail_resource(
+      "{}: needs {} more bytes, but {} has only {} free; free some space, or choose another output",
+      artifact, space.needed_bytes, space.folder, space.free_bytes);
+}
+
+// They may have been edited on purpose, which no hash can tell from damage.
+std::vector<std::string> edit_warnings(const PlanSource& source, const SourceHashes& hashes) {
+  std::vector<std::string> warnings;
+  for (const uint32_t input : hashes.edited_files()) {
+    warnings.push_back(fmt::format(
+        "{}: does not have the hash that it was published with; unless you edited it, run {}",
+        source.inputs()[input]->path, hashes.command_for({&input, 1})));
+  }
+  return warnings;
+}
 
 }  // namespace
 
 std::vector<JobReport> run_jobs(FileSystem& files, std::span<const Plan> plans,
                                 const JobOptions& options) {
+  const PlanSource& source = plans.back().source;
+  DownloadCheck downloads(files, source, options.supervision);
+  std::set<std::string> told;
+  const auto warn = [&](const std::string& warning) {
+    if (told.insert(warning).second && options.on_warning) options.on_warning(warning);
+  };
   const uint64_t fixed_bytes = fixed_memory_bytes(plans);
   std::deque<Job> jobs;
-  SpaceNeeds needs;
   for (const Plan& plan : plans) {
+    require(plan.source.inputs() == source.inputs());
     JobOptions own = options;
+    own.on_warning = warn;
     if (&plan != &plans.back()) own.manifest.clear();
-    jobs.emplace_back(files, plan, std::move(own), fixed_bytes).add_needs(needs);
+    jobs.emplace_back(files, plan, std::move(own), downloads, fixed_bytes);
   }
-  const Space space = needs.tightest();
+  const Space space = tightest_space(jobs);
   if (!options.is_dry_run) {
-    if (space.spare_bytes() < 0) {
-      fail_resource(
-          "{}: needs {} more bytes, but {} has only {} free; free some space, or choose another "
-          "output",
-          plans.back().artifact, space.needed_bytes, space.folder, space.free_bytes);
-    }
+    refuse_if_short(space, plans.back().artifact);
     for (const Job& job : jobs) job.try_holes();
   }
+  const std::vector<std::string> edits = edit_warnings(source, downloads.hashes());
+  std::ranges::for_each(edits, warn);
   if (options.on_start) options.on_start();
+  if (!options.is_dry_run) {
+    for (Job& job : jobs) job.check_before_losses();
+    // It may have to keep its source after all.
+    if (options.consumption != nullptr)
+      refuse_if_short(tightest_space(jobs), plans.back().artifact);
+  }
   std::vector<JobReport> reports;
   reports.reserve(jobs.size());
-  for (Job& job : jobs) reports.push_back(job.run(space));
+  for (Job& job : jobs) {
+    std::vector<std::string>& warnings = reports.emplace_back(job.run(space)).warnings;
+    warnings.insert(warnings.begin(), edits.begin(), edits.end());
+    std::ranges::for_each(warnings, warn);
+  }
   return reports;
 }
 

@@ -25,8 +25,10 @@ struct JobOptions {
   std::optional<Part> part;
   // Deletes the source as it is used. It must be of the job's one plan.
   const Consumption* consumption = nullptr;
-  // Called once every check has passed, and before anything is changed. May be null.
+  // Called once the quick checks have passed, and before anything is changed. May be null.
   std::function<void()> on_start;
+  // Called once with each of the reports' warnings, as soon as it is known. May be null.
+  std::function<void(const std::string&)> on_warning;
   // The most work that a crash can lose, besides the batches under way. 0 commits every batch.
   std::chrono::milliseconds commit_interval{500};
   size_t most_batch_pieces = SIZE_MAX;
@@ -61,8 +63,9 @@ struct JobReport {
 
 // A failure or a stop leaves a journal, from which the same call continues.
 JobReport run_job(FileSystem& files, const Plan& plan, const JobOptions& options);
-// One after another, but none begins until all have passed their checks. Space is counted for them
-// together, and a manifest in a place of the user's choice is the last one's.
+// The plans have one source. They run one after another, but none begins until all have passed
+// their checks. Space is counted for them together, and a manifest in a place of the user's choice
+// is the last one's.
 std::vector<JobReport> run_jobs(FileSystem& files, std::span<const Plan> plans,
                                 const JobOptions& options);
 

@@ -4,8 +4,10 @@
 #include <vector>
 
 #include "convert/executor/budget.h"
+#include "convert/executor/download_check.h"
 #include "convert/executor/job.h"
 #include "convert/executor/output_paths.h"
+#include "convert/source_findings.h"
 #include "formats/journal.h"
 
 namespace kconv {
@@ -16,6 +18,7 @@ struct JobContext {
   const Plan& plan;
   const JobOptions& options;
   const OutputPaths& paths;
+  DownloadCheck& downloads;
   Hash identity;
   Budget budget;
   std::vector<bool> share;  // the files that this process fills
@@ -37,8 +40,9 @@ struct JobState {
   std::vector<uint64_t> modified_ns;
   // Files of an earlier artifact that this one has no use for.
   std::vector<std::string> stale_files;
-  std::vector<SourceRange> zeros;
+  SourceFindings findings;
   std::vector<std::string> warnings;
+  bool keeps_source = false;  // although the job was to consume it
   bool may_replace = false;
   // Old files are in the way. Unless the plan works in place, none of the new ones is published
   // until all are whole.

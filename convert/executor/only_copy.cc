@@ -1,5 +1,9 @@
 #include "convert/executor/only_copy.h"
 
+#include <algorithm>
+
+#include "convert/layout.h"
+#include "convert/version.h"
 #include "formats/io/path.h"
 #include "formats/remains.h"
 #include "formats/store_location.h"
@@ -8,56 +12,124 @@
 namespace kconv {
 namespace {
 
-// Where the remains would be of every other artifact that can have some of this plan's files.
+[[noreturn]] void refuse_only_copy(const std::string& path, const std::string& remains,
+                                   std::string_view remedy) {
+  fail_usage(
+      "{}: is the only copy, since --consume-source has deleted its source; {}, or to give it up "
+      "delete it and {}",
+      path, remedy, remains);
+}
+
+// The stores that a folder of experts may belong to.
+void add_stores_around(FileSystem& files, const std::string& home,
+                       std::vector<std::string>& artifacts) {
+  const std::string folder = files.follow_links(home);
+  artifacts.push_back(parent_path(folder));
+  const std::optional<std::string> owner = read_home_link(files, own_manifest_path(files, folder));
+  if (owner && files.status(*owner) && starts_as_manifest(*files.open(*owner, Access::kRead))) {
+    artifacts.push_back(artifact_of(files, *owner, ManifestReader(files, *owner).head()));
+  } else if (owner && owner->ends_with(kManifestEnding)) {
+    artifacts.push_back(owner->substr(0, owner->size() - kManifestEnding.size()));
+  }
+}
+
+// Every other artifact that can have some of this plan's files.
 std::vector<std::string> neighbours_of(FileSystem& files, const Plan& plan) {
-  std::vector<std::string> artifacts{parent_path(plan.artifact)};
+  std::vector<std::string> artifacts{files.follow_links(parent_path(plan.artifact))};
   if (!plan.is_folder) {
     const SplitName split = SplitName::of(plan.artifact, 1, 1);
     artifacts.insert(artifacts.end(), {split.prefix, split.whole()});
   }
-  for (const Home& home : plan.homes) {
-    const std::string folder = files.follow_links(plan.real_path(home.name));
-    artifacts.push_back(parent_path(folder));
-    const std::optional<std::string> owner =
-        read_home_link(files, own_manifest_path(files, folder));
-    if (owner && files.status(*owner) && starts_as_manifest(*files.open(*owner, Access::kRead))) {
-      artifacts.push_back(artifact_of(files, *owner, ManifestReader(files, *owner).head()));
-    } else if (owner && owner->ends_with(kManifestEnding)) {
-      artifacts.push_back(owner->substr(0, owner->size() - kManifestEnding.size()));
-    }
-  }
-  for (std::string& artifact : artifacts) artifact = remains_folder_for(files, artifact, "");
+  for (const Home& home : plan.homes)
+    add_stores_around(files, plan.real_path(home.name), artifacts);
   return artifacts;
+}
+
+// A run may have been stopped between its record and its first deletion.
+bool has_deleted_nothing(FileSystem& files, const Plan& plan, const std::string& remains) {
+  const std::vector<const InputFile*> shards = plan.source.shards();
+  const std::vector<SourceStamp> saved = saved_stamps(files, remains);
+  return !saved.empty() && std::ranges::all_of(saved, [&](const SourceStamp& stamp) {
+    return std::ranges::any_of(shards, [&](const InputFile* shard) {
+      return SourceStamp::of(*shard) == stamp && !shard->status.is_consumed &&
+             files.status(shard->path);
+    });
+  });
+}
+
+std::string way_to_finish(FileSystem& files, const Plan& plan, const JobOptions& options,
+                          const ConsumerRecord& consumer) {
+  // A spine records where its experts are, so a store's plan changes with its place.
+  if (plan.experts && consumer.artifact != absolute_path(plan.artifact)) {
+    return fmt::format("move it back to {} and repeat that command", consumer.artifact);
+  }
+  std::string remedy = "repeat that command";
+  if (consumer.version != this_version()) remedy += " with kconv " + consumer.version;
+  if (const std::string changes = source_changes_since_begun(files, plan, options.manifest);
+      !changes.empty()) {
+    remedy += fmt::format(" and the source as it was ({})", changes);
+  }
+  return remedy + ", choose another output";
+}
+
+// Without its records, any file in a folder may be the folder's own.
+bool has_file_named(FileSystem& files, const std::string& artifact, const std::string& path) {
+  const std::optional<JournalHead> head = latest_head(files, manifest_path_for(artifact));
+  if (!head) return files.status(path).has_value();
+  return std::ranges::any_of(
+      head->files, [&](const std::string& name) { return file_name(name) == file_name(path); });
 }
 
 }  // namespace
 
 bool guard_only_copy(FileSystem& files, const Plan& plan, const JobOptions& options,
                      const Hash& identity) {
-  const auto refuse = [&](const std::string& folder, std::string_view remedy) {
-    fail_usage(
-        "{}: is the only copy, since --consume-source has deleted its source; {}, or to give it up "
-        "delete it and {}",
-        plan.artifact, remedy, folder);
-  };
   const bool overrides = options.force || plan.is_in_place;
-  const std::string folder = remains_folder_for(files, plan.artifact, options.manifest);
-  const std::optional<ConsumerRecord> consumer = read_consumer(files, folder);
+  const std::string own = remains_folder_for(files, plan.artifact, options.manifest);
+  std::optional<ConsumerRecord> consumer = read_consumer(files, own);
+  if (consumer && has_deleted_nothing(files, plan, own)) consumer.reset();
   if (consumer && consumer->plan != identity) {
-    // A spine records where its experts are, so a store's plan changes with its place.
-    const bool has_moved = plan.experts && consumer->artifact != absolute_path(plan.artifact);
-    refuse(folder,
-           has_moved ? fmt::format("move it back to {} and repeat that command", consumer->artifact)
-                     : "repeat that command, choose another output");
+    refuse_only_copy(plan.artifact, own, way_to_finish(files, plan, options, *consumer));
   }
   if (consumer && (overrides || options.part)) {
-    refuse(folder, "resume it without --force, --replace-in or --part");
+    refuse_only_copy(plan.artifact, own, "resume it without --force, --replace-in or --part");
   }
-  for (const std::string& other :
+  for (const std::string& artifact :
        overrides ? neighbours_of(files, plan) : std::vector<std::string>()) {
-    if (read_consumer(files, other)) refuse(other, "choose another output");
+    const std::string other = remains_folder_for(files, artifact, "");
+    if (other != own && read_consumer(files, other)) {
+      refuse_only_copy(plan.artifact, other, "choose another output");
+    }
   }
   return consumer.has_value();
+}
+
+void refuse_if_only_copy(FileSystem& files, const std::string& path) {
+  const std::string real = files.follow_links(path);
+  const std::string name = file_name(real);
+  // What it is a split, a record or a temporary of.
+  const size_t start = name.starts_with(kTemporaryPrefix) ? kTemporaryPrefix.size() : 0;
+  const std::string own = name.substr(start);
+  const std::string folder = files.follow_links(parent_path(real));
+  std::vector<std::string> artifacts{join_path(folder, own),
+                                     join_path(folder, own.substr(0, own.rfind(kManifestEnding)))};
+  if (const std::optional<SplitName> split = SplitName::parse(artifacts.front())) {
+    artifacts.insert(artifacts.end(), {split->prefix, split->whole()});
+  }
+  if (const size_t at = folder.rfind(kManifestEnding);
+      at != std::string::npos && remains_folder_for(files, folder.substr(0, at), "") == folder) {
+    artifacts.push_back(folder.substr(0, at));
+  }
+  const size_t first_folder = artifacts.size();
+  artifacts.push_back(folder);
+  add_stores_around(files, folder, artifacts);
+  for (size_t i = 0; i < artifacts.size(); ++i) {
+    const std::string remains = remains_folder_for(files, artifacts[i], "");
+    if (read_consumer(files, remains) &&
+        (i < first_folder || has_file_named(files, artifacts[i], artifacts.front()))) {
+      refuse_only_copy(path, remains, "choose another output");
+    }
+  }
 }
 
 }  // namespace kconv

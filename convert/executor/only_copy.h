@@ -1,11 +1,15 @@
+// An output is the only copy of a model once --consume-source has deleted any of its source.
 #pragma once
 
 #include "convert/executor/job.h"
 
 namespace kconv {
 
-// Refuses a job that would replace an output whose source is gone. Returns whether this one's is.
+// Refuses a job that would replace such an output. Returns whether its own is one.
 bool guard_only_copy(FileSystem& files, const Plan& plan, const JobOptions& options,
                      const Hash& identity);
+
+// For any other writer: a usage error if the path is, or is to become, a file or a record of one.
+void refuse_if_only_copy(FileSystem& files, const std::string& path);
 
 }  // namespace kconv

@@ -1,5 +1,7 @@
 #include "convert/executor/output_set.h"
 
+#include <algorithm>
+
 #include "convert/executor/source_changes.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
@@ -46,8 +48,8 @@ OutputSet::OutputSet(const JobContext& job, JobState& state, JobJournals& journa
 
 void OutputSet::restart_journal() {
   const Plan& plan = job_.plan;
-  JournalHead head{plan.stage,       job_.identity,       state_.may_replace,
-                   plan.is_in_place, source_stamps(plan), state_.stale_files};
+  JournalHead head{plan.stage,          job_.identity,      state_.may_replace, plan.is_in_place,
+                   source_stamps(plan), state_.stale_files, plan.options};
   for (size_t i = 0; i < state_.files.size(); ++i) {
     if (plan.files[i].is_selected || state_.files[i] == FileState::kPublished) {
       head.files.push_back(plan.files[i].path);
@@ -65,7 +67,9 @@ void OutputSet::restart_journal() {
     }
     journal_.add_published(i, state_.modified_ns[i]);
   }
-  for (const SourceRange& range : state_.zeros) journal_.add_zeros(range);
+  for (const SourceRange& range : state_.findings.zeros) journal_.add_zeros(range);
+  for (const uint32_t input : state_.findings.checked) journal_.add_checked(input);
+  record_findings();
   journal_.commit();
 }
 
@@ -134,6 +138,20 @@ void OutputSet::check_source_unchanged() const {
   }
 }
 
+void OutputSet::record_findings() {
+  for (const SourceRange& range : zeros_.take()) {
+    journal_.add_zeros(state_.findings.zeros.emplace_back(range));
+  }
+  for (const uint32_t input : job_.downloads.passed()) {
+    if (state_.findings.checked.insert(input).second) journal_.add_checked(input);
+  }
+}
+
+std::vector<SourceRange> OutputSet::committed_zeros() {
+  const std::lock_guard commit_lock(commit_mutex_);
+  return state_.findings.zeros;
+}
+
 void OutputSet::commit() {
   const std::lock_guard commit_lock(commit_mutex_);
   std::vector<Written> written;
@@ -141,7 +159,10 @@ void OutputSet::commit() {
   std::set<std::string> folders;
   {
     const std::lock_guard lock(mutex_);
-    if (uncommitted_.empty()) return;
+    const auto is_recorded = [&](uint32_t input) {
+      return state_.findings.checked.contains(input);
+    };
+    if (uncommitted_.empty() && std::ranges::all_of(job_.downloads.passed(), is_recorded)) return;
     written.swap(uncommitted_);
     folders.swap(unsynced_folders_);
     for (const Written& piece : written) touched.emplace(piece.file, open_files_.at(piece.file));
@@ -152,25 +173,35 @@ void OutputSet::commit() {
   // Or a power cut could bring back an older temporary of the same name.
   for (const std::string& folder : folders) job_.files.sync_directory(folder);
   check_source_unchanged();
-  for (const SourceRange& range : zeros_.take()) {
-    journal_.add_zeros(state_.zeros.emplace_back(range));
-  }
+  record_findings();
   for (const Written& piece : written) {
     journal_.add_piece(piece.piece, piece.digest);
     state_.digests[piece.piece] = piece.digest;
   }
   journal_.commit();
 
-  std::vector<uint32_t> ready;
   for (const auto& [index, file] : touched) {
-    if (!state_.is_filled(job_.plan.files[index])) continue;
+    const PlannedFile& planned = job_.plan.files[index];
+    if (!state_.is_filled(planned)) continue;
     const bool must_wait = job_.options.part || (state_.replaces && !job_.plan.is_in_place);
-    if (!must_wait && !job_.plan.files[index].is_entry) ready.push_back(index);
+    if (!must_wait && !planned.is_entry) {
+      unpublished_[index] = inputs_of(job_.plan, job_.plan.pieces_of(planned));
+    }
     const std::lock_guard lock(mutex_);
     open_files_.erase(index);
   }
-  publish(ready);
+  publish_whole_files();
   has_failed_ = false;
+}
+
+void OutputSet::publish_whole_files() {
+  const auto is_in_doubt = [&](uint32_t input) { return job_.downloads.is_in_doubt(input); };
+  std::vector<uint32_t> ready;
+  for (const auto& [file, inputs] : unpublished_) {
+    if (std::ranges::none_of(inputs, is_in_doubt)) ready.push_back(file);
+  }
+  for (const uint32_t file : ready) unpublished_.erase(file);
+  publish(ready);
 }
 
 void OutputSet::take_back(std::span<const uint32_t> pieces) {

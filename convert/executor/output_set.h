@@ -24,6 +24,7 @@ class OutputSet {
   void commit();
   // Where to note zeros in the source, before the pieces that were made of them are written.
   ZeroRanges& zeros() { return zeros_; }
+  std::vector<SourceRange> committed_zeros();
   // Records that these committed pieces have to be made again, by the next run.
   void take_back(std::span<const uint32_t> pieces);
   // Once every piece is committed, publishes the rest, with the entry file last.
@@ -41,6 +42,8 @@ class OutputSet {
   void recall_files();
   std::shared_ptr<File> open(uint32_t file);
   void check_source_unchanged() const;
+  void record_findings();
+  void publish_whole_files();
   void withdraw_old_artifact();
   void publish(const std::vector<uint32_t>& files);
 
@@ -51,6 +54,9 @@ class OutputSet {
   std::mutex commit_mutex_;  // guards the journal and the digests; taken before the other
   bool has_failed_ = false;
   bool has_withdrawn_ = false;
+  // Whole files, with the inputs that must pass their download's hashes before they get their
+  // names.
+  std::map<uint32_t, std::vector<uint32_t>> unpublished_;
   std::mutex mutex_;
   std::map<uint32_t, std::shared_ptr<File>> open_files_;
   std::vector<Written> uncommitted_;

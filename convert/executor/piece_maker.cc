@@ -76,12 +76,39 @@ PieceMaker::PieceMaker(const Plan& plan, const Budget& budget, ComputePool& pool
       source_(budget.source_bytes),
       output_(budget.output_bytes + kStreamAlignment) {}
 
-Bytes PieceMaker::make(const PieceRun& run) {
+const SourceBuffer& PieceMaker::load(const PieceRun& run) {
   pieces_ = run.pieces(plan_);
   const uint64_t start = pieces_.front().offset_bytes;
   bytes_ =
       output_.for_transfer(start, pieces_.back().offset_bytes + pieces_.back().size_bytes - start);
   read();
+  return source_;
+}
+
+void PieceMaker::check_loaded() const {
+  pool_.run(pieces_.size(), [&](size_t i) { check(i); });
+}
+
+void PieceMaker::check(size_t index) const {
+  const Piece& piece = pieces_[index];
+  const Section& section = plan_.sections[piece.section];
+  if (zeros_ != nullptr) zeros_->scan(source_, reads_[index]);
+  if (reads_[index].empty() || *section.codec == kRawBytes) return;
+  Codec idle = *section.codec;
+  idle.encoder = [](const Rows&, MutableBytes) {};
+  const bool is_measured = is_computed(plan_, section) && !section.is_encoded();
+  const Scratch space(divide_up(idle.bytes_for(kChunkWeights), sizeof(float)));
+  ReadContext context{source_};
+  Distortion distortion;
+  for (const Tile& tile : cut_tile(piece.tile, kChunkWeights)) {
+    supervision_.check();
+    read_as(*section.tensor, tile, idle, context,
+            space.bytes().first(idle.bytes_for(tile.weights())), {},
+            is_measured ? &distortion : nullptr);
+  }
+}
+
+Bytes PieceMaker::make_loaded() {
   digests_.assign(pieces_.size(), {});
   pool_.run(pieces_.size(), [&](size_t i) { digests_[i] = finish(i); });
   return bytes_;

@@ -34,7 +34,15 @@ class PieceMaker {
              const Supervision& supervision, const ZeroWatch* zeros = nullptr);
 
   // The results last until the next call.
-  Bytes make(const PieceRun& run);
+  Bytes make(const PieceRun& run) {
+    load(run);
+    return make_loaded();
+  }
+  // The same in two steps.
+  const SourceBuffer& load(const PieceRun& run);
+  Bytes make_loaded();
+  // In place of the second: refuses whatever values that would, and encodes nothing.
+  void check_loaded() const;
   std::span<const PieceDigest> digests() const { return digests_; }
   // Of everything that it has made.
   uint64_t reused_bytes() const { return reused_bytes_; }
@@ -48,6 +56,7 @@ class PieceMaker {
   MutableBytes output_of(const Piece& piece) const;
   const Reuse::OldPiece* copy_old(const Piece& piece) const;
   void read();
+  void check(size_t index) const;
   PieceDigest finish(size_t index);
   PieceDigest fill(const Piece& piece, std::span<const Extent> reads) const;
   Distortion encode(const Section& section, std::span<const Chunk> chunks) const;

@@ -42,13 +42,13 @@ void SourceBuffer::load(std::vector<Extent> extents) {
   runs_ = aligned_runs(std::move(extents));
   run_starts_.clear();
   uint64_t used = 0;
-  for (const Extent& run : runs_) {
+  for (Extent& run : runs_) {
     require(used + run.size_bytes <= memory_.bytes().size());
     const uint64_t in_file =
         std::min(run.size_bytes, run.input->status.size_bytes - run.offset_bytes);
     run.input->file->stream_in(run.offset_bytes, memory_.bytes().subspan(used, in_file));
     run_starts_.push_back(used);
-    used += run.size_bytes;
+    used += std::exchange(run.size_bytes, in_file);
   }
 }
 

@@ -20,6 +20,8 @@ class SourceBuffer final : public ByteSource {
   // Replaces what the buffer holds.
   void load(std::vector<Extent> extents);
   Bytes view(const Extent& extent) const override;
+  // All that it holds: those extents, widened to whole blocks within their files.
+  std::span<const Extent> loaded() const { return runs_; }
 
  private:
   StreamBuffer memory_;

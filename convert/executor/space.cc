@@ -106,7 +106,7 @@ void SpaceNeeds::add(const JobContext& job, const JobState& state) {
     needs.passing_bytes.resize(kMostOpenFiles + 2 * job.budget.lanes);
     for (const uint64_t bytes : needs.passing_bytes) space.needed_bytes += bytes;
   }
-  if (job.options.consumption == nullptr) return;
+  if (job.options.consumption == nullptr || state.keeps_source) return;
   const std::map<uint64_t, uint64_t> saved = saved_by_consuming(job, state);
   for (auto& [device, space] : by_device_) {
     if (saved.contains(device)) {

@@ -32,7 +32,8 @@ class Survey {
     for (size_t i = 0; i < plan_.files.size(); ++i) examine_file(i);
     find_stale_files();
     if (job_.is_only_copy) expect_source_of_the_rest();
-    settle_zeros();
+    state_.findings.add({rescanned_.take()});
+    if (plan_.reuse) state_.findings.add(plan_.reuse->findings());
 
     state_.is_finished = !has_journal_ && is_same_copy && !has_touched_files_ && !state_.replaces;
     for (size_t i = 0; i < plan_.files.size(); ++i) {
@@ -75,25 +76,16 @@ class Survey {
     std::erase_if(recorded_stamps_, [&](const SourceStamp& stamp) {
       return std::ranges::count(head->sources, stamp) == 0;
     });
+    SourceFindings found;
     journal.replay({[&](uint64_t piece, const std::optional<PieceDigest>& digest) {
                       if (piece < plan_.pieces.size()) state_.digests[piece] = digest;
                     },
                     [&](uint64_t file, uint64_t modified_ns) {
                       if (file < plan_.files.size()) set_published(file, modified_ns);
                     },
-                    [&](const SourceRange& range) { state_.zeros.push_back(range); }});
-  }
-
-  // A file with other times has been looked through again, and may be a new download.
-  void settle_zeros() {
-    const std::vector<SourceStamp> stamps = source_stamps(plan_);
-    std::erase_if(state_.zeros, [&](const SourceRange& range) {
-      return range.source >= stamps.size() ||
-             std::ranges::count(recorded_stamps_, stamps[range.source]) == 0;
-    });
-    std::ranges::copy(rescanned_.take(), std::back_inserter(state_.zeros));
-    if (plan_.reuse) std::ranges::copy(plan_.reuse->zeros(), std::back_inserter(state_.zeros));
-    state_.zeros = joined(std::move(state_.zeros));
+                    [&](const SourceRange& range) { found.zeros.push_back(range); },
+                    [&](uint32_t input) { found.checked.insert(input); }});
+    state_.findings.add(found.carried_over(head->sources, plan_.source));
   }
 
   // Nothing may be cleared away for a job that could never end.
@@ -203,7 +195,8 @@ class Survey {
 
   void adopt(ManifestReader& manifest, const ManifestHead& head) {
     if (!head.origin.has_other_weights(plan_.origin)) recorded_stamps_ = head.sources;
-    state_.zeros = head.zeros;
+    state_.findings = SourceFindings::of(head).carried_over(recorded_stamps_, plan_.source);
+    if (job_.options.force) state_.findings.checked.clear();
     has_touched_files_ =
         !std::ranges::equal(head.homes, plan_.homes, [](const Home& a, const Home& b) {
           return a.path == b.path ||
@@ -228,9 +221,19 @@ class Survey {
     });
   }
 
+  // Whether the piece is in a temporary, and a hash will vouch for what it is made from.
+  bool awaits_download(uint32_t piece) const {
+    const auto file = std::ranges::upper_bound(plan_.files, piece, {}, &PlannedFile::end_piece);
+    return state_.files[file - plan_.files.begin()] != FileState::kPublished &&
+           std::ranges::all_of(inputs_of(plan_, {&plan_.pieces[piece], 1}), [&](uint32_t input) {
+             return job_.downloads.hashes().published(input) != nullptr;
+           });
+  }
+
   void compare_source() {
+    const bool may_mend = job_.is_only_copy || (resumes_ && !job_.downloads.hashes().is_empty());
     const std::vector<uint32_t> changed =
-        changed_pieces(job_, state_, recorded_stamps_, job_.is_only_copy, rescanned_);
+        changed_pieces(job_, state_, recorded_stamps_, may_mend, rescanned_);
     if (changed.empty()) return;
     const Piece& piece = plan_.pieces[changed.front()];
     const std::string origin = plan_.sections[piece.section].tensor->origin(piece.tile.first_row);
@@ -241,8 +244,10 @@ class Survey {
           "output, or run \"kconv verify --source --repair --force\"",
           origin, plan_.artifact);
     }
-    if (job_.is_only_copy) {
-      // There is no starting over, and this is how a bad download is mended.
+    // This is how a bad download is mended. For an only copy there is no starting over.
+    if (job_.is_only_copy || (may_mend && std::ranges::all_of(changed, [&](uint32_t index) {
+                                return awaits_download(index);
+                              }))) {
       for (const uint32_t index : changed) state_.digests[index].reset();
       state_.warnings.push_back(origin +
                                 " has changed; what was made from the changed bytes is made again");

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "convert/graph/leaves.h"
 #include "convert/text.h"
+#include "formats/parse_number.h"
 
 namespace kconv {
 namespace {
@@ -12,14 +12,14 @@ namespace {
 constexpr uint64_t kLongRunBytes = 128 * kKiB;
 constexpr size_t kMostNamed = 3;
 
-bool is_often_zero(const std::string& name, const Extent& data) {
+bool is_often_zero(const std::string& name, const SourceRange& data) {
   return data.size_bytes < 16 || contains(name, "bias") || contains(name, "zero") ||
          contains(name, "g_idx");
 }
 
 // The longest part of `data` that is in one of the ranges, which are joined.
-SourceRange longest_within(std::span<const SourceRange> ranges, const Extent& data) {
-  const uint32_t source = data.input->index;
+SourceRange longest_within(std::span<const SourceRange> ranges, const SourceRange& data) {
+  const uint32_t source = data.source;
   SourceRange longest{};
   for (auto range = std::ranges::upper_bound(
            ranges, std::pair(source, data.offset_bytes), {},
@@ -33,39 +33,90 @@ SourceRange longest_within(std::span<const SourceRange> ranges, const Extent& da
   return longest;
 }
 
+// Is shown each tensor of a source.
+class ZeroFinder {
+ public:
+  ZeroFinder(std::vector<SourceRange> zeros, std::string_view remedy)
+      : ranges_(joined(std::move(zeros))), remedy_(remedy) {}
+
+  void add(const std::string& file, const std::string& name, const SourceRange& data) {
+    const SourceRange run = longest_within(ranges_, data);
+    const bool is_whole = run.size_bytes == data.size_bytes;
+    if (is_often_zero(name, data) || (!is_whole && run.size_bytes < kLongRunBytes) ||
+        ++counts_[file] > kMostNamed) {
+      return;
+    }
+    const std::string what = is_whole
+                                 ? "is all zeros"
+                                 : fmt::format("has {} bytes of zeros from byte {} of the file",
+                                               run.size_bytes, run.offset_bytes);
+    findings_.push_back(
+        {name, fmt::format("{}: tensor \"{}\" {}, as a broken download leaves it; {}", file, name,
+                           what, remedy_)});
+  }
+
+  std::vector<ZeroFinding> finish() {
+    for (const auto& [file, count] : counts_) {
+      if (count <= kMostNamed) continue;
+      findings_.push_back(
+          {"", fmt::format("{}: has zeros in {} more of its tensors", file, count - kMostNamed)});
+    }
+    return std::move(findings_);
+  }
+
+ private:
+  std::vector<SourceRange> ranges_;
+  std::string_view remedy_;
+  std::map<std::string, size_t> counts_;
+  std::vector<ZeroFinding> findings_;
+};
+
+// Of a manifest's "tensor" record, whose shape is written as "[2, 3]".
+SourceRange recorded_data(const RecordReader& record) {
+  const std::string shape = record.text(5);
+  uint64_t count = 1;
+  for (size_t at = 1, end = 0; at + 1 < shape.size(); at = end + 2) {
+    end = std::min(shape.find(',', at), shape.size() - 1);
+    count *= parse_number<uint64_t>(std::string_view(shape).substr(at, end - at)).value_or(0);
+  }
+  const std::string type = record.text(4);
+  const auto codec = std::ranges::find(kCodecs, type, &Codec::name);
+  const Dtype* dtype = find_dtype(type);
+  if (dtype == nullptr && codec == kCodecs.end()) record.refuse();
+  return {read_source_number(record), record.number(2),
+          dtype != nullptr ? count * dtype->bits / 8 : codec->bytes_for(count)};
+}
+
 }  // namespace
 
-std::vector<ZeroFinding> describe_zeros(const PlanSource& source,
-                                        const std::vector<SourceRange>& zeros) {
-  std::vector<ZeroFinding> findings;
-  if (zeros.empty()) return findings;
-  const std::vector<SourceRange> ranges = joined(zeros);
-  std::map<uint32_t, size_t> counts;
-  source.for_each_tensor(
+std::vector<ZeroFinding> suspect_zeros(const JobContext& job, std::vector<SourceRange> zeros) {
+  std::erase_if(zeros, [&](const SourceRange& range) {
+    return job.downloads.hashes().published(range.source) != nullptr;
+  });
+  if (zeros.empty()) return {};
+  ZeroFinder finder(std::move(zeros), "compare that file with its publisher's");
+  job.plan.source.for_each_tensor(
       [&](const std::string& name, std::string_view, const Shape&, const Extent& data) {
-        const SourceRange run = longest_within(ranges, data);
-        const bool is_whole = run.size_bytes == data.size_bytes;
-        if (is_often_zero(name, data) || (!is_whole && run.size_bytes < kLongRunBytes) ||
-            ++counts[run.source] > kMostNamed) {
-          return;
-        }
-        findings.push_back(
-            {run.source,
-             fmt::format("{} {}, as a broken download leaves it; run \"kconv verify --checksums\" "
-                         "on the source",
-                         origin_of(name, data),
-                         is_whole ? "is all zeros"
-                                  : fmt::format("has {} bytes of zeros from byte {} of the file",
-                                                run.size_bytes, run.offset_bytes))});
+        finder.add(data.input->path, name, {data.input->index, data.offset_bytes, data.size_bytes});
       });
-  const std::vector<const InputFile*> inputs = source.inputs();
-  for (const auto& [index, count] : counts) {
-    if (count <= kMostNamed) continue;
-    findings.push_back({index, fmt::format("{}: has zeros in {} more of its tensors",
-                                           inputs[index]->path, count - kMostNamed)});
-  }
-  std::ranges::stable_sort(findings, {}, &ZeroFinding::source);
-  return findings;
+  return finder.finish();
+}
+
+std::vector<std::string> recorded_zeros(FileSystem& files, const std::string& manifest) {
+  ManifestReader reader(files, manifest);
+  const ManifestHead& head = reader.head();
+  if (head.zeros.empty()) return {};
+  ZeroFinder finder(head.zeros, "compare that file of the source with its publisher's");
+  const auto add_tensor = [&](const RecordReader& record) {
+    if (record.tag() != "tensor") return;
+    const SourceRange data = recorded_data(record);
+    if (data.source >= head.sources.size()) record.refuse();
+    finder.add(head.sources[data.source].name, record.text(3), data);
+  };
+  reader.for_each_piece([](const ManifestPiece&) {}, add_tensor);
+  std::vector<std::string> warnings;
+  for (ZeroFinding& finding : finder.finish()) warnings.push_back(std::move(finding.message));
+  return warnings;
 }
 
 }  // namespace kconv

@@ -1,17 +1,20 @@
 #pragma once
 
-#include "convert/plan.h"
+#include "convert/executor/job_state.h"
 
 namespace kconv {
 
 struct ZeroFinding {
-  uint32_t source;
+  std::string tensor;  // empty if it counts the rest
   std::string message;
 };
 
 // The source's tensors that are all zero, other than those that often are, and those that have a
-// long run of zeros. A shard has at most a few findings, the last of which counts the rest.
-std::vector<ZeroFinding> describe_zeros(const PlanSource& source,
-                                        const std::vector<SourceRange>& zeros);
+// long run of zeros. A shard has at most a few findings, and then one that counts the rest. One
+// that has a download's hash has none, since that decides.
+std::vector<ZeroFinding> suspect_zeros(const JobContext& job, std::vector<SourceRange> zeros);
+
+// The same warnings, for the job that wrote this manifest.
+std::vector<std::string> recorded_zeros(FileSystem& files, const std::string& manifest);
 
 }  // namespace kconv

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "convert/stages/indexer.h"
+#include "convert/stages/resident.h"
 #include "convert/stages/spine.h"
 #include "formats/io/path.h"
 #include "formats/store_location.h"
@@ -91,10 +92,10 @@ void add_experts(Plan& plan, const StoreSource& source, const Placement& placeme
     }
   }
   if (homeless == 0) return;
-  plan.notes.push_back(
-      fmt::format("{} of the experts had no home in these folders, and stayed unwritten; add "
-                  "--out-experts to give them one",
-                  homeless));
+  fail_usage(
+      "--replace-in: these folders have no file for {} of the experts; name every folder of the "
+      "store, or add --out-experts to give them one",
+      homeless);
 }
 
 // Whether this run has all the experts, or the last that the manifest's runs lacked.
@@ -129,6 +130,26 @@ void keep_recorded_folders(FileSystem& files, const Plan& plan, const std::strin
   for (const auto& [name, value] : reader.head().options) {
     if (name == "primary-experts") spine.primary_folder = value;
     if (name == "dir-b-experts") spine.second_folder = value;
+  }
+}
+
+// Only a folder of experts may have nothing else in it, but no two parts can share a manifest.
+void check_apart(std::span<const Plan> plans) {
+  for (const Plan& plan : plans) {
+    for (const Plan& other : plans) {
+      bool is_clash = &plan != &other && same_place(plan.artifact, other.artifact);
+      for (const Home& home : other.homes) {
+        const std::string folder = other.real_path(home.name);
+        const bool is_own_root = &plan == &other && other.homes.front().name == ".";
+        is_clash |= !is_own_root && (same_place(plan.artifact, folder) ||
+                                     same_place(parent_path(plan.artifact), folder));
+      }
+      if (is_clash) {
+        fail_usage(
+            "{}: is, or lies in, the folder of another output; give each part a folder of its own",
+            plan.artifact);
+      }
+    }
   }
 }
 
@@ -204,6 +225,28 @@ Plan plan_store(FileSystem& files, const StoreSource& source, const std::string&
   if (has_indexer(source)) add_indexer(plan, source, std::string(kIndexerPrefix), is_whole);
   add_experts(plan, source, placement, selection);
   return plan;
+}
+
+std::vector<Plan> plan_extraction(FileSystem& files, const StoreSource& source,
+                                  const ExtractPlaces& places, const ExtractOptions& options) {
+  std::vector<Plan> plans;
+  if (!places.meta.empty()) plans.push_back(plan_meta(source, places.meta));
+  if (!places.resident.empty()) {
+    // One folder cannot have two manifests.
+    const bool is_shared = !places.meta.empty() && same_place(places.meta, places.resident);
+    plans.push_back(is_shared ? plan_resident(source, join_path(places.resident, "tensors"), ".")
+                              : plan_resident(source, places.resident));
+  }
+  if (!places.indexer.empty()) plans.push_back(plan_indexer(source, places.indexer));
+  const bool replaces = !options.placement.replaced_folders.empty();
+  for (Plan& part : plans) part.is_in_place = places.has_experts && replaces;
+  if (places.has_experts && !places.store.empty()) {
+    plans.push_back(plan_store(files, source, places.store, options));
+  } else if (places.has_experts && (replaces || !options.placement.out_folders.empty())) {
+    plans.push_back(plan_experts(files, source, options));
+  }
+  check_apart(plans);
+  return plans;
 }
 
 }  // namespace kconv

@@ -36,6 +36,19 @@ struct ExtractOptions {
   std::string manifest;  // where the job will keep it; empty for the usual place
 };
 
+// Where one command's outputs go. Those that it does not write are empty.
+struct ExtractPlaces {
+  std::string store;
+  std::string meta;
+  std::string resident;
+  std::string indexer;
+  bool has_experts = true;  // in the store, or in the folders that the options name
+};
+
+// A plan for each, with the experts' last. If those replace old ones in place, so do the others.
+std::vector<Plan> plan_extraction(FileSystem& files, const StoreSource& source,
+                                  const ExtractPlaces& places, const ExtractOptions& options);
+
 // The expert files alone. The artifact is their first folder.
 Plan plan_experts(FileSystem& files, const StoreSource& source, const ExtractOptions& options);
 

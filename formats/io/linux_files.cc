@@ -104,9 +104,10 @@ std::optional<FileStatus> status_at(int directory, const char* name, int flags =
 
 bool means_absent(int error) { return error == ENOENT || error == ENOTDIR; }
 
-bool is_tmpfs(const Descriptor& file) {
+bool is_memory_backed(const Descriptor& file) {
   struct statfs system;
-  return ::fstatfs(file.get(), &system) == 0 && system.f_type == TMPFS_MAGIC;
+  return ::fstatfs(file.get(), &system) == 0 &&
+         (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
 }
 
 // Populating first turns a lack of space, or a range past the end, into false and not SIGBUS.
@@ -129,7 +130,7 @@ class LinuxFile final : public File {
       : path_(std::move(path)),
         mode_(flags & O_ACCMODE),
         cached_(path_, flags | O_NONBLOCK),
-        is_in_memory_(is_tmpfs(cached_)) {}
+        is_in_memory_(is_memory_backed(cached_)) {}
   ~LinuxFile() override {
     if (!mapping_.empty()) ::munmap(mapping_.data(), mapping_.size());
   }
@@ -374,7 +375,7 @@ class LinuxFiles final : public FileSystem {
     return ::access(directory.c_str(), W_OK | X_OK) == 0;
   }
 
-  bool is_in_memory(const std::string& path) override { return is_tmpfs({path, O_PATH}); }
+  bool is_in_memory(const std::string& path) override { return is_memory_backed({path, O_PATH}); }
 
   uint64_t free_bytes(const std::string& path) override {
     struct statvfs space;

@@ -250,8 +250,9 @@ TEST_F(Executor, RecordsTheHashOfEachPiecesSourceBytes) {
 TEST_F(Executor, DoesNothingOverFinishedOutput) {
   convert();
   files_.before = [](std::string_view operation, const std::string& where) {
-    EXPECT_TRUE(operation == "sync_directory" ||
-                (operation == "remove" && where.ends_with(".journal")))
+    EXPECT_TRUE(
+        operation == "sync_directory" ||
+        (operation == "remove" && (where.ends_with(".journal") || where.ends_with(".lock"))))
         << operation << " " << where;
   };
   EXPECT_TRUE(convert().was_finished);

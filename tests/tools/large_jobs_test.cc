@@ -1,5 +1,6 @@
 // Zeros in a source, --consume-source, --reuse and --part.
 #include "tests/support/commands.h"
+#include "tests/support/consuming.h"
 #include "tests/support/downloads.h"
 #include "tests/support/ggufs.h"
 #include "tests/support/watched_files.h"
@@ -89,8 +90,12 @@ TEST_F(LargeJobs, ConsumingListsWhatGoesAndLeavesTheOnlyCopyAlone) {
 TEST_F(LargeJobs, ConsumingGoesOnOnceABadShardIsFetchedAgain) {
   succeeds("kconv dequant k2 usual --max-shard-size 1M");
   spoil_last_shard("\xFF\xFF\xFF\xFF");
+  const Hashes before = hash_tree(path());
+  EXPECT_EQ(typed("kconv dequant k2 a --max-shard-size 1M --consume-source").status, 3);
+  EXPECT_EQ(hash_tree(path()), before);
+  spoil_last_shard("bad<");
   patch_tensor(path("k2"), "model.layers.2.mlp.experts.0.down_proj.weight_packed", "also bad");
-  EXPECT_EQ(typed("kconv dequant k2 a --max-shard-size 1M --consume-source --threads 1").status, 3);
+  dequant_until_gone(path("k2"), path("a"), {.max_shard_bytes = 1'000'000}, path(shard(2)));
   EXPECT_FALSE(exists(path(shard(1))));
   write_file(path(shard(3)), read_file(data_path(shard(3, "kimi-k2"))));
   EXPECT_THAT(succeeds("kconv dequant k2 a --max-shard-size 1M --consume-source").err,
@@ -108,14 +113,13 @@ TEST_F(LargeJobs, ConsumingChecksTheDownloadFirstAndKeepsWhatItDoubts) {
   EXPECT_TRUE(exists(path(shard(1))));
 
   remove_path(path("k2/.cache"));
-  EXPECT_THAT(succeeds("kconv extract k2 a --consume-source").err,
-              HasSubstr(shard(3) + ": is kept"));
-  EXPECT_FALSE(exists(path(shard(1))));
+  EXPECT_THAT(succeeds("kconv extract k2 a --consume-source").err, HasSubstr("shards are kept"));
   write_file(path(shard(3)), read_file(path(shard(3))));
-  EXPECT_THAT(succeeds("kconv extract k2 a --consume-source").err,
-              HasSubstr(shard(3) + ": is kept"));
+  EXPECT_THAT(succeeds("kconv extract k2 a --consume-source").err, HasSubstr("shards are kept"));
+  EXPECT_TRUE(exists(path(shard(1))));
   write_file(path(shard(3)), read_file(data_path(shard(3, "kimi-k2"))));
   succeeds("kconv verify a --source k2 --repair --force");
+  succeeds("kconv extract k2 a --consume-source");
   succeeds("kconv verify a --source " + data_path("kimi-k2"));
   expect_refusal("kconv extract --src " + data_path("kimi-k2") + " --replace-in a/experts", 2,
                  "is the only copy");

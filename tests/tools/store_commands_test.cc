@@ -62,11 +62,9 @@ TEST_F(StoreCommands, CountHomesAndReplaceWithoutForce) {
       "check-homes: 160 experts; homes per expert: 0 home(s): 1, 1 home(s): 158, 2 home(s): 1\n");
   EXPECT_EQ(hash_tree(path()), before);
 
-  EXPECT_THAT(succeeds(replace + " --done-file done --out-meta s/meta").err,
-              HasSubstr("1 of the experts had no home"));
-  EXPECT_THAT(read_file(path("done")), testing::StartsWith("L1-E0\nL1-E2\n"));
-  EXPECT_EQ(typed("kconv verify b").status, 1);
-  succeeds(replace + " --out-experts b");
+  expect_refusal(replace + " --out-meta s/meta", 2, "have no file for 1 of the experts");
+  succeeds(replace + " --out-experts b --done-file done --out-meta s/meta");
+  EXPECT_THAT(read_file(path("done")), testing::StartsWith("L1-E0\nL1-E1\n"));
   EXPECT_EQ(list_tree(path("b")).size(), 160);
   succeeds("kconv verify s/experts --checksums");
 }

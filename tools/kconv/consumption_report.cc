@@ -9,7 +9,6 @@ namespace kconv {
 std::vector<std::string> announce(const Consumption& consumption, bool is_dry_run) {
   const std::string_view will = is_dry_run ? "would" : "will";
   std::vector<std::string> lines;
-  bool deletes = false;
   for (const Consumption::Shard& shard : consumption.shards) {
     const InputFile& input = *shard.input;
     if (input.status.is_consumed) continue;
@@ -17,20 +16,13 @@ std::vector<std::string> announce(const Consumption& consumption, bool is_dry_ru
       lines.push_back(fmt::format("{} keep {}: {}", will, input.path, shard.reason_to_keep));
       continue;
     }
-    deletes = true;
     lines.push_back(fmt::format("{} delete {}{} ({}, with {} download hash to check)", will,
                                 input.path, shard.paths.size() > 1 ? " and its blob" : "",
                                 format_size(input.status.size_bytes),
-                                shard.published ? "a" : "no"));
+                                shard.has_download_hash ? "a" : "no"));
   }
   for (const std::string& loss : consumption.losses) {
-    if (deletes) lines.push_back(fmt::format("{} lose {}", will, loss));
-  }
-  for (const std::string& path : consumption.changed_files) {
-    lines.push_back(
-        fmt::format("warning: {}: does not have the hash that it was published with; unless you "
-                    "edited it, stop and download it again",
-                    path));
+    if (consumption.deletes()) lines.push_back(fmt::format("{} lose {}", will, loss));
   }
   return lines;
 }
@@ -41,7 +33,7 @@ void add_consumption(JsonWriter& document, const Consumption& consumption) {
     document.begin_object()
         .member("path", shard.input->path)
         .member("bytes", shard.input->status.size_bytes);
-    document.member("has_download_hash", shard.published.has_value());
+    document.member("has_download_hash", shard.has_download_hash);
     if (!shard.reason_to_keep.empty()) document.member("kept_because", shard.reason_to_keep);
     document.end();
   }

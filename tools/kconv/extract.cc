@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "convert/stages/indexer.h"
-#include "convert/stages/resident.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 #include "tools/kconv/commands.h"
@@ -21,26 +20,6 @@ IndexRange parse_range(std::string_view text) {
                          parse_count(text.substr(dash + 1), INT32_MAX)};
   if (range.first > range.last) fail_usage("\"{}\" is empty; put the lower number first", text);
   return range;
-}
-
-// Only a folder of experts may have nothing else in it, but no two parts can share a manifest.
-void check_apart(std::span<const Plan> plans) {
-  for (const Plan& plan : plans) {
-    for (const Plan& other : plans) {
-      bool is_clash = &plan != &other && same_place(plan.artifact, other.artifact);
-      for (const Home& home : other.homes) {
-        const std::string folder = other.real_path(home.name);
-        const bool is_own_root = &plan == &other && other.homes.front().name == ".";
-        is_clash |= !is_own_root && (same_place(plan.artifact, folder) ||
-                                     same_place(parent_path(plan.artifact), folder));
-      }
-      if (is_clash) {
-        fail_usage(
-            "{}: is, or lies in, the folder of another output; give each part a folder of its own",
-            plan.artifact);
-      }
-    }
-  }
 }
 
 class Extract final : public WritingCommand {
@@ -137,25 +116,14 @@ class Extract final : public WritingCommand {
   }
 
   std::vector<Plan> plan(const StoreSource& source, Postscript& postscript) const {
-    std::vector<Plan> plans;
-    if (!meta_.empty()) plans.push_back(plan_meta(source, meta_));
-    if (!resident_.empty()) {
-      // One folder cannot have two manifests.
-      const bool is_shared = !meta_.empty() && same_place(meta_, resident_);
-      plans.push_back(is_shared ? plan_resident(source, join_path(resident_, "tensors"), ".")
-                                : plan_resident(source, resident_));
-    }
-    if (!indexer_.empty()) plans.push_back(plan_indexer(source, output_file(indexer_)));
-    for (Plan& part : plans) part.is_in_place = replaces() && !checks_homes_;
-    if (checks_homes_) {
-      add_home_counts(source.geometry(), options_, postscript);
-    } else if (!store_.empty()) {
-      plans.push_back(plan_store(system_files(), source, store_, options_));
-    } else if (has_expert_folders()) {
-      plans.push_back(plan_experts(system_files(), source, options_));
-    }
-    check_apart(plans);
-    return plans;
+    if (checks_homes_) add_home_counts(source.geometry(), options_, postscript);
+    return plan_extraction(system_files(), source,
+                           {.store = store_,
+                            .meta = meta_,
+                            .resident = resident_,
+                            .indexer = indexer_.empty() ? "" : output_file(indexer_),
+                            .has_experts = !checks_homes_},
+                           options_);
   }
 
   void add_next_step(const Plan& plan, Postscript& postscript) const {

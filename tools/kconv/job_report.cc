@@ -200,10 +200,6 @@ void print_job_report(std::span<const Plan> plans, std::span<const JobReport> re
     print_result((plans.empty() ? "" : format_report(plans, reports, style)) + postscript.text);
   }
   print_notes(notes);
-  for (const std::string& warning :
-       plans.empty() ? std::vector<std::string>() : combine(reports).warnings) {
-    print_diagnostic("warning: " + warning);
-  }
 }
 
 }  // namespace kconv

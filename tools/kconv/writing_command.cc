@@ -1,35 +1,14 @@
 #include "tools/kconv/writing_command.h"
 
+#include "convert/layout.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 #include "tools/kconv/consumption_report.h"
 #include "tools/kconv/part_argument.h"
 #include "tools/terminal/output.h"
 #include "tools/terminal/progress.h"
-#include "verify/verify.h"
 
 namespace kconv {
-namespace {
-
-// A source that kconv wrote has a manifest in place of a download's hashes. Once a shard is gone,
-// this has been done.
-void check_own_source(const PlanSource& source, const Supervision& supervision) {
-  FileSystem& files = system_files();
-  const std::string artifact = source.gguf != nullptr
-                                   ? artifact_of_gguf(files, source.shards().front()->path)
-                                   : files.follow_links(source.folder());
-  if (source.has_consumed() || !files.status(manifest_path_for(artifact))) return;
-  // Splits may share their name with a folder.
-  const std::string named = source.gguf != nullptr ? source.shards().front()->path : artifact;
-  for (const Problem& problem :
-       verify_artifact(files, named, {.checksums = true, .supervision = supervision}).problems) {
-    if (problem.kind != ProblemKind::kBadChecksum) continue;
-    fail_input("{}; repair it before it is consumed, or if it was edited on purpose delete {}",
-               problem.message, manifest_path_for(artifact));
-  }
-}
-
-}  // namespace
 
 void WritingCommand::add_source(std::string names, std::string& value, bool is_required) {
   add_path(std::move(names),
@@ -59,11 +38,6 @@ void WritingCommand::add_job_options() {
 }
 
 void WritingCommand::set_output(const std::string& artifact) {
-  if (consumes_ && job_.part) {
-    fail_usage(
-        "--consume-source: cannot be used with --part, since parts share their shards; give one of "
-        "them");
-  }
   const std::string folder = remains_folder_for(system_files(), artifact, job_.manifest);
   if (consumes_ || read_consumer(system_files(), folder)) {
     consumable_ = std::make_unique<ConsumableFiles>(system_files(), folder);
@@ -103,22 +77,28 @@ std::string WritingCommand::output_file(const std::string& typed) {
 
 std::vector<JobReport> WritingCommand::execute(std::span<const Plan> plans) {
   if (plans.empty()) return {};
+  if (plans.size() == 1) begun_ = plan_as_begun(system_files(), plans.back(), job_.manifest);
+  plans = as_executed(plans);
   for (const Plan& plan : plans) {
     for (const std::string& warning : plan.warnings) print_diagnostic("warning: " + warning);
   }
   JobOptions options = job_;
   if (consumes_) {
-    options.consumption = &consumption_.emplace(system_files(), *consumable_, plans.back());
+    options.consumption =
+        &consumption_.emplace(system_files(), *consumable_, plans.back(), job_.manifest);
     options.on_start = [&] {
       for (const std::string& line : announce(*options.consumption, job_.is_dry_run)) {
         print_diagnostic(line);
       }
-      if (!job_.is_dry_run) check_own_source(plans.back().source, options.supervision);
       if (job_.on_start) job_.on_start();
     };
   }
   ProgressDisplay display;
   options.supervision = display.supervision();
+  options.on_warning = [&](const std::string& warning) {
+    display.clear();
+    print_diagnostic("warning: " + warning);
+  };
   try {
     return run_jobs(system_files(), plans, options);
   } catch (const Error& error) {
@@ -137,7 +117,7 @@ void WritingCommand::report(std::span<const Plan> plans, std::span<const JobRepo
   }
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
   print_job_report(
-      plans, reports,
+      as_executed(plans), reports,
       {description().name, job_.is_dry_run, lists_tensors_, is_json_, elapsed.count(), job_.part},
       postscript);
 }

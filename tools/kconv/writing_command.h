@@ -31,6 +31,10 @@ class WritingCommand : public Command {
   static std::string output_file(const std::string& typed);
 
   std::vector<JobReport> execute(std::span<const Plan> plans);
+  // What that filled: these, unless a job had to be finished as it was begun.
+  std::span<const Plan> as_executed(std::span<const Plan> plans) const {
+    return begun_ ? std::span(&*begun_, 1) : plans;
+  }
   void report(std::span<const Plan> plans, std::span<const JobReport> reports,
               Postscript postscript = {}) const;
   // Both, and the exit code.
@@ -45,6 +49,7 @@ class WritingCommand : public Command {
   std::string variant_;
   bool consumes_ = false;
   std::unique_ptr<ConsumableFiles> consumable_;
+  std::optional<Plan> begun_;
   std::optional<Consumption> consumption_;
   bool lists_tensors_ = false;
   bool is_json_ = false;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 #include "tools/terminal/output.h"
 #include "tools/terminal/signals.h"
@@ -60,8 +61,8 @@ std::string progress_line(const Progress& progress, double rate, size_t columns)
 
 ProgressDisplay::ProgressDisplay() : is_terminal_(can_redraw()) {}
 
-ProgressDisplay::~ProgressDisplay() {
-  if (is_drawn_) std::fputs("\r\x1b[K", stderr);
+void ProgressDisplay::clear() {
+  if (std::exchange(is_drawn_, false)) std::fputs("\r\x1b[K", stderr);
 }
 
 Supervision ProgressDisplay::supervision() {

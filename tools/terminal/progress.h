@@ -14,8 +14,10 @@ class ProgressDisplay {
   ProgressDisplay();
   ProgressDisplay(const ProgressDisplay&) = delete;
   ProgressDisplay& operator=(const ProgressDisplay&) = delete;
-  // Erases the bar.
-  ~ProgressDisplay();
+  ~ProgressDisplay() { clear(); }
+
+  // Erases the bar, until the next report.
+  void clear();
 
   // Reports to this display, and stops on Ctrl-C. Must not outlive it.
   Supervision supervision();

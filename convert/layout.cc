@@ -1,0 +1,307 @@
+#include "convert/layout.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <unordered_map>
+
+#include "convert/graph/leaves.h"
+#include "convert/version.h"
+#include "formats/io/path.h"
+#include "formats/journal.h"
+#include "formats/remains.h"
+
+namespace kconv {
+namespace {
+
+constexpr std::string_view kLayoutFormat = "kconv-layout";
+constexpr uint64_t kLayoutVersion = 1;
+constexpr uint64_t kBytesPerRecord = 64 * kKiB;
+
+using PlanOptions = std::vector<std::pair<std::string, std::string>>;
+
+// What decides a tensor's bytes, besides its chain of transforms.
+struct TensorLayout {
+  std::string name;
+  std::string type;
+  uint64_t revision;
+  uint64_t padded_bytes;
+  bool has_importance;
+  bool has_covariance;
+};
+
+// Calls `visit` with each of a file's sections, and its layout if it is a tensor.
+void for_each_section(const Plan& plan, const PlannedFile& file,
+                      const std::function<void(const Section&, const TensorLayout&)>& visit) {
+  std::vector<uint64_t> sizes(file.end_section - file.first_section);
+  for (const Piece& piece : plan.pieces_of(file)) {
+    sizes[piece.section - file.first_section] += piece.size_bytes;
+  }
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    const Section& section = plan.sections_of(file)[i];
+    visit(section, {section.name, std::string(section.codec->name), section.codec->revision,
+                    sizes[i], section.importance != nullptr, section.covariance != nullptr});
+  }
+}
+
+bool is_copy_of_previous(const Plan& plan, const PlannedFile& file) {
+  return &file != plan.files.data() && file.first_section < (&file - 1)->end_section;
+}
+
+std::string description_of(const Tensor& bytes) { return bytes.describe(bytes.whole()); }
+
+// Saved bytes, which the plan describes as it did the header or the file that they were.
+class SavedBytes final : public Tensor {
+ public:
+  SavedBytes(std::string description, std::string bytes)
+      : Tensor({bytes.size()}), description_(std::move(description)), bytes_(std::move(bytes)) {}
+
+  const Codec& exact_codec() const override { return kRawBytes; }
+  bool yields(const Codec& codec) const override { return codec == kRawBytes; }
+  void list_reads(const Tile& /*tile*/, std::vector<Extent>& /*reads*/) const override {}
+  void read(const Tile& tile, const Codec& /*codec*/, ReadContext& /*context*/,
+            MutableBytes out) const override {
+    std::ranges::copy(bytes_of(bytes_).subspan(tile.first_column, tile.column_count), out.begin());
+  }
+  std::string describe(const Tile& /*tile*/) const override { return description_; }
+  std::string origin(uint64_t /*row*/) const override { return "a saved file"; }
+
+ private:
+  std::string description_;
+  std::string bytes_;
+};
+
+// Lays a plan's sections out anew. What does not fit is left out, which the identity then shows.
+class Rearranger {
+ public:
+  explicit Rearranger(const Plan& now) : plan_(now) {
+    plan_.files.clear();
+    plan_.sections.clear();
+    plan_.pieces.clear();
+    plan_.reuse.reset();
+    // A store counts its experts apart from its sections.
+    if (!plan_.experts) plan_.totals = {};
+    for (const PlannedFile& file : now.files) {
+      for (const Section& section : now.sections_of(file)) {
+        if (section.is_tensor) {
+          tensors_.emplace(section.name, &section);
+        } else {
+          others_.emplace(description_of(*section.tensor), section.tensor);
+        }
+      }
+    }
+  }
+
+  Plan& plan() { return plan_; }
+
+  void add_file(std::string path, bool is_entry, uint64_t hole_bytes) {
+    PlannedFile& file = plan_.add_file(std::move(path));
+    file.is_entry = is_entry;
+    file.hole_bytes = hole_bytes;
+  }
+
+  void add_bytes(std::string name, const std::string& description, std::string bytes) {
+    const auto same = others_.find(description);
+    plan_.add_bytes(std::move(name), same != others_.end() ? same->second
+                                                           : std::make_shared<SavedBytes>(
+                                                                 description, std::move(bytes)));
+  }
+
+  void add_tensor(const TensorLayout& layout) {
+    const auto found = tensors_.find(layout.name);
+    if (found == tensors_.end()) return;
+    Section section = *found->second;
+    section.codec = codec_for(section, layout);
+    if (section.codec == nullptr) return;
+    if (!layout.has_importance) section.importance.reset();
+    if (!layout.has_covariance) section.covariance.reset();
+    const uint64_t end = std::max<uint64_t>(plan_.files.back().size_bytes + layout.padded_bytes, 1);
+    plan_.experts ? plan_.add_section(std::move(section), end)
+                  : plan_.add_tensor(std::move(section), end);
+  }
+
+ private:
+  // Today's encoder under the old revision: the rest of the tensor is made with it, and no piece is
+  // taken for one that it would make again.
+  const Codec* codec_for(const Section& section, const TensorLayout& layout) {
+    const auto named = std::ranges::find(kCodecs, layout.type, &Codec::name);
+    if (named == kCodecs.end()) return nullptr;
+    const Codec& codec = *section.codec == *named ? *section.codec : *named;
+    if (section.tensor->columns() % codec.block_weights != 0 ||
+        (codec.encoder == nullptr && !section.tensor->yields(codec))) {
+      return nullptr;
+    }
+    if (codec.revision == layout.revision) return &codec;
+    const Codec*& earlier = earlier_[{&codec, layout.revision}];
+    if (earlier == nullptr) {
+      auto copy = std::make_shared<Codec>(codec);
+      copy->revision = static_cast<uint32_t>(layout.revision);
+      earlier = plan_.earlier_codecs.emplace_back(std::move(copy)).get();
+    }
+    return earlier;
+  }
+
+  Plan plan_;
+  std::unordered_map<std::string_view, const Section*> tensors_;
+  std::map<std::string, TensorPtr> others_;  // by description
+  std::map<std::pair<const Codec*, uint64_t>, const Codec*> earlier_;
+};
+
+void save_bytes(RecordWriter& log, const Section& section) {
+  const Tensor& tensor = *section.tensor;
+  std::string part;
+  for (uint64_t at = 0; at < tensor.columns(); at += part.size()) {
+    part.resize(std::min(kBytesPerRecord, tensor.columns() - at));
+    const FetchingSource source;
+    ReadContext context{source};
+    tensor.read({0, 1, at, part.size()}, kRawBytes, context, writable_bytes(std::span(part)));
+    log.add("bytes", part);
+  }
+  log.add("section", section.name, description_of(tensor));
+}
+
+Plan read_layout(FileSystem& files, const std::string& path, const Plan& now) {
+  const std::unique_ptr<File> file = files.open(path, Access::kRead);
+  RecordReader log(*file, path);
+  if (!log.expect_format(kLayoutFormat, kLayoutVersion)) log.refuse();
+  Rearranger begun(now);
+  begun.plan().options.clear();
+  std::string bytes;
+  while (log.next()) {
+    const std::string_view tag = log.tag();
+    if (tag == "option") {
+      begun.plan().options.emplace_back(log.text(1), log.text(2));
+    } else if (tag == "file" || tag == "entry") {
+      begun.add_file(log.inner_path(1), tag == "entry", log.number(2));
+    } else if (begun.plan().files.empty()) {
+      continue;
+    } else if (tag == "copy") {
+      begun.plan().add_copy(log.inner_path(1));
+    } else if (tag == "bytes") {
+      bytes += log.text(1);
+    } else if (tag == "section") {
+      begun.add_bytes(log.text(1), log.text(2), std::exchange(bytes, {}));
+    } else if (tag == "tensor") {
+      begun.add_tensor({log.text(1), log.text(2), log.number(3), log.number(4), log.number(5) != 0,
+                        log.number(6) != 0});
+    }
+  }
+  return std::move(begun.plan());
+}
+
+// The first version saved no layout. Its files are in its records, and its revisions are these.
+Plan layout_of_first_version(const Plan& now, const JournalHead& job) {
+  static constexpr std::array kSecondRevisions{&kQ4_0, &kQ4_1, &kQ5_0, &kQ5_1,
+                                               &kQ4_K, &kQ5_K, &kQ6_K};
+  const std::set<std::string_view> names(job.files.begin(), job.files.end());
+  Rearranger begun(now);
+  for (const PlannedFile& file : now.files) {
+    if (!names.contains(file.path)) continue;
+    if (is_copy_of_previous(now, file)) {
+      begun.plan().add_copy(file.path);
+      continue;
+    }
+    begun.add_file(file.path, file.is_entry, file.hole_bytes);
+    for_each_section(now, file, [&](const Section& section, TensorLayout layout) {
+      layout.revision = section.codec == &kSpineQ8_0
+                            ? 101
+                            : 1 + std::ranges::count(kSecondRevisions, section.codec);
+      section.is_tensor ? begun.add_tensor(layout) : begun.plan().add_section(section);
+    });
+  }
+  return std::move(begun.plan());
+}
+
+// Versions differ in which options they record.
+bool is_same_command(PlanOptions a, PlanOptions b, bool is_same_version) {
+  const auto keep_shared = [](PlanOptions& own, const PlanOptions& other) {
+    std::erase_if(own, [&](const auto& option) {
+      return std::ranges::count(other, option.first, &PlanOptions::value_type::first) == 0;
+    });
+  };
+  if (!is_same_version) {
+    keep_shared(a, b);
+    keep_shared(b, a);
+  }
+  return a == b;
+}
+
+std::optional<JournalHead> head_of_job(FileSystem& files, const Plan& plan,
+                                       const std::string& manifest) {
+  return latest_head(files, manifest.empty() ? manifest_path_for(plan.artifact) : manifest);
+}
+
+}  // namespace
+
+std::string layout_path(const std::string& remains_folder) {
+  return join_path(remains_folder, "layout");
+}
+
+void save_layout(FileSystem& files, const std::string& path, const Plan& plan) {
+  files.make_directories(parent_path(path));
+  write_log(files, path, [&](RecordWriter& log) {
+    log.add(kLayoutFormat, kLayoutVersion);
+    for (const auto& [name, value] : plan.options) log.add("option", name, value);
+    for (const PlannedFile& file : plan.files) {
+      if (is_copy_of_previous(plan, file)) {
+        log.add("copy", file.path);
+        continue;
+      }
+      log.add(file.is_entry ? "entry" : "file", file.path, file.hole_bytes);
+      for_each_section(plan, file, [&](const Section& section, const TensorLayout& layout) {
+        section.is_tensor
+            ? log.add("tensor", layout.name, layout.type, layout.revision, layout.padded_bytes,
+                      uint64_t{layout.has_importance}, uint64_t{layout.has_covariance})
+            : save_bytes(log, section);
+      });
+    }
+  });
+}
+
+std::optional<Plan> plan_as_begun(FileSystem& files, const Plan& plan,
+                                  const std::string& manifest) {
+  if (!plan.source.has_consumed()) return std::nullopt;
+  const std::string remains = remains_folder_for(files, plan.artifact, manifest);
+  const std::optional<ConsumerRecord> consumer = read_consumer(files, remains);
+  const std::optional<JournalHead> job = head_of_job(files, plan, manifest);
+  if (!consumer || !job || job->stage != plan.stage || consumer->plan == plan_identity(plan)) {
+    return std::nullopt;
+  }
+  Plan begun = files.status(layout_path(remains)) ? read_layout(files, layout_path(remains), plan)
+                                                  : layout_of_first_version(plan, *job);
+  if (plan_identity(begun) != consumer->plan ||
+      !is_same_command(begun.options, plan.options, consumer->version == this_version())) {
+    return std::nullopt;
+  }
+  const std::string changes = source_changes_since_begun(files, plan, manifest);
+  begun.notes.push_back(fmt::format(
+      "{} keeps the files, keys and types that kconv {} began it with, since some of its source is "
+      "gone{}",
+      plan.artifact, consumer->version, changes.empty() ? "" : ", although " + changes));
+  return begun;
+}
+
+std::string source_changes_since_begun(FileSystem& files, const Plan& plan,
+                                       const std::string& manifest) {
+  const std::optional<JournalHead> job = head_of_job(files, plan, manifest);
+  if (!job || !plan.source.has_consumed()) return "";
+  std::map<std::string, SourceStamp> recorded;
+  for (const SourceStamp& stamp : job->sources) recorded.emplace(stamp.name, stamp);
+  const std::vector<const InputFile*> shards = plan.source.shards();
+  std::vector<std::string> changes;
+  for (const InputFile* input : plan.source.inputs()) {
+    const auto then = recorded.extract(input->name);
+    if (then.empty()) {
+      changes.push_back(input->name + " is new");
+    } else if (then.mapped().modified_ns != SourceStamp::of(*input).modified_ns &&
+               std::ranges::count(shards, input) == 0) {
+      changes.push_back(input->name + " has changed");
+    }
+  }
+  for (const auto& [name, stamp] : recorded) changes.push_back(name + " is missing");
+  return fmt::format("{}", fmt::join(changes, ", "));
+}
+
+}  // namespace kconv

@@ -1,0 +1,43 @@
+#include "convert/source_hashes.h"
+
+#include <algorithm>
+#include <set>
+
+namespace kconv {
+
+SourceHashes::SourceHashes(FileSystem& files, const PlanSource& source)
+    : source_(source), downloads_(files) {
+  for (const InputFile* input : source.inputs()) records_.push_back(downloads_.find(input->path));
+}
+
+bool SourceHashes::is_empty() const {
+  return std::ranges::none_of(records_, &std::optional<Downloads::Record>::has_value);
+}
+
+std::string SourceHashes::command_for(std::span<const uint32_t> inputs) const {
+  const Download* first = nullptr;
+  std::vector<std::string> names;
+  for (const uint32_t input : inputs) {
+    const Downloads::Record record = records_[input].value_or(Downloads::Record{});
+    if (names.empty()) first = record.download;
+    if (record.download == first) names.push_back(record.name);
+  }
+  return first != nullptr ? first->command_for(names) : "";
+}
+
+std::vector<uint32_t> SourceHashes::edited_files() const {
+  const std::vector<const InputFile*> inputs = source_.inputs();
+  std::set<const InputFile*> small(inputs.begin(), inputs.end());
+  for (const InputFile* input : source_.bulk_inputs()) small.erase(input);
+  const StreamBuffer buffer(kMiB);
+  std::vector<uint32_t> edited;
+  for (uint32_t i = 0; i < inputs.size(); ++i) {
+    if (published(i) == nullptr || !small.contains(inputs[i])) continue;
+    if (!has_published_hash(*inputs[i]->file, *published(i), buffer, [](uint64_t) {})) {
+      edited.push_back(i);
+    }
+  }
+  return edited;
+}
+
+}  // namespace kconv

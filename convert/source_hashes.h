@@ -1,0 +1,34 @@
+// The hashes that a source's files were downloaded with.
+#pragma once
+
+#include "convert/plan_source.h"
+#include "formats/download.h"
+
+namespace kconv {
+
+// Files are numbered as in PlanSource::inputs(). The source must outlive this.
+class SourceHashes {
+ public:
+  SourceHashes(FileSystem& files, const PlanSource& source);
+  SourceHashes(const SourceHashes&) = delete;
+  SourceHashes& operator=(const SourceHashes&) = delete;
+
+  // Null if there is no record of that file.
+  const PublishedFile* published(uint32_t input) const {
+    const std::optional<Downloads::Record>& record = records_[input];
+    return record ? record->published : nullptr;
+  }
+  bool is_empty() const;
+  // The shell command that fetches the first of these, and any others of its download. All have
+  // records.
+  std::string command_for(std::span<const uint32_t> inputs) const;
+  // Reads the config, the tokenizer and the other small files, and returns those that differ.
+  std::vector<uint32_t> edited_files() const;
+
+ private:
+  const PlanSource& source_;
+  Downloads downloads_;
+  std::vector<std::optional<Downloads::Record>> records_;
+};
+
+}  // namespace kconv
