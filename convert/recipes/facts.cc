@@ -34,15 +34,13 @@ uint32_t Facts::next(const NamedTensor& named, Role role) {
   const bool is_by_layer = role != Role::kValue && experts_ > 1;
   const uint64_t i = is_by_layer ? LayerName(named.name).layer.value_or(ordinal) : ordinal;
   const uint64_t n = role == Role::kValue ? values_ : layers_;
-  const Shape& shape = named.tensor->shape();
   const bool is_first = i < n / 8;
   const bool is_last = i >= 7 * n / 8;
   return of_model_ | fact_if(i < 2, kFirstTwo) | fact_if(i < 4, kFirstFour) |
          fact_if(i < n / 16, kFirstSixteenth) | fact_if(is_first, kFirstEighth) |
          fact_if(is_last, kLastEighth) |
          fact_if(is_first || is_last || (i - n / 8) % 3 == 2, kSensitive) |
-         fact_if(ordinal < n / 8, kFirstFew) |
-         fact_if(shape.size() > 2 && shape[shape.size() - 3] > 1, kStacked);
+         fact_if(ordinal < n / 8, kFirstFew) | fact_if(is_routed_expert(named.name), kRouted);
 }
 
 }  // namespace kconv

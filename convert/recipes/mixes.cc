@@ -60,7 +60,7 @@ std::vector<Mix> make_mixes() {
       {"Q4_0", 2, &kQ4_0, {{kDown, &kQ4_1, kFirstEighth | kCalibrated}}},
       {"IQ4_NL", 25, &kIQ4_NL, iq4},
       {"IQ4_XS", 30, &kIQ4_XS, iq4},
-      {"MXFP4_MOE", 38, &kMXFP4, {}, Mix::Family::kStacksOnly},
+      {"MXFP4_MOE", 38, &kMXFP4, {}, Mix::Family::kExpertsOnly},
       {"Q3_K_L",
        13,
        &kQ3_K,
@@ -147,7 +147,7 @@ void append_name(std::string& names, std::string_view name) {
 }  // namespace
 
 const Codec& Mix::type_for(Role role, uint32_t facts) const {
-  if (family == Family::kStacksOnly) return (facts & kStacked) != 0 ? *base : kQ8_0;
+  if (family == Family::kExpertsOnly) return (facts & kRouted) != 0 ? *base : kQ8_0;
   if (role == kOutput && (facts & kFalcon) != 0) return kQ8_0;
   const auto rule = std::ranges::find_if(rules, [&](const MixRule& row) {
     return row.role == role && (facts & row.all_of) == row.all_of && (facts & row.none_of) == 0;

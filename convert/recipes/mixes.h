@@ -19,7 +19,7 @@ enum Fact : uint16_t {
   kLastEighth = 1 << 4,      // i >= 7 n / 8
   kSensitive = 1 << 5,       // in either eighth, or every third between
   kFirstFew = 1 << 6,        // in the first eighth, with routed and shared tensors each counted
-  kStacked = 1 << 7,         // it has several matrices
+  kRouted = 1 << 7,          // it holds routed experts
   kGroupedQuery = 1 << 8,    // four or more query heads share each key and value
   kFourExperts = 1 << 9,     // or more
   kEightExperts = 1 << 10,   // exactly
@@ -37,9 +37,9 @@ struct MixRule {
 
 struct Mix {
   enum class Family : uint8_t {
-    kOrdinary,    // the keys and values of models with 8 experts or of 70B are widened further
-    kLowBit,      // its own rules say all
-    kStacksOnly,  // the base type is for stacked tensors, and all else is Q8_0
+    kOrdinary,     // the keys and values of models with 8 experts or of 70B are widened further
+    kLowBit,       // its own rules say all
+    kExpertsOnly,  // the base type is for routed experts, and all else is Q8_0
   };
 
   std::string_view name;

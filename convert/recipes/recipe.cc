@@ -17,6 +17,7 @@ class Chooser {
       : model_(model),
         options_(options),
         mix_(*options.mix),
+        architecture_(model.metadata.string("general.architecture")),
         is_from_gguf_(circumstances.is_from_gguf),
         is_tied_(model.find("output.weight") == nullptr),
         facts_(model, circumstances.layers, circumstances.is_calibrated),
@@ -73,9 +74,9 @@ class Chooser {
       }
     }
     if (kept_native_ != 0) {
-      notes.push_back(fmt::format(
-          "--experts: {} tensor{} the source's type, which is no larger and loses nothing",
-          kept_native_, kept_native_ == 1 ? " keeps" : "s keep"));
+      notes.push_back(
+          fmt::format("{} tensor{} the source's type, which is no larger and loses nothing",
+                      kept_native_, kept_native_ == 1 ? " keeps" : "s keep"));
     }
     const auto note_if = [&](bool is_idle, std::string_view flag, std::string_view tensor) {
       if (!is_idle) return;
@@ -99,7 +100,7 @@ class Chooser {
   // Null unless no option can change the tensor's type.
   const Codec* fixed_type(const NamedTensor& named) const {
     if (!is_from_gguf_ && stays_f32(named)) return &kF32;
-    if (is_quantizable(named, model_.metadata.string("general.architecture"))) return nullptr;
+    if (is_quantizable(named, architecture_)) return nullptr;
     const bool is_cast = !is_from_gguf_ && mix_.base != nullptr && mix_.base->is_float();
     return is_cast ? mix_.base : &named.tensor->native_codec();
   }
@@ -137,25 +138,33 @@ class Chooser {
   TypeChoice choose_by_mix(const NamedTensor& named, Role role, bool is_head) {
     if (mix_.base == nullptr) return {&named.tensor->native_codec()};
     if (options_.is_pure || mix_.base->is_float()) return fit(named, *mix_.base);
+    if (needs_q8_0(named.name, architecture_)) return fit_within_native(named, &kQ8_0);
 
-    const Codec& type = mix_.type_for(is_head ? Role::kOutput : role, facts_.next(named, role));
-    const uint64_t columns = named.tensor->columns();
-    if (is_head && type != kQ8_0 && columns % mix_.base->block_weights != 0) {
-      return {fit(named, kQ8_0).type, &type};
-    }
-    return fit(named, type);
+    const Shape& shape = named.tensor->shape();
+    uint32_t facts = facts_.next(named, role);
+    if (options_.uses_mixes_of_0_1 && shape.size() > 2 && shape[shape.size() - 3] > 1)
+      facts |= kRouted;
+    const Codec& type = mix_.type_for(is_head ? Role::kOutput : role, facts);
+    const bool is_ragged_head =
+        is_head && type != kQ8_0 && named.tensor->columns() % mix_.base->block_weights != 0;
+    const TypeChoice choice =
+        is_ragged_head ? TypeChoice{fit(named, kQ8_0).type, &type} : fit(named, type);
+    return options_.uses_mixes_of_0_1 ? choice : prefer_repack(named, choice);
   }
 
-  // More bits than the source has would only add bytes and error.
   TypeChoice fit_within_native(const NamedTensor& named, const Codec* wanted) {
+    if (wanted == nullptr) return {&named.tensor->native_codec()};
+    return prefer_repack(named, fit(named, *wanted));
+  }
+
+  // As many bits as the source has, or more, would only add error or bytes.
+  TypeChoice prefer_repack(const NamedTensor& named, const TypeChoice& choice) {
     const Codec& native = named.tensor->native_codec();
-    if (wanted == nullptr) return {&native};
-    const TypeChoice choice = fit(named, *wanted);
     const uint64_t columns = named.tensor->columns();
     if (native.is_float() || choice.type->bytes_for(columns) < native.bytes_for(columns)) {
       return choice;
     }
-    if (*wanted != native) ++kept_native_;
+    if (*choice.type != native) ++kept_native_;
     return {&native};
   }
 
@@ -174,6 +183,7 @@ class Chooser {
   const Model& model_;
   const TypeOptions& options_;
   const Mix& mix_;
+  std::string_view architecture_;
   bool is_from_gguf_;
   bool is_tied_;
   Facts facts_;

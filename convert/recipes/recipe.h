@@ -23,6 +23,9 @@ struct TypeOptions {
   const Codec* embedding_type = nullptr;
   bool leaves_output = false;
   std::optional<ExpertTypes> experts;
+  // To finish a job that version 0.1.0 began and consumed a part of the source for. Its mixes
+  // repacked nothing, and its MXFP4_MOE took every stack of matrices for experts.
+  bool uses_mixes_of_0_1 = false;
 };
 
 // What the types depend on besides the model and the options.
@@ -50,7 +53,8 @@ struct Recipe {
   std::vector<std::string> notes;
 };
 
-// Gives the types that llama-quantize would. A rule that matches nothing is a usage error, and so
+// Gives the types that llama-quantize would, except that a mix repacks a tensor without loss where
+// that takes no more bytes. A rule that matches nothing is a usage error, and so
 // is a type that a tensor does not have and kconv cannot make.
 Recipe choose_types(const Model& model, const TypeOptions& options,
                     const Circumstances& circumstances);

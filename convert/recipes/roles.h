@@ -37,5 +37,7 @@ bool stays_f32(const NamedTensor& named);
 
 // False for what llama-quantize always leaves as it is, and for types that hold no weights.
 bool is_quantizable(const NamedTensor& named, std::string_view architecture);
+// Whether every mix of blocks gives the tensor Q8_0.
+bool needs_q8_0(std::string_view name, std::string_view architecture);
 
 }  // namespace kconv

@@ -27,9 +27,7 @@ bool TypeRule::matches(std::string_view name) const {
   return *result;
 }
 
-std::vector<TypeRule> parse_type_rules(std::string text, const std::string& path) {
-  // A comment would otherwise run on through a file whose lines end in carriage returns.
-  if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
+std::vector<TypeRule> parse_type_rules(const std::string& text, const std::string& path) {
   std::vector<TypeRule> rules;
   std::istringstream lines(text);
   std::string line;

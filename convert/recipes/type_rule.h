@@ -31,6 +31,6 @@ class TypeRule {
 };
 
 // The rules of a file, with white space between them. "#" starts a comment in place of a rule.
-std::vector<TypeRule> parse_type_rules(std::string text, const std::string& path);
+std::vector<TypeRule> parse_type_rules(const std::string& text, const std::string& path);
 
 }  // namespace kconv

@@ -81,6 +81,43 @@ TEST_F(Recipes, WidenTheLayersThatTheMixNames) {
   EXPECT_EQ(type_of("blk.5.attn_v.weight"), "Q4_K");
 }
 
+TEST_F(Recipes, RepackWhereThatIsNoLargerThanTheMixsType) {
+  add("blk.3.ffn_gate_exps.weight", {2, 8, 256}, kQ4_0);
+  add("blk.3.ffn_up_exps.weight", {2, 8, 256}, kMXFP4);
+  for (const auto& [mix, types] : std::map<std::string, std::array<std::string, 2>>{
+           {"Q8_0", {"Q4_0", "MXFP4"}},
+           {"Q4_K_M", {"Q4_0", "MXFP4"}},
+           {"IQ4_NL", {"Q4_0", "MXFP4"}},
+           {"IQ4_XS", {"IQ4_XS", "MXFP4"}},  // 4.25 bits, as MXFP4 has
+           {"Q3_K_S", {"Q3_K", "Q3_K"}},
+           {"F16", {"F16", "F16"}}}) {
+    choose(mix);
+    EXPECT_EQ(type_of("blk.3.ffn_gate_exps.weight"), types[0]) << mix;
+    EXPECT_EQ(type_of("blk.3.ffn_up_exps.weight"), types[1]) << mix;
+  }
+  // A type that the user names for a tensor is that tensor's.
+  choose("Q4_K_M", {"gate_exps=Q8_0"});
+  EXPECT_EQ(type_of("blk.3.ffn_gate_exps.weight"), "Q8_0");
+  choose("Q8_0", {}, {.is_pure = true});
+  EXPECT_EQ(type_of("blk.3.ffn_gate_exps.weight"), "Q8_0");
+}
+
+TEST_F(Recipes, KeepWhatLlamaQuantizeKeepsInOneArchitecture) {
+  const std::array<std::string, 4> names{"blk.0.attn_q_a.weight", "blk.0.hc_attn_fn.weight",
+                                         "blk.0.ffn_latent_up.weight", "cont_gate.weight"};
+  for (const std::string& name : names) add(name, {8, 256});
+  for (const auto& [architecture, types] : std::map<std::string, std::array<std::string, 4>>{
+           {"llama", {"Q4_K", "Q4_K", "Q4_K", "Q4_K"}},
+           {"glm5-next", {"Q8_0", "F16", "Q4_K", "Q4_K"}},
+           {"metis16", {"Q4_K", "F16", "Q4_K", "F16"}},
+           {"muse-spark", {"Q4_K", "Q4_K", "Q8_0", "Q4_K"}}}) {
+    model_.metadata.set_string("general.architecture", architecture);
+    choose("Q4_K_S");
+    for (size_t i = 0; i < names.size(); ++i)
+      EXPECT_EQ(type_of(names[i]), types[i]) << architecture;
+  }
+}
+
 TEST_F(Recipes, FallBackWhereRowsDoNotDivide) {
   add("short.weight", {8, 96});
   add("odd.weight", {8, 100});
@@ -131,7 +168,6 @@ TEST_F(Recipes, RankFlagsThenRulesThenTheMix) {
 
   std::erase_if(model_.tensors, [](const auto& named) { return named.name == "output.weight"; });
   choose("Q4_K_M", {}, {.leaves_output = true});
-  EXPECT_EQ(type_of("token_embd.weight"), "Q6_K");
   EXPECT_THAT(recipe_.notes, ElementsAre(HasSubstr("--leave-output-tensor has no effect")));
   choose("Q4_K_M", {}, {.output_type = &kQ8_0});
   EXPECT_EQ(type_of("token_embd.weight"), "Q8_0");

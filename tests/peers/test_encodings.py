@@ -146,3 +146,15 @@ def test_packed_models_run_and_convert(case, name, native, tmp_path):
         assert np.abs(judges.krun_logits(converted, ids) - expected).max() < 1e-3
     # llama.cpp rounds the activations that it multiplies blocks by.
     assert relative(judges.llama_cpp_last_logits(converted, PROMPT), expected[-1]) < 0.1
+
+
+@pytest.mark.parametrize(("case", "name"), [("mixtral", "nvfp4"), ("qwen3-moe", "awq")])
+def test_a_wider_mix_keeps_packed_weights_as_they_are(case, name, tmp_path):
+    source, _ = packed_model(tmp_path, case, PACKINGS[name])
+    native, mixed = (
+        judges.gguf_tensors(judges.quantize(source, tmp_path / f"{mix}.gguf", mix))
+        for mix in ("native", "Q8_0")
+    )
+    assert native.keys() == mixed.keys()
+    packed = [n for n, tensor in native.items() if tensor.tensor_type.name in ("NVFP4", "Q5_0")]
+    assert packed and all(np.array_equal(mixed[n].data, native[n].data) for n in packed)

@@ -1,0 +1,32 @@
+#include "convert/recipes/kept_scales.h"
+
+#include <set>
+
+#include "convert/tensor_scales.h"
+#include "convert/text.h"
+
+namespace kconv {
+
+void split_off_kept_scales(Model& model, const TypeOptions& options, bool is_calibrated) {
+  if (options.uses_mixes_of_0_1 && options.mix->base != nullptr) return;
+  const Model whole{GgufMetadata(), model.tensors};
+  split_off_scales(model);
+  if (options.mix->base == nullptr || model.tensors.size() == whole.tensors.size()) return;
+
+  const uint64_t layers = model.metadata.count(model.key("block_count"), 0);
+  const Recipe recipe =
+      choose_types(model, options, {.layers = layers, .is_calibrated = is_calibrated});
+  std::set<std::string> unused_scales;
+  for (size_t i = 0; i < model.tensors.size(); ++i) {
+    auto& [name, tensor] = model.tensors[i];
+    const TensorPtr original = whole.find(name);
+    if (original == nullptr || original == tensor) continue;
+    if (*recipe.choices[i].type == tensor->native_codec()) continue;
+    tensor = original;
+    unused_scales.insert(stem_of(name, ".weight") + ".scale");
+  }
+  std::erase_if(model.tensors,
+                [&](const NamedTensor& named) { return unused_scales.contains(named.name); });
+}
+
+}  // namespace kconv
