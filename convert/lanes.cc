@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "convert/cpu_quota.h"
 #include "quant/bytes.h"
 #include "quant/error.h"
 
@@ -86,7 +87,8 @@ void run_lanes(size_t lane_count, size_t task_count, const Supervision& supervis
     }
   } catch (const std::system_error& error) {
     queue.cancel();
-    fail_resource("cannot start a thread: {}; lower --threads", error.what());
+    fail_resource("cannot start a thread: {}; lower --threads, or raise ulimit -v and -u",
+                  error.what());
   }
   for (bool has_ended = false; !has_ended;) {
     has_ended = queue.wait_for_end(std::chrono::milliseconds(100));
@@ -105,8 +107,12 @@ uint64_t peak_resident_bytes() {
   return kibibytes * kKiB;
 }
 
+size_t core_count() { return static_cast<size_t>(tbb::info::default_concurrency()); }
+
 size_t resolve_threads(size_t threads) {
-  return threads != 0 ? threads : static_cast<size_t>(tbb::info::default_concurrency());
+  if (threads != 0) return threads;
+  static const size_t quota = cpu_quota().value_or(SIZE_MAX);
+  return std::min(core_count(), quota);
 }
 
 struct ComputePool::Arena : tbb::task_arena {
@@ -115,9 +121,11 @@ struct ComputePool::Arena : tbb::task_arena {
 
 // Places kept for callers get no worker thread, which would only spin while the callers are enough.
 ComputePool::ComputePool(size_t threads, size_t callers) {
-  threads = std::min(resolve_threads(threads), resolve_threads(0));
+  threads = std::min(resolve_threads(threads), core_count());
   arena_ = std::make_unique<Arena>(static_cast<int>(threads),
                                    static_cast<unsigned>(std::clamp<size_t>(callers, 1, threads)));
+  // Left to the first caller, a failure here would keep the others waiting for good.
+  arena_->initialize();
 }
 
 ComputePool::~ComputePool() = default;

@@ -38,7 +38,9 @@ void run_lanes(size_t lane_count, size_t task_count, const Supervision& supervis
 // The most memory that the process has held so far, mapped pages included.
 uint64_t peak_resident_bytes();
 
-// 0 stands for every core that the process may use.
+// The cores that the process may run on.
+size_t core_count();
+// 0 stands for those, or for the CPU quota of the process if that is lower.
 size_t resolve_threads(size_t threads);
 
 // Keeps computation within a number of threads, whichever threads ask for it.

@@ -11,7 +11,7 @@ namespace kconv {
 class Workers {
  public:
   explicit Workers(size_t threads)
-      : count_(std::min(resolve_threads(threads), resolve_threads(0))), pool_(threads) {}
+      : count_(std::min(resolve_threads(threads), core_count())), pool_(threads) {}
 
   size_t count() const { return count_; }
 

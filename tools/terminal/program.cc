@@ -7,7 +7,11 @@
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
+#include <atomic>
+#include <cerrno>
 #include <csignal>
+#include <cstdio>
+#include <system_error>
 
 #include "quant/error.h"
 #include "quant/vector_target.h"
@@ -137,6 +141,41 @@ void prepare_process() {
   }
 }
 
+bool is_failed_thread_start(const std::exception& error) {
+  if (const auto* system = dynamic_cast<const std::system_error*>(&error)) {
+    return system->code() == std::errc::resource_unavailable_try_again;
+  }
+  // oneTBB has no type for it.
+  return std::string_view(error.what()).starts_with("pthread_");
+}
+
+// It allocates nothing, and only the first thread to run short speaks.
+int report_shortage(const char* message) {
+  static std::atomic_flag has_spoken;
+  if (!has_spoken.test_and_set())
+    std::fprintf(stderr, "%s: %s\n", program_invocation_short_name, message);
+  return static_cast<int>(ErrorKind::kResource);
+}
+
+// Prints a line for the exception in flight, and returns the exit code.
+int report_exception() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    print_diagnostic(error.what());
+    return static_cast<int>(error.kind());
+  } catch (const std::bad_alloc&) {
+    return report_shortage(
+        "out of memory; close other programs, or lower --max-memory or --ctx-size");
+  } catch (const std::exception& error) {
+    if (is_failed_thread_start(error)) {
+      return report_shortage("cannot start a thread; lower --threads, or raise ulimit -v and -u");
+    }
+    print_diagnostic(fmt::format("internal error: {}; please report it", error.what()));
+    return static_cast<int>(ErrorKind::kInternal);
+  }
+}
+
 }  // namespace
 
 Commands Program::make_commands() const {
@@ -162,17 +201,16 @@ std::vector<Argument> standard_arguments(const Command& command) {
 int run_program(const Program& program, int argc, const char* const* argv) {
   set_program_name(program.name);
   prepare_process();
+  // A thread of oneTBB that fails to start the next has no caller to tell. Jobs survive this exit
+  // as they do a kill.
+  std::set_terminate([] {
+    if (!std::current_exception()) std::abort();
+    std::_Exit(report_exception());
+  });
   try {
     return parse_and_run(program, argc, argv);
-  } catch (const Error& error) {
-    print_diagnostic(error.what());
-    return static_cast<int>(error.kind());
-  } catch (const std::bad_alloc&) {
-    print_diagnostic("out of memory; close other programs, or lower --max-memory or --ctx-size");
-    return static_cast<int>(ErrorKind::kResource);
-  } catch (const std::exception& error) {
-    print_diagnostic(fmt::format("internal error: {}; please report it", error.what()));
-    return static_cast<int>(ErrorKind::kInternal);
+  } catch (...) {
+    return report_exception();
   }
 }
 

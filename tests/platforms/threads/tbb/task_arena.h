@@ -27,6 +27,8 @@ class task_arena {
  public:
   task_arena(int places, unsigned /*reserved*/) : places_(places) {}
 
+  void initialize() const {}
+
   template <class Work>
   void execute(const Work& work) const {
     this_task_arena::places = places_;
