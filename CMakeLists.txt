@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(kconv VERSION 0.1.0 DESCRIPTION "Model checkpoint converter and runtime" LANGUAGES CXX)
+project(kconv VERSION 0.2.0 DESCRIPTION "Model checkpoint converter and runtime" LANGUAGES CXX)
 
 option(KCONV_TESTS "Build the tests and benchmarks" ON)
 option(KCONV_CUDA "Build the GPU backend if there is a CUDA toolkit" ON)

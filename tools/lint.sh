@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 tools/setup.sh clang-format-19 clang-tidy-19 shellcheck git
-ruff=$(tests/peers/install.sh)/bin/ruff
+ruff=$(tests/peers/install.sh --no-build)/bin/ruff
 cmake --preset lint >/dev/null
 
 tracked() { git ls-files -z --cached --others --exclude-standard "$@"; }

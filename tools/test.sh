@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Builds and runs the tests. With --peers, also checks real models against other implementations.
+# Their answers are kept; --refresh asks them again.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-if [[ $# -gt 1 || ${1:---peers} != --peers ]]; then
-  echo "usage: tools/test.sh [--peers]" >&2
+if [[ ! $* =~ ^(--peers( --refresh)?)?$ ]]; then
+  echo "usage: tools/test.sh [--peers [--refresh]]" >&2
   exit 2
 fi
 
@@ -13,7 +14,7 @@ cmake --preset release >/dev/null
 cmake --build --preset release
 ctest --preset release --parallel "$(nproc)" --progress
 
-if [[ $# -eq 1 ]]; then
+if [[ $# -gt 0 ]]; then
   peers=$(tests/peers/install.sh)
-  "$peers/bin/python" -m pytest tests/peers
+  OMP_NUM_THREADS=1 "$peers/bin/python" -m pytest tests/peers -n "$(nproc)" --dist loadgroup --durations 10 "${@:2}"
 fi

@@ -3,7 +3,16 @@ from pathlib import Path
 
 import pytest
 
+import answers
 from programs import download
+
+
+def pytest_addoption(parser):
+    parser.addoption("--refresh", action="store_true", help="ask the peers again")
+
+
+def pytest_configure(config):
+    answers.refresh = config.getoption("refresh")
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import re
 import gguf
 import numpy as np
 
+from answers import cached
 from programs import PEERS, run
 
 LLAMA_QUANTIZE = PEERS / "bin/llama-quantize"
@@ -73,6 +74,7 @@ def write_imatrix(path, shapes, holes=False):
     return path
 
 
+@cached
 def their_types(*words):
     """Each tensor's type, by llama-quantize --dry-run."""
     log = run(LLAMA_QUANTIZE, "--dry-run", *words).stderr
@@ -81,6 +83,7 @@ def their_types(*words):
     return {name: (new or old).upper() for name, old, new in rows}
 
 
+@cached
 def llama_cpp_divergence(model, logits):
     """The mean KL divergence from logits that llama-perplexity saved."""
     flags = ["-t", 1, "--no-warmup", "--kl-divergence-base", logits, "--kl-divergence"]

@@ -10,6 +10,7 @@ import torch
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
+from answers import cached
 from programs import KCONV, KRUN, PEERS, run, run_json
 
 
@@ -32,6 +33,7 @@ def load_whole(folder):
     return model
 
 
+@cached
 def transformers_logits(folder, ids):
     with torch.no_grad():
         return load_whole(folder)(torch.tensor([ids])).logits[0].numpy()
@@ -50,6 +52,7 @@ def krun_tokens(model, text):
         return run_json(KRUN, "tokenize", "-m", model, "-f", file.name)["ids"]
 
 
+@cached
 def llama_cpp_last_logits(model, prompt, *flags):
     """With an F32 cache, so that only the file decides the result."""
     with tempfile.TemporaryDirectory() as folder:
@@ -59,6 +62,7 @@ def llama_cpp_last_logits(model, prompt, *flags):
         return np.fromfile(Path(folder) / f"llamacpp-{model.stem}.bin", np.float32)
 
 
+@cached
 def llama_cpp_text(model, prompt, count, *flags):
     options = ["-n", count, "--temp", "0", "-c", "256", "-no-cnv", "--check-tensors", *flags]
     # On a busy machine it may exit before its logging thread has printed the end.

@@ -18,6 +18,9 @@ GGML = PEERS / "lib/libggml-base.so"
 
 # Expected values and speeds are the CPU's, whatever GPU the machine has.
 os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+# llama.cpp's Python bindings, over the library that install.sh built.
+sys.path.append(str(PEER_FILES / "bindings"))
+os.environ["LLAMA_CPP_LIB_PATH"] = str(PEERS / "lib")
 
 
 class Measurement(NamedTuple):

@@ -14,6 +14,8 @@ import pytest
 import synthetic
 from programs import KCONV, run, run_json
 
+# One at a time, since they fill the memory and the disk.
+pytestmark = pytest.mark.xdist_group("large")
 SETUP = Path(__file__).resolve().parents[2] / "tools/setup.sh"
 COMMANDS = {
     "dequant": ("--max-shard-size", "40M"),

@@ -115,8 +115,8 @@ def test_a_model_of_true_width_gives_one_result_with_any_cache(tmp_path, request
 
 
 def llama_cpp_logits(path):
-    reason = "needs a recent llama.cpp; build it with tests/peers/install.sh --kimi-k3"
-    llama_cpp = pytest.importorskip("llama_cpp", reason=reason)
+    import llama_cpp
+
     exact = {"type_k": 0, "type_v": 0, "flash_attn": False}
     model = llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, verbose=False, **exact)
     model.eval(IDS)
