@@ -13,6 +13,7 @@ import numpy as np
 
 import synthetic
 from disks import FIO, k2_experts, k3_experts
+from downloads import bench_downloads
 from encoders import bench_encoders
 from fit import bench_compensation, bench_fit, bench_fitting
 from generation import bench_generation
@@ -248,6 +249,7 @@ BENCHMARKS = {
     "memory": bench_memory,
     "disk": bench_disk,
     "sources": bench_sources,
+    "downloads": bench_downloads,
     "proof": bench_proof,
     "scaling": bench_scaling,
     "encoders": bench_encoders,
@@ -274,9 +276,7 @@ def main():
     parser.add_argument("--memory", default="/dev/shm", help="a memory-backed folder, 7 GB free")
     parser.add_argument("--keep", type=Path, help="a folder for imatrices and the rival's KL")
     parser.add_argument("--charts", type=Path, help="a folder in which to draw SVG charts")
-    parser.add_argument(
-        "--llama-bench", action="append", help="rivals in place of the packaged one"
-    )
+    parser.add_argument("--llama-bench", action="append", help="rivals in place of the pinned one")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.disk) as name:
         options.keep = options.keep or Path(name)

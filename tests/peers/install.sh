@@ -27,7 +27,7 @@ install_packages() {
 unpack_files() {
   rm -rf "$files"
   "$peers/bin/python" -m pip download -q --no-deps -d "$files" "${unpacked[@]}"
-  tar -C "$files" -xf "$files"/*.tar.gz --strip-components=3 --wildcards '*/vendor/llama.cpp/*'
+  tar -C "$files" -xf "$files"/*.tar.gz --strip-components=3 --wildcards --exclude=.git '*/vendor/llama.cpp/*'
   tar -C "$files" -xf "$files"/*.tar.gz --one-top-level=bindings --strip-components=1 --wildcards '*/llama_cpp/*.py'
   for wheel in "$files"/*.whl; do "$peers/bin/python" -m zipfile -e "$wheel" "$files"; done
   # Or llama.cpp's converter would import the package from here.

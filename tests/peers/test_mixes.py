@@ -179,10 +179,6 @@ def test_flags_give_the_same_types(name, flags, tmp_path):
     for mix in ("Q4_K_M", "IQ3_XS"):
         words = [*flags.split(), model.gguf, mix]
         theirs = their_types(*words)
-        if flags == "--pure" and "576" in name:
-            # llama-quantize then skips its fallbacks, and plans types that these rows cannot have.
-            fallbacks = {"Q4_K": "Q5_0", "IQ3_S": "IQ4_NL"}
-            theirs |= {n: fallbacks.get(t, t) for n, t in theirs.items() if "ffn_down" not in n}
         assert our_types(*words) == theirs
 
 

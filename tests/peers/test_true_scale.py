@@ -13,6 +13,9 @@ import synthetic
 from judges import krun_tokens
 from programs import KCONV, measure, run, run_json
 
+# One at a time, since they fill the memory and the disk.
+pytestmark = pytest.mark.xdist_group("large")
+
 # From Kimi's tokenization_kimi.py.
 UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"

@@ -12,6 +12,9 @@ foreach(option GGML_CCACHE LLAMA_ALL_WARNINGS LLAMA_OPENSSL)
 endforeach()
 add_subdirectory(${LLAMA_SOURCE} llama.cpp EXCLUDE_FROM_ALL)
 
+# Its own build leaves the encoders at the baseline instruction set, which would flatter ours.
+target_compile_options(ggml-base PRIVATE -march=native)
+
 # These parse arguments, templates and HTTP, and print. No benchmark spends its time in them, and
 # optimizing them would double the time of the build.
 foreach(target llama-common cpp-httplib llama-completion-impl llama-debug llama-tokenize)
