@@ -93,11 +93,12 @@ const char* find_broken_string(std::string_view text) {
   return text.data();
 }
 
-// Calls `use` on each field of the object that the file's `bytes` must hold.
-template <class Use>
-void for_each_field(std::string_view bytes, const Limit& limit, const std::string& origin,
-                    Use use) {
-  const std::string complaint = origin + ": is not a valid JSON object";
+// Calls `read` on the document in a file's `bytes`, which must be an object or an array.
+template <class Read>
+void read_document(std::string_view bytes, Json::Kind kind, const Limit& limit,
+                   const std::string& origin, Read read) {
+  const bool is_array = kind == Json::Kind::kArray;
+  const std::string complaint = origin + ": is not a valid JSON " + (is_array ? "array" : "object");
   std::string text;
   text.reserve(bytes.size() + simdjson::SIMDJSON_PADDING);
   TextDecoder(complaint).decode(bytes, true, text);
@@ -121,14 +122,25 @@ void for_each_field(std::string_view bytes, const Limit& limit, const std::strin
     return location.error() == simdjson::SUCCESS ? location.value_unsafe() : end;
   };
   try {
+    read(document);
+  } catch (const simdjson::simdjson_error& error) {
+    if (error.error() == simdjson::INCORRECT_TYPE)
+      refuse(place(), is_array ? "\"[\" was expected" : "\"{\" was expected");
+    refuse(error.error() == simdjson::INCOMPLETE_ARRAY_OR_OBJECT ? end : place(), error.what());
+  }
+  if (place() != end) refuse(place(), "text follows its end");
+}
+
+// Calls `use` on each field of the object that they must hold.
+template <class Use>
+void for_each_field(std::string_view bytes, const Limit& limit, const std::string& origin,
+                    Use use) {
+  read_document(bytes, Json::Kind::kObject, limit, origin, [&](ondemand::document& document) {
     for (ondemand::field field : document.get_object()) {
       const std::string_view key = field.unescaped_key();
       use(key, field.value());
     }
-  } catch (const simdjson::simdjson_error& error) {
-    refuse(error.error() == simdjson::INCOMPLETE_ARRAY_OR_OBJECT ? end : place(), error.what());
-  }
-  if (place() != end) refuse(place(), "text follows its end");
+  });
 }
 
 }  // namespace
@@ -204,6 +216,17 @@ void Json::erase(std::string_view key) {
 
 Json read_json(const Limit& limit, const InputFile& input) {
   return Json::parse(read_within(limit, *input.file, input.path), input.path);
+}
+
+Json read_json_list(const Limit& limit, const InputFile& input) {
+  Json list(Json::Kind::kArray, "");
+  TreeBuilder builder(kJsonTreeLimit, input.path);
+  read_document(read_within(limit, *input.file, input.path), Json::Kind::kArray, kJsonTreeLimit,
+                input.path, [&](ondemand::document& document) {
+                  for (const ondemand::value item : document.get_array())
+                    list.append(builder.convert(item, 1));
+                });
+  return list;
 }
 
 bool is_utf8(std::string_view text) { return simdjson::validate_utf8(text.data(), text.size()); }

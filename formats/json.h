@@ -64,6 +64,8 @@ class Json {
 
 // Of a file whose size is within the limit.
 Json read_json(const Limit& limit, const InputFile& input);
+// The same for a file that holds an array.
+Json read_json_list(const Limit& limit, const InputFile& input);
 
 bool is_utf8(std::string_view text);
 
