@@ -156,11 +156,15 @@ uint64_t read_indexer_top_k(const InputFile& input) {
   const Json& settings = description["config_dsa"];
   for (size_t i = 0; i < settings.keys().size(); ++i) {
     const uint64_t count = settings.items()[i].count().value_or(0);
-    if (settings.keys()[i].ends_with(".index_topk") && count != 0 && count <= INT32_MAX) {
+    if (settings.keys()[i].ends_with("index_topk") && count != 0 && count <= INT32_MAX) {
       return count;
     }
   }
   fail_input("{}: does not give index_topk; extract the indexer again", input.path);
+}
+
+std::string listed_sha256(const Json& description, const IndexerTensor& tensor) {
+  return description["layers"][std::to_string(tensor.layer)][tensor.stored.name]["sha256"].text();
 }
 
 }  // namespace kconv

@@ -24,5 +24,7 @@ std::vector<std::string> indexer_description(std::span<const IndexerTensor> tens
 std::vector<IndexerTensor> read_indexer(const InputFile& input);
 // From the JSON file.
 uint64_t read_indexer_top_k(const InputFile& input);
+// Empty if the JSON file does not list the tensor.
+std::string listed_sha256(const Json& description, const IndexerTensor& tensor);
 
 }  // namespace kconv

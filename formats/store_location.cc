@@ -98,19 +98,13 @@ std::vector<std::string> find_homes(FileSystem& files, const std::string& spine_
   return homes;
 }
 
-bool is_of_k31(FileSystem& files, const std::string& spine_path, const Spine& spine) {
-  if (spine.name.find("3.1") != std::string::npos || file_name(spine_path).starts_with("k31")) {
-    return true;
-  }
-  const std::string prefix = indexer_prefix_for(spine_path);
-  if (!files.status(prefix + ".bin")) return false;
-  const std::optional<FoundManifest> own = read_manifest_of(files, spine_path);
-  const std::optional<FoundManifest> indexer = read_manifest_of(files, prefix);
-  return own && indexer && own->head.origin.config == indexer->head.origin.config;
-}
-
-std::string indexer_prefix_for(const std::string& spine_path) {
-  return join_path(parent_path(spine_path), kIndexerPrefix);
+bool was_left_out(FileSystem& files, const std::string& home, const std::string& artifact,
+                  const ManifestHead& head) {
+  // A listed folder that is gone may be this one, under a new name.
+  return read_home_link(files, own_manifest_path(files, home)) &&
+         std::ranges::none_of(homes_of(artifact, head), [&](const std::string& listed) {
+           return same_place(listed, home) || !is_folder(files, listed);
+         });
 }
 
 }  // namespace kconv

@@ -33,10 +33,9 @@ bool holds_experts(FileSystem& files, const std::string& folder);
 std::vector<std::string> find_homes(FileSystem& files, const std::string& spine_path,
                                     const StoreKeys& keys);
 
-// No key tells Kimi K3.1's spine from K3's, and people keep both beside one indexer. This goes by
-// the spine's name, its file's name, and the manifests.
-bool is_of_k31(FileSystem& files, const std::string& spine_path, const Spine& spine);
-// Of the indexer that would be beside the spine.
-std::string indexer_prefix_for(const std::string& spine_path);
+// Whether `home` links to a manifest that has been written again without it, and so holds the
+// experts of before.
+bool was_left_out(FileSystem& files, const std::string& home, const std::string& artifact,
+                  const ManifestHead& head);
 
 }  // namespace kconv

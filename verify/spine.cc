@@ -1,6 +1,8 @@
 #include "verify/spine.h"
 
+#include "formats/digests.h"
 #include "formats/indexer_file.h"
+#include "formats/limits.h"
 #include "quant/error.h"
 #include "verify/sizes.h"
 
@@ -50,19 +52,39 @@ std::optional<Spine> check_spine(FileSystem& files, const std::string& path, Ver
   return spine;
 }
 
-void check_indexer(FileSystem& files, const std::string& prefix, Verdict& verdict) {
+Problem missing_indexer(const std::string& path) {
+  return problem_with(ProblemKind::kMissing, path,
+                      "is missing, and K3.1 needs it for long texts; write it with \"kconv extract "
+                      "--out-indexer\"");
+}
+
+void check_indexer(FileSystem& files, const std::string& prefix, bool checksums, Verdict& verdict) {
   const std::string path = prefix + ".bin";
-  if (!files.status(path)) {
-    verdict.warnings.push_back(path +
-                               ": is missing, and K3.1 needs it for long texts; write it with "
-                               "\"kconv extract --out-indexer\"");
+  for (const std::string& part : {path, prefix + ".json"}) {
+    if (files.status(part)) continue;
+    verdict.problems.push_back(missing_indexer(part));
     return;
   }
   report_if_malformed(path, verdict, [&] {
     InputFiles inputs;
-    read_indexer(add_input(files, inputs, ".", path));
-    ++verdict.file_count;
-    verdict.size_bytes += inputs.front()->status.size_bytes;
+    const InputFile& data = add_input(files, inputs, ".", path);
+    const InputFile& text = add_input(files, inputs, ".", prefix + ".json");
+    const std::vector<IndexerTensor> tensors = read_indexer(data);
+    read_indexer_top_k(text);
+    verdict.file_count += inputs.size();
+    verdict.size_bytes += data.status.size_bytes + text.status.size_bytes;
+    if (!checksums) return;
+    const Json description = read_json(kConfigLimit, text);
+    for (const IndexerTensor& tensor : tensors) {
+      const Extent& place = tensor.stored.data;
+      if (sha256_hex(data.file->map().subspan(place.offset_bytes, place.size_bytes)) !=
+          listed_sha256(description, tensor)) {
+        verdict.problems.push_back(
+            problem_with(ProblemKind::kBadChecksum, path,
+                         fmt::format("tensor \"{}\" of layer {} lacks the hash that {} gives",
+                                     tensor.stored.name, tensor.layer, text.path)));
+      }
+    }
   });
 }
 

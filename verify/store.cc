@@ -35,7 +35,7 @@ class StoreCheck {
     check_request();
     for (const StorePart& spine : parts_.spines) check_spine_part(spine);
     for (const StorePart& other : parts_.others) {
-      other.manifest.empty() ? check_indexer(files_, other.path, verdict_)
+      other.manifest.empty() ? check_indexer(files_, other.path, options_.checksums, verdict_)
                              : check_recorded_files(other);
     }
     records_.report_mixtures(verdict_);
@@ -138,7 +138,8 @@ class StoreCheck {
       ++verdict_.file_count;
       verdict_.size_bytes += spine->real_bytes;
       if (options_.checksums) {
-        verdict_.notes.push_back(part.path + " has no manifest, so its contents were not read");
+        report(ProblemKind::kUnchecked, part.path,
+               "has no manifest that holds its checksums; compare it with --source");
       }
     }
     if (verdict_.problems.size() == before) {
@@ -205,19 +206,19 @@ class StoreCheck {
   }
 
   void find_recorded_pieces() {
-    size_t unrecorded = 0;
     for (const StorePart& home : parts_.homes) {
       Record* owner = records_.of(home);
+      size_t unrecorded = 0;
       for (ExpertCopy& copy : copies_) {
         if (copy.home != &home.path) continue;
         copy.pieces = records_.pieces_of(copy.expert, owner);
         unrecorded += copy.pieces.empty() ? 1 : 0;
       }
-    }
-    if (unrecorded != 0 && options_.checksums && !table_) {
-      verdict_.notes.push_back(fmt::format(
-          "no manifest has checksums for {} of the expert files; compare them with --crc-table",
-          unrecorded));
+      if (unrecorded == 0 || !options_.checksums || table_) continue;
+      report(ProblemKind::kUnchecked, home.path,
+             fmt::format("no manifest has checksums for {} of its expert files; compare them with "
+                         "--crc-table or --source",
+                         unrecorded));
     }
   }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "convert/models/architecture.h"
+#include "formats/indexer_location.h"
 #include "formats/io/path.h"
 #include "formats/journal.h"
 #include "formats/limits.h"
@@ -86,7 +87,7 @@ class Finder {
   }
 
   void add_indexer(const std::string& spine_path, const Spine& spine) {
-    if (parts_.others.empty() && is_of_k31(files_, spine_path, spine)) {
+    if (parts_.others.empty() && is_of_k31(files_, spine_path, spine).value_or(false)) {
       parts_.others.push_back(part(indexer_prefix_for(spine_path)));
     }
   }

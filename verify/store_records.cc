@@ -62,17 +62,12 @@ void StoreRecords::report_mixtures(Verdict& verdict) {
 
 void StoreRecords::report_if_left_out(const StorePart& home, Verdict& verdict) {
   const Record* record = of(home);
-  const std::string link = own_manifest_path(files_, home.path);
-  if (record == nullptr || !read_home_link(files_, link)) return;
-  // A listed folder that is gone may be this one, under a new name.
-  for (const std::string& listed : homes_of(record->artifact, record->head)) {
-    if (same_place(listed, home.path) || !is_folder(files_, listed)) return;
-  }
+  if (record == nullptr || !was_left_out(files_, home.path, record->artifact, record->head)) return;
   verdict.problems.push_back(
       problem_with(ProblemKind::kMixed, home.path,
                    fmt::format("was left out when {} was last written; replace its experts too, or "
                                "delete {} if they are current",
-                               record->artifact, link)));
+                               record->artifact, own_manifest_path(files_, home.path))));
 }
 
 std::string StoreRecords::expected_path(size_t expert) const {

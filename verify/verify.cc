@@ -157,9 +157,9 @@ Problem unfinished_job(FileSystem& files, const std::string& artifact,
 }  // namespace
 
 std::string_view name_of(ProblemKind kind) {
-  static constexpr std::array<std::string_view, 11> kNames{
-      "missing", "wrong_size", "stray",   "bad_checksum", "malformed",  "unfinished",
-      "mixed",   "unlisted",   "differs", "other_source", "large_error"};
+  static constexpr std::array<std::string_view, 12> kNames{
+      "missing", "wrong_size", "stray",   "bad_checksum", "malformed",   "unfinished",
+      "mixed",   "unlisted",   "differs", "other_source", "large_error", "unchecked"};
   return kNames.at(static_cast<size_t>(kind));
 }
 

@@ -23,6 +23,7 @@ enum class ProblemKind : uint8_t {
   kDiffers,      // from what the source gives
   kOtherSource,  // the source is not what the artifact was made from
   kLargeError,   // for its type, in another tool's artifact
+  kUnchecked,    // nothing gives what it should be compared with
 };
 
 std::string_view name_of(ProblemKind kind);

@@ -15,6 +15,12 @@ StoreSource::StoreSource(const Checkpoint& checkpoint)
       architecture_(architecture_with_experts(config_)),
       geometry_(expert_geometry(config_)),
       weights_(checkpoint) {
+  if (const InputFile* adapter = checkpoint.companion(kAdapterConfigName)) {
+    fail_input(
+        "{}: describes an adapter, which an expert store cannot hold; merge it into a GGUF with "
+        "\"kconv quantize\"",
+        adapter->path);
+  }
   TensorMap map(weights_, config_);
   architecture_.map_tensors(map);
   map.refuse_unknown();

@@ -55,6 +55,7 @@ class ExpertCache {
   ExpertCache(FileSystem& files, Spine spine, std::vector<std::string> homes, uint64_t most_bytes);
 
   const Spine& spine() const { return spine_; }
+  const std::vector<std::string>& homes() const { return reader_.homes(); }
   // Starts to read as many as there is room for.
   std::unique_ptr<Request> request(uint32_t layer, std::span<const uint32_t> experts) {
     return std::make_unique<Request>(*this, layer, experts);

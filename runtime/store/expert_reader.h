@@ -29,6 +29,7 @@ class ExpertReader {
   // `into` must not be touched until the result is ready, which is also where errors go.
   std::future<void> start(ExpertId id, LoadedExpert& into);
   Totals totals() const;
+  const std::vector<std::string>& homes() const { return homes_; }
 
  private:
   struct Transfer;

@@ -1,7 +1,11 @@
 #include "runtime/store/open_store.h"
 
+#include <algorithm>
+#include <unordered_set>
+
 #include "convert/graph/leaves.h"
 #include "convert/models/kimi_k3.h"
+#include "formats/indexer_location.h"
 #include "formats/io/path.h"
 #include "formats/journal.h"
 #include "formats/store_location.h"
@@ -9,9 +13,6 @@
 
 namespace kconv {
 namespace {
-
-// What ds4 always uses, and so what a user who kept only the .bin file has been getting.
-constexpr uint64_t kUsualTopK = 2048;
 
 // A store's own spine is withdrawn before any of its experts is replaced.
 void refuse_if_in_transition(FileSystem& files, const std::string& home,
@@ -28,8 +29,19 @@ void refuse_if_in_transition(FileSystem& files, const std::string& home,
              home, journal_path_for(*manifest));
 }
 
+// Whether the home has experts from before the run that its manifest records.
+bool is_partly_replaced(FileSystem& files, const std::string& home, const FoundManifest& own) {
+  if (was_left_out(files, home, artifact_of(files, own.path, own.head), own.head)) return true;
+  if (!own.head.is_partial()) return false;
+  std::unordered_set<std::string> listed;
+  for (const ManifestFile& file : own.head.files) listed.insert(file_name(file.path));
+  return std::ranges::any_of(files.open_directory(home)->names(), [&](const std::string& name) {
+    return ExpertId::parse(name) && !listed.contains(name);
+  });
+}
+
 void check_common_origin(FileSystem& files, std::span<const std::string> homes,
-                         const std::string& spine_path, std::vector<std::string>& notes) {
+                         const std::string& spine_path) {
   const std::optional<FoundManifest> spine = read_manifest_of(files, spine_path);
   std::optional<Origin> earlier;
   for (const std::string& home : homes) {
@@ -42,18 +54,28 @@ void check_common_origin(FileSystem& files, std::span<const std::string> homes,
           home, spine_path);
     }
     earlier = own->head.origin;
-    if (own->head.is_partial() &&
-        files.open_directory(home)->names().size() > own->head.files.size()) {
-      notes.push_back(home + " was only partly replaced; check it with \"kconv verify\"");
+    // Experts that were written again from the store's own checkpoint mix nothing.
+    const bool is_mended = spine && spine->head.experts && !spine->head.is_partial() &&
+                           !same_place(spine->path, own->path) &&
+                           !spine->head.origin.has_other_weights(own->head.origin);
+    if (!is_mended && is_partly_replaced(files, home, *own)) {
+      fail_input(
+          "{}: was only partly replaced, and so may mix two checkpoints; replace the rest of its "
+          "experts with \"kconv extract --replace-in\"",
+          home);
     }
   }
+}
+
+bool may_have_indexer(const GgufMetadata& metadata, const StoreOptions& options) {
+  return options.indexer != "none" && metadata.string("general.architecture") == kKimiK3.gguf_name;
 }
 
 }  // namespace
 
 std::unique_ptr<ExpertCache> open_experts(FileSystem& files, const GgufModel& spine,
                                           const StoreOptions& options,
-                                          std::vector<std::string>& notes) {
+                                          std::vector<std::string>& /*notes*/) {
   Spine layout(spine);
   for (const std::string& home : options.homes) {
     if (!is_folder(files, home)) {
@@ -66,7 +88,7 @@ std::unique_ptr<ExpertCache> open_experts(FileSystem& files, const GgufModel& sp
   for (const std::string& home : homes) {
     refuse_if_in_transition(files, home, spine.inputs.front()->path);
   }
-  check_common_origin(files, homes, spine.inputs.front()->path, notes);
+  check_common_origin(files, homes, spine.inputs.front()->path);
   return std::make_unique<ExpertCache>(files, std::move(layout), std::move(homes),
                                        options.cache_bytes);
 }
@@ -74,27 +96,15 @@ std::unique_ptr<ExpertCache> open_experts(FileSystem& files, const GgufModel& sp
 std::vector<IndexerTensor> attach_indexer(FileSystem& files, const Spine& spine,
                                           const StoreOptions& options, InputFiles& inputs,
                                           Model& model) {
-  if (options.indexer == "none" ||
-      model.metadata.string("general.architecture") != kKimiK3.gguf_name) {
-    return {};
-  }
+  if (!may_have_indexer(model.metadata, options)) return {};
   const std::string& spine_path = inputs.front()->path;
   const std::string path =
       options.indexer.empty() ? indexer_prefix_for(spine_path) + ".bin" : options.indexer;
-  const bool is_there = files.status(path).has_value();
-  if (!is_there && !options.indexer.empty()) {
+  if (options.indexer.empty()) {
+    if (!files.status(path) || is_of_k31(files, spine_path, spine) != true) return {};
+  } else if (!files.status(path)) {
     fail_input("{}: no such indexer file; check the path", path);
   }
-  const bool is_wanted = !options.indexer.empty() || is_of_k31(files, spine_path, spine);
-  if (is_there != is_wanted) {
-    model.notes.push_back(
-        is_there
-            ? path +
-                  " is not used, since nothing says that this spine is K3.1's; if it is, add "
-                  "--indexer"
-            : path + " is missing, so a long text will differ from K3.1's; name it with --indexer");
-  }
-  if (!is_there || !is_wanted) return {};
 
   std::vector<IndexerTensor> tensors = read_indexer(add_input(files, inputs, ".", path));
   for (const auto& [layer, stored] : tensors) {
@@ -102,16 +112,36 @@ std::vector<IndexerTensor> attach_indexer(FileSystem& files, const Spine& spine,
         {fmt::format("blk.{}.indexer.{}", layer, stored.name),
          stored_tensor(stored.name, *stored.dtype->codec, stored.shape, stored.data)});
   }
-  const std::string description = path.substr(0, path.rfind(".bin")) + ".json";
-  if (files.status(description)) {
-    model.set_count(kIndexerTopKKey,
-                    read_indexer_top_k(add_input(files, inputs, ".", description)));
-  } else {
-    model.set_count(kIndexerTopKKey, kUsualTopK);
-    model.notes.push_back(
-        fmt::format("{} is missing, so the indexer keeps {} positions", description, kUsualTopK));
+  const std::string prefix = path.substr(0, path.rfind(".bin"));
+  const std::optional<uint64_t> top_k = find_indexer_top_k(files, spine_path, prefix, inputs);
+  if (!top_k) {
+    fail_input(
+        "{}.json: is missing, and no manifest or meta/config.json gives index_topk; write it with "
+        "\"kconv extract --out-indexer\"",
+        prefix);
   }
+  model.set_count(kIndexerTopKKey, *top_k);
   return tensors;
+}
+
+void TextLimit::check(uint64_t token_count) const {
+  if (token_count > tokens) fail_input("{}", refusal);
+}
+
+TextLimit limit_without_indexer(FileSystem& files, const GgufModel& spine,
+                                const StoreOptions& options) {
+  if (!may_have_indexer(spine.metadata, options)) return {};
+  const std::string& spine_path = spine.inputs.front()->path;
+  const std::string prefix = indexer_prefix_for(spine_path);
+  const bool is_there = files.status(prefix + ".bin").has_value();
+  if (!is_of_k31(files, spine_path, Spine(spine)).value_or(is_there)) return {};
+  InputFiles read;
+  const uint64_t top_k = find_indexer_top_k(files, spine_path, prefix, read).value_or(0);
+  return {top_k,
+          fmt::format("{}.bin: {}, and K3.1 needs it{}; name it with --indexer, or attend to every "
+                      "position with --indexer none",
+                      prefix, is_there ? "may or may not belong to this spine" : "is missing",
+                      top_k != 0 ? fmt::format(" beyond {} tokens", top_k) : "")};
 }
 
 }  // namespace kconv

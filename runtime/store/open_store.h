@@ -25,4 +25,17 @@ std::vector<IndexerTensor> attach_indexer(FileSystem& files, const Spine& spine,
                                           const StoreOptions& options, InputFiles& inputs,
                                           Model& model);
 
+// A model that lacks its indexer is still right while the indexer would keep every position.
+struct TextLimit {
+  uint64_t tokens = UINT64_MAX;
+  std::string refusal;
+
+  // An input error if a text of that length is too long.
+  void check(uint64_t token_count) const;
+};
+
+// For a model that attach_indexer() gave no indexer.
+TextLimit limit_without_indexer(FileSystem& files, const GgufModel& spine,
+                                const StoreOptions& options);
+
 }  // namespace kconv

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "convert/models/architecture.h"
+#include "formats/indexer_location.h"
 #include "formats/io/path.h"
 #include "formats/shell_word.h"
 #include "formats/store_location.h"
@@ -37,9 +38,10 @@ std::string ds4_command(const RunnableStore& store, const Spine& spine, Postscri
   if (!store.indexer.empty()) {
     command += fmt::format("DS4_K3_DSA={} ", shell_word(absolute_path(store.indexer)));
   }
+  // Without --raw, ds4 would wrap the prompt in a chat turn.
   return command + fmt::format(
                        "./ds4 -m {} --cuda --ssd-streaming --ssd-streaming-cold "
-                       "--ssd-streaming-cache-experts 16 --temp 0 -c 2048 {}",
+                       "--ssd-streaming-cache-experts 16 --temp 0 -c 2048 --raw {}",
                        path, kPrompt);
 }
 
@@ -60,7 +62,7 @@ void add_run_commands(const RunnableStore& store, Postscript& postscript) {
   for (size_t i = 0; i < store.homes.size() && !finds_homes; ++i) {
     krun += " --experts " + shell_word(absolute_path(store.homes[i]));
   }
-  if (!store.indexer.empty() && !is_of_k31(system_files(), store.spine, Spine(model))) {
+  if (!store.indexer.empty() && is_of_k31(system_files(), store.spine, Spine(model)) != true) {
     krun += " --indexer " + shell_word(absolute_path(store.indexer));
   }
   krun += fmt::format(" {}", kPrompt);

@@ -2,6 +2,7 @@
 
 #include "convert/stages/indexer.h"
 #include "formats/digests.h"
+#include "formats/indexer_location.h"
 #include "formats/io/path.h"
 #include "formats/journal.h"
 #include "formats/store_location.h"
