@@ -53,7 +53,10 @@ struct Codec {
   constexpr uint64_t bytes_for(uint64_t weights) const {
     return weights / block_weights * block_bytes;
   }
-  constexpr bool is_float() const { return block_weights == 1 && decode != nullptr; }
+  // F32, F16 and BF16. F8_E4M3 needs a scale beside it, and so counts as quantized.
+  constexpr bool is_float() const { return block_weights == 1 && encoder != nullptr; }
+  // Whether it has blocks that can be decoded.
+  constexpr bool has_blocks() const { return block_weights > 1 && decode != nullptr; }
   constexpr bool operator==(const Codec& other) const { return gguf_id == other.gguf_id; }
 };
 
@@ -88,6 +91,7 @@ inline constexpr std::array kCodecs{
     Codec{"NVFP4", 40, 64, 36, decode_nvfp4},
     Codec{"Q1_0", 41, 128, 18, decode_q1_0},
     Codec{"Q2_0", 42, 64, 18, decode_q2_0},
+    Codec{"F8_E4M3", 43, 1, 1, decode_f8_e4m3},
     Codec{"Q8_K", 15, 256, 292},
     Codec{"I8", 24, 1, 1},
     Codec{"I16", 25, 1, 2},

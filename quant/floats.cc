@@ -1,6 +1,7 @@
 #include "quant/floats.h"
 
 #include "quant/codec.h"
+#include "quant/codes.h"
 #include "quant/small_floats.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -99,6 +100,7 @@ void decode_bf16(Bytes in, std::span<float> out) { HWY_DYNAMIC_DISPATCH(widen_bf
 void encode_bf16(std::span<const float> in, MutableBytes out) {
   HWY_DYNAMIC_DISPATCH(narrow_to_bf16)(in, out);
 }
+void decode_f8_e4m3(Bytes in, std::span<float> out) { widen_codes(CodeKind::kE4M3, in, out); }
 
 std::optional<size_t> find_non_finite(const Codec& codec, Bytes values) {
   if (codec == kF32) return HWY_DYNAMIC_DISPATCH(find_above_32)(values, 0x7F7FFFFF);

@@ -1,4 +1,4 @@
-// Runs of F32, F16 and BF16 values.
+// Runs of F32, F16, BF16 and F8_E4M3 values.
 #pragma once
 
 #include <optional>
@@ -13,6 +13,7 @@ struct Codec;
 void decode_f32(Bytes in, std::span<float> out);
 void decode_f16(Bytes in, std::span<float> out);
 void decode_bf16(Bytes in, std::span<float> out);
+void decode_f8_e4m3(Bytes in, std::span<float> out);
 void encode_f32(std::span<const float> in, MutableBytes out);
 void encode_f16(std::span<const float> in, MutableBytes out);
 void encode_bf16(std::span<const float> in, MutableBytes out);

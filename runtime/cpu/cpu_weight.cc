@@ -9,13 +9,19 @@ std::vector<Extent> reads_of_rows(const Tensor& tensor, size_t first, size_t cou
   return reads;
 }
 
+// F8_E4M3 has no products of its own, and is decoded.
+const Codec& codec_for_products(const Tensor& tensor) {
+  const Codec& exact = tensor.exact_codec();
+  return tensor.yields(exact) && (exact.is_float() || exact.has_blocks()) ? exact : kF32;
+}
+
 }  // namespace
 
 CpuWeight::CpuWeight(std::string name, TensorPtr tensor, const ByteSource* source)
     : name_(std::move(name)),
       tensor_(std::move(tensor)),
       source_(source),
-      codec_(tensor_->yields(tensor_->exact_codec()) ? tensor_->exact_codec() : kF32) {
+      codec_(codec_for_products(*tensor_)) {
   uint64_t row_bytes = 0;
   for (const Extent& read : reads_of_rows(*tensor_, 0, 1)) row_bytes += read.size_bytes;
   has_scattered_rows_ = row_bytes > 2 * kF32.bytes_for(tensor_->columns());

@@ -43,7 +43,7 @@ class Bench {
     fmt::print("{}\t{:.0f} GB/s, read and written by a copy\n", device_.name(), bandwidth_ / 1e9);
     fmt::print("Share of that, in\t{}, {}, {}\n", kSizes[0].name, kSizes[1].name, kSizes[2].name);
     for (const Codec& codec : kCodecs) {
-      if (codec.decode == nullptr) continue;
+      if (!codec.is_float() && !codec.has_blocks()) continue;
       const std::shared_ptr<WordCodebook> codebook = device_.allocate<WordCodebook>(1);
       if (const WordCodebook* own = word_codebook(codec)) {
         uploader_.send({reinterpret_cast<const uint8_t*>(own), sizeof *own}, codebook.get());

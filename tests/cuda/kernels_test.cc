@@ -41,7 +41,7 @@ void check_products(bool is_exact, size_t tokens, double tolerance) {
       gpu->copy(placed(*gpu, width, inputs), in);
       const Activations out = random_values(*gpu, tokens, rows, 3);
       gpu->multiply(*matrix.weight, in, out);
-      if (!is_exact && tokens == 2 && !codec.is_float()) inputs = RoundedInputs(inputs).values;
+      if (!is_exact && tokens == 2 && codec.has_blocks()) inputs = RoundedInputs(inputs).values;
       expect_products(inputs, matrix.values, width, downloaded(*gpu, out), rows, tolerance);
     }
   });

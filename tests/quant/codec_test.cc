@@ -32,7 +32,7 @@ TEST(Codecs, DecodeAsGgmlDoes) {
   const RawTensors goldens = read_tensors(data_path("blocks.safetensors"));
   on_every_target([&] {
     for (const Codec& codec : kCodecs) {
-      if (codec.decode == nullptr || codec.is_float()) continue;
+      if (!codec.has_blocks()) continue;
       const std::string name(codec.name);
       EXPECT_TRUE(encoded(kF32, decoded(codec, goldens.at(name + ".blocks").bytes)) ==
                   goldens.at(name + ".weights").bytes)
@@ -59,6 +59,21 @@ TEST(Codecs, DecodeEveryE8m0Scale) {
     std::vector<float> scales(255);
     decode_e8m0(exponents, scales);
     EXPECT_EQ(scales, expected);
+  });
+}
+
+// OCP's 8-bit floating point specification: a bias of 7, no infinity, and one NaN for each sign.
+TEST(Codecs, DecodeEveryF8E4m3Code) {
+  std::string codes;
+  for (int code = 0; code < 256; ++code) codes += static_cast<char>(code);
+  on_every_target([&] {
+    const std::vector<float> values = decoded(codec_named("F8_E4M3"), codes);
+    for (int code = 0; code < 127; ++code) {
+      const int significand = code < 8 ? 2 * code : 8 + code % 8;
+      EXPECT_EQ(values[code], std::ldexp(significand, code / 8 - 10));
+      EXPECT_EQ(values[code + 128], -values[code]);
+    }
+    EXPECT_TRUE(std::isnan(values[127]) && std::isnan(values[255]));
   });
 }
 

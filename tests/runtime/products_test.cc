@@ -44,14 +44,14 @@ void check_block_product(const Codec& codec, Bytes blocks, size_t width,
 TEST(BlockProducts, ExistForEveryBlockType) {
   if ((hwy::SupportedTargets() & HWY_AVX2) == 0) GTEST_SKIP() << "this CPU has no block products";
   for (const Codec& codec : kCodecs) {
-    EXPECT_EQ(find_block_product(codec) != nullptr, codec.decode != nullptr && !codec.is_float())
+    EXPECT_EQ(find_block_product(codec) != nullptr, codec.has_blocks())
         << codec.name;
   }
 }
 
 TEST(BlockProducts, MatchTheDecodersOnRaggedShapes) {
   for (const Codec& codec : kCodecs) {
-    if (codec.decode == nullptr || codec.is_float()) continue;
+    if (!codec.has_blocks()) continue;
     SCOPED_TRACE(codec.name);
     for (const auto& [rows, width] :
          {std::pair<size_t, size_t>{37, 512 + codec.block_weights}, {3, codec.block_weights}}) {
@@ -67,7 +67,7 @@ TEST(BlockProducts, DoNotOverflowOnTheLargestCodesAndInputs) {
   std::vector<float> inputs(512, 1);
   std::fill_n(inputs.begin(), 256, -1);
   for (const Codec& codec : kCodecs) {
-    if (codec.decode == nullptr || codec.is_float()) continue;
+    if (!codec.has_blocks()) continue;
     SCOPED_TRACE(codec.name);
     const std::vector<uint8_t> blocks = random_blocks(codec, size_t{16} * 256, 0x3B);
     on_every_block_target([&] { check_block_product(codec, blocks, 256, inputs); });
