@@ -52,6 +52,8 @@ bool has_gguf_magic(const File& file);
 bool is_imatrix(const GgufMetadata& metadata);
 // Of one file, whose tensors it appends after checking that the file holds them.
 GgufMetadata read_gguf_header(const InputFile& input, std::vector<GgufTensor>& tensors);
+// The keys alone, of a header in memory. `origin` names it in errors.
+GgufMetadata read_gguf_keys(Bytes header, const std::string& origin);
 
 // A GGUF with all its splits open and their structure checked.
 struct GgufModel {

@@ -17,21 +17,26 @@ namespace {
 
 class HeaderParser {
  public:
-  explicit HeaderParser(const InputFile& input) : input_(input), file_(input.file->map()) {}
+  // `origin` must outlive the parser.
+  HeaderParser(Bytes file, const std::string& origin) : origin_(origin), file_(file) {}
 
-  GgufMetadata parse(std::vector<GgufTensor>& tensors) {
-    if (text_of(take(4)) != kGgufMagic) refuse(input_.path, "is not a GGUF file");
+  GgufMetadata parse_keys(size_t earlier_tensors = 0) {
+    if (text_of(take(4)) != kGgufMagic) refuse(origin_, "is not a GGUF file");
     if (const auto version = scalar<uint32_t>(); version != 2 && version != 3) {
-      refuse(input_.path, fmt::format("has GGUF version {}, not little-endian 2 or 3", version));
+      refuse(origin_, fmt::format("has GGUF version {}, not little-endian 2 or 3", version));
     }
-    const uint64_t tensor_count = count_within(kTensorLimit);
-    kTensorLimit.check(tensors.size() + tensor_count, input_.path);
+    tensor_count_ = count_within(kTensorLimit);
+    kTensorLimit.check(earlier_tensors + tensor_count_, origin_);
     const uint64_t key_count = count_within(kKeyLimit);
-    GgufMetadata metadata(input_.path);
+    GgufMetadata metadata(origin_);
     for (uint64_t i = 0; i < key_count; ++i) parse_key(metadata);
+    return metadata;
+  }
 
+  GgufMetadata parse(const InputFile& input, std::vector<GgufTensor>& tensors) {
+    GgufMetadata metadata = parse_keys(tensors.size());
     const size_t first = tensors.size();
-    for (uint64_t i = 0; i < tensor_count; ++i) tensors.push_back(parse_tensor());
+    for (uint64_t i = 0; i < tensor_count_; ++i) tensors.push_back(parse_tensor(input));
     place(std::span(tensors).subspan(first), metadata.count("general.alignment", kGgufAlignment),
           is_spine(metadata));
     return metadata;
@@ -40,11 +45,10 @@ class HeaderParser {
  private:
   Bytes take(uint64_t count, uint64_t each_bytes = 1) {
     if (count > (file_.size() - at_) / each_bytes) {
-      refuse(input_.path,
-             fmt::format("is truncated: its header runs past its {} bytes", file_.size()));
+      refuse(origin_, fmt::format("is truncated: its header runs past its {} bytes", file_.size()));
     }
     at_ += count * each_bytes;
-    kHeaderLimit.check(at_, input_.path);
+    kHeaderLimit.check(at_, origin_);
     return file_.subspan(at_ - count * each_bytes, count * each_bytes);
   }
   template <class T>
@@ -53,7 +57,7 @@ class HeaderParser {
   }
   uint64_t count_within(const Limit& limit) {
     const auto count = scalar<uint64_t>();
-    limit.check(count, input_.path);
+    limit.check(count, origin_);
     return count;
   }
   std::string_view string(const Limit& limit) { return text_of(take(count_within(limit))); }
@@ -62,7 +66,7 @@ class HeaderParser {
     const auto id = scalar<uint32_t>();
     const auto type = static_cast<GgufType>(id);
     if (id > static_cast<uint32_t>(GgufType::kFloat64) || (in_array && type == GgufType::kArray)) {
-      refuse(input_.path, fmt::format("key \"{}\" has the invalid value type {}", key, id));
+      refuse(origin_, fmt::format("key \"{}\" has the invalid value type {}", key, id));
     }
     return type;
   }
@@ -70,14 +74,14 @@ class HeaderParser {
   void parse_key(GgufMetadata& metadata) {
     const std::string_view key = string(kNameLimit);
     if (key.empty() || metadata.has(key)) {
-      refuse(input_.path, fmt::format("key \"{}\" is empty or repeated", key));
+      refuse(origin_, fmt::format("key \"{}\" is empty or repeated", key));
     }
     const GgufType type = value_type(key, false);
     const uint64_t start = at_;
     const GgufType element = type == GgufType::kArray ? value_type(key, true) : type;
     const uint64_t count = type == GgufType::kArray ? scalar<uint64_t>() : 1;
     if (element == GgufType::kString) {
-      kListLimit.check(count, input_.path);
+      kListLimit.check(count, origin_);
       for (uint64_t i = 0; i < count; ++i) string(kStringLimit);
     } else {
       take(count, gguf_scalar_bytes(element));
@@ -86,10 +90,10 @@ class HeaderParser {
   }
 
   // The extent's offset is still relative to the start of the data.
-  GgufTensor parse_tensor() {
+  GgufTensor parse_tensor(const InputFile& input) {
     GgufTensor tensor{.name = std::string(string(kNameLimit))};
     const auto rank = scalar<uint32_t>();
-    if (rank > 4) refuse(input_.path, fmt::format("tensor \"{}\" has rank {}", tensor.name, rank));
+    if (rank > 4) refuse(origin_, fmt::format("tensor \"{}\" has rank {}", tensor.name, rank));
     for (uint32_t i = 0; i < rank; ++i) {
       tensor.shape.insert(tensor.shape.begin(), scalar<uint64_t>());
     }
@@ -98,42 +102,43 @@ class HeaderParser {
     tensor.codec = find_codec(type);
     if (tensor.codec == nullptr) {
       fail_input("{}: tensor \"{}\" has the unknown type {}; use the tool that wrote this file",
-                 input_.path, tensor.name, type);
+                 origin_, tensor.name, type);
     }
     if (!checked_element_count(tensor.shape) ||
         tensor.shape.back() % tensor.codec->block_weights != 0) {
-      refuse(input_.path, fmt::format("tensor \"{}\" has the shape {}, impossible for {}",
-                                      tensor.name, to_string(tensor.shape), tensor.codec->name));
+      refuse(origin_, fmt::format("tensor \"{}\" has the shape {}, impossible for {}", tensor.name,
+                                  to_string(tensor.shape), tensor.codec->name));
     }
-    tensor.data = {&input_, scalar<uint64_t>(), tensor.size_bytes()};
+    tensor.data = {&input, scalar<uint64_t>(), tensor.size_bytes()};
     return tensor;
   }
 
   // A compact spine ends before its virtual tensors.
   void place(std::span<GgufTensor> tensors, uint64_t alignment, bool is_of_spine) {
     if (!std::has_single_bit(alignment) || alignment > UINT32_MAX) {
-      refuse(input_.path, fmt::format("has the invalid alignment {}", alignment));
+      refuse(origin_, fmt::format("has the invalid alignment {}", alignment));
     }
     const uint64_t data_start = round_up(at_, alignment);
     uint64_t next = 0;
     for (GgufTensor& tensor : tensors) {
       if (tensor.data.offset_bytes != next) {
-        refuse(input_.path, fmt::format("tensor \"{}\" has offset {}, expected {}", tensor.name,
-                                        tensor.data.offset_bytes, next));
+        refuse(origin_, fmt::format("tensor \"{}\" has offset {}, expected {}", tensor.name,
+                                    tensor.data.offset_bytes, next));
       }
       next += round_up(tensor.data.size_bytes, alignment);
       tensor.data.offset_bytes += data_start;
       const bool may_be_absent = is_of_spine && is_virtual(tensor.name);
       if (tensor.data.end_bytes() > (may_be_absent ? uint64_t{INT64_MAX} : file_.size())) {
-        refuse(input_.path,
+        refuse(origin_,
                fmt::format("is truncated: tensor \"{}\" ends at byte {}, but the file has {} bytes",
                            tensor.name, tensor.data.end_bytes(), file_.size()));
       }
     }
   }
 
-  const InputFile& input_;
+  const std::string& origin_;
   Bytes file_;
+  uint64_t tensor_count_ = 0;
   uint64_t at_ = 0;
 };
 
@@ -172,7 +177,11 @@ bool is_imatrix(const GgufMetadata& metadata) {
 }
 
 GgufMetadata read_gguf_header(const InputFile& input, std::vector<GgufTensor>& tensors) {
-  return HeaderParser(input).parse(tensors);
+  return HeaderParser(input.file->map(), input.path).parse(input, tensors);
+}
+
+GgufMetadata read_gguf_keys(Bytes header, const std::string& origin) {
+  return HeaderParser(header, origin).parse_keys();
 }
 
 GgufModel read_gguf(FileSystem& files, const std::string& path) {
