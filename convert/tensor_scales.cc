@@ -9,13 +9,26 @@
 namespace kconv {
 namespace {
 
-// Elsewhere llama.cpp refuses the tensor or, worse, loads it and leaves it unused. It also scales a
-// bias along with the product.
+// A part of the names of the modules whose scale llama.cpp applies. Elsewhere it refuses the tensor
+// or, worse, loads it and leaves it unused.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 8> kScaledModules{
+    {{"llama", ""},
+     {"qwen2", ""},
+     {"qwen3", ""},
+     {"qwen3moe", ""},
+     {"deepseek2", ".ffn_"},
+     {"deepseek2", ".attn_output"},
+     {"kimi-k3", "_exps"},
+     {"kimi-k31", "_exps"}}};
+
 bool applies_scale(const Model& model, const std::string& module) {
-  static constexpr std::array<std::string_view, 3> kAware{"llama", "qwen3", "qwen3moe"};
-  return module.starts_with("blk.") && !module.ends_with("ffn_gate_inp") &&
-         std::ranges::count(kAware, model.metadata.string("general.architecture")) != 0 &&
-         model.find(module + ".bias") == nullptr;
+  if (module.starts_with("blk.") ? module.ends_with("ffn_gate_inp") : module != "output") {
+    return false;
+  }
+  return std::ranges::any_of(kScaledModules, [&](const auto& row) {
+    return row.first == model.metadata.string("general.architecture") &&
+           contains(module, row.second);
+  });
 }
 
 }  // namespace

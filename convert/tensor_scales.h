@@ -1,4 +1,4 @@
-// In a GGUF, "X.scale" may hold a factor for each matrix of "X.weight". NVFP4 needs one.
+// In a GGUF, "X.scale" may hold a factor for each matrix of "X.weight". NVFP4 and F8_E4M3 need one.
 #pragma once
 
 #include "convert/models/architecture.h"

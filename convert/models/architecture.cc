@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "convert/models/pooling.h"
+#include "convert/text.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 
@@ -23,16 +25,64 @@ std::string classes_with(Feature Architecture::* feature) {
   return names;
 }
 
-// Null if the class is not known.
+// Null if there is none. `names` is a member of Architecture.
+const Architecture* row_with(std::span<const std::string_view> Architecture::* names,
+                             std::string_view name) {
+  for (const Architecture* row : kArchitectures) {
+    if (std::ranges::count(row->*names, name) != 0) return row;
+  }
+  return nullptr;
+}
+
+// Code that comes with a model is taken to compute what transformers' class of the same name does.
+// Under any other name it is another model, whatever the model_type.
+void refuse_other_code(const ModelConfig& config, const Architecture& architecture) {
+  if (architecture.model_types.empty()) return;
+  const Json& code = config.json()["auto_map"];
+  const std::string& place =
+      code[code["AutoModelForCausalLM"].is_null() ? "AutoModel" : "AutoModelForCausalLM"].text();
+  const std::string name = place.substr(place.rfind('.') + 1);
+  const std::string family = stem_of(name, "Model");
+  if (name.empty() || row_with(&Architecture::class_names, name) != nullptr ||
+      row_with(&Architecture::class_names, family + "ForCausalLM") != nullptr ||
+      row_with(&Architecture::class_names, family + "LMHeadModel") != nullptr) {
+    return;
+  }
+  fail_input(
+      "{}: \"auto_map\" names the model's own code, {}, which kconv does not run; if that "
+      "computes what {} does, delete \"auto_map\"",
+      config.origin(), place, architecture.class_names.front());
+}
+
+// transformers follows these in any architecture, but for the second, which models' own code reads.
+void refuse_other_attention(const ModelConfig& config) {
+  config.allow_only("is_causal", "true");
+  config.allow_only("use_bidirectional_attention", "false");
+  if (!config["per_layer_config"].items().empty()) config.refuse_unsupported("per_layer_config");
+}
+
+// Null if neither the model_type nor the class is known.
 const Architecture* named_architecture(const ModelConfig& config) {
   if (config.json().is_null()) {
     fail_input("{}: is missing; download it into the folder with the weights", config.origin());
+  }
+  if (const Architecture* found = meant_architecture(config)) {
+    refuse_other_code(config, *found);
+    refuse_other_attention(config);
+    return found;
   }
   if (class_name_of(config).empty()) {
     fail_input("{}: has no \"architectures\"; add a list with the model's class, one of {}",
                config.origin(), classes_with(&Architecture::describe));
   }
-  return find_architecture(config);
+  if (const Architecture* row = row_with(&Architecture::class_names, class_name_of(config))) {
+    fail_input(
+        "{}: \"model_type\" is \"{}\", which is not supported, and it decides what transformers "
+        "loads; if the model is a plain {}, write \"{}\" there",
+        config.origin(), config.json()["model_type"].text(), class_name_of(config),
+        row->model_types.front());
+  }
+  return nullptr;
 }
 
 const Architecture& described_architecture(const ModelConfig& config) {
@@ -52,7 +102,7 @@ const Architecture& described_architecture(const ModelConfig& config) {
 }
 
 ModelConfig with_class_defaults(const ModelConfig& config) {
-  const Architecture* architecture = find_architecture(config);
+  const Architecture* architecture = meant_architecture(config);
   return architecture != nullptr ? config.with_defaults(architecture->defaults) : config;
 }
 
@@ -85,14 +135,22 @@ ModelConfig config_of(const Checkpoint& checkpoint) {
 
 std::string_view class_name_of(const ModelConfig& config) {
   const std::span<const Json> names = config.json()["architectures"].items();
-  return names.empty() ? std::string_view() : names.front().text();
+  const std::string_view name = names.empty() ? std::string_view() : names.front().text();
+  // PyTorch's FSDP2 trains a subclass with this prefix, and transformers saves that name.
+  constexpr std::string_view kSharded = "FSDP";
+  return name.starts_with(kSharded) ? name.substr(kSharded.size()) : name;
+}
+
+const Architecture* meant_architecture(const ModelConfig& config) {
+  const Architecture* of_class = row_with(&Architecture::class_names, class_name_of(config));
+  const std::string& type = config.json()["model_type"].text();
+  if (type.empty() || (of_class != nullptr && of_class->model_types.empty())) return of_class;
+  return row_with(&Architecture::model_types, type);
 }
 
 const Architecture* find_architecture(const ModelConfig& config) {
-  for (const Architecture* row : kArchitectures) {
-    if (std::ranges::count(row->class_names, class_name_of(config)) != 0) return row;
-  }
-  return nullptr;
+  const bool is_known = row_with(&Architecture::class_names, class_name_of(config)) != nullptr;
+  return is_known ? meant_architecture(config) : nullptr;
 }
 
 Model build_model(const Weights& weights, bool unsplits_mla) {
@@ -110,6 +168,7 @@ Model build_model(const Weights& weights, bool unsplits_mla) {
   model.metadata.set_string("general.architecture", architecture.gguf_name);
   // A setting that is refused explains more than the tensors that it adds.
   (unsplits_mla ? architecture.describe_unsplit : architecture.describe)(config, model);
+  describe_pooling(weights.checkpoint(), model);
   map.refuse_unknown();
   model.dropped = map.dropped();
   return model;

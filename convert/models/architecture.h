@@ -51,7 +51,10 @@ struct SpineDialect {
 
 struct Architecture {
   std::span<const std::string_view> class_names;
-  // As JSON, what transformers' class has for the settings that a config leaves out.
+  // Empty for a model that is known by its class alone.
+  std::span<const std::string_view> model_types;
+  // As JSON, what transformers' class has for the settings that a config leaves out, and under
+  // "attribute_map" any other name that it has for a setting.
   std::string_view defaults;
   // Takes every tensor that the config calls for, and puts a "token_embd.weight". Refuses no
   // setting that leaves the tensors known.
@@ -84,7 +87,11 @@ std::span<const Architecture* const> all_architectures();
 ModelConfig config_of(const Checkpoint& checkpoint);
 // Empty if the config names no class.
 std::string_view class_name_of(const ModelConfig& config);
-// Null if unknown.
+// The one that transformers would load the config as, which its model_type decides. Null if
+// unknown.
+const Architecture* meant_architecture(const ModelConfig& config);
+// The same, but null unless the config's class is a known language model too, so that the
+// architecture's tensors must all be there.
 const Architecture* find_architecture(const ModelConfig& config);
 
 // The others refuse a model that they do not cover.

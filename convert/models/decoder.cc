@@ -4,6 +4,9 @@
 
 #include <algorithm>
 
+#include "convert/models/pooling.h"
+#include "quant/error.h"
+
 namespace kconv {
 namespace {
 
@@ -12,6 +15,19 @@ bool has_same_values(const Tensor& a, const Tensor& b) {
   return std::ranges::all_of(cut_tile(a.whole(), 64 * kKiB), [&](const Tile& tile) {
     return fetch_values(a, tile) == fetch_values(b, tile);
   });
+}
+
+// A wrapper holds the head, so its own setting counts besides its text_config's.
+bool ties_head(const ModelConfig& config) {
+  return config.flag("tie_word_embeddings", false) ||
+         config.json()["tie_word_embeddings"].boolean().value_or(false);
+}
+
+std::string embedding_source(const TensorMap& map, const std::string& head,
+                             const std::string& embedding) {
+  const bool is_saved_as_head =
+      ties_head(map.config()) && !map.has(embedding + ".weight") && map.has(head + ".weight");
+  return is_saved_as_head ? head : embedding;
 }
 
 }  // namespace
@@ -35,7 +51,8 @@ void map_decoder(TensorMap& map,
                  const std::function<void(uint64_t, const LayerNames&)>& map_layer) {
   const uint64_t hidden = map.config().size("hidden_size");
   const DecoderPaths paths = DecoderPaths::of(map.weights());
-  map.rename(paths.root + "embed_tokens", "token_embd", {map.config().size("vocab_size"), hidden});
+  map_embedding(map, paths.head, paths.root + "embed_tokens",
+                {map.config().size("vocab_size"), hidden});
   for (uint64_t layer = 0; layer < map.config().size("num_hidden_layers"); ++layer) {
     const LayerNames names{fmt::format("{}{}.", paths.layers, layer),
                            fmt::format("blk.{}.", layer)};
@@ -52,12 +69,15 @@ void map_decoder(TensorMap& map,
 void map_feed_forward(TensorMap& map, const std::string& from, const std::string& to,
                       std::string_view suffix, uint64_t width) {
   const uint64_t hidden = map.config().size("hidden_size");
+  // No other class that is supported with biases here reads the key.
+  const bool has_biases =
+      meant_architecture(map.config()) == &kLlama && map.config().flag("mlp_bias", false);
   for (const std::string_view role : {"gate", "up", "down"}) {
     const Shape shape = role == "down" ? Shape{hidden, width} : Shape{width, hidden};
     const std::string source = fmt::format("{}{}_proj", from, role);
     const std::string module = fmt::format("{}ffn_{}{}", to, role, suffix);
     map.rename(source, module, shape);
-    if (map.config().flag("mlp_bias", false)) map.rename_bias(source, module, shape[0]);
+    if (has_biases) map.rename_bias(source, module, shape[0]);
   }
 }
 
@@ -65,12 +85,24 @@ void map_dense_layer(TensorMap& map, const LayerNames& names) {
   map_feed_forward(map, names.from + "mlp.", names.to, "", map.config().size("intermediate_size"));
 }
 
+void map_embedding(TensorMap& map, const std::string& head, const std::string& embedding,
+                   const Shape& shape) {
+  map.rename(embedding_source(map, head, embedding), "token_embd", shape);
+}
+
 void map_head(TensorMap& map, const std::string& head, const std::string& embedding) {
   const std::string name = head + ".weight";
-  const TensorPtr table = map.take(embedding + ".weight");
-  // A wrapper holds the head, so its own setting counts besides its text_config's.
-  bool is_tied = map.config().flag("tie_word_embeddings", false) ||
-                 map.config().json()["tie_word_embeddings"].boolean().value_or(false);
+  const TensorPtr table = map.take(embedding_source(map, head, embedding) + ".weight");
+  bool is_tied = ties_head(map.config());
+  if (!is_tied && !map.has(name)) {
+    if (pools_states(map.weights().checkpoint())) return;
+    if (find_architecture(map.config()) == nullptr) {
+      fail_input(
+          "{}: was saved from the class \"{}\", without the \"{}\" of a language model; use "
+          "the checkpoint of the whole model or, for embeddings, add its modules.json",
+          map.weights().checkpoint().folder(), class_name_of(map.config()), name);
+    }
+  }
   // transformers too keeps a head that differs, whatever the config says.
   if (is_tied && map.is_readable(name) && map.is_readable(embedding + ".weight")) {
     const Tensor& own = *map.weights().find(name)->tensor;
@@ -92,7 +124,7 @@ void drop_vision(TensorMap& map) {
 }
 
 void describe_decoder(const ModelConfig& config, Model& model) {
-  config.allow_only("hidden_act", "silu");
+  config.allow_any_of("hidden_act", {"silu", "swish"});
   model.set_count("block_count", config.size("num_hidden_layers"));
   model.set_count("context_length", config.size("max_position_embeddings"));
   model.set_count("embedding_length", config.size("hidden_size"));

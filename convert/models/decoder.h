@@ -11,6 +11,8 @@ inline constexpr uint32_t kSigmoidGating = 2;
 
 // For each layer, 1 if attention.sliding_window holds there. Absent if it holds in all.
 inline constexpr std::string_view kWindowedLayersKey = "kconv.attention.windowed_layers";
+// The context of a model whose context_length stops at a window that llama.cpp would ignore.
+inline constexpr std::string_view kWholeContextKey = "kconv.context_length";
 
 // One layer's source prefix and its GGUF prefix, each with its final dot.
 struct LayerNames {
@@ -37,8 +39,11 @@ void map_feed_forward(TensorMap& map, const std::string& from, const std::string
 // The same for the "mlp." of a layer without experts.
 void map_dense_layer(TensorMap& map, const LayerNames& names);
 
-// A head that is tied to the embedding is left out, and loaders then use that. Both are source
-// modules.
+// These two take source modules. Of a tied pair, a checkpoint may hold either or both.
+void map_embedding(TensorMap& map, const std::string& head, const std::string& embedding,
+                   const Shape& shape);
+// A head that is tied to the embedding is left out, and loaders then use that. An embedding model
+// need have none.
 void map_head(TensorMap& map, const std::string& head, const std::string& embedding);
 
 void drop_vision(TensorMap& map);

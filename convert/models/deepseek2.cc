@@ -17,13 +17,16 @@ constexpr std::array<std::string_view, 1> kV3ClassNames{"DeepseekV3ForCausalLM"}
 // Moonshot's, and transformers'.
 constexpr std::array<std::string_view, 2> kK25ClassNames{"KimiK25ForConditionalGeneration",
                                                          "Kimi_K25ForConditionalGeneration"};
+constexpr std::array<std::string_view, 1> kV2ModelTypes{"deepseek_v2"};
+constexpr std::array<std::string_view, 2> kV3ModelTypes{"deepseek_v3", "kimi_k2"};
 
 constexpr std::string_view kV2Defaults = R"({
   "vocab_size": 102400, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
   "num_attention_heads": 32, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6,
   "rope_theta": 1e4, "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
   "qk_rope_head_dim": 64, "v_head_dim": 128, "first_k_dense_replace": 0, "n_routed_experts": 64,
-  "n_shared_experts": 2, "moe_intermediate_size": 1407, "routed_scaling_factor": 1.0})";
+  "n_shared_experts": 2, "moe_intermediate_size": 1407, "routed_scaling_factor": 1.0,
+  "attribute_map": {"n_routed_experts": "num_experts"}})";
 constexpr std::string_view kV3Defaults = R"({
   "vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432, "num_hidden_layers": 61,
   "num_attention_heads": 128, "max_position_embeddings": 4096, "rms_norm_eps": 1e-6,
@@ -31,10 +34,10 @@ constexpr std::string_view kV3Defaults = R"({
   "qk_rope_head_dim": 64, "v_head_dim": 128, "first_k_dense_replace": 3, "n_routed_experts": 256,
   "n_shared_experts": 1, "moe_intermediate_size": 2048, "routed_scaling_factor": 2.5,
   "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,
-  "num_nextn_predict_layers": 1})";
+  "num_nextn_predict_layers": 1, "attribute_map": {"n_routed_experts": "num_local_experts"}})";
 
-// The class decides, since transformers saves no scoring_func.
-bool is_v2(const ModelConfig& config) { return class_name_of(config) == kV2ClassNames.front(); }
+// The architecture decides, since transformers saves no scoring_func.
+bool is_v2(const ModelConfig& config) { return meant_architecture(config) == &kDeepseekV2; }
 
 void map_attention(TensorMap& map, const LayerNames& names) {
   const LatentSizes n = LatentSizes::of(map.config());
@@ -193,19 +196,22 @@ ExpertLayout expert_layout(const ModelConfig& config) {
 }
 
 constexpr Architecture member(std::span<const std::string_view> class_names,
+                              std::span<const std::string_view> model_types,
                               std::string_view defaults, void (*map)(TensorMap&)) {
-  return {class_names, defaults,      map,     "deepseek2",
-          describe,    expert_layout, nullptr, describe_unsplit};
+  return {class_names,   model_types, defaults,        map, "deepseek2", describe,
+          expert_layout, nullptr,     describe_unsplit};
 }
 
 }  // namespace
 }  // namespace deepseek2
 
 const Architecture kDeepseekV2 =
-    deepseek2::member(deepseek2::kV2ClassNames, deepseek2::kV2Defaults, deepseek2::map_tensors);
+    deepseek2::member(deepseek2::kV2ClassNames, deepseek2::kV2ModelTypes, deepseek2::kV2Defaults,
+                      deepseek2::map_tensors);
 const Architecture kDeepseekV3 =
-    deepseek2::member(deepseek2::kV3ClassNames, deepseek2::kV3Defaults, deepseek2::map_tensors);
-const Architecture kKimiK25 = deepseek2::member(deepseek2::kK25ClassNames, deepseek2::kV3Defaults,
-                                                deepseek2::map_text_tensors);
+    deepseek2::member(deepseek2::kV3ClassNames, deepseek2::kV3ModelTypes, deepseek2::kV3Defaults,
+                      deepseek2::map_tensors);
+const Architecture kKimiK25 = deepseek2::member(
+    deepseek2::kK25ClassNames, {}, deepseek2::kV3Defaults, deepseek2::map_text_tensors);
 
 }  // namespace kconv

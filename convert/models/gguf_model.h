@@ -9,4 +9,8 @@ namespace kconv {
 // refused, since it lacks its experts. `source` must outlive the result.
 Model model_of(const GgufModel& source, Checks checks);
 
+// Gives it the tensors that build_model() would: each times its scale, and with attn_qkv and
+// ffn_gate_up_exps cut into their parts where the checkpoint has those apart.
+void normalize_tensors(Model& model);
+
 }  // namespace kconv

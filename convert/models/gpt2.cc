@@ -8,9 +8,12 @@ namespace gpt2 {
 namespace {
 
 constexpr std::array<std::string_view, 1> kClassNames{"GPT2LMHeadModel"};
+constexpr std::array<std::string_view, 1> kModelTypes{"gpt2"};
 constexpr std::string_view kDefaults = R"({
   "vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12,
-  "layer_norm_epsilon": 1e-5, "tie_word_embeddings": true})";
+  "layer_norm_epsilon": 1e-5, "tie_word_embeddings": true,
+  "attribute_map": {"n_embd": "hidden_size", "n_positions": "max_position_embeddings",
+                    "n_head": "num_attention_heads", "n_layer": "num_hidden_layers"}})";
 
 uint64_t feed_forward_width(const ModelConfig& config) {
   return config.size("n_inner", 4 * config.size("n_embd"));
@@ -20,7 +23,7 @@ void map_tensors(TensorMap& map) {
   const ModelConfig& config = map.config();
   const uint64_t hidden = config.size("n_embd");
   const uint64_t width = feed_forward_width(config);
-  const std::string root = map.has("transformer.wte.weight") ? "transformer." : "";
+  const std::string root = map.has("transformer.ln_f.weight") ? "transformer." : "";
   const auto norm = [&](const std::string& from, const std::string& to) {
     map.rename(from, to, {hidden});
     map.rename_bias(from, to, hidden);
@@ -31,7 +34,7 @@ void map_tensors(TensorMap& map) {
     map.rename_bias(from, to, shape[1]);
   };
 
-  map.rename(root + "wte", "token_embd", {config.size("vocab_size"), hidden});
+  map_embedding(map, "lm_head", root + "wte", {config.size("vocab_size"), hidden});
   map.rename(root + "wpe", "position_embd", {config.size("n_positions"), hidden});
   for (uint64_t layer = 0; layer < config.size("n_layer"); ++layer) {
     const std::string from = fmt::format("{}h.{}.", root, layer);
@@ -45,33 +48,34 @@ void map_tensors(TensorMap& map) {
   }
   norm(root + "ln_f", "output_norm");
   map_head(map, "lm_head", root + "wte");
+  map.drop("a head for multiple choice",
+           [](std::string_view name) { return name.starts_with("multiple_choice_head."); });
   map.drop("attention masks, which are computed", [](std::string_view name) {
     return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
   });
 }
 
 void describe(const ModelConfig& config, Model& model) {
-  const std::string_view activation = config.text("activation_function", "gelu_new");
-  if (activation != "gelu_new" && activation != "gelu_pytorch_tanh") {
-    config.refuse_unsupported("activation_function");
-  }
+  // All are the GELU that is approximated by tanh.
+  config.allow_any_of("activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh",
+                                              "gelu_fast", "gelu_accurate"});
   config.allow_only("scale_attn_weights", "true");
   config.allow_only("scale_attn_by_inverse_layer_idx", "false");
-  // transformers takes either. No shape would show that the default is wrong.
-  const char* heads = config.has("num_attention_heads") ? "num_attention_heads" : "n_head";
-  if (config.size("n_embd") % config.size(heads) != 0) config.refuse(heads, "a divisor of n_embd");
+  const uint64_t heads = config.size("n_head");
+  if (config.size("n_embd") % heads != 0) config.refuse("n_head", "a divisor of n_embd");
   model.set_count("block_count", config.size("n_layer"));
   model.set_count("context_length", config.size("n_positions"));
   model.set_count("embedding_length", config.size("n_embd"));
   model.set_count("feed_forward_length", feed_forward_width(config));
-  model.set_count("attention.head_count", config.size(heads));
+  model.set_count("attention.head_count", heads);
   model.set_real("attention.layer_norm_epsilon", config.positive("layer_norm_epsilon"));
 }
 
 }  // namespace
 }  // namespace gpt2
 
-const Architecture kGpt2{gpt2::kClassNames, gpt2::kDefaults, gpt2::map_tensors, "gpt2",
-                         gpt2::describe};
+const Architecture kGpt2{
+    gpt2::kClassNames, gpt2::kModelTypes, gpt2::kDefaults, gpt2::map_tensors, "gpt2",
+    gpt2::describe};
 
 }  // namespace kconv

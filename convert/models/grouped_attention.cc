@@ -84,19 +84,23 @@ void describe_grouped_attention(const ModelConfig& config, Model& model) {
   describe_rope(config, heads.size, false, model);
 }
 
-void describe_window(const ModelConfig& config, uint64_t first_layer, Model& model) {
-  const std::vector<int32_t> is_windowed = windowed_layers(config, first_layer);
+void describe_window(const ModelConfig& config, std::optional<uint64_t> first_layer, Model& model) {
+  std::vector<int32_t> is_windowed = windowed_layers(config, first_layer.value_or(0));
+  if (!first_layer) std::ranges::fill(is_windowed, 1);
   if (!config.has("sliding_window") || std::ranges::count(is_windowed, 1) == 0) return;
   const uint64_t window = config.size("sliding_window");
   model.set_count("attention.sliding_window", window);
   if (std::ranges::count(is_windowed, 0) != 0) {
     model.metadata.set_i32s(kWindowedLayersKey, is_windowed);
   }
-  if (window >= config.size("max_position_embeddings")) return;
+  const uint64_t context = model.metadata.count(model.key("context_length"));
+  if (window >= context) return;
+  model.set_count("context_length", window);
+  model.metadata.set_u32(kWholeContextKey, static_cast<uint32_t>(context));
   model.notes.push_back(fmt::format(
-      "llama.cpp ignores this model's sliding window, and so differs from it beyond {} tokens; "
-      "krun follows the model",
-      window));
+      "llama.cpp ignores this model's sliding window and would differ from it beyond {} tokens, "
+      "so that is the file's context_length; krun runs all {}",
+      window, context));
 }
 
 }  // namespace kconv

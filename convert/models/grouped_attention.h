@@ -20,7 +20,7 @@ void map_grouped_attention(TensorMap& map, const LayerNames& names, const Attent
 void describe_grouped_attention(const ModelConfig& config, Model& model);
 
 // Writes any sliding_window. It holds for the layers that layer_types names or, without that list,
-// from `first_layer` on.
-void describe_window(const ModelConfig& config, uint64_t first_layer, Model& model);
+// from `first_layer` on. Without `first_layer` it holds for all, as in the classes with experts.
+void describe_window(const ModelConfig& config, std::optional<uint64_t> first_layer, Model& model);
 
 }  // namespace kconv

@@ -150,6 +150,7 @@ void refuse_other_variants(const ModelConfig& config) {
   config.section("linear_attn_config").allow_only("use_full_rank_gate", "true");
   const ModelConfig indexer = config.section("dsa_config");
   indexer.allow_only("index_k_norm_type", "layernorm");
+  indexer.allow_only("index_norm_eps", "1e-06");
   indexer.allow_only("index_rope_dim", "0");
   indexer.allow_only("index_topk_freq", "1");
   if (config.size("num_experts_per_token") > config.size("num_experts")) {
@@ -235,8 +236,13 @@ constexpr SpineDialect kDs4{"Kimi K3", describe_spine, translate_kimi_k3};
 }  // namespace
 }  // namespace kimi_k3
 
-const Architecture kKimiK3{
-    kimi_k3::kClassNames,   "{}",          kimi_k3::map_tensors, "kimi-k3", kimi_k3::describe,
-    kimi_k3::expert_layout, &kimi_k3::kDs4};
+const Architecture kKimiK3{kimi_k3::kClassNames,
+                           {},
+                           "{}",
+                           kimi_k3::map_tensors,
+                           "kimi-k3",
+                           kimi_k3::describe,
+                           kimi_k3::expert_layout,
+                           &kimi_k3::kDs4};
 
 }  // namespace kconv

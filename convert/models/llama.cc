@@ -5,6 +5,7 @@ namespace llama {
 namespace {
 
 constexpr std::array<std::string_view, 1> kClassNames{"LlamaForCausalLM"};
+constexpr std::array<std::string_view, 1> kModelTypes{"llama"};
 constexpr std::string_view kDefaults = R"({
   "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
   "num_attention_heads": 32, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6,
@@ -29,7 +30,8 @@ void describe(const ModelConfig& config, Model& model) {
 }  // namespace
 }  // namespace llama
 
-const Architecture kLlama{llama::kClassNames, llama::kDefaults, llama::map_tensors, "llama",
-                          llama::describe};
+const Architecture kLlama{
+    llama::kClassNames, llama::kModelTypes, llama::kDefaults, llama::map_tensors, "llama",
+    llama::describe};
 
 }  // namespace kconv

@@ -6,6 +6,7 @@ namespace mistral {
 namespace {
 
 constexpr std::array<std::string_view, 1> kClassNames{"MistralForCausalLM"};
+constexpr std::array<std::string_view, 1> kModelTypes{"mistral"};
 constexpr std::string_view kDefaults = R"({
   "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
   "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072,
@@ -27,7 +28,8 @@ void describe(const ModelConfig& config, Model& model) {
 }  // namespace
 }  // namespace mistral
 
-const Architecture kMistral{mistral::kClassNames, mistral::kDefaults, mistral::map_tensors, "llama",
-                            mistral::describe};
+const Architecture kMistral{
+    mistral::kClassNames, mistral::kModelTypes, mistral::kDefaults, mistral::map_tensors, "llama",
+    mistral::describe};
 
 }  // namespace kconv

@@ -7,6 +7,7 @@ namespace mixtral {
 namespace {
 
 constexpr std::array<std::string_view, 1> kClassNames{"MixtralForCausalLM"};
+constexpr std::array<std::string_view, 1> kModelTypes{"mixtral"};
 constexpr std::string_view kDefaults = R"({
   "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
   "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072,
@@ -27,14 +28,17 @@ void map_tensors(TensorMap& map) {
 }
 
 void describe(const ModelConfig& config, Model& model) {
-  kMistral.describe(config, model);
+  describe_decoder(config, model);
+  describe_grouped_attention(config, model);
+  describe_window(config, std::nullopt, model);
   describe_expert_counts(config, local_expert_count(config, kDefaultExperts), model);
 }
 
 }  // namespace
 }  // namespace mixtral
 
-const Architecture kMixtral{mixtral::kClassNames, mixtral::kDefaults, mixtral::map_tensors, "llama",
-                            mixtral::describe};
+const Architecture kMixtral{
+    mixtral::kClassNames, mixtral::kModelTypes, mixtral::kDefaults, mixtral::map_tensors, "llama",
+    mixtral::describe};
 
 }  // namespace kconv

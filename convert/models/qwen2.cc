@@ -6,6 +6,7 @@ namespace qwen2 {
 namespace {
 
 constexpr std::array<std::string_view, 1> kClassNames{"Qwen2ForCausalLM"};
+constexpr std::array<std::string_view, 1> kModelTypes{"qwen2"};
 constexpr std::string_view kDefaults = R"({
   "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32,
   "num_attention_heads": 32, "num_key_value_heads": 32, "max_position_embeddings": 32768,
@@ -29,7 +30,8 @@ void describe(const ModelConfig& config, Model& model) {
 }  // namespace
 }  // namespace qwen2
 
-const Architecture kQwen2{qwen2::kClassNames, qwen2::kDefaults, qwen2::map_tensors, "qwen2",
-                          qwen2::describe};
+const Architecture kQwen2{
+    qwen2::kClassNames, qwen2::kModelTypes, qwen2::kDefaults, qwen2::map_tensors, "qwen2",
+    qwen2::describe};
 
 }  // namespace kconv

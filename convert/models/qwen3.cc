@@ -8,6 +8,7 @@ namespace qwen3 {
 namespace {
 
 constexpr std::array<std::string_view, 1> kClassNames{"Qwen3ForCausalLM"};
+constexpr std::array<std::string_view, 1> kModelTypes{"qwen3"};
 constexpr std::string_view kDefaults = R"({
   "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32,
   "num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 128,
@@ -35,7 +36,8 @@ void map_qwen3_attention(TensorMap& map, const LayerNames& names) {
       {.has_input_biases = has_biases, .has_output_bias = has_biases, .normalizes_heads = true});
 }
 
-void describe_qwen3(const ModelConfig& config, uint64_t first_windowed_layer, Model& model) {
+void describe_qwen3(const ModelConfig& config, std::optional<uint64_t> first_windowed_layer,
+                    Model& model) {
   describe_decoder(config, model);
   describe_grouped_attention(config, model);
   if (config.flag("use_sliding_window", false)) {
@@ -46,7 +48,8 @@ void describe_qwen3(const ModelConfig& config, uint64_t first_windowed_layer, Mo
       "llama.cpp will not load this model, whose attention has an output bias; krun runs it");
 }
 
-const Architecture kQwen3{qwen3::kClassNames, qwen3::kDefaults, qwen3::map_tensors, "qwen3",
-                          qwen3::describe};
+const Architecture kQwen3{
+    qwen3::kClassNames, qwen3::kModelTypes, qwen3::kDefaults, qwen3::map_tensors, "qwen3",
+    qwen3::describe};
 
 }  // namespace kconv

@@ -9,6 +9,7 @@ namespace qwen3_moe {
 namespace {
 
 constexpr std::array<std::string_view, 1> kClassNames{"Qwen3MoeForCausalLM"};
+constexpr std::array<std::string_view, 1> kModelTypes{"qwen3_moe"};
 constexpr std::string_view kDefaults = R"({
   "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24,
   "num_attention_heads": 32, "num_key_value_heads": 4, "max_position_embeddings": 32768,
@@ -41,7 +42,7 @@ void describe(const ModelConfig& config, Model& model) {
   for (uint64_t layer = 0; layer < config.size("num_hidden_layers"); ++layer) {
     if (is_dense(config, layer)) config.refuse_unsupported("mlp_only_layers");
   }
-  describe_qwen3(config, 0, model);
+  describe_qwen3(config, std::nullopt, model);
   describe_expert_counts(config, local_expert_count(config, kDefaultExperts), model);
   model.set_count("expert_feed_forward_length", config.size("moe_intermediate_size"));
   const bool normalizes = config.flag("norm_topk_prob", false);
@@ -55,7 +56,11 @@ void describe(const ModelConfig& config, Model& model) {
 }  // namespace
 }  // namespace qwen3_moe
 
-const Architecture kQwen3Moe{qwen3_moe::kClassNames, qwen3_moe::kDefaults, qwen3_moe::map_tensors,
-                             "qwen3moe", qwen3_moe::describe};
+const Architecture kQwen3Moe{qwen3_moe::kClassNames,
+                             qwen3_moe::kModelTypes,
+                             qwen3_moe::kDefaults,
+                             qwen3_moe::map_tensors,
+                             "qwen3moe",
+                             qwen3_moe::describe};
 
 }  // namespace kconv

@@ -4,85 +4,131 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numbers>
 
 #include "convert/graph/leaves.h"
+#include "convert/models/yarn.h"
 #include "quant/error.h"
 
 namespace kconv {
 namespace {
 
-// llama.cpp stores these, but for our architectures takes them only from its command line.
+// GGUF has keys for these, but llama.cpp takes them only from its command line.
 struct YarnSetting {
   std::string_view config_key;
   std::string_view gguf_key;
   std::string_view flag;
-  double assumed;
+  double Yarn::* value;
 };
 
 constexpr std::array kYarnSettings{
-    YarnSetting{"beta_fast", "rope.scaling.yarn_beta_fast", "--yarn-beta-fast", 32},
-    YarnSetting{"beta_slow", "rope.scaling.yarn_beta_slow", "--yarn-beta-slow", 1},
+    YarnSetting{"beta_fast", "rope.scaling.yarn_beta_fast", "--yarn-beta-fast", &Yarn::beta_fast},
+    YarnSetting{"beta_slow", "rope.scaling.yarn_beta_slow", "--yarn-beta-slow", &Yarn::beta_slow},
 };
+
+// Only for these does llama.cpp load rope_freqs.weight.
+bool takes_divisors(const Model& model) {
+  return model.metadata.string("general.architecture") == "llama";
+}
 
 uint64_t original_context(const ModelConfig& config, const ModelConfig& scaling) {
   constexpr std::string_view kKey = "original_max_position_embeddings";
   return config.size(kKey, scaling.size(kKey, config.size("max_position_embeddings")));
 }
 
-// What YaRN multiplies the rotated values by.
-double yarn_magnitude(double factor, double strength = 1) {
-  return 1 + 0.1 * strength * std::log(std::max(factor, 1.0));
-}
-
-void describe_magnitude(const ModelConfig& scaling, double factor, Model& model) {
-  const double usual = yarn_magnitude(factor);
+double rotation_magnitude(const ModelConfig& scaling, double factor) {
   const double own = scaling.real("mscale", 0);
   const double all_dimensions = scaling.real("mscale_all_dim", 0);
-  const double magnitude = scaling.positive(
-      "attention_factor", own != 0 && all_dimensions != 0
+  return scaling.positive("attention_factor",
+                          own != 0 && all_dimensions != 0
                               ? yarn_magnitude(factor, own) / yarn_magnitude(factor, all_dimensions)
-                              : usual);
-  // llama.cpp ignores yarn_attn_factor, but multiplies the usual magnitude by this.
-  if (magnitude != usual) model.set_real("rope.scaling.attn_factor", magnitude / usual);
+                              : yarn_magnitude(factor));
 }
 
-void describe_softmax_scale(const ModelConfig& scaling, Model& model) {
-  if (scaling.has("attention_factor")) scaling.refuse_unsupported("attention_factor");
-  const double all_dimensions = scaling.real("mscale_all_dim", 0);
-  if (all_dimensions == 0) {
-    model.notes.emplace_back(
-        "llama.cpp scales attention differently from this model, whose YaRN has no mscale_all_dim; "
-        "krun follows the model");
-    return;
+// DeepSeek multiplies whole queries and keys by a magnitude of their own. llama.cpp takes that to
+// be attn_factor * `assumed` * (1 + yarn_log_multiplier * ln(factor)), and given a multiplier it
+// rotates by attn_factor alone, so the two keys can state any pair of magnitudes.
+void describe_softmax_scale(const ModelConfig& scaling, double factor, double rotation,
+                            double assumed, Model& model) {
+  const double strength = scaling.real("mscale_all_dim", 0);
+  if (rotation != 1) {
+    if (factor <= 1) scaling.refuse_unsupported("attention_factor");
+    model.set_real("rope.scaling.attn_factor", rotation);
   }
-  if (scaling.real("mscale", 1) != all_dimensions) scaling.refuse_unsupported("mscale_all_dim");
-  model.set_real("rope.scaling.yarn_log_multiplier", 0.1 * all_dimensions);
+  double multiplier = 0.1 * strength;
+  if (rotation * assumed != 1) {
+    multiplier = (yarn_magnitude(factor, strength) / (rotation * assumed) - 1) / std::log(factor);
+  }
+  if (multiplier == 0 && factor <= 1) return;
+  // 0 would count as no multiplier.
+  model.set_real("rope.scaling.yarn_log_multiplier",
+                 multiplier != 0 ? multiplier : std::numeric_limits<float>::min());
 }
 
-void describe_yarn(const ModelConfig& config, const ModelConfig& scaling, bool scales_softmax,
-                   Model& model) {
-  scaling.allow_only("extrapolation_factor", "1");
-  const uint64_t context = original_context(config, scaling);
-  const double factor = scaling.positive(
-      "factor", config.real("max_position_embeddings") / static_cast<double>(context));
-  model.set_real("rope.scaling.factor", factor);
-  model.set_count("rope.scaling.original_context_length", context);
+void describe_ramp(const Yarn& yarn, Model& model) {
+  const Yarn usual{yarn.factor, yarn.original_context};
+  model.metadata.set_string(model.key("rope.scaling.type"), "yarn");
+  model.set_real("rope.scaling.factor", yarn.factor);
+  model.set_count("rope.scaling.original_context_length",
+                  static_cast<uint64_t>(yarn.original_context));
   for (const YarnSetting& setting : kYarnSettings) {
-    const double value = scaling.positive(setting.config_key, setting.assumed);
+    const double value = yarn.*setting.value;
     model.set_real(setting.gguf_key, value);
-    if (value == setting.assumed) continue;
+    if (value == usual.*setting.value) continue;
     model.notes.push_back(fmt::format("llama.cpp ignores this model's YaRN {}; run it with {} {}",
                                       setting.config_key, setting.flag, value));
   }
-  if (!scaling.flag("truncate", true)) {
-    model.metadata.set_bool(model.key("rope.scaling.yarn_truncate"), false);
-    model.notes.emplace_back(
-        "llama.cpp rounds the ends of YaRN's ramp, although truncate is false; krun follows the "
-        "model");
+  if (yarn.truncates) return;
+  model.metadata.set_bool(model.key("rope.scaling.yarn_truncate"), false);
+  model.notes.emplace_back(
+      "llama.cpp rounds the ends of YaRN's ramp, although truncate is false; krun follows the "
+      "model");
+}
+
+Yarn yarn_of(const ModelConfig& config, const ModelConfig& scaling) {
+  scaling.allow_only("extrapolation_factor", "1");
+  const auto context = static_cast<double>(original_context(config, scaling));
+  Yarn yarn{.factor = scaling.positive("factor", config.real("max_position_embeddings") / context),
+            .original_context = context,
+            .truncates = scaling.flag("truncate", true)};
+  for (const YarnSetting& setting : kYarnSettings) {
+    yarn.*setting.value = scaling.positive(setting.config_key, yarn.*setting.value);
   }
-  scales_softmax ? describe_softmax_scale(scaling, model)
-                 : describe_magnitude(scaling, factor, model);
+  return yarn;
+}
+
+// Model cards have people add YaRN and leave max_position_embeddings at the original length.
+void extend_context(const Yarn& yarn, Model& model) {
+  const auto extended =
+      static_cast<uint64_t>(std::min<double>(yarn.factor * yarn.original_context, INT32_MAX));
+  model.set_count("context_length",
+                  std::max(model.metadata.count(model.key("context_length")), extended));
+}
+
+void describe_yarn(const Yarn& yarn, const ModelConfig& scaling, uint64_t dimensions, double base,
+                   bool scales_softmax, Model& model) {
+  extend_context(yarn, model);
+  const double magnitude = rotation_magnitude(scaling, yarn.factor);
+  if (takes_divisors(model) && yarn != Yarn{yarn.factor, yarn.original_context}) {
+    model.tensors.push_back({"rope_freqs.weight", literal_floats(yarn.divisors(dimensions, base))});
+    model.set_real("rope.scaling.attn_factor", magnitude);
+    return;
+  }
+  describe_ramp(yarn, model);
+  if (scales_softmax) {
+    describe_softmax_scale(scaling, yarn.factor, magnitude, 1, model);
+  } else if (const double usual = yarn_magnitude(yarn.factor); magnitude != usual) {
+    // llama.cpp ignores yarn_attn_factor, but multiplies the usual magnitude by this.
+    model.set_real("rope.scaling.attn_factor", magnitude / usual);
+  }
+}
+
+void describe_linear(const ModelConfig& scaling, bool scales_softmax, Model& model) {
+  const double factor = scaling.positive("factor");
+  model.metadata.set_string(model.key("rope.scaling.type"), "linear");
+  model.set_real("rope.scaling.factor", factor);
+  if (scales_softmax) describe_softmax_scale(scaling, factor, 1, yarn_magnitude(factor), model);
 }
 
 // Llama 3 slows long wavelengths by `factor`, keeps short ones, and blends between them.
@@ -115,12 +161,19 @@ std::string_view kind_of(const ModelConfig& scaling) {
 ModelConfig scaling_of(const ModelConfig& config) {
   for (const char* place : {"rope_parameters", "rope_scaling"}) {
     if (config.has(place) && !config[place].is_object()) config.refuse(place, "an object");
+    // These would be settings for each type of layer.
+    if (std::ranges::any_of(config[place].items(), &Json::is_object)) {
+      config.refuse_unsupported(place);
+    }
   }
   ModelConfig older = config.section("rope_scaling");
   if (!config.has("rope_parameters")) return older;
   ModelConfig newer = config.section("rope_parameters");
   for (const std::string& key : older.json().keys()) {
-    if (kind_of(older) == kind_of(newer) && older[key].number() == newer[key].number()) continue;
+    if (kind_of(older) == kind_of(newer) && older[key].number() == newer[key].number() &&
+        older[key].boolean() == newer[key].boolean()) {
+      continue;
+    }
     fail_input(
         "{}: \"rope_scaling\" and \"rope_parameters\" disagree; move the settings that you want "
         "into \"rope_parameters\", and delete the other",
@@ -141,14 +194,14 @@ void describe_rope(const ModelConfig& config, uint64_t dimensions, bool scales_s
   model.set_real("rope.freq_base", base);
 
   const std::string_view kind = kind_of(scaling);
-  if (kind == "linear" || kind == "yarn") {
-    model.metadata.set_string(model.key("rope.scaling.type"), kind);
-  }
   if (kind == "linear") {
-    model.set_real("rope.scaling.factor", scaling.positive("factor"));
+    describe_linear(scaling, scales_softmax, model);
   } else if (kind == "yarn") {
-    describe_yarn(config, scaling, scales_softmax, model);
-  } else if (kind == "llama3" && model.metadata.string("general.architecture") == "llama") {
+    describe_yarn(yarn_of(config, scaling), scaling, dimensions, base, scales_softmax, model);
+  } else if (kind == "dynamic") {
+    // It changes the rotation only beyond max_position_embeddings, where the context ends.
+    if (scales_softmax) scaling.allow_only("mscale_all_dim", "0");
+  } else if (kind == "llama3" && takes_divisors(model)) {
     model.tensors.push_back(
         {"rope_freqs.weight", llama3_divisors(config, scaling, dimensions, base)});
   } else if (kind != "default") {

@@ -85,6 +85,8 @@ bool TensorMap::is_idle_bias(std::string_view name) const {
 }
 
 void TensorMap::refuse_unknown() {
+  drop("a value head, which only training uses",
+       [](std::string_view name) { return name.starts_with("v_head."); });
   drop("biases that are all zero", [&](std::string_view name) { return is_idle_bias(name); });
   const auto first = std::find(fates_.begin(), fates_.end(), Fate::kUnknown);
   if (first == fates_.end()) return;

@@ -32,8 +32,8 @@ class TensorMap {
   // Whether the tensor's values can be looked at while planning.
   bool is_readable(std::string_view source_name) const;
 
-  // An input error if any tensor was neither taken nor dropped. First drops biases of zeros on
-  // modules that have none, which GPTQ's and AWQ's exporters write.
+  // An input error if any tensor was neither taken nor dropped. First drops TRL's value head, and
+  // biases of zeros on modules that have none, which GPTQ's and AWQ's exporters write.
   void refuse_unknown();
   bool is_taken(const Weight& weight) const { return fates_[index_of(weight)] == Fate::kTaken; }
   std::vector<NamedTensor>& tensors() { return tensors_; }

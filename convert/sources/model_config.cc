@@ -29,6 +29,10 @@ ModelConfig ModelConfig::with_defaults(std::string_view defaults) const {
 }
 
 const Json& ModelConfig::operator[](std::string_view key) const {
+  if (defaults_ != nullptr) {
+    const std::string& other_name = (*defaults_)["attribute_map"][key].text();
+    if (!other_name.empty() && has(other_name)) return (*this)[other_name];
+  }
   const Json& inner = json_["text_config"];
   const Json& value = inner[key].is_null() ? json_[key] : inner[key];
   if (!value.is_null() || defaults_ == nullptr) return value;
@@ -88,6 +92,11 @@ void ModelConfig::allow_only(std::string_view key, std::string_view only) const 
   if (!has(key)) return;
   const std::optional<double> number = (*this)[key].number();
   if ((number ? fmt::format("{}", *number) : (*this)[key].text()) != only) refuse_unsupported(key);
+}
+
+void ModelConfig::allow_any_of(std::string_view key,
+                               std::initializer_list<std::string_view> names) const {
+  if (std::ranges::count(names, text(key, *names.begin())) == 0) refuse_unsupported(key);
 }
 
 void ModelConfig::refuse_unsupported(std::string_view key) const {

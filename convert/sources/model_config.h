@@ -1,5 +1,6 @@
 #pragma once
 
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <string>
@@ -16,7 +17,7 @@ class ModelConfig {
  public:
   // The keys of a "text_config" are laid over the others. `json` must outlive this.
   ModelConfig(const Json& json, std::string origin) : json_(json), origin_(std::move(origin)) {}
-  // `defaults` is a JSON object.
+  // `defaults` is a JSON object. Its "attribute_map" gives a key another name, which counts first.
   ModelConfig with_defaults(std::string_view defaults) const;
 
   const Json& json() const { return json_; }
@@ -36,6 +37,7 @@ class ModelConfig {
 
   // Refuses the key if it is present and not spelled `only`.
   void allow_only(std::string_view key, std::string_view only) const;
+  void allow_any_of(std::string_view key, std::initializer_list<std::string_view> names) const;
   [[noreturn]] void refuse_unsupported(std::string_view key) const;
   [[noreturn]] void refuse(std::string_view key, std::string_view expected) const;
 

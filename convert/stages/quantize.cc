@@ -2,14 +2,17 @@
 
 #include <algorithm>
 #include <iterator>
+#include <utility>
 
 #include "convert/models/gguf_model.h"
+#include "convert/models/labels.h"
+#include "convert/models/pooling.h"
 #include "convert/recipes/calibration.h"
 #include "convert/recipes/forecaster.h"
 #include "convert/recipes/head_importance.h"
+#include "convert/recipes/kept_scales.h"
 #include "convert/recipes/pruning.h"
 #include "convert/recipes/ternary.h"
-#include "convert/tensor_scales.h"
 #include "formats/io/path.h"
 #include "formats/vocabulary/vocabulary.h"
 #include "quant/error.h"
@@ -41,6 +44,9 @@ void record_options(const QuantizeOptions& options, std::string_view name, Plan&
                   {"name", std::string(name)},
                   {"pre-tokenizer", options.pre_tokenizer}};
   if (options.unsplits_mla) plan.options.emplace_back("unsplit-mla", "true");
+  if (options.has_labels && plan.source.gguf == nullptr) {
+    plan.options.emplace_back("labels", "true");
+  }
   if (!options.compensates) plan.options.emplace_back("no-covariance", "true");
   if (types.experts) {
     plan.options.emplace_back("experts",
@@ -50,6 +56,21 @@ void record_options(const QuantizeOptions& options, std::string_view name, Plan&
   options.splits.add_options(plan);
   for (const TypeRule& rule : types.rules) plan.options.emplace_back("tensor-type", rule.text());
   options.edits.add_options(plan.options);
+}
+
+std::string name_for(const Checkpoint& source, const QuantizeOptions& options) {
+  if (!options.name.empty()) return options.name;
+  const std::string name = options.has_labels ? model_name_of(source.folder()) : "";
+  return name.empty() ? source.config()["model_type"].text() : name;
+}
+
+// Pruning renumbers tensors, and these keys would go on naming the old ones.
+void refuse_pruning_listed_tensors(const GgufMetadata& metadata) {
+  for (const std::string_view key : {"prism.hadamard.weight_names", "general.tensor_extra.name"}) {
+    if (!metadata.has(key)) continue;
+    fail_input("{}: key \"{}\" lists tensors by their layers; leave out --prune-layers",
+               metadata.origin(), key);
+  }
 }
 
 // `may_change` if another type than the section's may yet be chosen.
@@ -245,18 +266,19 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
   }
   Model model = build_model(weights, options.unsplits_mla);
   model.metadata.set_string("general.type", "model");
-  // Never the folder's name, which would make the bytes depend on where the source lies.
-  model.metadata.set_string(
-      "general.name", options.name.empty() ? source.config()["model_type"].text() : options.name);
+  model.metadata.set_string("general.name", name_for(source, options));
+  if (options.has_labels) write_labels(source, model.metadata);
   model.metadata.set_u32(kFileTypeKey, options.types.mix->file_type);
   model.metadata.set_u32(kVersionKey, kQuantizationVersion);
-  const Vocabulary vocabulary =
+  Vocabulary vocabulary =
       read_vocabulary(source, model.find("token_embd.weight")->rows(), options.pre_tokenizer);
+  add_rerank_template(model, vocabulary);
   write_vocabulary(vocabulary, model.metadata);
-  for (const std::vector<std::string>* notes : {&weights.notes(), &vocabulary.notes}) {
+  for (const std::vector<std::string>* notes :
+       {&weights.notes(), &std::as_const(vocabulary).notes}) {
     model.notes.insert(model.notes.end(), notes->begin(), notes->end());
   }
-  if (options.types.mix->base == nullptr) split_off_scales(model);
+  split_off_kept_scales(model, options.types, options.imatrix != nullptr);
   return Quantizer(std::move(model), {.checkpoint = &source}, path, options).run();
 }
 
@@ -271,6 +293,7 @@ Plan plan_quantize(const GgufModel& source, const std::string& path,
         "--unsplit-mla: {} is a GGUF, whose layout stays as it is; convert the checkpoint instead",
         source.metadata.origin());
   }
+  if (!options.pruned_layers.empty()) refuse_pruning_listed_tensors(source.metadata);
   Model model = model_of(source, Checks::kFloatsAndBlocks);
   if (!options.name.empty()) model.metadata.set_string("general.name", options.name);
   if (!options.pre_tokenizer.empty()) {

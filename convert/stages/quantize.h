@@ -23,7 +23,10 @@ struct QuantizeOptions {
   bool compensates = true;     // if the imatrix has covariances
   std::set<uint64_t> pruned_layers;
   SplitOptions splits{.most_bytes = 48'000'000'000};
-  std::string name;           // general.name; if empty, a GGUF's own or the config's model_type
+  std::string name;  // general.name; if empty, a GGUF's own or the checkpoint's folder's
+  // Whether a checkpoint's folder, model card and generation_config.json give keys. False only to
+  // plan again what a record without them describes.
+  bool has_labels = true;
   std::string pre_tokenizer;  // if empty, a GGUF's own, or recognised from the tokenizer
   KeyEdits edits;
   bool unsplits_mla = false;  // attn_kv_b stays whole; only for a checkpoint

@@ -33,7 +33,8 @@ void CpuRouting::add_outputs(const RoutedExperts& experts, Backend& backend, Mul
                          const std::array<const DeviceWeight*, 3>& weights) {
     const auto project = [&](size_t role, View from, View to) {
       multiplier.multiply(CpuWeight::of(*weights[role]), matrix, from, to);
-      if (observer) observer({experts.names[role], expert, experts.count, true, from, to});
+      if (!observer || experts.names[role].empty()) return;
+      observer({experts.names[role], expert, experts.count, true, from, to});
     };
     const std::vector<Choice>& choices = choices_.at(expert);
     for_each_slice(choices.size(), [&](size_t first, size_t count) {

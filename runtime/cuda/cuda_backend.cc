@@ -181,6 +181,7 @@ class CudaBackend final : public Backend {
     CudaRouting::Observer observer;
     if (observer_) {
       observer = [&](size_t role, uint32_t expert, View inputs, View outputs) {
+        if (experts.names[role].empty()) return;
         observer_({experts.names[role], expert, experts.count, true, inputs, outputs});
       };
     }

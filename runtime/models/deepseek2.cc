@@ -25,7 +25,10 @@ class Deepseek2 final : public Decoder {
   Deepseek2(Loader& loader, float epsilon)
       : Decoder(loader, epsilon),
         layers_(load_layers<Layer>(loader, loader.size("embedding_length"), epsilon)),
-        rotary_(loader, loader.size("rope.dimension_count")) {}
+        rotary_(loader, loader.size("rope.dimension_count"), true) {
+    loader.expect(loader.real("attention.temperature_scale", 0) == 0,
+                  "attention.temperature_scale");
+  }
 
   bool has_experts(size_t layer) const override { return layers_[layer].experts.has_value(); }
   Past make_past(size_t layer, size_t context) const override {

@@ -32,7 +32,7 @@ LatentAttention::Indexer::Indexer(Loader& loader, const std::string& module, con
       key(loader, module + "attn_k", width, n.hidden),
       weights(loader, module + "proj", heads, n.hidden),
       key_norm(loader, module + "k_norm", width,
-               loader.real("attention.layer_norm_epsilon", 1e-6F)) {}
+               loader.real("attention.layer_norm_epsilon", 1e-5F)) {}
 
 LatentAttention::LatentAttention(Loader& loader, const std::string& block)
     : backend_(&loader.backend()),

@@ -1,7 +1,9 @@
 #include "runtime/models/layers.h"
 
+#include <algorithm>
 #include <cmath>
 
+#include "convert/graph/transforms.h"
 #include "convert/models/decoder.h"
 #include "runtime/store/expert_cache.h"
 
@@ -10,6 +12,26 @@ namespace {
 
 WeightPtr optional_bias(Loader& loader, const std::string& module, size_t size) {
   return loader.has(module + ".bias") ? loader.weight(module + ".bias", {size}) : nullptr;
+}
+
+// From two tensors, or from one that has each expert's gate and then its up rows.
+void load_gate_and_up(Loader& loader, const std::string& block, size_t inputs,
+                      RoutedExperts& experts) {
+  const std::string name = block + "ffn_gate_up_exps.weight";
+  if (!loader.has(name)) {
+    experts.gate = loader.weight(experts.names[0], {experts.count, experts.width, inputs});
+    experts.up = loader.weight(experts.names[1], {experts.count, experts.width, inputs});
+    return;
+  }
+  const TensorPtr fused = loader.tensor(name, {experts.count, 2 * experts.width, inputs});
+  const auto half = [&](size_t first) {
+    return loader.backend().load(name, slice_groups(fused, experts.count, first, experts.width));
+  };
+  experts.gate = half(0);
+  experts.up = half(experts.width);
+  // An imatrix has one entry for the tensor.
+  experts.names[0] = name;
+  experts.names[1].clear();
 }
 
 }  // namespace
@@ -84,8 +106,11 @@ std::optional<RoutedExperts> load_experts(Loader& loader, size_t layer, size_t i
   if (!loader.has(block + "ffn_gate_inp.weight")) return std::nullopt;
   // Only sigmoids come with a bias. llama.cpp's converter omits the key if the config names none.
   const bool has_bias = loader.has(block + "exp_probs_b.bias");
-  const uint64_t function =
-      loader.count("expert_gating_func", has_bias ? kSigmoidGating : kSoftmaxGating);
+  // In these keys, 0 is as good as absent.
+  uint64_t function = loader.count("expert_gating_func", 0);
+  if (function == 0) function = has_bias ? kSigmoidGating : kSoftmaxGating;
+  const size_t groups = std::max<size_t>(loader.count("expert_group_count", 0), 1);
+  const float scale = loader.real("expert_weights_scale", 0);
   loader.expect(function == kSigmoidGating || function == kSoftmaxGating, "expert_gating_func");
   const size_t count = loader.size("expert_count");
   RoutedExperts experts{
@@ -102,10 +127,10 @@ std::optional<RoutedExperts> load_experts(Loader& loader, size_t layer, size_t i
       .width = loader.size("expert_feed_forward_length", loader.count("feed_forward_length", 0)),
       .gating = gating,
       .used = loader.size("expert_used_count"),
-      .groups = loader.size("expert_group_count", 1),
-      .used_groups = loader.size("expert_group_used_count", 1),
+      .groups = groups,
+      .used_groups = groups == 1 ? 1 : loader.size("expert_group_used_count", 1),
       .normalizes = loader.flag("expert_weights_norm", false),
-      .scale = loader.real("expert_weights_scale", 1),
+      .scale = scale == 0 ? 1 : scale,
       .is_softmax = function == kSoftmaxGating};
   loader.expect(count % experts.groups == 0 && experts.used_groups <= experts.groups,
                 "expert_group_count");
@@ -116,8 +141,7 @@ std::optional<RoutedExperts> load_experts(Loader& loader, size_t layer, size_t i
     loader.expect(spine.gate_shape == Shape{experts.width, inputs}, "expert_feed_forward_length");
     return experts;
   }
-  experts.gate = loader.weight(experts.names[0], {count, experts.width, inputs});
-  experts.up = loader.weight(experts.names[1], {count, experts.width, inputs});
+  load_gate_and_up(loader, block, inputs, experts);
   experts.down = loader.weight(experts.names[2], {count, inputs, experts.width});
   return experts;
 }
@@ -132,7 +156,7 @@ GatedFeedForward load_feed_forward(Loader& loader, size_t layer, bool has_expert
 
 Decoder::Decoder(Loader& loader, float epsilon)
     : backend_(loader.backend()),
-      layer_count_(loader.size("block_count")),
+      layer_count_(loader.layer_count()),
       hidden_(loader.size("embedding_length")),
       vocabulary_size_(loader.vocabulary_size()),
       embedding_(loader.weight("token_embd.weight", {loader.vocabulary_size(), hidden_})),

@@ -79,7 +79,7 @@ class Decoder : public Network {
   template <class Layer, class... Extra>
   static std::vector<Layer> load_layers(Loader& loader, const Extra&... extra) {
     std::vector<Layer> layers;
-    for (size_t i = 0; i < loader.size("block_count"); ++i) {
+    for (size_t i = 0; i < loader.layer_count(); ++i) {
       layers.emplace_back(loader, i, extra...);
     }
     return layers;

@@ -26,38 +26,45 @@ struct Sizes {
   float epsilon;
 };
 
-// The queries or the keys.
-class RotatedHeads {
+// The queries, keys and values, from three matrices or from one that has the rows of all.
+class Projections {
  public:
-  RotatedHeads(Loader& loader, const std::string& module, size_t heads, const Sizes& n,
-               const Variant& variant)
-      : backend_(&loader.backend()),
-        heads_(heads),
-        project_(loader, module, heads * n.head, n.hidden) {
-    if (variant.normalizes_heads) norm_.emplace(loader, module + "_norm", n.head, n.epsilon);
+  Projections(Loader& loader, const std::string& block, const Sizes& n)
+      : queries_(n.heads * n.head), keys_(n.key_heads * n.head) {
+    if (loader.has(block + "attn_qkv.weight")) {
+      matrices_.emplace_back(loader, block + "attn_qkv", queries_ + 2 * keys_, n.hidden);
+      return;
+    }
+    matrices_.emplace_back(loader, block + "attn_q", queries_, n.hidden);
+    matrices_.emplace_back(loader, block + "attn_k", keys_, n.hidden);
+    matrices_.emplace_back(loader, block + "attn_v", keys_, n.hidden);
   }
 
-  Activations operator()(View in, const Rotary& rotary, size_t position) const {
-    const Activations projected = project_(in);
-    const View heads = projected.split(heads_);
-    if (norm_) norm_->apply(heads, heads);
-    backend_->rotate(rotary.rotation, position, heads.part(0, rotary.dimensions));
-    return {heads, projected.memory};
+  std::array<Activations, 3> operator()(View in) const {
+    const Activations first = matrices_[0](in);
+    if (matrices_.size() == 3) return {first, matrices_[1](in), matrices_[2](in)};
+    return {{{first.part(0, queries_), first.memory},
+             {first.part(queries_, keys_), first.memory},
+             {first.part(queries_ + keys_, keys_), first.memory}}};
   }
 
  private:
-  Backend* backend_;
-  size_t heads_;
-  Linear project_;
-  std::optional<Norm> norm_;
+  size_t queries_, keys_;
+  std::vector<Linear> matrices_;
 };
+
+std::optional<Norm> load_head_norm(Loader& loader, const std::string& module, const Sizes& n,
+                                   const Variant& variant) {
+  if (!variant.normalizes_heads) return std::nullopt;
+  return Norm(loader, module, n.head, n.epsilon);
+}
 
 struct Layer {
   Layer(Loader& loader, size_t layer, const Sizes& n, const Variant& variant)
       : attention_norm(loader, block_name(layer) + "attn_norm", n.hidden, n.epsilon),
-        query(loader, block_name(layer) + "attn_q", n.heads, n, variant),
-        key(loader, block_name(layer) + "attn_k", n.key_heads, n, variant),
-        value(loader, block_name(layer) + "attn_v", n.key_heads * n.head, n.hidden),
+        project(loader, block_name(layer), n),
+        query_norm(load_head_norm(loader, block_name(layer) + "attn_q_norm", n, variant)),
+        key_norm(load_head_norm(loader, block_name(layer) + "attn_k_norm", n, variant)),
         output(loader, block_name(layer) + "attn_output", n.hidden, n.heads * n.head),
         window(loader.for_layer(kWindowedLayersKey, layer, 1) != 0
                    ? loader.count("attention.sliding_window", 0)
@@ -73,8 +80,9 @@ struct Layer {
   }
 
   Norm attention_norm;
-  RotatedHeads query, key;
-  Linear value, output;
+  Projections project;
+  std::optional<Norm> query_norm, key_norm;
+  Linear output;
   size_t window;
   Norm feed_forward_norm;
   std::optional<RoutedExperts> experts;  // a layer has one of these two
@@ -98,12 +106,16 @@ class Llama final : public Decoder {
 
   void attend(size_t index, const Past& past, size_t position, View x) const override {
     const Layer& layer = layers_[index];
-    const Activations in = layer.attention_norm(x);
-    const Activations queries = layer.query(in, rotary_, position);
-    const Activations keys = layer.key(in, rotary_, position);
-    const Activations mixed =
-        self_attention(backend(), past, position, queries, keys,
-                       layer.value(in).split(n_.key_heads), rotary_.score_scale, layer.window);
+    const auto [queries, keys, values] = layer.project(layer.attention_norm(x));
+    const auto rotated = [&](View heads, const std::optional<Norm>& norm) {
+      if (norm) norm->apply(heads, heads);
+      backend().rotate(rotary_.rotation, position, heads.part(0, rotary_.dimensions));
+      return heads;
+    };
+    const Activations mixed = self_attention(
+        backend(), past, position, rotated(queries.split(n_.heads), layer.query_norm),
+        rotated(keys.split(n_.key_heads), layer.key_norm), values.split(n_.key_heads),
+        rotary_.score_scale, layer.window);
     backend().add(layer.output(mixed), x);
   }
 

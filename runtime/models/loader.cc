@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "convert/recipes/roles.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -9,6 +10,14 @@ namespace {
 
 Shape squeezed(const Shape& shape) {
   return {std::ranges::find_if(shape, [](uint64_t size) { return size != 1; }), shape.end()};
+}
+
+// Heads for ranking and embedding, and scales for inputs and caches that krun does not round so.
+bool is_idle(std::string_view name) {
+  static constexpr std::array<std::string_view, 6> kEndings{"cls.output.weight", "dense_2.weight",
+                                                            "dense_2.bias",      ".input_scale",
+                                                            ".k_scale",          ".v_scale"};
+  return std::ranges::any_of(kEndings, [&](std::string_view end) { return name.ends_with(end); });
 }
 
 }  // namespace
@@ -52,13 +61,21 @@ int32_t Loader::for_layer(std::string_view whole_key, size_t layer, int32_t fall
 
 void Loader::expect(bool holds, std::string_view key) const {
   if (holds) return;
-  fail_input("{}: key \"{}\" has a value that is not supported; convert the model again with kconv",
-             model_.metadata.origin(), model_.key(key));
+  fail_input(
+      "{}: key \"{}\" has a value that is not supported; try llama.cpp, or convert the model again "
+      "with kconv",
+      model_.metadata.origin(), model_.key(key));
 }
 
 uint64_t Loader::vocabulary_size() const {
   const auto found = tensors_.find("token_embd.weight");
   return found == tensors_.end() ? 0 : found->second.tensor->rows();
+}
+
+uint64_t Loader::layer_count() const {
+  const uint64_t drafting = count("nextn_predict_layers", 0);
+  expect(drafting < size("block_count"), "nextn_predict_layers");
+  return size("block_count") - drafting;
 }
 
 TensorPtr Loader::tensor(const std::string& name, const Shape& shape) {
@@ -87,6 +104,9 @@ TensorPtr Loader::tensor(const std::string& name, const Shape& shape) {
 void Loader::refuse_unused() const {
   for (const auto& [name, entry] : tensors_) {
     if (entry.is_used) continue;
+    const uint64_t layer = LayerName(name).layer.value_or(0);
+    if (layer >= layer_count() && layer < size("block_count")) continue;
+    if (is_idle(name)) continue;
     fail_input("{} has no place in this architecture; convert the model again with kconv",
                entry.tensor->origin(0));
   }

@@ -28,12 +28,15 @@ class Loader {
 
   bool has(std::string_view name) const { return tensors_.contains(name); }
   uint64_t vocabulary_size() const;
+  // Without the last blocks that only draft further tokens.
+  uint64_t layer_count() const;
   // Leading sizes of 1 do not count, since ggml's tools drop them.
   TensorPtr tensor(const std::string& name, const Shape& shape);
   WeightPtr weight(const std::string& name, const Shape& shape) {
     return backend_.load(name, tensor(name, shape));
   }
-  // Ignoring a tensor would run some other model than the file's.
+  // Ignoring a tensor would run some other model than the file's, unless logits do not depend on
+  // it.
   void refuse_unused() const;
 
  private:

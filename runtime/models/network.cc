@@ -1,5 +1,8 @@
 #include "runtime/models/network.h"
 
+#include <algorithm>
+
+#include "convert/models/decoder.h"
 #include "quant/error.h"
 #include "runtime/models/loader.h"
 
@@ -26,6 +29,15 @@ constexpr std::array kNetworks{
     NetworkKind{"qwen3moe", make_qwen3},  NetworkKind{"deepseek2", make_deepseek2},
     NetworkKind{"kimi-k3", make_kimi_k3}, NetworkKind{"kimi-k31", make_kimi_k3}};
 
+// Such a file's matrices expect their inputs rotated.
+void refuse_rotated_inputs(const GgufMetadata& metadata) {
+  for (const GgufMetadata::Entry& entry : metadata.entries()) {
+    if (!entry.key.starts_with("prism.hadamard.")) continue;
+    fail_input("{}: key \"{}\" asks for a rotation that krun does not apply; try llama.cpp",
+               metadata.origin(), entry.key);
+  }
+}
+
 }  // namespace
 
 std::unique_ptr<Network> make_network(const Model& model, ExpertCache* experts, Backend& backend) {
@@ -35,6 +47,8 @@ std::unique_ptr<Network> make_network(const Model& model, ExpertCache* experts, 
     known += fmt::format("{}{}", known.empty() ? "" : ", ", kind.architecture);
     if (kind.architecture != architecture) continue;
     Loader loader(model, experts, backend);
+    refuse_rotated_inputs(model.metadata);
+    loader.expect(loader.flag("attention.causal", true), "attention.causal");
     std::unique_ptr<Network> network = kind.make(loader);
     loader.refuse_unused();
     return network;
@@ -44,7 +58,9 @@ std::unique_ptr<Network> make_network(const Model& model, ExpertCache* experts, 
 }
 
 size_t trained_context(const Model& model) {
-  return std::min<uint64_t>(model.metadata.count(model.key("context_length")), INT32_MAX);
+  const uint64_t context = std::max(model.metadata.count(model.key("context_length")),
+                                    model.metadata.count(kWholeContextKey, 0));
+  return std::min<uint64_t>(context, INT32_MAX);
 }
 
 }  // namespace kconv

@@ -2,64 +2,65 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
+#include <functional>
 
 #include "convert/graph/leaves.h"
+#include "convert/models/yarn.h"
 
 namespace kconv {
 namespace {
 
-// YaRN (arXiv:2309.00071) keeps the pairs that turn often within the original context, slows those
-// that turn seldom by `factor`, and blends the ones between.
-std::vector<float> yarn_divisors(const Loader& loader, size_t dimensions, double base,
-                                 double factor) {
-  const auto context = static_cast<double>(
-      loader.size("rope.scaling.original_context_length", loader.size("context_length")));
-  const auto size = static_cast<double>(dimensions);
-  const auto pair_turning = [&](double turns) {
-    return size * std::log(context / (turns * 2 * std::numbers::pi)) / (2 * std::log(base));
-  };
-  const bool truncates = loader.flag("rope.scaling.yarn_truncate", true);
-  const double first = pair_turning(loader.real("rope.scaling.yarn_beta_fast", 32));
-  const double last = pair_turning(loader.real("rope.scaling.yarn_beta_slow", 1));
-  const double low = std::max(truncates ? std::floor(first) : first, 0.0);
-  const double high = std::min(truncates ? std::ceil(last) : last, size - 1);
-  std::vector<float> divisors(dimensions / 2);
-  for (size_t pair = 0; pair < divisors.size(); ++pair) {
-    const double slowed =
-        std::clamp((static_cast<double>(pair) - low) / std::max(high - low, 0.001), 0.0, 1.0);
-    divisors[pair] = static_cast<float>(1 / (slowed / factor + 1 - slowed));
-  }
-  return divisors;
+// Files of 2023 have the second key, and 0 means no scaling.
+float scaling_factor(const Loader& loader) {
+  const float factor = loader.real("rope.scaling.factor", loader.real("rope.scale_linear", 0));
+  loader.expect(factor >= 0, "rope.scaling.factor");
+  return factor == 0 ? 1 : factor;
+}
+
+Yarn load_yarn(const Loader& loader, float factor) {
+  loader.expect(loader.real("rope.scaling.yarn_ext_factor", 1) == 1,
+                "rope.scaling.yarn_ext_factor");
+  const uint64_t context = loader.count("rope.scaling.original_context_length", 0);
+  return {factor, static_cast<double>(context != 0 ? context : loader.size("context_length")),
+          loader.real("rope.scaling.yarn_beta_fast", 32),
+          loader.real("rope.scaling.yarn_beta_slow", 1),
+          loader.flag("rope.scaling.yarn_truncate", true)};
 }
 
 }  // namespace
 
-Rotary::Rotary(Loader& loader, size_t default_dimensions)
+Rotary::Rotary(Loader& loader, size_t default_dimensions, bool scales_softmax)
     : dimensions(loader.size("rope.dimension_count", default_dimensions)) {
   loader.expect(dimensions % 2 == 0 && dimensions <= default_dimensions, "rope.dimension_count");
   const float base = loader.real("rope.freq_base", 10000);
   const std::string_view kind = loader.text("rope.scaling.type", "linear");
-  const float factor = kind == "none" ? 1 : loader.real("rope.scaling.factor", 1);
   loader.expect(kind == "none" || kind == "linear" || kind == "yarn", "rope.scaling.type");
+  const bool is_yarn = kind == "yarn";
+  const float factor = kind == "none" ? 1 : scaling_factor(loader);
 
-  std::vector<float> divisors(dimensions / 2, factor);
-  if (kind == "yarn") {
-    divisors = yarn_divisors(loader, dimensions, base, factor);
-    const float growth = std::log(std::max(factor, 1.0F));
-    if (const float multiplier = loader.real("rope.scaling.yarn_log_multiplier", 0);
-        multiplier != 0) {
-      score_scale = (1 + multiplier * growth) * (1 + multiplier * growth);
-    } else {
-      rotation.magnitude = loader.real("rope.scaling.yarn_attn_factor", 1 + 0.1F * growth);
-    }
+  const float growth = std::log(std::max(factor, 1.0F));
+  const float usual = 1 + 0.1F * growth;
+  const float multiplier = scales_softmax ? loader.real("rope.scaling.yarn_log_multiplier", 0) : 0;
+  rotation.magnitude = loader.real("rope.scaling.attn_factor", 1);
+  if (scales_softmax) {
+    float whole = rotation.magnitude;
+    if (multiplier != 0) whole *= (1 + multiplier * growth) * (is_yarn ? 1 : usual);
+    score_scale = whole * whole;
   }
-  rotation.magnitude *= loader.real("rope.scaling.attn_factor", 1);
+  if (is_yarn && multiplier == 0) {
+    // llama.cpp's converter writes this key from attention_factor, which is the whole magnitude,
+    // and from attn_factor, which is below 1 and which transformers and llama.cpp ignore.
+    const float stated = loader.real("rope.scaling.yarn_attn_factor", usual);
+    rotation.magnitude *= stated >= 1 ? stated : usual;
+  }
+
+  std::vector<float> divisors = is_yarn ? load_yarn(loader, factor).divisors(dimensions, base)
+                                        : std::vector(dimensions / 2, factor);
   if (loader.has("rope_freqs.weight")) {
     const TensorPtr stored = loader.tensor("rope_freqs.weight", {divisors.size()});
-    divisors = fetch_values(*stored, stored->whole());
+    std::ranges::transform(divisors, fetch_values(*stored, stored->whole()), divisors.begin(),
+                           std::multiplies());
   }
-
   std::vector<float> frequencies(divisors.size());
   for (size_t pair = 0; pair < frequencies.size(); ++pair) {
     const float exponent = static_cast<float>(2 * pair) / static_cast<float>(dimensions);

@@ -6,7 +6,8 @@ namespace kconv {
 
 // RoPE with linear, YaRN or Llama 3 scaling.
 struct Rotary {
-  explicit Rotary(Loader& loader, size_t default_dimensions);
+  // `scales_softmax` is DeepSeek's way of scaling, which corrects the scores too.
+  Rotary(Loader& loader, size_t default_dimensions, bool scales_softmax = false);
 
   size_t dimensions;
   Rotation rotation;

@@ -1,0 +1,84 @@
+#include "convert/models/labels.h"
+
+#include <fmt/ranges.h>
+
+#include <array>
+#include <cmath>
+
+#include "formats/io/path.h"
+#include "formats/model_card.h"
+
+namespace kconv {
+namespace {
+
+constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kCardKeys{
+    {{"license", "general.license"},
+     {"license_name", "general.license.name"},
+     {"license_link", "general.license.link"}}};
+
+struct SamplingKey {
+  std::string_view config_key;
+  std::string_view gguf_key;  // after "general.sampling."
+  bool is_whole = false;
+};
+
+// Of two rows for one GGUF key, the later counts.
+constexpr std::array kSamplingKeys{
+    SamplingKey{"top_k", "top_k", true},
+    SamplingKey{"top_p", "top_p"},
+    SamplingKey{"min_p", "min_p"},
+    SamplingKey{"xtc_probability", "xtc_probability"},
+    SamplingKey{"xtc_threshold", "xtc_threshold"},
+    SamplingKey{"temperature", "temp"},
+    SamplingKey{"penalty_last_n", "penalty_last_n", true},
+    SamplingKey{"repetition_penalty", "penalty_repeat"},
+    SamplingKey{"penalty_repeat", "penalty_repeat"},
+    SamplingKey{"mirostat", "mirostat", true},
+    SamplingKey{"mirostat_tau", "mirostat_tau"},
+    SamplingKey{"mirostat_eta", "mirostat_eta"},
+};
+
+void write_licence(const ModelCard& card, GgufMetadata& metadata) {
+  for (const auto& [card_key, gguf_key] : kCardKeys) {
+    const auto found = card.find(card_key);
+    if (found == card.end()) continue;
+    metadata.set_string(gguf_key, fmt::to_string(fmt::join(found->second, ",")));
+  }
+}
+
+void write_sampling(const Json& settings, GgufMetadata& metadata) {
+  for (const SamplingKey& row : kSamplingKeys) {
+    const double value = settings[row.config_key].number().value_or(NAN);
+    if (std::isnan(value) || std::abs(value) > INT32_MAX) continue;
+    const std::string key = fmt::format("general.sampling.{}", row.gguf_key);
+    if (row.is_whole) {
+      metadata.set_i32(key, static_cast<int32_t>(value));
+    } else {
+      metadata.set_f32(key, static_cast<float>(value));
+    }
+  }
+}
+
+}  // namespace
+
+std::string model_name_of(const std::string& folder) {
+  constexpr size_t kCommitDigits = 40;
+  const std::string place = absolute_path(folder);
+  const std::string repository = file_name(parent_path(parent_path(place)));
+  const bool is_snapshot =
+      file_name(parent_path(place)) == "snapshots" && repository.starts_with("models--");
+  const std::string name =
+      is_snapshot ? repository.substr(repository.rfind("--") + 2) : file_name(place);
+  const bool is_commit = name.size() == kCommitDigits &&
+                         name.find_first_not_of("0123456789abcdef") == std::string::npos;
+  return is_commit || !is_utf8(name) ? "" : name;
+}
+
+void write_labels(const Checkpoint& checkpoint, GgufMetadata& metadata) {
+  if (const InputFile* card = checkpoint.companion("README.md")) {
+    write_licence(read_model_card(*card->file), metadata);
+  }
+  write_sampling(checkpoint.companion_json("generation_config.json"), metadata);
+}
+
+}  // namespace kconv

@@ -1,0 +1,18 @@
+// Embedding models and rerankers: a decoder, and then the modules of sentence-transformers that its
+// modules.json lists.
+#pragma once
+
+#include "convert/models/architecture.h"
+
+namespace kconv {
+
+// Whether the model ends in an embedding, and so needs no head.
+bool pools_states(const Checkpoint& checkpoint);
+
+// Adds the keys and tensors by which llama.cpp applies the modules, and refuses any other module.
+void describe_pooling(const Checkpoint& checkpoint, Model& model);
+
+// Gives a reranker the prompt in which llama.cpp's server puts a query and a document.
+void add_rerank_template(const Model& model, Vocabulary& vocabulary);
+
+}  // namespace kconv
