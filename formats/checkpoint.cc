@@ -12,6 +12,7 @@ namespace kconv {
 namespace {
 
 constexpr std::string_view kTemplateFolder = "additional_chat_templates";
+constexpr std::string_view kModuleListName = "modules.json";
 
 bool is_companion(std::string_view name) {
   // Not every ".txt": people keep logs beside a model, and a growing log would change the plan.
@@ -168,7 +169,7 @@ void Checkpoint::open_companions(FileSystem& files) {
       add(join_path(name, inner));
     }
   }
-  const Json modules = companion_json("modules.json");
+  const Json modules = companion_json(kModuleListName);
   for (const Json& module : modules.items()) {
     const std::string& name = module["path"].text();
     if (!name.empty() && is_plain_path(name)) open_module_folder(files, name, 1);
@@ -204,7 +205,7 @@ const InputFile* Checkpoint::companion(std::string_view name) const {
 Json Checkpoint::companion_json(std::string_view name) const {
   const InputFile* input = companion(name);
   if (input == nullptr) return {};
-  return read_json(kJsonFileLimit, *input);
+  return (name == kModuleListName ? read_json_list : read_json)(kJsonFileLimit, *input);
 }
 
 }  // namespace kconv
