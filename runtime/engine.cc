@@ -38,6 +38,7 @@ void Engine::embed(std::span<const Token> tokens, size_t position, View states) 
 }
 
 void Engine::attend(size_t layer, const Past& past, size_t position, View states) const {
+  loaded_.text_limit().check(position + states.tokens);
   for_each_slice(states.tokens, [&](size_t first, size_t count) {
     network_->attend(layer, past, position + first, states.rows(first, count));
     backend_.check_finite(states.rows(first, count), attention_step(layer));

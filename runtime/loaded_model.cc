@@ -33,8 +33,9 @@ LoadedModel::LoadedModel(FileSystem& files, const std::string& typed, const Stor
   }
   fold_in_scales(model_);
   if (!is_store) return;
-  experts_ = open_experts(files, gguf_, store, model_.notes);
+  experts_ = open_experts(files, gguf_, store);
   indexer_ = attach_indexer(files, experts_->spine(), store, gguf_.inputs, model_);
+  if (indexer_.empty()) text_limit_ = limit_without_indexer(files, gguf_, store);
   notes_ = model_.notes;
   translate_spine(model_);
 }

@@ -18,6 +18,7 @@ class LoadedModel {
   Vocabulary vocabulary() const;
   // Null unless it is a store.
   ExpertCache* experts() const { return experts_.get(); }
+  const TextLimit& text_limit() const { return text_limit_; }
   // About a checkpoint's files or a store's parts.
   const std::vector<std::string>& notes() const { return notes_; }
 
@@ -27,6 +28,7 @@ class LoadedModel {
   std::vector<IndexerTensor> indexer_;
   std::unique_ptr<ExpertCache> experts_;
   Model model_;
+  TextLimit text_limit_;
   std::vector<std::string> notes_;
 };
 

@@ -74,8 +74,7 @@ bool may_have_indexer(const GgufMetadata& metadata, const StoreOptions& options)
 }  // namespace
 
 std::unique_ptr<ExpertCache> open_experts(FileSystem& files, const GgufModel& spine,
-                                          const StoreOptions& options,
-                                          std::vector<std::string>& /*notes*/) {
+                                          const StoreOptions& options) {
   Spine layout(spine);
   for (const std::string& home : options.homes) {
     if (!is_folder(files, home)) {

@@ -16,8 +16,7 @@ struct StoreOptions {
 
 // Refuses a store whose manifests or journals show it to be a mixture of checkpoints.
 std::unique_ptr<ExpertCache> open_experts(FileSystem& files, const GgufModel& spine,
-                                          const StoreOptions& options,
-                                          std::vector<std::string>& notes);
+                                          const StoreOptions& options);
 
 // Adds K3.1's indexer, if there is one, to a model in ds4's dialect. Its files join `inputs`, and
 // the model's tensors refer to the result.
