@@ -18,7 +18,7 @@ constexpr std::array<std::string_view, 1> kV3ClassNames{"DeepseekV3ForCausalLM"}
 constexpr std::array<std::string_view, 2> kK25ClassNames{"KimiK25ForConditionalGeneration",
                                                          "Kimi_K25ForConditionalGeneration"};
 constexpr std::array<std::string_view, 1> kV2ModelTypes{"deepseek_v2"};
-constexpr std::array<std::string_view, 2> kV3ModelTypes{"deepseek_v3", "kimi_k2"};
+constexpr std::array<std::string_view, 1> kV3ModelTypes{"deepseek_v3"};
 
 constexpr std::string_view kV2Defaults = R"({
   "vocab_size": 102400, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,

@@ -2,8 +2,6 @@
 #include <set>
 
 #include "convert/models/decoder.h"
-#include "runtime/cpu/cpu_backend.h"
-#include "runtime/sequence.h"
 #include "tests/support/decoders.h"
 #include "tests/support/ggufs.h"
 #include "tests/support/stores.h"
@@ -32,20 +30,6 @@ class Architectures : public ScratchTest {
       rules.push_back(fmt::format("{} {}", count, rule));
     }
     return rules;
-  }
-
-  static std::vector<float> logits_in_steps(const std::string& model, size_t tokens = 6,
-                                            size_t step = 6) {
-    const LoadedModel loaded(system_files(), model);
-    const std::unique_ptr<Backend> backend = make_cpu_backend({});
-    Sequence sequence(loaded, *backend, tokens);
-    std::vector<float> logits;
-    for (size_t first = 0; first < tokens; first += step) {
-      std::vector<Token> some(step);
-      for (size_t i = 0; i < step; ++i) some[i] = (first + i) * 37 % 500;
-      std::ranges::copy(sequence.feed(some, Sequence::Logits::kAll), std::back_inserter(logits));
-    }
-    return logits;
   }
 
   // The tiny Kimi K2 inside a wrapper, with these prefixes for "model." and for the head.
@@ -121,6 +105,62 @@ TEST_F(Architectures, AWindowIsNotedOnlyWhereItCanMatter) {
   }
 }
 
+TEST_F(Architectures, AWindowEndsLlamaCppsContextButNotKruns) {
+  const std::string source = decoder("Mistral", R"("sliding_window": 4)");
+  quantize(source, path("out"));
+  EXPECT_EQ(gguf_keys(path("out")).count("llama.context_length"), 4);
+  EXPECT_TRUE(logits_in_steps(path("out")) == logits_in_steps(source));
+}
+
+TEST_F(Architectures, ClassesWithExpertsHaveTheirWindowInEveryLayer) {
+  for (const char* family : {"Mixtral", "Qwen3Moe"}) {
+    const std::string window = R"("sliding_window": 3, "use_sliding_window": true)";
+    const std::vector<float> expected = logits_in_steps(decoder(family, window));
+    EXPECT_TRUE(logits_in_steps(decoder(
+                    family, window + R"(, "layer_types": ["full_attention", "full_attention"])")) ==
+                expected);
+  }
+}
+
+TEST_F(Architectures, TheModelTypeDecidesWhateverTheClassIsCalled) {
+  const std::vector<float> expected = logits_in_steps(decoder("Mistral", R"("sliding_window": 3)"));
+  for (const char* settings :
+       {R"("architectures": ["LlamaForCausalLM"])", R"("architectures": ["MistralModel"])",
+        R"("architectures": null)", R"("auto_map": {"AutoModel": "a/b--copy.MistralModel"})",
+        R"("mlp_bias": true)"}) {
+    const std::string source = decoder(
+        "Mistral", fmt::format(R"("sliding_window": 3, "model_type": "mistral", {})", settings));
+    EXPECT_TRUE(logits_in_steps(source) == expected) << settings;
+  }
+}
+
+TEST_F(Architectures, DeepSeekMayHaveOtherNamesForItsClassAndKeysAndAValueHead) {
+  const std::string source = copy_of("kimi-k2");
+  replace_in_file(source + "/config.json", "DeepseekV3ForCausalLM\"",
+                  "FSDPDeepseekV3ForCausalLM\"");
+  replace_in_file(source + "/config.json", "n_routed_experts", "num_local_experts");
+  edit_tensors(source, [](RawTensors& t) { t["v_head.summary.weight"] = noise_tensor({1, 256}); });
+  EXPECT_TRUE(logits_in_steps(source) == logits_in_steps(k2_));
+  extract(source, path("store"));
+}
+
+TEST_F(Architectures, ABaseClassWithNoHeadIsRefusedButUnpacked) {
+  const std::string source =
+      decoder("Qwen2", R"("architectures": ["Qwen2Model"], "model_type": "qwen2")");
+  edit_tensors(source, [](RawTensors& t) { t.erase("lm_head.weight"); });
+  EXPECT_THAT(refusal_of(source), HasSubstr("was saved from the class \"Qwen2Model\""));
+  dequant(source, path("plain"));
+}
+
+TEST_F(Architectures, YarnExtendsTheContextAndNeverShortensIt) {
+  for (const auto& [longest, expected] : {std::pair(64, 256), {80, 256}, {1000, 1000}}) {
+    const Model model = described(decoder("Qwen3", fmt::format(R"("max_position_embeddings": {},
+        "rope_scaling": {{"type": "yarn", "factor": 4, "original_max_position_embeddings": 64}})",
+                                                               longest)));
+    EXPECT_EQ(model.metadata.count("qwen3.context_length"), expected);
+  }
+}
+
 TEST_F(Architectures, WindowedLayersFollowPruning) {
   const std::string source = decoder(
       "Qwen2", R"("sliding_window": 9, "max_window_layers": 1, "use_sliding_window": true)");
@@ -139,7 +179,12 @@ TEST_F(Architectures, AWindowGivesTheSameLogitsInAnyBatches) {
 TEST_F(Architectures, WhatGgufCannotExpressIsRefusedButUnpacked) {
   for (const auto& [family, settings, message] : std::vector<std::array<std::string, 3>>{
            {"Qwen2", R"("hidden_act": "relu")", R"("hidden_act" is "relu")"},
-           {"Qwen3", R"("rope_scaling": {"type": "dynamic"})", R"("type" is "dynamic")"},
+           {"Qwen3", R"("rope_scaling": {"type": "longrope"})", R"("type" is "longrope")"},
+           {"Qwen3", R"("is_causal": false)", R"("is_causal" is false)"},
+           {"Llama", R"("use_bidirectional_attention": true)", "use_bidirectional_attention"},
+           {"Llama", R"("per_layer_config": {"1": {"rms_norm_eps": 1}})", "per_layer_config"},
+           {"Qwen2", R"("rope_parameters": {"full_attention": {"rope_theta": 5}})",
+            R"("rope_parameters" is)"},
            {"Qwen3", R"("rope_scaling": {"type": "llama3"})", R"("type" is "llama3")"},
            {"Llama", R"("partial_rotary_factor": 0.5)", R"("partial_rotary_factor" is 0.5)"},
            {"Mistral", R"("layer_types": ["full_attention", "linear"])", R"("layer_types" is)"},
@@ -172,6 +217,11 @@ TEST_F(Architectures, SettingsThatContradictEachOtherAreRefused) {
       const auto& [settings, message] : std::map<std::string, std::string>{
           {R"("rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "yarn", "factor": 4})",
            R"("rope_scaling" and "rope_parameters" disagree)"},
+          {R"("rope_parameters": {"type": "yarn"}, "rope_scaling": {"type": "yarn", "truncate": false})",
+           R"("rope_scaling" and "rope_parameters" disagree)"},
+          {R"("model_type": "granite")", R"("model_type" is "granite")"},
+          {R"("auto_map": {"AutoModelForCausalLM": "mine.LoopedForCausalLM"})",
+           "own code, mine.LoopedForCausalLM"},
           {R"("layer_types": ["full_attention"])", "a type for each layer"},
           {R"("num_experts_per_tok": 4)", "at most the number of experts"},
           {R"("architectures": null)", R"(has no "architectures")"}}) {
@@ -256,7 +306,7 @@ TEST_F(Architectures, KimiK25GivesWhatItsTextModelGives) {
        {wrapped("a", "language_model.model.", "language_model.", "vision_tower.encoder.weight"),
         wrapped("b", "model.language_model.", "", "model.mm_projector.in_proj.weight"),
         wrapped("c", "language_model.model.", "language_model.", "")}) {
-    quantize(source, source + ".gguf");
+    quantize(source, source + ".gguf", {.name = "kimi-k2"});
     EXPECT_TRUE(read_file(source + ".gguf") == read_file(path("k2.gguf"))) << source;
     extract(source, source + "-store");
     EXPECT_EQ(hash_tree(source + "-store/experts"), hash_tree(path("k2/experts")));

@@ -59,17 +59,28 @@ CASES = {
     "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
     "llama3": ("llama", {"rope_parameters": LLAMA3}),
     "yarn": ("llama", {"rope_parameters": YARN | {"beta_fast": 2.0, "beta_slow": 0.5}}),
+    "untruncated": ("llama", {"rope_parameters": YARN | {"truncate": False}}),
+    "qwen2-betas": ("qwen2", GROUPED | {"rope_parameters": YARN | {"beta_fast": 2.0}}),
+    "dynamic": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
     "groups": ("deepseek_v3", DEEPSEEK),
+    "no-mscale": ("deepseek_v3", DEEPSEEK | {"rope_parameters": YARN}),
+    "two-mscales": ("deepseek_v3", DEEPSEEK | {"rope_parameters": V2_YARN | {"mscale": 1.0}}),
+    "unit-magnitude": ("deepseek_v2", V2 | {"rope_parameters": YARN | {"attention_factor": 1.0}}),
+    "latent-linear": (
+        "deepseek_v3",
+        DEEPSEEK | {"rope_parameters": {"rope_type": "linear", "factor": 4.0}},
+    ),
     "fused": ("deepseek_v3", DEEPSEEK | {"n_shared_experts": 2, "norm_topk_prob": False}),
     "full-rank": ("deepseek_v3", DEEPSEEK | {"q_lora_rank": None}),
     "prefixed": ("gpt2", {"n_inner": 160, "tie_word_embeddings": False}),
+    "fast-gelu": ("gpt2", {"activation_function": "gelu_fast"}),
     "mistral": ("mistral", GROUPED | {"head_dim": 32, "sliding_window": None}),
     "mixtral": ("mixtral", MIXTRAL),
     "fused-mixtral": ("mixtral", MIXTRAL),
     "qwen2": ("qwen2", GROUPED | {"tie_word_embeddings": True}),
     "qwen2-yarn": ("qwen2", GROUPED | {"rope_parameters": YARN}),
     "qwen3": ("qwen3", QWEN3),
-    "qwen3-yarn": ("qwen3", QWEN3 | {"rope_parameters": YARN | {"attention_factor": 0.9}}),
+    "qwen3-yarn": ("qwen3", QWEN3 | {"rope_parameters": YARN | {"attention_factor": 1.1}}),
     "qwen3-moe": ("qwen3_moe", NORMALIZED),
     "fused-qwen3-moe": ("qwen3_moe", NORMALIZED),
     "v2": ("deepseek_v2", V2),
@@ -92,8 +103,11 @@ DIFFERENCES = {
     "qwen3-biases": ("qwen3", QWEN3 | {"attention_bias": True}, "will not load"),
     "unnormalized": ("qwen3_moe", QWEN3_MOE, "norm_topk_prob is false"),
     "v2-groups": ("deepseek_v2", V2 | {"topk_method": "group_limited_greedy"}, "by the best alone"),
-    "no-mscale": ("deepseek_v3", DEEPSEEK | {"rope_parameters": YARN}, "no mscale_all_dim"),
-    "untruncated": ("llama", {"rope_parameters": YARN | {"truncate": False}}, "rounds the ends"),
+    "qwen3-untruncated": (
+        "qwen3",
+        QWEN3 | {"rope_parameters": YARN | {"truncate": False}},
+        "rounds the ends",
+    ),
 }
 
 
@@ -189,6 +203,18 @@ def test_krun_runs_what_llama_cpps_converter_writes(tmp_path):
     run(sys.executable, Path(__file__).with_name("their_converter.py"), *sources)
     for source in sources:
         check_krun(source, source.with_name("theirs.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("flag", "names"), [("--fuse-qkv", ["biases", "qwen3"]), ("--fuse-gate-up-exps", ["groups"])]
+)
+def test_krun_runs_the_fused_tensors_of_llama_cpps_converter(flag, names, tmp_path):
+    sources = [write_random_model(tmp_path / name / "source", *CASES[name]) for name in names]
+    run(sys.executable, Path(__file__).with_name("their_converter.py"), flag, *sources)
+    for source in sources:
+        theirs = source.with_name("theirs.gguf")
+        assert any("qkv" in name or "gate_up" in name for name in gguf_tensors(theirs))
+        check_krun(source, theirs)
 
 
 @pytest.mark.parametrize("case", ["llama3", "qwen2-yarn", "v2-lite", "mixtral"])

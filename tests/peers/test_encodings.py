@@ -115,15 +115,15 @@ def relative(found, expected):
     [
         ("groups", "fp8", "BF16"),
         ("groups", "awq", "Q5_0"),
-        ("groups", "nvfp4", "BF16"),
+        ("groups", "nvfp4", "NVFP4"),
         ("biases", "gptq", "Q4_0"),
-        ("biases", "nvfp4", "BF16"),
+        ("biases", "nvfp4", "NVFP4"),
         ("wide-heads", "nvfp4", "NVFP4"),
         ("mixtral", "nvfp4", "NVFP4"),
         ("mistral", "gptq-3", "Q4_0"),
         ("mistral", "gptq-act-order", "F16"),
         ("qwen2", "gptq-8", "Q8_0"),
-        ("qwen2", "nvfp4", "BF16"),
+        ("qwen2", "nvfp4", "NVFP4"),
         ("qwen3", "nvfp4", "NVFP4"),
         ("qwen3-moe", "nvfp4", "NVFP4"),
         ("qwen3-moe", "awq", "Q5_0"),
@@ -139,7 +139,8 @@ def test_packed_models_run_and_convert(case, name, native, tmp_path):
     report = run_json(KCONV, "quantize", source, converted)
     found = judges.gguf_tensors(converted)["blk.0.attn_output.weight"].tensor_type.name
     assert found == native
-    rounds = native.endswith("F16")
+    # llama.cpp applies no scale to the latent projections.
+    rounds = native.endswith("F16") or (case, name) == ("groups", "nvfp4")
     assert any("no block type holds" in note for note in report["notes"]) == rounds
     assert any(tensor["error"] for tensor in report["tensors"]) == rounds
     if not rounds:

@@ -44,8 +44,7 @@ void check_block_product(const Codec& codec, Bytes blocks, size_t width,
 TEST(BlockProducts, ExistForEveryBlockType) {
   if ((hwy::SupportedTargets() & HWY_AVX2) == 0) GTEST_SKIP() << "this CPU has no block products";
   for (const Codec& codec : kCodecs) {
-    EXPECT_EQ(find_block_product(codec) != nullptr, codec.has_blocks())
-        << codec.name;
+    EXPECT_EQ(find_block_product(codec) != nullptr, codec.has_blocks()) << codec.name;
   }
 }
 

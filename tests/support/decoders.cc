@@ -1,5 +1,10 @@
 #include "tests/support/decoders.h"
 
+#include <algorithm>
+#include <iterator>
+
+#include "runtime/cpu/cpu_backend.h"
+#include "runtime/sequence.h"
 #include "tests/support/files.h"
 #include "tests/support/tensors.h"
 
@@ -49,6 +54,19 @@ void write_decoder(const std::string& folder, const std::string& class_name,
     }
   }
   write_tensors(folder + "/model.safetensors", tensors);
+}
+
+std::vector<float> logits_in_steps(const std::string& model, size_t tokens, size_t step) {
+  const LoadedModel loaded(system_files(), model);
+  const std::unique_ptr<Backend> backend = make_cpu_backend({});
+  Sequence sequence(loaded, *backend, tokens);
+  std::vector<float> logits;
+  for (size_t first = 0; first < tokens; first += step) {
+    std::vector<Token> some(step);
+    for (size_t i = 0; i < step; ++i) some[i] = (first + i) * 37 % 500;
+    std::ranges::copy(sequence.feed(some, Sequence::Logits::kAll), std::back_inserter(logits));
+  }
+  return logits;
 }
 
 }  // namespace kconv

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace kconv {
 
@@ -9,5 +10,8 @@ namespace kconv {
 // replace those of the same names.
 void write_decoder(const std::string& folder, const std::string& class_name,
                    const std::string& settings = "");
+
+// Of any model that krun runs, for a fixed text that is fed `step` tokens at a time.
+std::vector<float> logits_in_steps(const std::string& model, size_t tokens = 6, size_t step = 6);
 
 }  // namespace kconv

@@ -1,0 +1,109 @@
+// What a GGUF takes from the files around the weights: its name, licence, sampling and pooling.
+#include "convert/models/labels.h"
+
+#include "tests/support/decoders.h"
+#include "tests/support/ggufs.h"
+
+namespace kconv {
+namespace {
+
+class Labels : public ScratchTest {
+ protected:
+  Labels() { write_decoder(source_, "Qwen3ForCausalLM", R"("model_type": "qwen3")"); }
+
+  GgufMetadata converted(const QuantizeOptions& options = {}) const {
+    quantize(source_, path("out"), options, {.force = true});
+    return gguf_keys(path("out"));
+  }
+  std::string refusal() const {
+    return failure_of(ErrorKind::kInput, [&] { converted(); });
+  }
+  void add_module(const std::string& kind, const std::string& config) const {
+    write_file(source_ + "/modules.json",
+               fmt::format(R"([{{"path": "", "type": "sentence_transformers.models.Transformer"}},
+                               {{"path": "1", "type": "sentence_transformers.models.{}"}}])",
+                           kind));
+    write_file(source_ + "/1/config.json", config);
+  }
+
+  const std::string source_ = path("Otter-7B");
+};
+
+TEST_F(Labels, TheNameIsTheFoldersOrTheRepositorysAndNeverACommit) {
+  const std::string commit(40, 'a');
+  EXPECT_EQ(model_name_of(source_ + "/"), "Otter-7B");
+  EXPECT_EQ(model_name_of(source_ + "/."), "Otter-7B");
+  EXPECT_EQ(model_name_of(path("models--org--Heron-1B/snapshots/" + commit)), "Heron-1B");
+  EXPECT_EQ(model_name_of(path("models--gpt2/snapshots/" + commit)), "gpt2");
+  EXPECT_EQ(model_name_of(path("caf\xE9")), "");
+  move_path(source_, path(commit));
+  quantize(path(commit), path("out"));
+  EXPECT_EQ(gguf_keys(path("out")).string("general.name"), "qwen3");
+}
+
+TEST_F(Labels, TheLicenceIsReadFromCardsAsPeopleSaveThem) {
+  for (const auto& [card, licence] : std::vector<std::pair<std::string, std::string>>{
+           {"\xEF\xBB\xBF---\r\nlicense: \"mit\" # so\r\n---\r\nText", "mit"},
+           {"\n---\nlicense:\n- mit\n- cc0-1.0\n---\n", "mit,cc0-1.0"},
+           {"---\nwidget:\n- {license: no, x: [1]}\nlicense: mit\n---\ncaf\xE9", "mit"},
+           {"---\nlicense: mit\ntags:\n\t- [\n---\n", "mit"},
+           {"---\nlicense: null\n---\n", ""},
+           {"license: mit\n\n---\n", ""},
+           {"---\na: " + std::string(500'000, '[') + "\n---\n", ""},
+           {"", ""}}) {
+    write_file(source_ + "/README.md", card);
+    EXPECT_EQ(converted().string("general.license", ""), licence) << card.substr(0, 60);
+  }
+}
+
+TEST_F(Labels, ARecordWithoutThemIsPlannedWithoutThem) {
+  write_file(source_ + "/README.md", "---\nlicense: other\nlicense_name: otter\n---\n");
+  write_file(source_ + "/generation_config.json", R"({"min_p": 0.25, "top_k": null})");
+  const GgufMetadata labelled = converted();
+  EXPECT_EQ(labelled.string("general.license.name"), "otter");
+  EXPECT_EQ(labelled.real("general.sampling.min_p"), 0.25F);
+  EXPECT_FALSE(labelled.has("general.sampling.top_k"));
+  const GgufMetadata bare = converted({.has_labels = false});
+  EXPECT_EQ(bare.string("general.name"), "qwen3");
+  EXPECT_EQ(bare.entries().size(), labelled.entries().size() - 3);
+}
+
+TEST_F(Labels, PoolingIsReadInEitherSpelling) {
+  for (const auto& [config, type] :
+       std::map<std::string, uint64_t>{{R"({"pooling_mode_mean_tokens": true})", 1},
+                                       {R"({"pooling_mode": "cls"})", 2},
+                                       {R"({"pooling_mode": ["lasttoken"]})", 3}}) {
+    add_module("Pooling", config);
+    EXPECT_EQ(converted().count("qwen3.pooling_type"), type);
+  }
+}
+
+TEST_F(Labels, ModulesThatLlamaCppLacksAreRefusedByName) {
+  for (const auto& [kind, config, message] : std::vector<std::array<std::string, 3>>{
+           {"Dense", "{}", "sentence_transformers.models.Dense"},
+           {"Pooling", R"({"pooling_mode_weightedmean_tokens": true})", "weightedmean"},
+           {"Pooling", R"({"pooling_mode_mean_tokens": true, "pooling_mode_cls_token": true})",
+            "cls_token"},
+           {"Pooling", R"({"pooling_mode": "mean", "include_prompt": false})", "include_prompt"},
+           {"LogitScore", R"({"true_token_id": 1})", "false_token_id"},
+           {"LogitScore", R"({"true_token_id": 768, "false_token_id": 1})", "true_token_id"}}) {
+    add_module(kind, config);
+    EXPECT_THAT(refusal(), HasSubstr(message));
+  }
+  remove_path(source_ + "/1");
+  EXPECT_THAT(refusal(), HasSubstr("1/config.json: is missing"));
+}
+
+TEST_F(Labels, ARerankerScoresWithItsOwnHeadAndStillRuns) {
+  const std::vector<float> logits = logits_in_steps(source_);
+  add_module("LogitScore", R"({"true_token_id": 9, "false_token_id": 2})");
+  EXPECT_THAT(converted().string("tokenizer.chat_template.rerank"), HasSubstr("{document}"));
+  const std::string head = read_tensors(source_).at("lm_head.weight").bytes;
+  const size_t row = kBF16.bytes_for(32);
+  EXPECT_TRUE(gguf_tensors(path("out")).at("cls.output.weight").bytes ==
+              head.substr(9 * row, row) + head.substr(2 * row, row));
+  EXPECT_TRUE(logits_in_steps(path("out")) == logits);
+}
+
+}  // namespace
+}  // namespace kconv
