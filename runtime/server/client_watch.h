@@ -18,4 +18,7 @@ class ClientWatch {
   int socket_ = -1;
 };
 
+// Ends the input of every connection to the port, so that no half-sent request holds up a stop.
+void stop_receiving(int local_port);
+
 }  // namespace kconv

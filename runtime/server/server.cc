@@ -6,6 +6,8 @@
 
 #include "quant/error.h"
 #include "runtime/server/client_watch.h"
+#include "runtime/server/connection_threads.h"
+#include "runtime/server/loopback.h"
 #include "runtime/server/service.h"
 
 namespace kconv {
@@ -45,6 +47,7 @@ class HttpServer {
   HttpServer(Service& service, const ServerOptions& options, size_t context)
       : service_(service), options_(options) {
     add_routes(model_json(options.model_name, std::time(nullptr), context));
+    http_.new_task_queue = [] { return new ConnectionThreads; };
     // An idle connection would hold a thread, and delay stopping.
     http_.set_keep_alive_max_count(1);
     http_.set_tcp_nodelay(true);
@@ -72,6 +75,7 @@ class HttpServer {
     if (port < 0) {
       fail_resource("--host: cannot listen on {}; give an address of this machine", host);
     }
+    port_ = port;
     const bool is_ipv6 = host.find(':') != std::string::npos;
     return fmt::format("http://{}:{}/v1", is_ipv6 ? "[" + host + "]" : host, port);
   }
@@ -83,6 +87,7 @@ class HttpServer {
     while (listening.wait_for(kStopCheckInterval) != std::future_status::ready) {
       // The library ignores a stop that comes before it runs, and asserts on a second one.
       if (stop && http_.is_running() && !std::exchange(is_told, true)) http_.stop();
+      if (is_told) stop_receiving(port_);
     }
     if (!listening.get() && !is_told) {
       fail_resource("{}: can no longer accept connections; start the server again", options_.host);
@@ -91,17 +96,39 @@ class HttpServer {
 
  private:
   void add_routes(const std::string& model) {
-    http_.Get("/v1/models", [model](const httplib::Request&, httplib::Response& response) {
-      response.set_content(R"({"object":"list","data":[)" + model + "]}", kJsonType);
-    });
-    http_.Get("/v1/models/.+", [model](const httplib::Request&, httplib::Response& response) {
-      response.set_content(model, kJsonType);
-    });
+    const auto always = [this](const std::string& body) {
+      return [this, body](const httplib::Request& request, httplib::Response& response) {
+        if (const std::optional<ApiError> error = check_site(request))
+          return refuse(*error, response);
+        response.set_content(body, kJsonType);
+      };
+    };
+    http_.Get("/v1/models", always(R"({"object":"list","data":[)" + model + "]}"));
+    http_.Get("/v1/models/.+", always(model));
     // Other paths too, as the library would hold a body of any size for them.
     const httplib::Server::HandlerWithContentReader handler =
         std::bind_front(&HttpServer::receive, this);
     http_.Post(".*", handler).Put(".*", handler).Patch(".*", handler).Delete(".*", handler);
     http_.set_error_handler(httplib::Server::Handler(std::bind_front(&HttpServer::explain, this)));
+  }
+
+  // A server that listens for this machine only does not answer other sites' pages.
+  std::optional<ApiError> check_site(const httplib::Request& request) const {
+    const bool listens_everywhere = options_.host.find_first_not_of("0.:") == std::string::npos;
+    if (listens_everywhere || !is_loopback_address(request.local_addr)) return std::nullopt;
+    for (const char* header : {"Host", "Origin"}) {
+      for (size_t i = 0; i < request.get_header_value_count(header); ++i) {
+        const std::string value = request.get_header_value(header, i);
+        const std::string host = host_named_by(value);
+        if (is_local_host(host) || host == host_named_by(options_.host)) continue;
+        return ApiError{
+            403,
+            fmt::format(
+                "{}: \"{:.100}\" is not this machine; use localhost, or serve others with --host",
+                header, value)};
+      }
+    }
+    return std::nullopt;
   }
 
   std::string report(const ApiError& error) const {
@@ -128,6 +155,7 @@ class HttpServer {
   void receive(const httplib::Request& request, httplib::Response& response,
                const httplib::ContentReader& reader) {
     const auto body = read_body(request, reader);
+    if (const std::optional<ApiError> error = check_site(request)) return refuse(*error, response);
     const bool is_chat = request.path == "/v1/chat/completions";
     if (request.method != "POST" || (!is_chat && request.path != "/v1/completions")) {
       response.status = 404;
@@ -178,6 +206,7 @@ class HttpServer {
   Service& service_;
   const ServerOptions& options_;
   httplib::Server http_;
+  int port_ = 0;
 };
 
 }  // namespace

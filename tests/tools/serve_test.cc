@@ -1,4 +1,5 @@
 // krun serve, on a free port of this machine. tests/peers tries OpenAI's own client.
+#include <arpa/inet.h>
 #include <httplib.h>
 
 #include <csignal>
@@ -290,6 +291,55 @@ TEST_F(Serving, ReportsABrokenModelAsItsOwnFault) {
   for (int again = 0; again < 2; ++again) {
     EXPECT_EQ(post(kText, R"({"prompt":"a"})", 500)["error"]["type"].text(), "server_error");
   }
+}
+
+TEST_F(Serving, AnswersOnlyThisMachinesPages) {
+  start();
+  for (const auto& [name, value, status] :
+       std::initializer_list<std::tuple<const char*, const char*, int>>{
+           {"Host", "LocalHost:8080", 200},
+           {"Host", "[::1]:8080", 200},
+           {"Origin", "http://localhost:3000", 200},
+           {"Origin", "https://127.0.0.1", 200},
+           {"Host", "page.example", 403},
+           {"Host", "127.0.0.1.page.example:8080", 403},
+           {"Origin", "http://page.example", 403},
+           {"Origin", "http://localhost.page.example", 403},
+           {"Origin", "null", 403}}) {
+    SCOPED_TRACE(value);
+    const httplib::Headers headers{{name, value}};
+    json_of(client().Get("/v1/models", headers), status);
+    json_of(client().Post(kText, headers, R"({"prompt":"In","max_tokens":1})", "text/plain"),
+            status);
+  }
+}
+
+TEST_F(Serving, IsNotHeldUpByClientsThatSendSlowly) {
+  start();
+  const sockaddr_in address{AF_INET, htons(static_cast<uint16_t>(port_)), {htonl(INADDR_LOOPBACK)}};
+  std::vector<int> sockets;
+  const auto send_to_all = [&](std::string_view text) {
+    for (const int socket : sockets) ::send(socket, text.data(), text.size(), MSG_NOSIGNAL);
+  };
+  // They never finish their headers, and never pause for long enough to be dropped.
+  const auto send_until_done = [&](const auto& work) {
+    auto result = std::async(std::launch::async, work);
+    while (result.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready)
+      send_to_all("X: 1\r\n");
+    return result.get();
+  };
+  const std::string_view line = "POST /v1/completions HTTP/1.1\r\n";
+  for (size_t i = 0; i <= CPPHTTPLIB_THREAD_POOL_COUNT; ++i) {
+    sockets.push_back(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    ASSERT_EQ(
+        ::connect(sockets.back(), reinterpret_cast<const sockaddr*>(&address), sizeof address), 0);
+    ::send(sockets.back(), line.data(), line.size(), MSG_NOSIGNAL);
+  }
+  send_until_done([&] { return post(kText, R"({"prompt":"In","max_tokens":1})"); });
+  server_->send(SIGTERM);
+  EXPECT_EQ(send_until_done([&] { return server_->wait().status; }), 0);
+  server_.reset();
+  for (const int socket : sockets) ::close(socket);
 }
 
 TEST_F(Serving, RefusesAPortThatIsInUse) {
