@@ -6,7 +6,7 @@
 namespace kconv {
 
 GgufDraft::GgufDraft(FileSystem& files, std::string path, const GgufMetadata& metadata,
-                     std::span<const GgufTensor> tensors)
+                     std::span<const GgufTensor> tensors, Leftover leftover)
     : files_(files), path_(std::move(path)) {
   const std::string header = gguf_header(metadata, tensors);
   uint64_t size_bytes = header.size();
@@ -20,27 +20,30 @@ GgufDraft::GgufDraft(FileSystem& files, std::string path, const GgufMetadata& me
                   path_);
   };
   const std::string temporary = temporary_beside(path_);
-  if (files.status(temporary)) lock(*files.open(temporary, Access::kUpdate));
+  if (const std::optional<FileStatus> old = files.status(temporary)) {
+    file_ = files.open(temporary, Access::kUpdate);
+    lock(*file_);
+    is_reused_ = leftover == Leftover::kReuse && old->size_bytes == size_bytes && old->names == 1 &&
+                 !files.read_link(temporary) && file_starts_with(*file_, header);
+    // What a failed sync dropped can still be read, so the header is written again.
+    if (is_reused_) {
+      file_->write(0, bytes_of(header));
+      return;
+    }
+  }
   file_ = files.open(temporary, Access::kCreate);
   lock(*file_);
   try {
     file_->reserve(size_bytes);
     file_->write(0, bytes_of(header));
   } catch (...) {
-    discard();
+    remove_if_possible(files, temporary);
     throw;
   }
 }
 
 GgufDraft::~GgufDraft() {
-  if (file_) discard();
-}
-
-void GgufDraft::discard() noexcept {
-  try {
-    files_.remove(temporary_beside(path_));
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next run replaces it
-  }
+  if (file_ && !is_kept_) remove_if_possible(files_, temporary_beside(path_));
 }
 
 void GgufDraft::publish() {
@@ -48,6 +51,26 @@ void GgufDraft::publish() {
   files_.rename(temporary_beside(path_), path_);
   file_.reset();
   files_.sync_directory(parent_path(path_));
+}
+
+bool starts_with_type(const File& file, std::string_view type) {
+  constexpr uint64_t kFirstKeyAt = 24;
+  GgufMetadata metadata;
+  metadata.set_string("general.type", type);
+  const std::string header = gguf_header(metadata, {});
+  const std::string key =
+      header.substr(kFirstKeyAt, header.rfind(type) + type.size() - kFirstKeyAt);
+  std::string found(key.size(), '\0');
+  if (file.status().size_bytes < kFirstKeyAt + key.size() || !has_gguf_magic(file)) return false;
+  file.read(kFirstKeyAt, writable_bytes(std::span(found)));
+  return found == key;
+}
+
+void remove_if_possible(FileSystem& files, const std::string& path) noexcept {
+  try {
+    files.remove(path);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
 }
 
 }  // namespace kconv

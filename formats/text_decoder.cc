@@ -60,6 +60,10 @@ void TextDecoder::decode(std::string_view bytes, bool is_last, std::string& text
   } while (converters_->status == U_BUFFER_OVERFLOW_ERROR);
   if (converters_->status == U_MEMORY_ALLOCATION_ERROR) throw std::bad_alloc();
   if (converters_->status > U_ZERO_ERROR) {
+    // The lines just before the fault are still in the pivot.
+    converters_->status = U_ZERO_ERROR;
+    bytes = {};
+    append(converters_->convert(bytes, false), text);
     refuse(fmt::format("is not {} text", converters_->encoding));
   }
 }
