@@ -76,7 +76,10 @@ struct RoutedExperts {
 // The experts that some tokens chose, in whatever form the backend keeps them.
 class Routing {
  public:
+  using Visitor = std::function<void(uint32_t token, uint32_t expert)>;
+
   virtual ~Routing() = default;
+  virtual void for_each_choice(const Visitor& visit) const = 0;
 };
 
 // Kimi Delta Attention (arXiv:2510.26692), with K3's bounded decay. All have the same heads.
@@ -214,6 +217,8 @@ class Backend {
   // If set, add_experts(), which may take minutes, calls it with each share of its work that is
   // done. It may throw.
   std::function<void(double share)> on_expert_progress;
+  // If set, add_experts() calls it first.
+  std::function<void(const RoutedExperts&, const Routing&)> on_routing;
 };
 
 }  // namespace kconv

@@ -208,6 +208,7 @@ class CpuBackend final : public Backend {
   }
 
   void add_experts(const RoutedExperts& experts, Routing& routing, View in, View sum) override {
+    if (on_routing) on_routing(experts, routing);
     static_cast<CpuRouting&>(routing).add_outputs(experts, *this, multiplier_, observer_, in, sum);
   }
 

@@ -13,6 +13,12 @@ class CpuRouting final : public Routing {
   // `scores` are the router's output.
   CpuRouting(const RoutedExperts& experts, View scores);
 
+  void for_each_choice(const Visitor& visit) const override {
+    for (const auto& [expert, choices] : choices_) {
+      for (const Choice& choice : choices) visit(choice.token, expert);
+    }
+  }
+
   // Takes the experts in the order of their numbers, so no sum depends on a cache or on the batch.
   void add_outputs(const RoutedExperts& experts, Backend& backend, Multiplier& multiplier,
                    const InputObserver& observer, View in, View sum);

@@ -18,6 +18,12 @@ class CudaRouting final : public Routing {
   // `scores` are the router's output.
   CudaRouting(Multiplier& multiplier, const RoutedExperts& experts, View scores);
 
+  void for_each_choice(const Visitor& visit) const override {
+    for (const auto& [expert, chosen] : chosen_) {
+      for (const Assignment& assignment : chosen.assignments) visit(assignment.token, expert);
+    }
+  }
+
   // Takes the experts in the order of their numbers, so that no sum depends on a cache. Returns the
   // bytes that it multiplied.
   uint64_t add_outputs(View in, View sum, const Observer& observer,

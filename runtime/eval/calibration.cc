@@ -1,10 +1,13 @@
 #include "runtime/eval/calibration.h"
 
 #include "convert/recipes/roles.h"
+#include "convert/version.h"
 #include "quant/error.h"
 #include "runtime/eval/covariance_sums.h"
+#include "runtime/eval/model_stamp.h"
 #include "runtime/eval/observation.h"
 #include "runtime/eval/probes.h"
+#include "runtime/eval/resumable_pass.h"
 
 namespace kconv {
 namespace {
@@ -26,6 +29,10 @@ class SquareSums {
     return true;
   }
 
+  void declare_counters() {
+    for (CalibrationEntry& entry : entries_) draft_.declare_counters(std::span(entry.tokens));
+  }
+
   void add(Backend& backend, const WeightInputs& in) {
     const auto found = places_.find(in.name);
     if (found == places_.end()) return;
@@ -40,7 +47,7 @@ class SquareSums {
     for (size_t place = 0; place < entries_.size(); ++place) {
       std::ranges::copy(entries_[place].tokens, draft_.sums(tensors_[place].counts).begin());
     }
-    return std::move(entries_);
+    return entries_;
   }
 
  private:
@@ -87,34 +94,81 @@ class Calibrator {
     if (!probed.tokens.empty()) plan.add_probes(engine_);
     const size_t batch_chunks = plan.chunks_per_batch(options.memory);
     const size_t copies = plan.most_chunks(options.memory) * chunks_.length / probed.length;
-    draft_.create_file(files, output_.path, metadata);
-
-    gather(batch_chunks, options.supervision);
+    open_draft(files, metadata, probed);
+    result.is_resumed = draft_.file().start() == ResumableDraft::Start::kResumed;
     result.batches = divide_up(chunks_.count(), batch_chunks);
-    result.entries = squares_.write_counts();
-    if (covariances_) covariances_->write_counts();
-    draft_.put_away(engine_.origin());
-    if (!probed.tokens.empty()) {
-      try {
-        const std::vector<float> found =
-            probe(engine_, probed, probed_names_, copies, options.supervision);
-        std::ranges::copy(found, draft_.sums(sensitivities).begin());
-      } catch (const Error& error) {
-        // The rest may have taken days. An older file may be the better one, though.
-        if (files.status(output_.path)) throw;
-        draft_.publish();
-        throw Error(error.kind(), fmt::format("{}; {} has all but the sensitivities", error.what(),
-                                              output_.path));
+
+    try {
+      gather(batch_chunks, options.supervision);
+      result.entries = squares_.write_counts();
+      if (covariances_) covariances_->write_counts();
+      draft_.put_away(engine_.origin());
+      if (!probed.tokens.empty()) {
+        std::ranges::copy(run_probes(probed, copies, options, files),
+                          draft_.sums(sensitivities).begin());
+        result.probes = probed_names_.size();
+        result.probed_tokens = probed.tokens.size();
       }
-      result.probes = probed_names_.size();
-      result.probed_tokens = probed.tokens.size();
+      publish(options);
+    } catch (const Error& error) {
+      if (would_recur(error)) draft_.file().abandon();
+      if (error.kind() != ErrorKind::kInterrupted || !draft_.file().has_commit()) throw;
+      throw Error(error.kind(), "interrupted; run the same command to go on from here");
     }
-    draft_.put_away(engine_.origin());
-    draft_.publish();
     return result;
   }
 
  private:
+  // A fault of the model would, unless it is that files have gone, as they do with their drive.
+  bool would_recur(const Error& error) const {
+    return error.kind() == ErrorKind::kInput && stamp_of(engine_.loaded()) == stamp_;
+  }
+
+  void open_draft(FileSystem& files, const GgufMetadata& metadata, const Chunks& probed) {
+    squares_.declare_counters();
+    tally_.sums.resize(probed_names_.size());
+    draft_.declare_counters(std::span(&position_, 1));
+    draft_.declare_counters(std::span(&tally_.done, 1));
+    draft_.declare_counters(std::span(tally_.sums));
+
+    // The other options show in the file's keys and tensors.
+    Hasher job;
+    job.add_field(this_version());
+    job.add_field(engine_.backend().name());
+    job.add_field(stamp_.hex());
+    job.add_field(probed.count());
+    for (const Token token : chunks_.tokens) job.add_field(token);
+    draft_.open_file(files, output_.path, metadata, job.result());
+
+    const ResumableDraft::Start start = draft_.file().start();
+    if (start == ResumableDraft::Start::kFresh || !output_.on_note) return;
+    output_.on_note(start == ResumableDraft::Start::kResumed
+                        ? fmt::format("{}: going on from a stopped run, with {} of {} chunks done",
+                                      output_.path, position_.done_chunks, chunks_.count())
+                        : output_.path +
+                              ": starting anew, since a stopped run left nothing for this model, "
+                              "text and options");
+  }
+
+  std::vector<float> run_probes(const Chunks& probed, size_t copies,
+                                const EvaluationOptions& options, FileSystem& files) {
+    try {
+      return probe(engine_, probed, probed_names_, copies, options.supervision, tally_,
+                   [&] { draft_.file().commit(); });
+    } catch (const Error& error) {
+      // The rest may have taken days. An older file may be the better one, though.
+      if (!would_recur(error) || files.status(output_.path)) throw;
+      publish(options);
+      fail_input("{}; {} has all but the sensitivities", error.what(), output_.path);
+    }
+  }
+
+  void publish(const EvaluationOptions& options) {
+    draft_.put_away(engine_.origin());
+    if (options.confirm_models) options.confirm_models();
+    draft_.file().publish();
+  }
+
   void list(const WeightInputs& in) {
     const bool is_new = in.name.ends_with(".weight") && squares_.list(in);
     const bool is_quantized = may_be_quantized(engine_.loaded().model(), in);
@@ -129,31 +183,31 @@ class Calibrator {
     });
     TokenProgress progress(supervision, "calibrating", chunks_.tokens.size());
     const Network& network = engine_.network();
-    for_each_slice(
-        chunks_.count(),
-        [&](size_t first_chunk, size_t count) {
-          const Activations states = pass_chunks(
-              engine_, chunks_, first_chunk, count,
-              [&](size_t, View) { draft_.put_away(engine_.origin()); }, progress);
-          for_each_slice(
-              output_.has_head ? states.tokens : 0,
-              [&](size_t first, size_t rows) {
-                network.logits(states.rows(first, rows));
-                progress.advance(0);
-              },
-              std::min(logit_rows(network.vocabulary_size()), chunks_.length));
-          draft_.put_away(engine_.origin());
-        },
-        batch_chunks);
+    const auto put_away = [&] { draft_.put_away(engine_.origin()); };
+    const auto take_head = [&](View states) {
+      for_each_slice(
+          output_.has_head ? states.tokens : 0,
+          [&](size_t first, size_t rows) {
+            network.logits(states.rows(first, rows));
+            progress.advance(0);
+          },
+          std::min(logit_rows(network.vocabulary_size()), chunks_.length));
+      put_away();
+    };
+    ResumablePass(engine_, chunks_, draft_.file(), position_)
+        .run(batch_chunks, output_.saving_share, {put_away, take_head}, progress);
   }
 
   const Engine& engine_;
   const Chunks& chunks_;
   const CalibrationOutput& output_;
+  Hash stamp_ = stamp_of(engine_.loaded());
   DraftSums draft_;
   SquareSums squares_;
   std::optional<CovarianceSums> covariances_;
   std::vector<std::string> probed_names_{std::string(kLookUpName)};
+  PassPosition position_;
+  ProbeTally tally_;
 };
 
 }  // namespace

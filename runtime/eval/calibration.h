@@ -17,6 +17,7 @@ struct Calibration {
   size_t covariances = 0;
   size_t probes = 0;
   size_t probed_tokens = 0;  // by each
+  bool is_resumed = false;
 };
 
 struct CalibrationOutput {
@@ -26,9 +27,12 @@ struct CalibrationOutput {
   bool has_covariances = false;
   std::optional<size_t> probed_chunks = 0;  // if empty, as many as suit the text
   size_t threads = 0;
+  double saving_share = 0.05;  // the most of the time for saving work within a batch
+  std::function<void(const std::string&)> on_note;  // may be empty
 };
 
-// The file's bytes do not depend on the memory limit or the threads.
+// The file's bytes do not depend on the memory limit or the threads. A run that is stopped
+// leaves temporaries, from which the same call goes on.
 Calibration calibrate(const Engine& engine, const Chunks& chunks, const EvaluationOptions& options,
                       FileSystem& files, const CalibrationOutput& output);
 

@@ -21,6 +21,9 @@ struct Chunks {
   // The predictions that count are those made in a chunk's second half.
   size_t first_scored() const { return length / 2; }
   size_t scored_count() const { return length - 1 - first_scored(); }
+  bool is_scored(size_t position) const {
+    return position >= first_scored() && position + 1 < length;
+  }
 };
 
 // Takes a text in parts, and gives the tokens that it would have if it were encoded whole.

@@ -60,6 +60,7 @@ size_t CovarianceSums::declare(GgufMetadata& metadata) {
                                                    input.bands.band_columns);
     input.sums_place = draft_.declare(sums, name);
     input.tokens_place = draft_.declare(tokens, name);
+    draft_.declare_counters(std::span(input.tokens));
     for (const std::string& weight : input.weights) {
       uses.push_back({weight, name, input.bands.band_columns});
     }

@@ -20,16 +20,16 @@ uint64_t DraftSums::largest_layer_bytes() const {
   return largest;
 }
 
-void DraftSums::create_file(FileSystem& files, const std::string& path,
-                            const GgufMetadata& metadata) {
-  draft_ = std::make_unique<GgufDraft>(files, path, metadata, tensors_);
+void DraftSums::open_file(FileSystem& files, const std::string& path, const GgufMetadata& metadata,
+                          const Hash& job) {
+  file_ = std::make_unique<ResumableDraft>(files, path, metadata, tensors_, job, counters_);
 }
 
 std::span<float> DraftSums::sums(size_t place) {
   std::vector<float>& sums = held_[place];
   if (sums.empty()) {
     sums.resize(element_count(tensors_[place].shape));
-    draft_->read(place, writable_bytes(std::span(sums)));
+    file_->read(place, writable_bytes(std::span(sums)));
   }
   return sums;
 }
@@ -42,7 +42,7 @@ void DraftSums::put_away(const std::string& origin) {
           "--checksums\"",
           origin, subjects_[place]);
     }
-    draft_->write(place, 0, writable_bytes(std::span(sums)));
+    file_->write(place, writable_bytes(std::span(sums)));
   }
   held_.clear();
 }

@@ -13,22 +13,27 @@ void TokenProgress::advance(double tokens) {
       {activity_, std::min(static_cast<uint64_t>(std::llround(done_)), total_), total_, "tokens"});
 }
 
-Activations pass_chunks(const Engine& engine, const Chunks& chunks, size_t first, size_t count,
-                        const LayerObserver& observer, TokenProgress& progress) {
-  const Network& network = engine.network();
-  Activations states = engine.backend().allocate(count * chunks.length, network.state_width());
-  const auto rows_of = [&](size_t chunk) {
-    return states.rows(chunk * chunks.length, chunks.length);
-  };
+Activations embed_chunks(const Engine& engine, const Chunks& chunks, size_t first, size_t count) {
+  Activations states =
+      engine.backend().allocate(count * chunks.length, engine.network().state_width());
   for (size_t chunk = 0; chunk < count; ++chunk) {
-    engine.embed(chunks.some(first + chunk), 0, rows_of(chunk));
+    engine.embed(chunks.some(first + chunk), 0, states.rows(chunk * chunks.length, chunks.length));
   }
+  return states;
+}
 
+void pass_layers(const Engine& engine, size_t chunk_length, View states, size_t first_layer,
+                 const LayerObserver& observer, TokenProgress& progress) {
+  const Network& network = engine.network();
+  const size_t count = states.tokens / chunk_length;
+  const auto rows_of = [&](size_t chunk) {
+    return states.rows(chunk * chunk_length, chunk_length);
+  };
   const double step =
-      static_cast<double>(chunks.length) / static_cast<double>(2 * network.layer_count());
-  for (size_t layer = 0; layer < network.layer_count(); ++layer) {
+      static_cast<double>(chunk_length) / static_cast<double>(2 * network.layer_count());
+  for (size_t layer = first_layer; layer < network.layer_count(); ++layer) {
     for (size_t chunk = 0; chunk < count; ++chunk) {
-      engine.attend(layer, network.make_past(layer, chunks.length), 0, rows_of(chunk));
+      engine.attend(layer, network.make_past(layer, chunk_length), 0, rows_of(chunk));
       progress.advance(step);
     }
     if (network.has_experts(layer)) {
@@ -45,6 +50,12 @@ Activations pass_chunks(const Engine& engine, const Chunks& chunks, size_t first
     engine.check();
     if (observer) observer(layer, states);
   }
+}
+
+Activations pass_chunks(const Engine& engine, const Chunks& chunks, size_t first, size_t count,
+                        const LayerObserver& observer, TokenProgress& progress) {
+  Activations states = embed_chunks(engine, chunks, first, count);
+  pass_layers(engine, chunks.length, states, 0, observer, progress);
   return states;
 }
 

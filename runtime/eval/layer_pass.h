@@ -16,6 +16,8 @@ class TokenProgress {
 
   // Throws if a stop was asked for.
   void advance(double tokens);
+  // For what an earlier run did.
+  void skip(double tokens) { done_ += tokens; }
 
  private:
   Supervision supervision_;
@@ -26,7 +28,12 @@ class TokenProgress {
 
 using LayerObserver = std::function<void(size_t layer, View states)>;
 
-// The states of the chunks' tokens after the last layer. `observer` may be empty.
+// The states of the chunks' tokens before the first layer.
+Activations embed_chunks(const Engine& engine, const Chunks& chunks, size_t first, size_t count);
+// Takes such states on, from before `first_layer` to after the last. `observer` may be empty.
+void pass_layers(const Engine& engine, size_t chunk_length, View states, size_t first_layer,
+                 const LayerObserver& observer, TokenProgress& progress);
+// Both in turn.
 Activations pass_chunks(const Engine& engine, const Chunks& chunks, size_t first, size_t count,
                         const LayerObserver& observer, TokenProgress& progress);
 

@@ -18,18 +18,23 @@ class Observation {
   Backend& backend_;
 };
 
-// Likewise for the progress of its experts.
-class ExpertWatch {
+// Likewise for one of its callbacks.
+template <auto kCallback>
+class CallbackWatch {
  public:
-  ExpertWatch(Backend& backend, std::function<void(double)> report) : backend_(backend) {
-    backend.on_expert_progress = std::move(report);
+  template <class Function>
+  CallbackWatch(Backend& backend, Function function) : backend_(backend) {
+    backend.*kCallback = std::move(function);
   }
-  ExpertWatch(const ExpertWatch&) = delete;
-  ExpertWatch& operator=(const ExpertWatch&) = delete;
-  ~ExpertWatch() { backend_.on_expert_progress = nullptr; }
+  CallbackWatch(const CallbackWatch&) = delete;
+  CallbackWatch& operator=(const CallbackWatch&) = delete;
+  ~CallbackWatch() { backend_.*kCallback = nullptr; }
 
  private:
   Backend& backend_;
 };
+
+using ExpertWatch = CallbackWatch<&Backend::on_expert_progress>;
+using RoutingWatch = CallbackWatch<&Backend::on_routing>;
 
 }  // namespace kconv

@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "runtime/eval/observation.h"
 #include "runtime/sequence.h"
 
 namespace kconv {
@@ -27,6 +28,7 @@ class ModelPredictions final : public Predictions {
   void start_batch(size_t first_chunk, size_t count, TokenProgress& progress) override {
     first_chunk_ = first_chunk;
     states_ = {};
+    const RoutingWatch watch(engine_->backend(), std::bind_front(&ModelPredictions::cover, this));
     states_ = pass_chunks(
         *engine_, chunks_, first_chunk, count,
         [&](size_t, View states) {
@@ -41,6 +43,8 @@ class ModelPredictions final : public Predictions {
   }
 
   void end_batches() override { states_ = {}; }
+
+  ExpertCoverage coverage() const override { return coverage_; }
 
   Traces traces(TokenProgress& progress) override {
     Traces traces{std::move(sketches_)};
@@ -60,6 +64,14 @@ class ModelPredictions final : public Predictions {
  private:
   size_t sequence_length() const {
     return Traces::prompt_length(chunks_) + Traces::continuation_length(chunks_);
+  }
+
+  void cover(const RoutedExperts& experts, const Routing& routing) {
+    std::vector<bool>& is_reached = coverage_[experts.layer];
+    is_reached.resize(experts.count);
+    routing.for_each_choice([&](uint32_t token, uint32_t expert) {
+      if (chunks_.is_scored(token % chunks_.length)) is_reached[expert] = true;
+    });
   }
 
   void sketch(View states) {
@@ -87,6 +99,7 @@ class ModelPredictions final : public Predictions {
   size_t first_chunk_ = 0;
   Activations states_;
   std::vector<float> sketches_;
+  ExpertCoverage coverage_;
 };
 
 }  // namespace

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "runtime/eval/memory_plan.h"
 
 namespace kconv {
@@ -24,6 +26,10 @@ struct Traces {
   std::vector<Token> continuations;
 };
 
+// For each layer with experts, which of them a scored position chose. Another token's experts move
+// the scores only through attention, and in the last layer not at all.
+using ExpertCoverage = std::map<uint32_t, std::vector<bool>>;
+
 // One model's answers on some chunks, which are asked for in order.
 class Predictions {
  public:
@@ -36,6 +42,7 @@ class Predictions {
   // Whole rows, from the chunk's scored position `first`.
   virtual void logits(size_t chunk, size_t first, std::span<float> out) = 0;
   virtual void end_batches() {}
+  virtual ExpertCoverage coverage() const { return {}; }
   // After that, if they were planned.
   virtual Traces traces(TokenProgress& progress) = 0;
 };

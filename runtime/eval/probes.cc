@@ -226,17 +226,22 @@ Chunks chunks_for_probes(const Chunks& chunks, size_t names, std::optional<size_
 
 std::vector<float> probe(const Engine& engine, const Chunks& chunks,
                          std::span<const std::string> names, size_t most_copies,
-                         const Supervision& supervision) {
+                         const Supervision& supervision, ProbeTally& tally,
+                         const std::function<void()>& on_tally) {
   const size_t layers = engine.network().layer_count();
-  uint64_t steps = 0;
-  for (const std::string& name : names) {
-    steps += 2 * layers + 2 - std::max<size_t>(Probe(name, 0).step(layers), 1);
-  }
-  TokenProgress progress(supervision, "probing", chunks.tokens.size() * steps / (2 * layers + 1));
-  std::vector<double> sums(names.size());
-  for (size_t chunk = 0; chunk < chunks.count(); ++chunk) {
+  const auto tokens_of = [&](size_t probe_count) {
+    uint64_t steps = 0;
+    for (size_t i = 0; i < probe_count; ++i) {
+      steps += 2 * layers + 2 - std::max<size_t>(Probe(names[i % names.size()], 0).step(layers), 1);
+    }
+    return chunks.length * steps / (2 * layers + 1);
+  };
+  TokenProgress progress(supervision, "probing", tokens_of(chunks.count() * names.size()));
+  progress.skip(static_cast<double>(tokens_of(tally.done)));
+  for (size_t chunk = tally.done / names.size(); chunk < chunks.count(); ++chunk) {
     std::vector<Probe> probes;
-    for (const std::string& name : names) probes.emplace_back(name, chunk);
+    for (const std::string& name : names.subspan(tally.done % names.size()))
+      probes.emplace_back(name, chunk);
     Waypoint waypoint{engine.backend().allocate(chunks.length, engine.network().state_width())};
     for_each_slice(
         probes.size(),
@@ -244,12 +249,15 @@ std::vector<float> probe(const Engine& engine, const Chunks& chunks,
           const size_t next = first + count;
           ProbePass(engine, chunks, std::span(probes).subspan(first, count), progress)
               .run(chunk, waypoint, next < probes.size() ? probes[next].step(layers) : 0);
+          for (size_t i = first; i < next; ++i) {
+            tally.sums[tally.done++ % names.size()] += probes[i].sensitivity();
+          }
+          on_tally();
         },
         std::max<size_t>(most_copies, 2) - 1);
-    for (size_t i = 0; i < names.size(); ++i) sums[i] += probes[i].sensitivity();
   }
   std::vector<float> means;
-  for (const double sum : sums) {
+  for (const double sum : tally.sums) {
     const double mean = sum / static_cast<double>(chunks.count());
     means.push_back(mean <= kF32.limit ? static_cast<float>(mean) : 0);
   }

@@ -7,7 +7,6 @@
 namespace kconv {
 namespace {
 
-constexpr std::string_view kKind = "krun-base";
 constexpr uint32_t kVersion = 1;
 enum Part : uint8_t { kLogits, kSketches, kContinuations, kChecksums, kPartCount };
 // The places of the checksums. One for each row of logits follows.
@@ -31,14 +30,17 @@ uint64_t checksum_of_keys(const Chunks& chunks, const Hash& vocabulary) {
   return checksum_of(std::span(chunks.tokens)) ^ vocabulary.low ^ vocabulary.high;
 }
 
-GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary) {
+GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const Endings& endings) {
   GgufMetadata metadata;
-  metadata.set_string("general.type", kKind);
+  metadata.set_string("general.type", kSavedBaseType);
   metadata.set_u32("base.version", kVersion);
   metadata.set_string("base.vocabulary", vocabulary.hex());
   metadata.set_u32("base.chunk_size", chunks.length);
   metadata.set_i32s("base.tokens",
                     std::vector<int32_t>(chunks.tokens.begin(), chunks.tokens.end()));
+  metadata.set_i32s("base.end_tokens",
+                    std::vector<int32_t>(endings.all.begin(), endings.all.end()));
+  if (endings.eos) metadata.set_u32("base.eos_token", *endings.eos);
   return metadata;
 }
 
@@ -49,10 +51,10 @@ GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary) {
 class Saving final : public Predictions {
  public:
   Saving(std::unique_ptr<Predictions> source, FileSystem& files, const std::string& path,
-         const Chunks& chunks, const Hash& vocabulary)
+         const Chunks& chunks, const Hash& vocabulary, const Endings& endings)
       : source_(std::move(source)),
         scored_count_(chunks.scored_count()),
-        draft_(files, path, metadata_of(chunks, vocabulary),
+        draft_(files, path, metadata_of(chunks, vocabulary, endings),
                parts_of(chunks, vocabulary_size(), layer_count())) {
     write_checksum(kOfKeys, checksum_of_keys(chunks, vocabulary));
   }
@@ -175,13 +177,13 @@ class Saved final : public Predictions {
   size_t length_, scored_count_;
 };
 
-// The kind is the first key, so a base can be told even if it is cut short.
-bool starts_like_base(const InputFile& input) {
-  constexpr uint64_t kKindAt = 56;
-  std::array<uint8_t, kKind.size()> kind{};
-  if (input.status.size_bytes < kKindAt + kind.size() || !has_gguf_magic(*input.file)) return false;
-  input.file->read(kKindAt, kind);
-  return text_of(kind) == kKind;
+std::optional<Endings> read_endings(const GgufMetadata& metadata) {
+  if (!metadata.has("base.end_tokens")) return std::nullopt;
+  const std::vector<int32_t> tokens = metadata.i32s("base.end_tokens");
+  Endings endings{.all = {tokens.begin(), tokens.end()}};
+  if (metadata.has("base.eos_token"))
+    endings.eos = static_cast<Token>(metadata.count("base.eos_token"));
+  return endings;
 }
 
 // Empty for a later version.
@@ -198,7 +200,7 @@ std::optional<SavedBase> read_base(std::unique_ptr<InputFile> input) {
   }
   auto predictions =
       std::make_unique<Saved>(std::move(input), std::move(parts), chunks, *vocabulary);
-  return SavedBase{std::move(predictions), std::move(chunks), *vocabulary};
+  return SavedBase{std::move(predictions), std::move(chunks), *vocabulary, read_endings(metadata)};
 }
 
 }  // namespace
@@ -207,7 +209,7 @@ std::optional<SavedBase> open_saved_base(FileSystem& files, const std::string& p
   if (!files.status(path).value_or(FileStatus{}).is_regular) return std::nullopt;
   std::unique_ptr<InputFile> input =
       open_input(files, kApartFromModel, parent_path(path), file_name(path));
-  if (!starts_like_base(*input)) return std::nullopt;
+  if (!starts_with_type(*input->file, kSavedBaseType)) return std::nullopt;
   try {
     if (std::optional<SavedBase> base = read_base(std::move(input))) return base;
   } catch (const Error& error) {
@@ -219,8 +221,9 @@ std::optional<SavedBase> open_saved_base(FileSystem& files, const std::string& p
 
 std::unique_ptr<Predictions> saving(std::unique_ptr<Predictions> source, FileSystem& files,
                                     const std::string& path, const Chunks& chunks,
-                                    const Hash& vocabulary) {
-  return std::make_unique<Saving>(std::move(source), files, path, chunks, vocabulary);
+                                    const Tokenizer& tokenizer) {
+  return std::make_unique<Saving>(std::move(source), files, path, chunks,
+                                  vocabulary_fingerprint(tokenizer), endings_of(tokenizer));
 }
 
 }  // namespace kconv

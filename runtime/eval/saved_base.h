@@ -1,14 +1,18 @@
 // A model's predictions in a file, to compare others with. The format is in docs/evaluate.md.
 #pragma once
 
+#include "runtime/eval/endings.h"
 #include "runtime/eval/predictions.h"
 
 namespace kconv {
+
+inline constexpr std::string_view kSavedBaseType = "krun-base";
 
 struct SavedBase {
   std::unique_ptr<Predictions> predictions;
   Chunks chunks;  // without their `bos`; only fewer of them may be asked for
   Hash vocabulary;
+  std::optional<Endings> endings;  // the first bases did not record them
 };
 
 // Empty if `path` is anything else, such as a model.
@@ -18,6 +22,6 @@ std::optional<SavedBase> open_saved_base(FileSystem& files, const std::string& p
 // `chunks` must outlive the result.
 std::unique_ptr<Predictions> saving(std::unique_ptr<Predictions> source, FileSystem& files,
                                     const std::string& path, const Chunks& chunks,
-                                    const Hash& vocabulary);
+                                    const Tokenizer& tokenizer);
 
 }  // namespace kconv

@@ -38,6 +38,8 @@ template <class Score>
 size_t for_each_position(std::span<Predictions* const> models, const Chunks& chunks,
                          const EvaluationOptions& options, bool has_traces, const Score& score) {
   MemoryPlan plan(chunks);
+  // A comparison keeps each position's divergence.
+  plan.add_fixed((models.size() - 1) * kF32.bytes_for(chunks.count() * chunks.scored_count()));
   for (Predictions* model : models) model->plan(plan, has_traces);
   const size_t batch_chunks = plan.chunks_per_batch(options.memory);
 
@@ -72,6 +74,7 @@ size_t for_each_position(std::span<Predictions* const> models, const Chunks& chu
       },
       batch_chunks);
   for (Predictions* model : models) model->end_batches();
+  if (options.confirm_models) options.confirm_models();
   return divide_up(chunks.count(), batch_chunks);
 }
 
@@ -120,6 +123,18 @@ size_t Comparison::identical_continuations() const {
   return identical;
 }
 
+size_t Comparison::expert_count() const {
+  size_t count = 0;
+  for (const auto& [layer, is_reached] : coverage) count += is_reached.size();
+  return count;
+}
+
+size_t Comparison::unjudged_experts() const {
+  size_t count = 0;
+  for (const auto& [layer, is_reached] : coverage) count += std::ranges::count(is_reached, false);
+  return count;
+}
+
 Perplexity measure_perplexity(Predictions& model, const Chunks& chunks,
                               const EvaluationOptions& options, bool has_traces) {
   Perplexity result;
@@ -136,6 +151,7 @@ Comparison compare_models(Predictions& model, Predictions& base, const Chunks& c
                           const EvaluationOptions& options) {
   require(model.vocabulary_size() == base.vocabulary_size());
   Comparison result;
+  result.divergences.reserve(chunks.count() * chunks.scored_count());
   result.batches = for_each_position(
       std::array{&model, &base}, chunks, options, true,
       [&](std::span<const Distribution> expected, Token next) {
@@ -149,6 +165,7 @@ Comparison compare_models(Predictions& model, Predictions& base, const Chunks& c
         result.same_top_token.add(expected[0].top_token() == expected[1].top_token() ? 1 : 0);
       });
   std::ranges::sort(result.divergences);
+  result.coverage = model.coverage();
 
   TokenProgress progress = continuation_progress(chunks, options, 2);
   Traces base_traces = base.traces(progress);

@@ -32,6 +32,8 @@ class Mean {
 struct EvaluationOptions {
   MemoryLimit memory;
   Supervision supervision;
+  // If set, it is called before any result is given or published, and may throw.
+  std::function<void()> confirm_models;
 };
 
 struct Perplexity {
@@ -49,10 +51,13 @@ struct Comparison {
   // different numbers of layers.
   std::vector<double> layer_differences;
   std::vector<Token> continuations, base_continuations;
+  ExpertCoverage coverage;  // of the model
   size_t batches = 0;
 
   double divergence_percentile(double share) const;
   size_t identical_continuations() const;
+  size_t expert_count() const;
+  size_t unjudged_experts() const;
 };
 
 // `has_traces` is for a model that is being saved.

@@ -183,12 +183,18 @@ TEST_F(Evaluation, ABatchMultipliesEachExpertOnce) {
 }
 
 TEST_F(Evaluation, ALongTextIsCutAsIfEncodedWhole) {
-  std::string text;
-  while (text.size() < 200 * kKiB) text += kBundledText;
-  text += '.';
   const LoadedModel loaded(system_files(), data_path("scribe"));
   const Tokenizer tokenizer(loaded.vocabulary(), "scribe");
-  EXPECT_TRUE(cut_into_chunks(tokenizer, text, 1, SIZE_MAX).tokens == tokenizer.encode_plain(text));
+  for (const std::string_view unit : {std::string_view(kBundledText), std::string_view("1234567"),
+                                      std::string_view("天地，玄黄。\n")}) {
+    std::string text;
+    while (text.size() < 140 * kKiB) text += unit;
+    text += '.';
+    ChunkCutter cutter(tokenizer, 1, SIZE_MAX);
+    cutter.add(text);
+    EXPECT_GT(cutter.token_bytes(), 64 * kKiB) << "it held the text back";
+    EXPECT_TRUE(cutter.finish().tokens == tokenizer.encode_plain(text));
+  }
 }
 
 TEST_F(Evaluation, CanBeStoppedBetweenExperts) {
@@ -207,26 +213,87 @@ TEST_F(Evaluation, CanBeStoppedBetweenExperts) {
   EXPECT_EQ(expert_inputs, 3);
 }
 
-TEST_F(Evaluation, AStopWhileProbingKeepsTheRestButReplacesNothing) {
-  const Subject subject(data_path("scribe"), 32, 2);
-  const auto stop_while_probing = [&](const std::string& name) {
+class StoppedCalibration : public Evaluation {
+ protected:
+  // Stops at that report of progress, and then gives nothing.
+  std::optional<Calibration> run_until(const Subject& subject, size_t last_report,
+                                       uint64_t memory_bytes = 4 * kGiB) {
     std::atomic<bool> stop = false;
+    reports_ = 0;
     const EvaluationOptions options{
-        .supervision = {[&](const Progress& progress) { stop = progress.activity == "probing"; },
-                        &stop}};
-    failure_of(ErrorKind::kInterrupted, [&] {
-      calibrate(Engine(subject.loaded, *subject.backend), subject.chunks, options, system_files(),
-                {.path = path(name), .has_covariances = true, .probed_chunks = 1});
-    });
-  };
-  stop_while_probing("new");
-  const Imatrix kept = read_imatrix(system_files(), path("new"));
-  EXPECT_THAT(kept.entries.at("blk.0.ffn_down.weight").counts, testing::ElementsAre(64));
-  EXPECT_THAT(kept.sensitivities, testing::Each(testing::Pair(testing::_, 0)));
+        {memory_bytes}, {[&](const Progress&) { stop = ++reports_ >= last_report; }, &stop}};
+    try {
+      return calibrate(Engine(subject.loaded, *subject.backend), subject.chunks, options,
+                       system_files(), output_);
+    } catch (const Error& error) {
+      EXPECT_EQ(error.kind(), ErrorKind::kInterrupted) << error.what();
+      return std::nullopt;
+    }
+  }
 
-  write_file(path("old"), "older");
-  stop_while_probing("old");
-  EXPECT_EQ(read_file(path("old")), "older");
+  Hashes take_result() const {
+    Hashes hashes = hash_tree(path("out"));
+    remove_path(output_.path);
+    return hashes;
+  }
+
+  void SetUp() override { system_files().make_directories(path("out")); }
+
+  CalibrationOutput output_{.path = path("out/imatrix"), .has_head = true, .saving_share = 1e9};
+  size_t reports_ = 0;
+};
+
+TEST_F(StoppedCalibration, GoesOnFromItsLastLayerWithAnyMemory) {
+  output_.has_covariances = true;
+  for (const std::string& model : {data_path("scribe"), k3_}) {
+    const Subject subject(model, 8, 3);
+    run_until(subject, SIZE_MAX);
+    const size_t all_reports = reports_;
+    const Hashes unbroken = take_result();
+
+    ASSERT_FALSE(run_until(subject, all_reports * 3 / 4));
+    EXPECT_FALSE(exists(output_.path));
+    EXPECT_TRUE(run_until(subject, SIZE_MAX).value().is_resumed);
+    EXPECT_LT(reports_, all_reports * 3 / 4);
+    EXPECT_EQ(take_result(), unbroken);
+
+    ASSERT_FALSE(run_until(subject, all_reports / 2));
+    ASSERT_FALSE(run_until(subject, all_reports / 3, 1));
+    EXPECT_TRUE(run_until(subject, SIZE_MAX, 1).value().is_resumed);
+    EXPECT_EQ(take_result(), unbroken);
+  }
+}
+
+TEST_F(StoppedCalibration, GoesOnFromItsLastProbeAndReplacesNothingUntilThen) {
+  output_.probed_chunks = 2;
+  const Subject subject(data_path("scribe"), 4, 2);
+  run_until(subject, SIZE_MAX, 1);
+  const size_t all_reports = reports_;
+  const Hashes unbroken = take_result();
+
+  write_file(output_.path, "older");
+  ASSERT_FALSE(run_until(subject, all_reports * 3 / 4, 1));
+  EXPECT_EQ(read_file(output_.path), "older");
+  run_until(subject, SIZE_MAX, 1);
+  EXPECT_LT(reports_, all_reports / 3);
+  EXPECT_EQ(take_result(), unbroken);
+}
+
+TEST_F(StoppedCalibration, IsNotTakenUpWithAnotherModelTextOrOptions) {
+  extract(k3_, path("store"));
+  Subject subject(path("store"), 4, 2);
+  run_until(subject, SIZE_MAX, 1);
+  const size_t late = reports_ * 3 / 4;
+  take_result();
+  const std::string expert = path("store/experts/L1-E0.bin");
+  for (const std::function<void()>& change : std::vector<std::function<void()>>{
+           [&] { subject.chunks.tokens.back() ^= 1; }, [&] { patch_file(expert, 0, "x"); },
+           [&] { output_.has_covariances = true; }}) {
+    ASSERT_FALSE(run_until(subject, late, 1));
+    change();
+    EXPECT_FALSE(run_until(subject, SIZE_MAX).value().is_resumed);
+    EXPECT_THAT(take_result(), testing::SizeIs(1));
+  }
 }
 
 TEST_F(Evaluation, FastArithmeticStaysNearTheExact) {

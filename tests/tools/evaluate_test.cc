@@ -4,6 +4,7 @@
 #include <bit>
 #include <csignal>
 #include <numeric>
+#include <set>
 
 #include "runtime/eval/bundled_text.h"
 #include "runtime/loaded_model.h"
@@ -55,6 +56,7 @@ TEST_F(Evaluating, FindsNoDifferenceInALosslessRepack) {
   succeeds("kconv quantize scribe native.gguf");
   const Json report = compare("native.gguf", " --max-kl 0 --max-ppl-increase 0% --json").json();
   EXPECT_EQ(report["ok"].boolean(), true);
+  EXPECT_EQ(report["verdict"].text(), "passed");
   EXPECT_EQ(report["scored_tokens"].count(), 4 * 15);
   EXPECT_EQ(number(report["kl_max"]), 0);
   EXPECT_EQ(number(report["top_token_agreement"]), 1);
@@ -74,6 +76,58 @@ TEST_F(Evaluating, PassesAStoreAndFailsTwoBits) {
   const Outcome outcome = compare("q2.gguf", " --max-kl 0.01 --max-ppl-increase 1000 --json");
   EXPECT_EQ(outcome.status, 1);
   EXPECT_EQ(outcome.json()["failures"].items().size(), 1);
+}
+
+TEST_F(Evaluating, PassesNothingWithoutALimit) {
+  const Json report = compare("scribe", " --json").json();
+  EXPECT_EQ(report["verdict"].text(), "no_limit");
+  EXPECT_THAT(compare("scribe").out, HasSubstr("there is no limit"));
+}
+
+TEST_F(Evaluating, NamesExactlyTheExpertsWhoseRuinItWouldMiss) {
+  const std::string line = "krun compare -c 8 --chunks 1 --base scribe --max-kl 0 -m ";
+  const Json report = succeeds(line + "scribe --json").json();
+  EXPECT_EQ(report["verdict"].text(), "partly_judged");
+  EXPECT_EQ(report["expert_count"].count(), 20);
+  EXPECT_THAT(
+      succeeds(line + "scribe").out,
+      HasSubstr(fmt::format("unjudged experts   {} of 20", report["unjudged_experts"].text())));
+
+  // In the last layer, an expert moves the scores if and only if a scored position chose it.
+  const Json& last = report["unjudged"].items().back();
+  ASSERT_EQ(last["layer"].count(), 2);
+  std::set<uint64_t> ruined;
+  for (const Json& expert : last["experts"].items()) ruined.insert(expert.count().value());
+  const auto status_when_ruined = [&] {
+    write_variant([&](GgufMetadata&, RawTensors& tensors) {
+      std::string& bytes = tensors.at("blk.2.ffn_down_exps.weight").bytes;
+      for (const uint64_t expert : ruined)
+        std::fill_n(&bytes[expert * bytes.size() / 10], bytes.size() / 10, 0);
+    });
+    return typed(line + "variant.gguf").status;
+  };
+  EXPECT_EQ(status_when_ruined(), 0);
+  uint64_t judged = 0;
+  while (ruined.contains(judged)) ++judged;
+  ruined = {judged};
+  EXPECT_EQ(status_when_ruined(), 1);
+}
+
+TEST_F(Evaluating, GateFailsOnOtherEndTokens) {
+  succeeds("krun perplexity -m scribe -c 4 --chunks 1 --save-base saved");
+  write_variant(
+      [](GgufMetadata& keys, RawTensors&) { keys.set_u32("tokenizer.ggml.eos_token_id", 1900); });
+  for (const char* base : {"scribe", "saved"}) {
+    const Outcome outcome =
+        typed(fmt::format("krun compare -c 4 --chunks 1 -m variant.gguf --base {}", base));
+    EXPECT_EQ(outcome.status, 1);
+    EXPECT_THAT(outcome.err, HasSubstr("variant.gguf: its EOS token is 1900"));
+  }
+  write_variant(
+      [](GgufMetadata& keys, RawTensors&) { keys.set_u32("tokenizer.ggml.eot_token_id", 1900); });
+  EXPECT_EQ(typed("krun compare -c 4 --chunks 1 -m variant.gguf --base scribe").status, 1);
+  EXPECT_THAT(succeeds("krun compare -c 4 --chunks 1 -m native.gguf --base variant.gguf").err,
+              HasSubstr("its replies end at"));
 }
 
 TEST_F(Evaluating, GateFailsOnSwappedExperts) {
@@ -271,16 +325,30 @@ TEST_F(Evaluating, TheLeastMemoryThatItNamesIsEnough) {
   }
 }
 
-TEST_F(Evaluating, AnInterruptedRunLeavesNothing) {
-  std::string text;
-  for (int i = 0; i < 100; ++i) text += kBundledText;
-  write_file(path("text"), text);
-  const std::vector<std::string> before = list_tree(path());
-  Process process({"krun", "imatrix", "-m", "scribe", "-f", "text", "-o", "out"}, "cd " + path());
-  for (int i = 0; i < 6000 && list_tree(path()) == before; ++i) usleep(10'000);
-  process.send(SIGINT);
-  EXPECT_EQ(process.wait().status, 130);
-  EXPECT_EQ(list_tree(path()), before);
+TEST_F(Evaluating, AStoppedImatrixGoesOnToTheSameBytes) {
+  const std::vector<std::string> words{
+      "krun",     "imatrix", "-m",           "scribe",         "-f", "text", "-c", "32",
+      "--chunks", "16",      "--covariance", "--probe-chunks", "0",  "-o",   "out"};
+  const auto start = [&] { return Process(words, "cd " + path()); };
+  ASSERT_EQ(start().wait().status, 0);
+  const Hashes unbroken = hash_tree(path());
+  const std::string progress = path(".kconv-tmp-out.progress");
+  const auto has_commit = [&] {
+    const std::string records =
+        exists(progress) ? read_file(progress).substr(0, 2 * kStreamAlignment) : "";
+    return records.find_first_not_of('\0') != std::string::npos;
+  };
+  for (const int signal : {SIGKILL, SIGINT}) {
+    remove_path(path("out"));
+    Process process = start();
+    for (int i = 0; i < 60'000 && !has_commit() && !exists(path("out")); ++i) usleep(1000);
+    process.send(signal);
+    process.wait();
+    if (!exists(path("out"))) {
+      EXPECT_THAT(start().wait().err, HasSubstr("going on from a stopped run"));
+    }
+    EXPECT_EQ(hash_tree(path()), unbroken);
+  }
 }
 
 TEST_F(Evaluating, BenchCountsTheBytesThatATokenMultiplies) {

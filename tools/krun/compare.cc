@@ -1,3 +1,6 @@
+#include <fmt/ranges.h>
+
+#include "formats/io/path.h"
 #include "formats/model_location.h"
 #include "quant/error.h"
 #include "runtime/eval/saved_base.h"
@@ -18,12 +21,22 @@ struct Side {
         tokenizer(loaded.vocabulary(), origin()),
         vocabulary(vocabulary_fingerprint(tokenizer)) {}
   const std::string& origin() const { return loaded.origin(); }
-  std::optional<Token> end_token() const { return tokenizer.find_special("eos"); }
 
   LoadedModel loaded;
   Tokenizer tokenizer;
   Hash vocabulary;
 };
+
+struct Verdict {
+  std::string_view name;
+  std::string_view text;
+};
+
+constexpr Verdict kPassed{"passed", "within the limits"};
+constexpr Verdict kFailed{"failed", "failed"};
+constexpr Verdict kNoLimit{"no_limit", "none, since there is no limit; give one with --max-kl"};
+constexpr Verdict kPartlyJudged{
+    "partly_judged", "within the limits, but not every expert was judged; use more text"};
 
 class Compare final : public TextCommand {
  public:
@@ -72,7 +85,12 @@ class Compare final : public TextCommand {
             chunks.tokens) {
       fail_usage("{}: is not the text that {} was saved with; leave it out", text_name(), base_);
     }
-    return judge(side, backend, *base.predictions, chunks);
+    if (base.endings) {
+      compare_endings(side, *base.endings, false);
+    } else {
+      print_notes({base_ + " was saved without its end tokens, so those are not compared"});
+    }
+    return judge(side, std::array{&side.loaded}, backend, *base.predictions, chunks);
   }
 
   int compare_with_model(const Side& side, Backend& backend) {
@@ -89,66 +107,98 @@ class Compare final : public TextCommand {
     const std::vector<Chunks> cuts =
         cut_text(std::array{&base.tokenizer, &side.tokenizer}, length, most_chunks());
     const Chunks& chunks = cuts.front();
+    refuse_if_empty(chunks);
     if (cuts.back().tokens != chunks.tokens) return refuse_vocabulary(side);
-    if (side.end_token() != base.end_token()) {
-      print_notes(
-          {fmt::format("{} and {} have different EOS tokens, so their replies may end differently",
-                       side.origin(), base_)});
-    }
+    compare_endings(side, endings_of(base.tokenizer), file_name(base.origin()) == "config.json");
+    const std::array models{&side.loaded, &base.loaded};
     std::unique_ptr<Predictions> predictions = predict_with(base.loaded, backend, chunks);
     if (!saved_.empty()) {
-      prepare_output(saved_, is_forced(), std::array{&side.loaded, &base.loaded}, text_path());
-      predictions = saving(std::move(predictions), system_files(), saved_, chunks, base.vocabulary);
+      prepare_output(saved_, is_forced(), models, text_path());
+      predictions = saving(std::move(predictions), system_files(), saved_, chunks, base.tokenizer);
     }
-    return judge(side, backend, *predictions, chunks);
+    return judge(side, models, backend, *predictions, chunks);
   }
 
-  int refuse_vocabulary(const Side& side) const {
+  // A GGUF may name fewer end tokens than its checkpoint, so only a checkpoint is sure to have all.
+  void compare_endings(const Side& side, const Endings& base, bool base_has_all) {
+    const Endings own = endings_of(side.tokenizer);
+    const auto spell = [](const std::optional<Token>& token) {
+      return token ? std::to_string(*token) : "none";
+    };
+    if (own.eos != base.eos) {
+      failures_.push_back(
+          fmt::format("{}: its EOS token is {}, but that of {} is {}; convert it again from the "
+                      "same checkpoint",
+                      side.origin(), spell(own.eos), base_, spell(base.eos)));
+    } else if (own.all != base.all) {
+      const std::string difference =
+          fmt::format("{}: its replies end at the tokens {}, but those of {} at {}", side.origin(),
+                      fmt::join(own.all, ", "), base_, fmt::join(base.all, ", "));
+      if (std::ranges::includes(base.all, own.all) ||
+          (!base_has_all && std::ranges::includes(own.all, base.all))) {
+        print_notes({difference});
+      } else {
+        failures_.push_back(difference + "; convert it again from the same checkpoint");
+      }
+    }
+  }
+
+  int refuse_vocabulary(const Side& side) {
+    failures_.push_back(fmt::format(
+        "{}: its vocabulary is not that of {}; convert it again from the same checkpoint",
+        side.origin(), base_));
     JsonWriter document = begin_document("compare");
-    return conclude(
-        document,
-        {fmt::format(
-            "{}: its vocabulary is not that of {}; convert it again from the same checkpoint",
-            side.origin(), base_)});
+    return conclude(document, kFailed);
   }
 
-  int judge(const Side& side, Backend& backend, Predictions& base, const Chunks& chunks) const {
+  int judge(const Side& side, std::span<const LoadedModel* const> models, Backend& backend,
+            Predictions& base, const Chunks& chunks) {
     const std::unique_ptr<Predictions> model = predict_with(side.loaded, backend, chunks);
     if (model->vocabulary_size() != base.vocabulary_size()) return refuse_vocabulary(side);
-    const Comparison comparison = supervised([&](const EvaluationOptions& options) {
+    const Comparison comparison = supervised(models, [&](const EvaluationOptions& options) {
       return compare_models(*model, base, chunks, options);
     });
+    const Verdict& verdict = apply_limits(side, comparison);
 
-    std::vector<std::string> failures;
-    if (comparison.divergence.value() > most_divergence_) {
-      failures.push_back(fmt::format(
-          "{}: the KL divergence of {:.6g} is above --max-kl {}; see where with --layers",
-          side.origin(), comparison.divergence.value(), most_divergence_));
-    }
-    if (perplexity_change(comparison) > most_increase_) {
-      failures.push_back(
-          fmt::format("{}: the perplexity rises by {:.4g}%, above --max-ppl-increase {}%; see "
-                      "where with --layers",
-                      side.origin(), perplexity_change(comparison), most_increase_));
-    }
     JsonWriter document = begin_document("compare");
     add_chunks(document, chunks, comparison.batches);
     add_comparison(document, comparison, chunks, side.tokenizer);
     add_statistics(document, side.loaded);
     if (!is_json()) {
-      print_result(describe(chunks, comparison.batches) + '\n' + format_comparison(comparison) +
+      print_result(describe(chunks, comparison.batches) + '\n' +
+                   format_comparison(comparison, verdict.text) +
                    (shows_layers_ ? '\n' + format_layers(comparison) : ""));
     }
     print_statistics(side.loaded);
-    return conclude(document, failures);
+    return conclude(document, verdict);
   }
 
-  int conclude(JsonWriter& document, const std::vector<std::string>& failures) const {
-    if (is_json()) {
-      print_document(document.member("ok", failures.empty()).member("failures", failures));
+  const Verdict& apply_limits(const Side& side, const Comparison& comparison) {
+    if (comparison.divergence.value() > most_divergence_) {
+      failures_.push_back(fmt::format(
+          "{}: the KL divergence of {:.6g} is above --max-kl {}; see where with --layers",
+          side.origin(), comparison.divergence.value(), most_divergence_));
     }
-    for (const std::string& failure : failures) print_diagnostic(failure);
-    return failures.empty() ? 0 : 1;
+    if (perplexity_change(comparison) > most_increase_) {
+      failures_.push_back(
+          fmt::format("{}: the perplexity rises by {:.4g}%, above --max-ppl-increase {}%; see "
+                      "where with --layers",
+                      side.origin(), perplexity_change(comparison), most_increase_));
+    }
+    if (!failures_.empty()) return kFailed;
+    if (std::isinf(most_divergence_) && std::isinf(most_increase_)) return kNoLimit;
+    return comparison.unjudged_experts() == 0 ? kPassed : kPartlyJudged;
+  }
+
+  int conclude(JsonWriter& document, const Verdict& verdict) const {
+    if (is_json()) {
+      document.member("max_kl", most_divergence_)
+          .member("max_ppl_increase_percent", most_increase_);
+      document.member("verdict", verdict.name).member("ok", failures_.empty());
+      print_document(document.member("failures", failures_));
+    }
+    for (const std::string& failure : failures_) print_diagnostic(failure);
+    return failures_.empty() ? 0 : 1;
   }
 
   std::string base_;
@@ -157,6 +207,7 @@ class Compare final : public TextCommand {
   double most_divergence_ = INFINITY;
   double most_increase_ = INFINITY;
   bool shows_layers_ = false;
+  std::vector<std::string> failures_;
 };
 
 }  // namespace

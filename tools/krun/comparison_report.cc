@@ -28,22 +28,26 @@ std::string format_perplexity(const Mean& loss) {
   return figure(loss.exponential(), 4) + " ± " + figure(loss.exponential_error(), 4);
 }
 
-std::string format_comparison(const Comparison& comparison) {
+std::string format_comparison(const Comparison& comparison, std::string_view verdict) {
   const double change = perplexity_change(comparison);
-  return format_table(
-      "<<",
-      {{"perplexity", format_perplexity(comparison.loss)},
-       {"  of the base", format_perplexity(comparison.base_loss)},
-       {"  change", fmt::format("{}{}% ± {}%", change >= 0 ? "+" : "", figure(change, 3),
-                                figure(100 * comparison.loss_change.exponential_error(), 3))},
-       {"KL divergence",
-        fmt::format("{:.6f} ± {:.6f}", std::max(comparison.divergence.value(), 0.0),
-                    comparison.divergence.error())},
-       {"  99th percentile", fmt::format("{:.6f}", comparison.divergence_percentile(0.99))},
-       {"same top token", fmt::format("{:.2f}% ± {:.2f}%", 100 * comparison.same_top_token.value(),
-                                      100 * comparison.same_top_token.error())},
-       {"same continuation",
-        fmt::format("{} of {}", comparison.identical_continuations(), Traces::kContinuations)}});
+  std::vector<std::vector<std::string>> rows{
+      {"perplexity", format_perplexity(comparison.loss)},
+      {"  of the base", format_perplexity(comparison.base_loss)},
+      {"  change", fmt::format("{}{}% ± {}%", change >= 0 ? "+" : "", figure(change, 3),
+                               figure(100 * comparison.loss_change.exponential_error(), 3))},
+      {"KL divergence", fmt::format("{:.6f} ± {:.6f}", std::max(comparison.divergence.value(), 0.0),
+                                    comparison.divergence.error())},
+      {"  99th percentile", fmt::format("{:.6f}", comparison.divergence_percentile(0.99))},
+      {"same top token", fmt::format("{:.2f}% ± {:.2f}%", 100 * comparison.same_top_token.value(),
+                                     100 * comparison.same_top_token.error())},
+      {"same continuation",
+       fmt::format("{} of {}", comparison.identical_continuations(), Traces::kContinuations)}};
+  if (comparison.expert_count() != 0) {
+    rows.push_back({"unjudged experts", fmt::format("{} of {}", comparison.unjudged_experts(),
+                                                    comparison.expert_count())});
+  }
+  rows.push_back({"verdict", std::string(verdict)});
+  return format_table("<<", rows);
 }
 
 std::string format_layers(const Comparison& comparison) {
@@ -97,6 +101,16 @@ void add_comparison(JsonWriter& document, const Comparison& comparison, const Ch
   }
   document.end().key("layer_differences").begin_array();
   for (const double difference : comparison.layer_differences) document.value(difference);
+  document.end().member("expert_count", comparison.expert_count());
+  document.member("unjudged_experts", comparison.unjudged_experts()).key("unjudged").begin_array();
+  for (const auto& [layer, is_reached] : comparison.coverage) {
+    std::vector<uint64_t> experts;
+    for (size_t expert = 0; expert < is_reached.size(); ++expert) {
+      if (!is_reached[expert]) experts.push_back(expert);
+    }
+    if (!experts.empty())
+      document.begin_object().member("layer", layer).member("experts", experts).end();
+  }
   document.end();
 }
 

@@ -1,4 +1,5 @@
 #include "formats/io/path.h"
+#include "formats/resumable_draft.h"
 #include "quant/error.h"
 #include "runtime/eval/calibration.h"
 #include "tools/krun/commands.h"
@@ -54,16 +55,19 @@ class MakeImatrix final : public TextCommand {
     open_text();
     const std::unique_ptr<Backend> backend = open_streaming_backend();
     const LoadedModel loaded = open_model();
+    remove_stale_progress(system_files(), output_.path);
     prepare_output(output_.path, is_forced(), std::array{&loaded}, text_path());
     const Chunks chunks = cut_text(loaded, Tokenizer(loaded.vocabulary(), loaded.origin()));
     output_.dataset = file_name(text_name());
     if (output_.has_covariances || probed_chunks_) output_.probed_chunks = probed_chunks_;
     output_.has_head = output_.has_head || output_.has_covariances || output_.probed_chunks != 0;
     output_.threads = backend_options().threads;
+    output_.on_note = [](const std::string& note) { print_notes({note}); };
     const Engine engine(loaded, *backend);
-    const Calibration calibration = supervised([&](const EvaluationOptions& options) {
-      return calibrate(engine, chunks, options, system_files(), output_);
-    });
+    const Calibration calibration =
+        supervised(std::array{&loaded}, [&](const EvaluationOptions& options) {
+          return calibrate(engine, chunks, options, system_files(), output_);
+        });
 
     const std::vector<Coverage> layers = coverage_of(calibration);
     size_t unreached = 0;
@@ -73,7 +77,8 @@ class MakeImatrix final : public TextCommand {
       add_chunks(document.member("output", output_.path), chunks, calibration.batches);
       document.member("entries", calibration.entries.size()).member("unreached_experts", unreached);
       document.member("covariances", calibration.covariances).member("probes", calibration.probes);
-      document.member("probed_tokens", calibration.probed_tokens);
+      document.member("probed_tokens", calibration.probed_tokens)
+          .member("resumed", calibration.is_resumed);
       add_coverage(document, layers);
       add_statistics(document, loaded);
       print_document(document);

@@ -1,10 +1,12 @@
 #include "formats/safetensors.h"
 #include "quant/error.h"
+#include "runtime/download_watch.h"
 #include "runtime/sequence.h"
 #include "tools/krun/commands.h"
 #include "tools/krun/model_command.h"
 #include "tools/krun/output_file.h"
 #include "tools/terminal/output.h"
+#include "tools/terminal/progress.h"
 #include "tools/terminal/units.h"
 
 namespace kconv {
@@ -30,16 +32,19 @@ class Logits final : public ModelCommand {
     add({"--tokens", "IDS", "Token ids, between commas",
          [this](const std::string& text) { tokens_ = parse_tokens(text); }, true});
     add_path("-o,--output", "The safetensors file to write, with the tensor \"logits\"", output_);
-    add_flag("--force", "Replace the output even if it does not hold logits", force_);
+    add_flag("--force", "Replace the output even if it is another result; never a model", force_);
     add_device_options();
   }
 
   int run() override {
     const std::unique_ptr<Backend> backend = open_backend();
     const LoadedModel loaded = open_model();
-    prepare_output(output_, force_ || holds_only_logits(), std::array{&loaded});
+    // Earlier logits are cheap to make again, so only they are replaced without --force.
+    prepare_output(output_, force_ || holds_only_logits(output_), std::array{&loaded});
+    const DownloadWatch watch(system_files(), std::array{&loaded});
     Sequence sequence(loaded, *backend, tokens_.size());
     std::vector<float> logits = sequence.feed(tokens_, Sequence::Logits::kAll);
+    watch.wait(ProgressDisplay().supervision());
 
     const Shape shape{tokens_.size(), sequence.vocabulary_size()};
     SafetensorsHeader header;
@@ -57,19 +62,6 @@ class Logits final : public ModelCommand {
   }
 
  private:
-  // Earlier logits are cheap to make again, so only they are replaced without --force.
-  bool holds_only_logits() const {
-    if (!system_files().status(output_).value_or(FileStatus{}).is_regular) return false;
-    InputFiles inputs;
-    std::vector<StoredTensor> tensors;
-    try {
-      read_safetensors_header(add_input(system_files(), inputs, ".", output_), tensors);
-    } catch (const Error&) {
-      return false;
-    }
-    return tensors.size() == 1 && tensors.front().name == "logits";
-  }
-
   std::vector<Token> tokens_;
   std::string output_;
   bool force_ = false;

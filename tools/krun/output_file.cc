@@ -1,11 +1,65 @@
 #include "tools/krun/output_file.h"
 
+#include "convert/executor/only_copy.h"
 #include "formats/expert_store.h"
+#include "formats/gguf_draft.h"
+#include "formats/imatrix.h"
 #include "formats/io/path.h"
 #include "formats/manifest.h"
+#include "formats/safetensors.h"
+#include "formats/text_decoder.h"
 #include "quant/error.h"
+#include "runtime/eval/saved_base.h"
 
 namespace kconv {
+namespace {
+
+// False if the reader finds the file invalid.
+template <class Reader>
+bool is_read_by(const Reader& reader) {
+  try {
+    return reader();
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kResource) throw;
+    return false;
+  }
+}
+
+// One that is cut short still counts, by its first key.
+bool is_earlier_result(FileSystem& files, const std::string& path) {
+  const std::unique_ptr<File> file = files.open(path, Access::kRead);
+  return starts_with_type(*file, kSavedBaseType) || starts_with_type(*file, "imatrix") ||
+         holds_only_logits(path) ||
+         is_read_by([&] { return !read_imatrix(files, path).entries.empty(); });
+}
+
+// Weights come in too many formats to list, so only text that is beside no model is cleared.
+bool may_belong_to_model(FileSystem& files, const std::string& path, uint64_t size_bytes) {
+  std::string start(std::min(size_bytes, 4 * kKiB), '\0');
+  files.open(path, Access::kRead)->read(0, writable_bytes(std::span(start)));
+  const bool is_text = is_read_by([&] {
+    std::string text;
+    TextDecoder(path).decode(start, false, text);
+    return true;
+  });
+  const auto marks_model = [](const std::string& name) {
+    return name == "config.json" || name.ends_with(".safetensors.index.json");
+  };
+  return !is_text || file_name(path).find(kManifestEnding) != std::string::npos ||
+         std::ranges::any_of(sorted_names(files, parent_path(path)), marks_model);
+}
+
+}  // namespace
+
+bool holds_only_logits(const std::string& path) {
+  if (!system_files().status(path).value_or(FileStatus{}).is_regular) return false;
+  return is_read_by([&] {
+    InputFiles inputs;
+    std::vector<StoredTensor> tensors;
+    read_safetensors_header(add_input(system_files(), inputs, ".", path), tensors);
+    return tensors.size() == 1 && tensors.front().name == "logits";
+  });
+}
 
 void prepare_output(const std::string& path, bool may_replace,
                     std::span<const LoadedModel* const> models, const std::string& text_path) {
@@ -33,7 +87,15 @@ void prepare_output(const std::string& path, bool may_replace,
   if (existing && !existing->is_regular) {
     fail_usage("{}: exists and is not an ordinary file; choose another output", path);
   }
-  if (existing && existing->size_bytes != 0 && !may_replace) {
+  refuse_if_only_copy(files, path);
+  if (!existing || existing->size_bytes == 0) return;
+  if (!is_earlier_result(files, path) && may_belong_to_model(files, path, existing->size_bytes)) {
+    fail_usage(
+        "{}: already exists, and may be part of a model, which krun never replaces; choose another "
+        "output",
+        path);
+  }
+  if (!may_replace) {
     fail_usage("{}: already exists; add --force to replace it, or choose another output", path);
   }
 }

@@ -29,12 +29,12 @@ class MeasurePerplexity final : public TextCommand {
     std::unique_ptr<Predictions> model = predict_with(loaded, *backend, chunks);
     if (!saved_.empty()) {
       prepare_output(saved_, is_forced(), std::array{&loaded}, text_path());
-      model = saving(std::move(model), system_files(), saved_, chunks,
-                     vocabulary_fingerprint(tokenizer));
+      model = saving(std::move(model), system_files(), saved_, chunks, tokenizer);
     }
-    const auto [loss, batches] = supervised([&](const EvaluationOptions& options) {
-      return measure_perplexity(*model, chunks, options, !saved_.empty());
-    });
+    const auto [loss, batches] =
+        supervised(std::array{&loaded}, [&](const EvaluationOptions& options) {
+          return measure_perplexity(*model, chunks, options, !saved_.empty());
+        });
 
     if (is_json()) {
       JsonWriter document = begin_document("perplexity", 1);

@@ -24,7 +24,7 @@ TextCommand::TextCommand(Description description, std::string_view about_text)
        "The most memory to use; with more, the weights are read fewer times (default: 4GiB, or "
        "what one chunk needs)",
        [this](const std::string& text) { memory_ = {parse_size(text), true}; }});
-  add_flag("--force", "Replace an output that exists", force_);
+  add_flag("--force", "Replace an output that exists; never a model", force_);
   add_device_options();
 }
 
@@ -87,17 +87,22 @@ std::vector<Chunks> TextCommand::cut_text(std::span<const Tokenizer* const> toke
 
   std::vector<Chunks> cuts;
   for (ChunkCutter& cutter : cutters) cuts.push_back(cutter.finish());
-  if (cuts.front().tokens.empty()) {
-    fail_input(
-        "{}: is shorter than one chunk of {} tokens; give a longer text with --file, or lower "
-        "--ctx-size",
-        text_name(), length);
-  }
   return cuts;
 }
 
+void TextCommand::refuse_if_empty(const Chunks& chunks) const {
+  if (!chunks.tokens.empty()) return;
+  fail_input(
+      "{}: is shorter than one chunk of {} tokens; give a longer text with --file, or lower "
+      "--ctx-size",
+      text_name(), chunks.length);
+}
+
 Chunks TextCommand::cut_text(const LoadedModel& loaded, const Tokenizer& tokenizer) {
-  return std::move(cut_text(std::array{&tokenizer}, chunk_length(loaded), most_chunks_).front());
+  Chunks chunks =
+      std::move(cut_text(std::array{&tokenizer}, chunk_length(loaded), most_chunks_).front());
+  refuse_if_empty(chunks);
+  return chunks;
 }
 
 std::string TextCommand::describe(const Chunks& chunks, size_t batches) {

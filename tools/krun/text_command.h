@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/download_watch.h"
 #include "runtime/eval/scores.h"
 #include "tools/krun/model_command.h"
 #include "tools/terminal/progress.h"
@@ -14,11 +15,18 @@ class TextCommand : public ModelCommand {
 
   // Call it before any model is opened, since it gives `store_count` stores their share of memory.
   std::unique_ptr<Backend> open_streaming_backend(size_t store_count = 1);
-  // Calls `work` with a progress display, which is gone before anything is printed.
+  // Calls `work` with a progress display, which is gone before anything is printed. Meanwhile the
+  // models are checked against their downloads' hashes.
   template <class Work>
-  auto supervised(const Work& work) const {
+  auto supervised(std::span<const LoadedModel* const> models, const Work& work) const {
+    const DownloadWatch watch(system_files(), models);
     ProgressDisplay display;
-    return work(EvaluationOptions{memory_, display.supervision()});
+    const Supervision shown = display.supervision();
+    const auto on_progress = [&](const Progress& progress) {
+      watch.check();
+      shown.report(progress);
+    };
+    return work(EvaluationOptions{memory_, {on_progress, shown.stop}, [&] { watch.wait(shown); }});
   }
 
   // Opens the text's file, so that a wrong path is found before a model is loaded.
@@ -27,6 +35,8 @@ class TextCommand : public ModelCommand {
   // bundled one stands in for none.
   std::vector<Chunks> cut_text(std::span<const Tokenizer* const> tokenizers, size_t length,
                                size_t most);
+  void refuse_if_empty(const Chunks& chunks) const;
+  // Both, for one model.
   Chunks cut_text(const LoadedModel& loaded, const Tokenizer& tokenizer);
   // 512 unless the user says otherwise or the model has no room.
   size_t chunk_length(const LoadedModel& loaded) const;

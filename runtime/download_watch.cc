@@ -1,0 +1,77 @@
+#include "runtime/download_watch.h"
+
+#include <chrono>
+
+#include "formats/gguf.h"
+
+namespace kconv {
+namespace {
+
+// A first split with only the keys is there to be edited.
+bool holds_weights(const InputFile& input) {
+  if (!has_gguf_magic(*input.file)) return input.name.ends_with(".safetensors");
+  const std::optional<SplitName> split = SplitName::parse(input.name);
+  if (!split || split->number != 1) return true;
+  std::vector<GgufTensor> tensors;
+  read_gguf_header(input, tensors);
+  return !tensors.empty();
+}
+
+}  // namespace
+
+DownloadWatch::DownloadWatch(FileSystem& files, std::span<const LoadedModel* const> models,
+                             Alarm alarm)
+    : downloads_(files) {
+  for (const LoadedModel* model : models) {
+    for (const auto& input : model->inputs()) {
+      const std::optional<Downloads::Record> record = downloads_.find(input->path);
+      if (!record || !holds_weights(*input)) continue;
+      shards_.push_back({input.get(), *record});
+      total_bytes_ += input->status.size_bytes;
+    }
+  }
+  if (shards_.empty()) return;
+  hashing_ = std::async(std::launch::async, [this, alarm = std::move(alarm)] {
+    try {
+      hash_shards();
+    } catch (const Error& error) {
+      if (alarm && !is_closing_) alarm(error);
+      throw;
+    }
+  });
+}
+
+DownloadWatch::~DownloadWatch() { is_closing_ = true; }
+
+void DownloadWatch::hash_shards() {
+  const StreamBuffer buffer(4 * kMiB);
+  const auto advance = [&](uint64_t size_bytes) {
+    hashed_bytes_ += size_bytes;
+    Supervision{.stop = &is_closing_}.check();
+  };
+  for (const auto& [input, record] : shards_) {
+    if (has_published_hash(*input->file, *record.published, buffer, advance)) continue;
+    fail_input("{}: does not have the hash that it was published with; run {}", input->path,
+               record.download->command_for({&record.name, 1}));
+  }
+}
+
+bool DownloadWatch::is_done() const {
+  return !hashing_.valid() ||
+         hashing_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+void DownloadWatch::check() const {
+  if (hashing_.valid() && is_done()) hashing_.get();
+}
+
+void DownloadWatch::wait(const Supervision& supervision) const {
+  while (hashing_.valid() &&
+         hashing_.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready) {
+    supervision.check();
+    supervision.report({"checking the download", hashed_bytes_, total_bytes_});
+  }
+  check();
+}
+
+}  // namespace kconv

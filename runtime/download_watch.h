@@ -1,0 +1,50 @@
+#pragma once
+
+#include <atomic>
+#include <future>
+
+#include "convert/lanes.h"
+#include "formats/download.h"
+#include "quant/error.h"
+#include "runtime/loaded_model.h"
+
+namespace kconv {
+
+// Checks models' weights against the hashes that they were downloaded with, on a thread of its own.
+// Files that have no such record are passed over, and so are a config and a tokenizer, which people
+// edit on purpose.
+class DownloadWatch {
+ public:
+  using Alarm = std::function<void(const Error&)>;
+
+  // The models must outlive it. `alarm` may be empty, and is called on that thread.
+  DownloadWatch(FileSystem& files, std::span<const LoadedModel* const> models, Alarm alarm = {});
+  DownloadWatch(const DownloadWatch&) = delete;
+  DownloadWatch& operator=(const DownloadWatch&) = delete;
+  // Gives up on what is left.
+  ~DownloadWatch();
+
+  uint64_t total_bytes() const { return total_bytes_; }
+  bool is_done() const;
+  // Throws if a shard has been found damaged by now. That is an input error.
+  void check() const;
+  // The same, once all have been read.
+  void wait(const Supervision& supervision) const;
+
+ private:
+  struct Shard {
+    const InputFile* input;
+    Downloads::Record record;
+  };
+
+  void hash_shards();
+
+  Downloads downloads_;
+  std::vector<Shard> shards_;
+  uint64_t total_bytes_ = 0;
+  std::atomic<uint64_t> hashed_bytes_ = 0;
+  std::atomic<bool> is_closing_ = false;
+  std::shared_future<void> hashing_;  // not valid if there are no shards
+};
+
+}  // namespace kconv

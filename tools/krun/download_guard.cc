@@ -1,0 +1,34 @@
+#include "tools/krun/download_guard.h"
+
+#include <array>
+#include <cstdlib>
+
+#include "tools/terminal/output.h"
+
+namespace kconv {
+namespace {
+
+// A few seconds of hashing.
+constexpr uint64_t kMostAwaitedBytes = 2 * kGiB;
+
+// These commands write no files, so there is nothing to put away.
+[[noreturn]] void end_program(const Error& error) {
+  print_diagnostic(error.what());
+  std::_Exit(static_cast<int>(error.kind()));
+}
+
+}  // namespace
+
+DownloadGuard::DownloadGuard(const LoadedModel& loaded)
+    : watch_(system_files(), std::array{&loaded}, end_program) {
+  if (watch_.total_bytes() <= kMostAwaitedBytes) watch_.wait({});
+}
+
+DownloadGuard::~DownloadGuard() {
+  if (watch_.is_done() || std::uncaught_exceptions() != 0) return;
+  print_notes(
+      {"the run ended before all of the download had been checked; \"kconv verify --checksums\" "
+       "does that"});
+}
+
+}  // namespace kconv

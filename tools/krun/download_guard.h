@@ -1,0 +1,23 @@
+#pragma once
+
+#include "runtime/download_watch.h"
+
+namespace kconv {
+
+// Checks a download for a command that generates, and so cannot wait for a large model to be read.
+// A small one is checked at once. For a large one it goes on in the background, and a damaged shard
+// ends the program.
+class DownloadGuard {
+ public:
+  // The model must outlive it.
+  explicit DownloadGuard(const LoadedModel& loaded);
+  DownloadGuard(const DownloadGuard&) = delete;
+  DownloadGuard& operator=(const DownloadGuard&) = delete;
+  // Says so if the check has not finished.
+  ~DownloadGuard();
+
+ private:
+  DownloadWatch watch_;
+};
+
+}  // namespace kconv
