@@ -1,5 +1,7 @@
 #include "runtime/generation.h"
 
+#include <limits>
+
 namespace kconv {
 
 StopReason generate(Sequence& sequence, const Tokenizer& tokenizer, std::span<const Token> prompt,
@@ -13,6 +15,9 @@ StopReason generate(Sequence& sequence, const Tokenizer& tokenizer, std::span<co
     std::vector<float> logits =
         sequence.feed(unfed, Sequence::Logits::kLast, count == 0 ? options.is_cancelled : nullptr);
     if (logits.empty()) return StopReason::kCancelled;
+    for (const Token id : tokenizer.vocabulary().suppressed_ids) {
+      if (id < logits.size()) logits[id] = std::numeric_limits<float>::lowest();
+    }
     token = sampler.sample(logits, sequence.tokens());
     if (token == options.end_token || tokenizer.ends_generation(token)) {
       return StopReason::kEndToken;

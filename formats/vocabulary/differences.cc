@@ -13,7 +13,7 @@ std::vector<std::string> differences_in_llama_cpp(const Vocabulary& vocabulary) 
     if (!applies) return;
     notes.push_back(fmt::format("some text gets other tokens in llama.cpp, which {}", difference));
   };
-  if (const PreTokenizer* known = find_pre_tokenizer(vocabulary.pre_tokenizer)) {
+  if (const PreTokenizer* known = pre_tokenizer_of(vocabulary)) {
     note_if(!known->difference.empty(), known->difference);
   }
   note_if(vocabulary.composes, "does not normalize it to NFC");

@@ -4,6 +4,7 @@
 
 #include "formats/limits.h"
 #include "formats/vocabulary/byte_map.h"
+#include "formats/vocabulary/end_tokens.h"
 #include "formats/vocabulary/pre_tokenizers.h"
 #include "formats/vocabulary/vocabulary.h"
 #include "quant/error.h"
@@ -14,6 +15,13 @@ namespace {
 constexpr std::string_view kDs4Model = "kimi-k3-tiktoken";
 constexpr std::string_view kScoresKey = "tokenizer.ggml.scores";
 constexpr std::string_view kSpacePrefixKey = "tokenizer.ggml.add_space_prefix";
+constexpr std::string_view kSuppressedKey = "tokenizer.ggml.suppress_tokens";
+constexpr std::string_view kAddsBosKey = "tokenizer.ggml.add_bos_token";
+constexpr std::string_view kAddsEosKey = "tokenizer.ggml.add_eos_token";
+
+// What llama.cpp's converter says of the model, though llama.cpp does not act on it here.
+constexpr std::string_view kStockComposesKey = "tokenizer.ggml.normalizer.nfc";
+constexpr std::string_view kStockSchemeKey = "tokenizer.ggml.metaspace.prepend_scheme";
 
 // What llama.cpp has no key for. Each is written only where its absence would mean something else.
 constexpr std::string_view kComposesKey = "kconv.tokenizer.nfc";
@@ -56,8 +64,8 @@ Vocabulary read_piece_keys(const GgufMetadata& metadata) {
                         .adds_bos = true};
   vocabulary.scores = read_scores(metadata, vocabulary.tokens.size());
   if (metadata.has(kPieceMergesKey)) vocabulary.merges = strings_at(metadata, kPieceMergesKey);
-  if (metadata.flag(kSpacePrefixKey, true)) {
-    const std::string_view scheme = metadata.string(kSchemeKey, "");
+  const std::string_view scheme = metadata.string(kSchemeKey, metadata.string(kStockSchemeKey, ""));
+  if (metadata.flag(kSpacePrefixKey, true) && scheme != "never") {
     vocabulary.space_prefix = SpacePrefix::kEveryPart;
     if (scheme == "always") vocabulary.space_prefix = SpacePrefix::kEveryBarePart;
     if (scheme == "first") vocabulary.space_prefix = SpacePrefix::kFirstBarePart;
@@ -103,8 +111,46 @@ void write_rule_keys(const Vocabulary& vocabulary, GgufMetadata& metadata) {
 }
 
 bool composes_by_default(const Vocabulary& vocabulary) {
-  const PreTokenizer* known = find_pre_tokenizer(vocabulary.pre_tokenizer);
+  const PreTokenizer* known = pre_tokenizer_of(vocabulary);
   return known != nullptr && known->composes;
+}
+
+void read_suppressed_key(const GgufMetadata& metadata, Vocabulary& vocabulary) {
+  if (!metadata.has(kSuppressedKey)) return;
+  for (const uint32_t id : metadata.i32s(kSuppressedKey)) {
+    if (id < vocabulary.tokens.size()) vocabulary.suppressed_ids.insert(id);
+  }
+}
+
+void write_suppressed_key(const Vocabulary& vocabulary, GgufMetadata& metadata) {
+  const std::vector<int32_t> ids(vocabulary.suppressed_ids.begin(),
+                                 vocabulary.suppressed_ids.end());
+  if (!ids.empty()) metadata.set_i32s(kSuppressedKey, ids);
+}
+
+void refuse_unnamed_ends(const Vocabulary& vocabulary, const GgufMetadata& metadata) {
+  if (vocabulary.unnamed_end_ids.empty()) return;
+  const uint32_t id = *vocabulary.unnamed_end_ids.begin();
+  fail_input(
+      "{}: the model has more end tokens than a GGUF can name, and would run on past {}, token {}; "
+      "take those that it can do without out of eos_token_id",
+      metadata.origin(), vocabulary.tokens[id], id);
+}
+
+void refuse_other_steps(const GgufMetadata& metadata, const Vocabulary& vocabulary) {
+  const auto refuse_if = [&](bool is_set, std::string_view key) {
+    if (!is_set) return;
+    fail_input(
+        "{}: key \"{}\" changes the text in a way that is not supported; give token ids to \"krun "
+        "logits\" instead",
+        metadata.origin(), key);
+  };
+  for (const char* key :
+       {"tokenizer.ggml.normalizer.lowercase", "tokenizer.ggml.normalizer.strip_accents"}) {
+    refuse_if(metadata.flag(key, false), key);
+  }
+  refuse_if(!vocabulary.is_sentence_piece() && metadata.string(kStockSchemeKey, "never") != "never",
+            kStockSchemeKey);
 }
 
 Vocabulary read_ds4_tokens(const GgufMetadata& metadata) {
@@ -131,10 +177,16 @@ Vocabulary read_tokens(const GgufMetadata& metadata) {
         "supported; give token ids to \"krun logits\" instead",
         metadata.origin(), model);
   }
-  return {.pre_tokenizer = std::string(metadata.string("tokenizer.ggml.pre")),
-          .tokens = strings_at(metadata, "tokenizer.ggml.tokens"),
-          .types = metadata.i32s("tokenizer.ggml.token_type"),
-          .merges = strings_at(metadata, "tokenizer.ggml.merges")};
+  Vocabulary vocabulary{.pre_tokenizer = std::string(metadata.string("tokenizer.ggml.pre")),
+                        .tokens = strings_at(metadata, "tokenizer.ggml.tokens"),
+                        .types = metadata.i32s("tokenizer.ggml.token_type")};
+  const PreTokenizer* known = pre_tokenizer_of(vocabulary);
+  vocabulary.adds_bos = known != nullptr && known->adds_bos;
+  if (known == nullptr || known->merging != Merging::kByTokenRank ||
+      metadata.has("tokenizer.ggml.merges")) {
+    vocabulary.merges = strings_at(metadata, "tokenizer.ggml.merges");
+  }
+  return vocabulary;
 }
 
 }  // namespace
@@ -148,6 +200,16 @@ void write_ds4_special_ids(const Vocabulary& vocabulary, GgufMetadata& metadata)
     }
     metadata.set_u32(id_key(kind), id->second);
   }
+  // Kimi's own settings need none of these.
+  refuse_unnamed_ends(vocabulary, metadata);
+  for (const auto& [kind, id] : vocabulary.special_ids) {
+    if (std::ranges::count(kEndKinds, kind) != 0 && !is_well_known_end(vocabulary, id)) {
+      metadata.set_u32(id_key(kind), id);
+    }
+  }
+  if (vocabulary.adds_bos) metadata.set_bool(kAddsBosKey, true);
+  if (vocabulary.adds_eos) metadata.set_bool(kAddsEosKey, true);
+  write_suppressed_key(vocabulary, metadata);
 }
 
 void write_ds4_tokens(const Vocabulary& vocabulary, GgufMetadata& metadata) {
@@ -164,6 +226,7 @@ void write_ds4_tokens(const Vocabulary& vocabulary, GgufMetadata& metadata) {
 }
 
 void write_vocabulary(const Vocabulary& vocabulary, GgufMetadata& metadata) {
+  refuse_unnamed_ends(vocabulary, metadata);
   metadata.set_string("tokenizer.ggml.model", vocabulary.is_sentence_piece() ? "llama" : "gpt2");
   metadata.set_string("tokenizer.ggml.pre", vocabulary.pre_tokenizer);
   metadata.set_strings("tokenizer.ggml.tokens", vocabulary.tokens);
@@ -178,8 +241,9 @@ void write_vocabulary(const Vocabulary& vocabulary, GgufMetadata& metadata) {
   }
   write_rule_keys(vocabulary, metadata);
   for (const auto& [kind, id] : vocabulary.special_ids) metadata.set_u32(id_key(kind), id);
-  metadata.set_bool("tokenizer.ggml.add_bos_token", vocabulary.adds_bos);
-  metadata.set_bool("tokenizer.ggml.add_eos_token", vocabulary.adds_eos);
+  metadata.set_bool(kAddsBosKey, vocabulary.adds_bos);
+  metadata.set_bool(kAddsEosKey, vocabulary.adds_eos);
+  write_suppressed_key(vocabulary, metadata);
 
   std::vector<std::string> other_names;
   for (const auto& [name, text] : vocabulary.chat_templates) {
@@ -203,16 +267,21 @@ Vocabulary read_vocabulary(const GgufMetadata& metadata) {
   for (const std::string& token : vocabulary.tokens) {
     kTokenBytesLimit.check(token.size(), metadata.origin());
   }
-  for (const char* kind : {"bos", "eos", "eot", "unknown", "padding"}) {
+  refuse_other_steps(metadata, vocabulary);
+  const auto read_id = [&](std::string_view kind) {
     const uint64_t id = metadata.count(id_key(kind), UINT64_MAX);
-    if (id < vocabulary.tokens.size()) vocabulary.special_ids[kind] = static_cast<uint32_t>(id);
-  }
-  const PreTokenizer* known = find_pre_tokenizer(vocabulary.pre_tokenizer);
-  if (known != nullptr) vocabulary.adds_bos = known->adds_bos;
-  vocabulary.adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", vocabulary.adds_bos);
-  vocabulary.composes = metadata.flag(kComposesKey, composes_by_default(vocabulary));
+    if (id < vocabulary.tokens.size()) {
+      vocabulary.special_ids[std::string(kind)] = static_cast<uint32_t>(id);
+    }
+  };
+  for (const char* kind : {"bos", "unknown", "padding"}) read_id(kind);
+  for (const std::string_view kind : kEndKinds) read_id(kind);
+  vocabulary.adds_bos = metadata.flag(kAddsBosKey, vocabulary.adds_bos);
+  vocabulary.adds_eos = metadata.flag(kAddsEosKey, false);
+  vocabulary.composes = metadata.flag(
+      kComposesKey, metadata.flag(kStockComposesKey, composes_by_default(vocabulary)));
   read_rule_keys(metadata, vocabulary);
-  vocabulary.adds_eos = metadata.flag("tokenizer.ggml.add_eos_token", false);
+  read_suppressed_key(metadata, vocabulary);
   if (metadata.has("tokenizer.chat_template")) {
     vocabulary.chat_templates["default"] = metadata.string("tokenizer.chat_template");
   }

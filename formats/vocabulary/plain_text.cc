@@ -7,6 +7,15 @@
 #include "quant/error.h"
 
 namespace kconv {
+namespace {
+
+std::string_view take_until(char end, std::string_view& text) {
+  const std::string_view taken = text.substr(0, text.find(end));
+  text.remove_prefix(std::min(taken.size() + 1, text.size()));
+  return taken;
+}
+
+}  // namespace
 
 std::string replace_all(std::string_view text, std::string_view old, std::string_view replacement) {
   std::string replaced;
@@ -32,10 +41,15 @@ std::string read_plain_text(const InputFile& input) {
   return with_plain_line_ends(text);
 }
 
-std::string_view take_line(std::string_view& text) {
-  const std::string_view line = text.substr(0, text.find('\n'));
-  text.remove_prefix(std::min(line.size() + 1, text.size()));
-  return line;
+std::string_view take_line(std::string_view& text) { return take_until('\n', text); }
+
+std::string_view take_word(std::string_view& words) { return take_until(' ', words); }
+
+bool has_word(std::string_view words, std::string_view word) {
+  while (!words.empty()) {
+    if (take_word(words) == word) return true;
+  }
+  return false;
 }
 
 }  // namespace kconv

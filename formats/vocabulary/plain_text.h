@@ -15,5 +15,8 @@ std::string with_plain_line_ends(std::string_view text);
 std::string read_plain_text(const InputFile& input);
 // Removes the first line from `text`, and returns it without its end.
 std::string_view take_line(std::string_view& text);
+// The same for a list of words with a space between.
+std::string_view take_word(std::string_view& words);
+bool has_word(std::string_view words, std::string_view word);
 
 }  // namespace kconv

@@ -1,10 +1,13 @@
 // Putting tokens in their places.
 #include "formats/vocabulary/token_files.h"
 
+#include <algorithm>
 #include <cmath>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "formats/limits.h"
+#include "formats/vocabulary/pair_merging.h"
 #include "formats/vocabulary/plain_text.h"
 #include "quant/error.h"
 
@@ -17,6 +20,12 @@ bool looks_like_control(std::string_view text) {
   };
   return between("<|", "|>") || between("<\uFF5C", "\uFF5C>") || between("<unused", ">") ||
          text == "<pad>" || text == "<mask>";
+}
+
+std::unordered_map<std::string, uint32_t> last_ranks_of(const std::vector<std::string>& merges) {
+  std::unordered_map<std::string, uint32_t> ranks(merges.size());
+  for (uint32_t rank = 0; rank < merges.size(); ++rank) ranks[merges[rank]] = rank;
+  return ranks;
 }
 
 }  // namespace
@@ -66,6 +75,29 @@ void check_merges(const Vocabulary& vocabulary, const std::string& origin) {
     fail_input("{}: merge {} does not join two tokens into a third; download the tokenizer again",
                origin, rank + 1);
   }
+}
+
+void drop_repeated_merges(Vocabulary& vocabulary) {
+  const auto ranks = last_ranks_of(vocabulary.merges);
+  if (ranks.size() == vocabulary.merges.size()) return;
+  std::vector<std::string> kept;
+  for (uint32_t rank = 0; rank < vocabulary.merges.size(); ++rank) {
+    if (ranks.at(vocabulary.merges[rank]) == rank) kept.push_back(vocabulary.merges[rank]);
+  }
+  vocabulary.merges = std::move(kept);
+}
+
+bool merges_make_every_token(const Vocabulary& vocabulary) {
+  const auto ranks = last_ranks_of(vocabulary.merges);
+  const auto rank_of = [&](std::string_view left, std::string_view right) {
+    const auto found = ranks.find(fmt::format("{} {}", left, right));
+    return found == ranks.end() ? std::nullopt : std::optional(found->second);
+  };
+  for (size_t id = 0; id < vocabulary.tokens.size(); ++id) {
+    if (vocabulary.types[id] != kNormalToken) continue;
+    if (merge_pairs(vocabulary.tokens[id], rank_of, true).size() != 1) return false;
+  }
+  return true;
 }
 
 void set_added_token(Vocabulary& vocabulary, const std::string& origin, std::optional<uint64_t> id,

@@ -2,28 +2,38 @@
 // recognise a pre-tokenizer only if it has none yet. `origin` names the file in errors.
 #pragma once
 
+#include "formats/vocabulary/tokenizer_settings.h"
 #include "formats/vocabulary/vocabulary.h"
 
 namespace kconv {
 
-inline constexpr std::string_view kTokenizerSettingsName = "tokenizer_config.json";
+// The ids that a post-processor puts around every text.
+struct Framing {
+  std::optional<uint32_t> first;
+  std::optional<uint32_t> last;
+};
 
 void read_tiktoken(const InputFile& input, Vocabulary& vocabulary);
-// `settings` is tokenizer_config.json, or null.
+// `settings` comes from read_tokenizer_settings().
 void read_sentence_piece(const InputFile& input, const Json& settings, Vocabulary& vocabulary);
-// Takes scores from `pieces`, a tokenizer.model, if there is one with the same tokens.
-void read_tokenizer_json(const InputFile& input, const InputFile* pieces, Vocabulary& vocabulary);
+// Takes scores from a tokenizer.model beside it, if that agrees with it.
+Framing read_tokenizer_json(const Checkpoint& checkpoint, const InputFile& input,
+                            const Json& settings, Vocabulary& vocabulary);
 // vocab.json and the merges.txt beside it.
 void read_vocab_and_merges(const Checkpoint& checkpoint, const InputFile& input,
                            const Json& settings, Vocabulary& vocabulary);
 
-// What the files that list no added tokens leave to added_tokens.json and to the settings.
-void read_loose_tokens(const Checkpoint& checkpoint, const Json& settings, Vocabulary& vocabulary);
 void read_added_tokens_decoder(const Checkpoint& checkpoint, const Json& settings,
                                Vocabulary& vocabulary);
+// The special tokens that the settings only name and, if `takes_older_file`, added_tokens.json.
+void read_loose_tokens(const Checkpoint& checkpoint, const Json& settings, bool takes_older_file,
+                       Vocabulary& vocabulary);
 // The config's numbers count before the settings' names only if `config_first`.
 void choose_special_ids(const Checkpoint& checkpoint, const Json& settings, bool config_first,
                         Vocabulary& vocabulary);
+// The tokens that end a reply, and those that are never in one.
+void read_generation_settings(const Checkpoint& checkpoint, const Json& settings,
+                              Vocabulary& vocabulary);
 std::map<std::string, std::string> read_chat_templates(const Checkpoint& checkpoint,
                                                        const Json& settings);
 std::vector<std::string> differences_in_llama_cpp(const Vocabulary& vocabulary);
@@ -36,6 +46,10 @@ void set_token(Vocabulary& vocabulary, const std::string& origin, std::optional<
 void set_normal_tokens(Vocabulary& vocabulary, const std::string& origin, const Json& ids);
 // Refuses a merge whose parts or result are not tokens.
 void check_merges(const Vocabulary& vocabulary, const std::string& origin);
+// Of a merge that is listed twice, the tokenizers library takes the later rank.
+void drop_repeated_merges(Vocabulary& vocabulary);
+// If so, looking a word up whole before merging changes nothing.
+bool merges_make_every_token(const Vocabulary& vocabulary);
 // `entry` has "special" and the token's rules, or is null.
 void set_added_token(Vocabulary& vocabulary, const std::string& origin, std::optional<uint64_t> id,
                      const std::string& text, const Json& entry);

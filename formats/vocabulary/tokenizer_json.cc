@@ -1,10 +1,11 @@
 // tokenizer.json, as the tokenizers library writes it.
+#include "formats/vocabulary/tokenizer_json.h"
+
 #include <algorithm>
 #include <unordered_map>
 
 #include "formats/limits.h"
 #include "formats/vocabulary/plain_text.h"
-#include "formats/vocabulary/pre_tokenizers.h"
 #include "formats/vocabulary/sentence_piece.h"
 #include "formats/vocabulary/token_files.h"
 #include "quant/error.h"
@@ -12,73 +13,9 @@
 namespace kconv {
 namespace {
 
-// The steps of a component, which may be absent, single, or a "Sequence" listed under `list_key`.
-std::vector<const Json*> steps_of(const Json& component, std::string_view list_key) {
-  if (component.is_null()) return {};
-  if (component["type"].text() != "Sequence") return {&component};
-  std::vector<const Json*> steps;
-  for (const Json& item : component[list_key].items()) {
-    const std::vector<const Json*> inner = steps_of(item, list_key);
-    steps.insert(steps.end(), inner.begin(), inner.end());
-  }
-  return steps;
-}
-
 bool has_step(const std::vector<const Json*>& steps, std::string_view type) {
   return std::ranges::any_of(steps,
                              [&](const Json* step) { return (*step)["type"].text() == type; });
-}
-
-// Goes by the definition, not by a hash of sample output, so fine-tunes with new tokens match too.
-const PreTokenizer* recognise(const Json& tokenizer) {
-  std::vector<std::string> patterns;
-  for (const Json* step : steps_of(tokenizer["pre_tokenizer"], "pretokenizers")) {
-    const auto flag = [&](std::string_view key) { return (*step)[key].boolean(); };
-    const std::string& type = (*step)["type"].text();
-    if (type == "ByteLevel" && flag("add_prefix_space") != true) {
-      if (flag("use_regex") != false) patterns.emplace_back(kGpt2Pattern);
-    } else if (type == "Digits" && flag("individual_digits") == true) {
-      patterns.emplace_back(kDigitPattern);
-    } else if (type == "Split" && (*step)["behavior"].text() == "Isolated" &&
-               flag("invert") != true) {
-      const std::string& pattern = (*step)["pattern"]["Regex"].text();
-      patterns.push_back(replace_all(replace_all(pattern, "\r", "\\r"), "\n", "\\n"));
-    } else {
-      return nullptr;
-    }
-  }
-  const bool whole_first = tokenizer["model"]["ignore_merges"].boolean() == true;
-  const Merging merging = whole_first ? Merging::kWholeThenListed : Merging::kListed;
-  patterns.resize(std::max(patterns.size(), PreTokenizer{}.patterns.size()));
-  for (const PreTokenizer& row : kPreTokenizers) {
-    if (row.merging == merging &&
-        std::equal(patterns.begin(), patterns.end(), row.patterns.begin(), row.patterns.end())) {
-      return &row;
-    }
-  }
-  return nullptr;
-}
-
-void read_byte_level_steps(const Json& tokenizer, const std::string& origin,
-                           Vocabulary& vocabulary) {
-  const std::vector<const Json*> normalizers = steps_of(tokenizer["normalizer"], "normalizers");
-  vocabulary.composes = has_step(normalizers, "NFC");
-  if (!vocabulary.pre_tokenizer.empty()) return;
-  for (const Json* step : normalizers) {
-    if ((*step)["type"].text() == "NFC") continue;
-    fail_input(
-        "{}: has a {} normalizer, which llama.cpp lacks; to do without it, give llama.cpp's name "
-        "for the pre-tokenizer with \"kconv quantize --pre-tokenizer\"",
-        origin, (*step)["type"].text());
-  }
-  const PreTokenizer* known = recognise(tokenizer);
-  if (known == nullptr) {
-    fail_input(
-        "{}: splits text in a way that kconv does not know; give llama.cpp's name for it "
-        "with \"kconv quantize --pre-tokenizer\"",
-        origin);
-  }
-  vocabulary.pre_tokenizer = known->name;
 }
 
 [[noreturn]] void refuse_kind(const std::string& origin, std::string_view what) {
@@ -119,6 +56,19 @@ void read_piece_steps(const Json& tokenizer, const std::string& origin, Vocabula
   if (!marks_spaces) refuse_kind(origin, "has byte fallback without a mark for spaces");
 }
 
+// Only Llama's class lets the settings overrule the steps.
+void read_prefix_setting(const Json& settings, const Json& config, Vocabulary& vocabulary) {
+  const std::optional<bool> adds_space = settings["add_prefix_space"].boolean();
+  if (!adds_space || *adds_space == (vocabulary.space_prefix != SpacePrefix::kNone) ||
+      tokenizer_class(settings, config) != "LlamaTokenizer" ||
+      has_word("mistral mixtral ministral", config["model_type"].text())) {
+    return;
+  }
+  const bool is_legacy = settings["legacy"].boolean() == true;
+  const SpacePrefix prefix = is_legacy ? SpacePrefix::kEveryBarePart : SpacePrefix::kFirstBarePart;
+  vocabulary.space_prefix = *adds_space ? prefix : SpacePrefix::kNone;
+}
+
 void read_listed_tokens(const Json& model, const std::string& origin, Vocabulary& vocabulary) {
   set_normal_tokens(vocabulary, origin, model["vocab"]);
   for (const Json& merge : model["merges"].items()) {
@@ -126,6 +76,8 @@ void read_listed_tokens(const Json& model, const std::string& origin, Vocabulary
     const auto side = [&](size_t i) { return replace_all(pair[i].text(), " ", "\u0120"); };
     vocabulary.merges.push_back(pair.size() == 2 ? side(0) + ' ' + side(1) : merge.text());
   }
+  check_merges(vocabulary, origin);
+  drop_repeated_merges(vocabulary);
 }
 
 // llama.cpp has no list of merges for these, so a token scores by the first merge that makes it.
@@ -162,31 +114,99 @@ bool has_same_pieces(const Json& ids, const SentencePieceModel& model) {
   return true;
 }
 
+// Whether the merges come in the order of the scores of the pieces that they make.
+bool follows_scores(const std::vector<std::string>& merges, const SentencePieceModel& model) {
+  std::unordered_map<std::string_view, float> scores;
+  for (const SentencePieceModel::Piece& piece : model.pieces) {
+    if (piece.type == kNormalToken) scores.emplace(piece.text, piece.score);
+  }
+  std::vector<float> listed;
+  for (const std::string& merge : merges) {
+    const auto made = scores.find(replace_all(merge, " ", ""));
+    if (made != scores.end()) listed.push_back(made->second);
+  }
+  return std::ranges::is_sorted(listed, std::greater());
+}
+
 void read_pieces(const Json& model, const std::string& origin, const InputFile* pieces,
                  Vocabulary& vocabulary) {
+  if (model["ignore_merges"].boolean() == true) {
+    refuse_kind(origin, "has byte fallback with ignore_merges");
+  }
+  read_listed_tokens(model, origin, vocabulary);
   if (pieces != nullptr) {
     const SentencePieceModel original = parse_sentence_piece(*pieces);
-    if (has_same_pieces(model["vocab"], original)) {
+    if (has_same_pieces(model["vocab"], original) && follows_scores(vocabulary.merges, original)) {
+      vocabulary.merges.clear();
       set_pieces(vocabulary, pieces->path, original);
       return;
     }
   }
-  read_listed_tokens(model, origin, vocabulary);
   derive_pieces(origin, vocabulary);
 }
 
-void read_post_processor(const Json& tokenizer, Vocabulary& vocabulary) {
-  for (const Json* step : steps_of(tokenizer["post_processor"], "processors")) {
-    const std::span<const Json> single = (*step)["single"].items();
-    if (single.size() < 2) continue;
-    vocabulary.adds_bos = !single.front()["SpecialToken"].is_null();
-    vocabulary.adds_eos = !single.back()["SpecialToken"].is_null();
+// The ids that a step of a post-processor makes of a text, which is null among them.
+std::vector<const Json*> template_of(const Json& step, const std::string& origin) {
+  const std::string& type = step["type"].text();
+  if (type == "ByteLevel") return {nullptr};
+  if (has_word("RobertaProcessing BertProcessing", type) && step["cls"].items().size() == 2 &&
+      step["sep"].items().size() == 2) {
+    return {&step["cls"].items()[1], nullptr, &step["sep"].items()[1]};
   }
+  if (type != "TemplateProcessing") {
+    refuse_kind(origin, fmt::format("has a {} post-processor", type));
+  }
+  std::vector<const Json*> ids;
+  for (const Json& item : step["single"].items()) {
+    const Json& token = item["SpecialToken"];
+    if (token.is_null()) {
+      ids.push_back(nullptr);
+      continue;
+    }
+    for (const Json& id : step["special_tokens"][token["id"].text()]["ids"].items()) {
+      ids.push_back(&id);
+    }
+  }
+  return ids;
+}
+
+Framing read_post_processor(const Json& tokenizer, const std::string& origin, size_t token_count) {
+  Framing framing;
+  for (const Json* step : steps_of(tokenizer["post_processor"], "processors")) {
+    std::optional<uint32_t>* side = &framing.first;
+    for (const Json* item : template_of(*step, origin)) {
+      if (item == nullptr && side == &framing.first) {
+        side = &framing.last;
+        continue;
+      }
+      const std::optional<uint64_t> id = item == nullptr ? std::nullopt : token_id_of(*item);
+      if (*side || !id || *id >= token_count) {
+        fail_input(
+            "{}: its post_processor does more than put one of the model's tokens on either side "
+            "of a text; remove the rest, and write it in each prompt",
+            origin);
+      }
+      *side = static_cast<uint32_t>(*id);
+    }
+  }
+  return framing;
 }
 
 }  // namespace
 
-void read_tokenizer_json(const InputFile& input, const InputFile* pieces, Vocabulary& vocabulary) {
+std::vector<const Json*> steps_of(const Json& component, std::string_view list_key) {
+  if (component.is_null()) return {};
+  if (component["type"].text() != "Sequence") return {&component};
+  std::vector<const Json*> steps;
+  for (const Json& item : component[list_key].items()) {
+    const std::vector<const Json*> inner = steps_of(item, list_key);
+    steps.insert(steps.end(), inner.begin(), inner.end());
+  }
+  return steps;
+}
+
+Framing read_tokenizer_json(const Checkpoint& checkpoint, const InputFile& input,
+                            const Json& settings, Vocabulary& vocabulary) {
   const Json tokenizer = read_json(kJsonFileLimit, input);
   const Json& model = tokenizer["model"];
   if (const std::string& type = model["type"].text(); !type.empty() && type != "BPE") {
@@ -198,23 +218,31 @@ void read_tokenizer_json(const InputFile& input, const InputFile* pieces, Vocabu
   for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (!model[affix].text().empty()) refuse_kind(input.path, fmt::format("sets {}", affix));
   }
+  if (model["dropout"].number().value_or(0) != 0) {
+    fail_input("{}: sets dropout, which skips merges at random in training; make it null",
+               input.path);
+  }
 
   if (has_step(steps_of(tokenizer["pre_tokenizer"], "pretokenizers"), "ByteLevel")) {
-    read_byte_level_steps(tokenizer, input.path, vocabulary);
+    vocabulary.composes = has_step(steps_of(tokenizer["normalizer"], "normalizers"), "NFC");
     read_listed_tokens(model, input.path, vocabulary);
   } else if (model["byte_fallback"].boolean() == true) {
     start_sentence_piece(vocabulary, input.path);
     read_piece_steps(tokenizer, input.path, vocabulary);
-    read_pieces(model, input.path, pieces, vocabulary);
+    read_prefix_setting(settings, checkpoint.config(), vocabulary);
+    read_pieces(model, input.path, checkpoint.companion("tokenizer.model"), vocabulary);
   } else {
     refuse_kind(input.path, "has neither a ByteLevel step nor byte fallback");
   }
-  check_merges(vocabulary, input.path);
   for (const Json& added : tokenizer["added_tokens"].items()) {
     set_added_token(vocabulary, input.path, token_id_of(added["id"]), added["content"].text(),
                     added);
   }
-  read_post_processor(tokenizer, vocabulary);
+  if (vocabulary.pre_tokenizer.empty()) {
+    vocabulary.pre_tokenizer =
+        recognise_pre_tokenizer(tokenizer, settings, checkpoint.config(), input.path, vocabulary);
+  }
+  return read_post_processor(tokenizer, input.path, vocabulary.tokens.size());
 }
 
 }  // namespace kconv

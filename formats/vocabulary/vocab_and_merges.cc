@@ -13,16 +13,11 @@
 namespace kconv {
 namespace {
 
-// Without a class in the settings, transformers goes by the type of the model.
 std::string_view pre_tokenizer_of_class(const Json& settings, const Json& config) {
   if (settings["add_prefix_space"].boolean() == true) return {};
-  std::string_view name = settings["tokenizer_class"].text();
-  if (name.empty()) name = config["model_type"].text();
-  if (name.ends_with("Fast")) name.remove_suffix(4);
-  if (name == "GPT2Tokenizer" || name == "gpt2") return "gpt-2";
-  const bool is_qwen = name == "Qwen2Tokenizer" || name == "qwen2" || name == "qwen2_moe" ||
-                       name == "qwen3" || name == "qwen3_moe";
-  return is_qwen ? "qwen2" : "";
+  const std::string_view name = tokenizer_class(settings, config);
+  if (name == "GPT2Tokenizer") return "gpt-2";
+  return name == "Qwen2Tokenizer" ? "qwen2" : "";
 }
 
 std::vector<std::string> read_merge_lines(const InputFile& input) {
@@ -84,6 +79,7 @@ void read_vocab_and_merges(const Checkpoint& checkpoint, const InputFile& input,
   vocabulary.merges = read_merge_lines(*merges);
   check_merges(vocabulary, merges->path);
   check_all_are_merged(vocabulary, merges->path);
+  drop_repeated_merges(vocabulary);
   // Both classes take this for a special token without being told.
   const auto end = std::ranges::find(vocabulary.tokens, "<|endoftext|>");
   if (end != vocabulary.tokens.end()) {

@@ -1,6 +1,7 @@
 // Gathers a checkpoint's vocabulary from its token files, tokenizer_config.json and config.json.
 #include "formats/vocabulary/vocabulary.h"
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "formats/io/path.h"
@@ -11,36 +12,75 @@
 namespace kconv {
 namespace {
 
-// Returns the file that had the tokens.
-const InputFile& read_token_files(const Checkpoint& checkpoint, const Json& settings,
-                                  Vocabulary& vocabulary) {
-  if (const InputFile* input = checkpoint.companion("tiktoken.model")) {
-    read_tiktoken(*input, vocabulary);
-    if (settings.is_null()) {
-      fail_input("{}: is missing, and names the special tokens; download it",
-                 join_path(checkpoint.folder(), kTokenizerSettingsName));
-    }
-    return *input;
+// tiktoken.model leaves its pattern to the class that loads it, and kconv knows Kimi's.
+bool is_kimis(const Checkpoint& checkpoint, const Json& settings) {
+  return settings["tokenizer_class"].is_null() ||
+         settings["tokenizer_class"].text() == "TikTokenTokenizer" ||
+         checkpoint.config()["model_type"].text().starts_with("kimi");
+}
+
+const InputFile& choose_token_file(const Checkpoint& checkpoint, const Json& settings,
+                                   bool has_pre_tokenizer) {
+  const InputFile* ranks = checkpoint.companion("tiktoken.model");
+  if (ranks != nullptr && is_kimis(checkpoint, settings)) return *ranks;
+  for (const char* name : {"tokenizer.json", "tokenizer.model", "vocab.json"}) {
+    if (const InputFile* input = checkpoint.companion(name)) return *input;
   }
-  const InputFile* pieces = checkpoint.companion("tokenizer.model");
-  if (const InputFile* input = checkpoint.companion("tokenizer.json")) {
-    read_tokenizer_json(*input, pieces, vocabulary);
-    return *input;
-  }
-  const InputFile* input = pieces != nullptr ? pieces : checkpoint.companion("vocab.json");
-  if (input == nullptr) {
+  if (ranks == nullptr) {
     fail_input(
         "{}: holds no tokenizer.json, tokenizer.model, tiktoken.model or vocab.json; download the "
         "model's tokenizer",
         checkpoint.folder());
   }
-  if (pieces != nullptr) {
-    read_sentence_piece(*input, settings, vocabulary);
-  } else {
-    read_vocab_and_merges(checkpoint, *input, settings, vocabulary);
+  if (!has_pre_tokenizer) {
+    fail_input(
+        "{}: does not say how text is split, and the tokenizer_class {} is not Kimi's; download "
+        "the "
+        "model's tokenizer.json, or give llama.cpp's name with \"kconv quantize --pre-tokenizer\"",
+        ranks->path, settings["tokenizer_class"].text());
   }
-  read_loose_tokens(checkpoint, settings, vocabulary);
-  return *input;
+  return *ranks;
+}
+
+// Only tokenizer.json has a post-processor.
+std::optional<Framing> read_token_file(const Checkpoint& checkpoint, const InputFile& input,
+                                       const Json& settings, Vocabulary& vocabulary) {
+  if (input.name == "tokenizer.json") {
+    return read_tokenizer_json(checkpoint, input, settings, vocabulary);
+  }
+  if (input.name == "tokenizer.model") {
+    read_sentence_piece(input, settings, vocabulary);
+  } else if (input.name == "vocab.json") {
+    read_vocab_and_merges(checkpoint, input, settings, vocabulary);
+  } else {
+    read_tiktoken(input, vocabulary);
+    if (checkpoint.companion(kTokenizerSettingsName) == nullptr) {
+      fail_input("{}: is missing, and names the special tokens; download it",
+                 join_path(checkpoint.folder(), kTokenizerSettingsName));
+    }
+  }
+  return std::nullopt;
+}
+
+// A GGUF can only add its BOS and its EOS, so the tokens that are added take those roles.
+void take_framing(const Framing& framing, const std::string& origin, Vocabulary& vocabulary) {
+  for (const auto& [kind, id] : {std::pair{"bos", framing.first}, {"eos", framing.last}}) {
+    if (!id) continue;
+    const std::string variable = fmt::format("{}_token", kind);
+    const auto uses_variable = [&](const auto& entry) {
+      return entry.second.find(variable) != std::string::npos;
+    };
+    const uint32_t named = vocabulary.special_ids.emplace(kind, *id).first->second;
+    if (named != *id && std::ranges::any_of(vocabulary.chat_templates, uses_variable)) {
+      fail_input(
+          "{}: its post_processor adds {}, but the chat template's {} is {}, and a GGUF has one "
+          "token for both; correct one of them",
+          origin, vocabulary.tokens[*id], variable, vocabulary.tokens[named]);
+    }
+    vocabulary.special_ids[kind] = *id;
+  }
+  vocabulary.adds_bos = framing.first.has_value();
+  vocabulary.adds_eos = framing.last.has_value();
 }
 
 // llama.cpp aborts on a repeated token.
@@ -74,16 +114,33 @@ Vocabulary read_vocabulary(const Checkpoint& checkpoint, uint64_t token_count,
     vocabulary.tokens.push_back(fmt::format("[PAD{}]", id));
   }
 
-  const Json settings = checkpoint.companion_json(kTokenizerSettingsName);
-  const InputFile& source = read_token_files(checkpoint, settings, vocabulary);
+  const Json settings = read_tokenizer_settings(checkpoint);
+  const InputFile& source = choose_token_file(checkpoint, settings, !pre_tokenizer.empty());
+  const bool is_tiktoken = source.name == "tiktoken.model";
+  const std::optional<Framing> framing = read_token_file(checkpoint, source, settings, vocabulary);
   read_added_tokens_decoder(checkpoint, settings, vocabulary);
+  if (!is_tiktoken) {
+    read_loose_tokens(checkpoint, settings, !framing || !lists_added_tokens(settings), vocabulary);
+  }
   refuse_repeats(vocabulary, source.path);
   drop_idle_rules(vocabulary, source);
-  // Kimi's tokenizer names the end of a document as its EOS; its config names the end of a turn.
-  choose_special_ids(checkpoint, settings, source.name == "tiktoken.model", vocabulary);
-  vocabulary.adds_bos = settings["add_bos_token"].boolean().value_or(vocabulary.adds_bos);
-  vocabulary.adds_eos = settings["add_eos_token"].boolean().value_or(vocabulary.adds_eos);
   vocabulary.chat_templates = read_chat_templates(checkpoint, settings);
+
+  // Kimi's tokenizer names the end of a document as its EOS; its config names the end of a turn.
+  choose_special_ids(checkpoint, settings, is_tiktoken, vocabulary);
+  const std::optional<bool> wants_bos = settings["add_bos_token"].boolean();
+  if (framing) {
+    take_framing(*framing, source.path, vocabulary);
+    // DeepSeek's releases count on Llama's class, which in transformers 4 follows the setting.
+    vocabulary.adds_bos |=
+        wants_bos == true && tokenizer_class(settings, checkpoint.config()) == "LlamaTokenizer";
+  } else {
+    vocabulary.adds_bos = wants_bos.value_or(vocabulary.adds_bos);
+    vocabulary.adds_eos = settings["add_eos_token"].boolean() == true;
+  }
+  vocabulary.adds_bos &= vocabulary.special_ids.contains("bos");
+  vocabulary.adds_eos &= vocabulary.special_ids.contains("eos");
+  read_generation_settings(checkpoint, settings, vocabulary);
   vocabulary.notes = differences_in_llama_cpp(vocabulary);
   return vocabulary;
 }

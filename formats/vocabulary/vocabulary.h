@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -66,8 +67,11 @@ struct Vocabulary {
   bool composes = false;                 // text is put in Unicode's form NFC first
   SpacePrefix space_prefix = SpacePrefix::kNone;
   bool splits_at_spaces = false;  // in SentencePiece: each space starts a word
-  // By GGUF's names: "bos", "eos", "eot", "unknown", "padding".
+  // By GGUF's names: "bos", "eos", "unknown", "padding", and the others of kEndKinds.
   std::map<std::string, uint32_t, std::less<>> special_ids;
+  // End tokens for which no kind was left. A GGUF cannot hold them.
+  std::set<uint32_t> unnamed_end_ids;
+  std::set<uint32_t> suppressed_ids;  // never generated
   bool adds_bos = false;
   bool adds_eos = false;
   std::map<std::string, std::string> chat_templates;  // the main one is "default"

@@ -1,8 +1,8 @@
 #include "runtime/tokenizer/tokenizer.h"
 
-#include <algorithm>
 #include <charconv>
 
+#include "formats/vocabulary/end_tokens.h"
 #include "formats/vocabulary/plain_text.h"
 #include "quant/error.h"
 #include "runtime/tokenizer/unicode.h"
@@ -27,7 +27,7 @@ Merging merging_of(const Vocabulary& vocabulary, const std::string& origin) {
   if (vocabulary.is_sentence_piece()) {
     return vocabulary.merges.empty() ? Merging::kByScore : Merging::kListed;
   }
-  const PreTokenizer* known = find_pre_tokenizer(vocabulary.pre_tokenizer);
+  const PreTokenizer* known = pre_tokenizer_of(vocabulary);
   if (known == nullptr) {
     fail_input(
         "{}: the pre-tokenizer \"{}\" is not supported; give token ids to \"krun logits\" instead",
@@ -39,10 +39,11 @@ Merging merging_of(const Vocabulary& vocabulary, const std::string& origin) {
 }  // namespace
 
 Tokenizer::Tokenizer(Vocabulary vocabulary, std::string origin)
-    : vocabulary_(with_plain_tokens(std::move(vocabulary))),
+    : end_tokens_(kconv::end_tokens(vocabulary)),
+      vocabulary_(with_plain_tokens(std::move(vocabulary))),
       origin_(std::move(origin)),
       words_(vocabulary_, merging_of(vocabulary_, origin_)) {
-  if (const PreTokenizer* known = find_pre_tokenizer(vocabulary_.pre_tokenizer)) {
+  if (const PreTokenizer* known = pre_tokenizer_of(vocabulary_)) {
     for (const std::string_view expression : known->patterns) {
       if (!expression.empty()) patterns_.emplace_back(expression);
     }
@@ -76,12 +77,11 @@ std::optional<Token> Tokenizer::find_special(std::string_view kind) const {
 
 // SentencePiece's mark for a space is a space here, in the tokens too.
 std::string Tokenizer::normalized(std::string_view text, bool takes_prefix) const {
-  if (!vocabulary_.is_sentence_piece()) {
-    return vocabulary_.composes ? to_nfc(text) : std::string(text);
-  }
+  std::string composed = vocabulary_.composes ? to_nfc(text) : std::string(text);
+  if (!vocabulary_.is_sentence_piece()) return composed;
   const bool has_prefix =
       takes_prefix && !text.empty() && vocabulary_.space_prefix == SpacePrefix::kEveryPart;
-  return (has_prefix ? " " : "") + replace_all(text, kSpaceMark, " ");
+  return (has_prefix ? " " : "") + replace_all(composed, kSpaceMark, " ");
 }
 
 void Tokenizer::encode_words(std::string_view text, std::vector<Token>& tokens) const {
@@ -154,6 +154,8 @@ std::vector<Token> Tokenizer::encode_prompt(std::string_view text) const {
   if (tokens.empty()) {
     fail_usage("{}: has no BOS token to start from; give a prompt with -p", origin_);
   }
+  const std::optional<Token> eos = find_special("eos");
+  if (eos && vocabulary_.adds_eos && !text.empty()) tokens.push_back(*eos);
   return tokens;
 }
 
@@ -161,14 +163,6 @@ std::string_view Tokenizer::bytes_of(Token token) const {
   const int32_t type = token < vocabulary_.types.size() ? vocabulary_.types[token] : kUnusedToken;
   const bool is_silent = type == kControlToken || type == kUnusedToken || type == kUnknownToken;
   return is_silent ? std::string_view() : vocabulary_.tokens[token];
-}
-
-bool Tokenizer::ends_generation(Token token) const {
-  static constexpr std::array<std::string_view, 7> kSpellings{
-      "<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<|end_of_text|>", "</s>", "[EOS]", "[EOT]"};
-  if (token == find_special("eos") || token == find_special("eot")) return true;
-  return token < vocabulary_.types.size() && vocabulary_.types[token] == kControlToken &&
-         std::ranges::count(kSpellings, vocabulary_.tokens[token]) != 0;
 }
 
 }  // namespace kconv

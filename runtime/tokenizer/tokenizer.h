@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <unordered_map>
 
 #include "runtime/tokenizer/added_tokens.h"
@@ -21,7 +22,8 @@ class Tokenizer {
 
   // Recognises special tokens in the text, and adds none.
   std::vector<Token> encode(std::string_view text) const;
-  // The same, after a BOS if the model wants one or the text is empty.
+  // The same, after a BOS if the model wants one or the text is empty, and before any EOS that
+  // it wants.
   std::vector<Token> encode_prompt(std::string_view text) const;
   // As llama.cpp without parse_special: user-defined tokens are recognised, control tokens are not.
   std::vector<Token> encode_plain(std::string_view text, TextPlace place = TextPlace::kFirst) const;
@@ -32,7 +34,8 @@ class Tokenizer {
   std::optional<Token> added_bos() const;
   // What the token prints as, which is nothing for a control token. It may be part of a character.
   std::string_view bytes_of(Token token) const;
-  bool ends_generation(Token token) const;
+  const std::set<Token>& end_tokens() const { return end_tokens_; }
+  bool ends_generation(Token token) const { return end_tokens_.contains(token); }
   // The control or user-defined token with this spelling.
   std::optional<Token> find_added(std::string_view spelling) const;
   // The token of a kind such as "bos" or "eos".
@@ -47,6 +50,7 @@ class Tokenizer {
   void encode_words(std::string_view text, std::vector<Token>& tokens) const;
   void encode_pieces(std::string_view text, TextPlace place, std::vector<Token>& tokens) const;
 
+  std::set<Token> end_tokens_;
   Vocabulary vocabulary_;
   std::string origin_;
   WordEncoder words_;

@@ -43,7 +43,21 @@ WordEncoder::WordEncoder(const Vocabulary& vocabulary, Merging merging)
       byte_tokens_[static_cast<uint8_t>(bytes.front())] = id;
     }
   }
-  if (merging != Merging::kByTokenRank) index_merges();
+  if (merging == Merging::kByTokenRank) return;
+  if (!vocabulary.is_sentence_piece()) index_added_tokens();
+  index_merges();
+}
+
+// A token that a fine-tune lists as added is still the byte, or the result of the merge, that it
+// was.
+void WordEncoder::index_added_tokens() {
+  for (Token id = 0; id < vocabulary_.tokens.size(); ++id) {
+    const int32_t type = vocabulary_.types[id];
+    if (type != kControlToken && type != kUserDefinedToken) continue;
+    if (std::optional<std::string> bytes = unspell_bytes(vocabulary_.tokens[id])) {
+      ids_.emplace(added_bytes_.emplace_back(std::move(*bytes)), id);
+    }
+  }
 }
 
 void WordEncoder::index_merges() {
@@ -90,7 +104,8 @@ void WordEncoder::encode_missing(std::string_view character, std::vector<Token>&
 void WordEncoder::encode(std::string_view word, std::vector<Token>& tokens) const {
   const bool tries_whole =
       merging_ == Merging::kWholeThenListed || merging_ == Merging::kByTokenRank;
-  if (const std::optional<Token> whole = tries_whole ? find(word) : std::nullopt) {
+  const std::optional<Token> whole = tries_whole ? find(word) : std::nullopt;
+  if (whole && vocabulary_.types[*whole] == kNormalToken) {
     tokens.push_back(*whole);
     return;
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <unordered_map>
 
 #include "formats/vocabulary/pre_tokenizers.h"
@@ -17,6 +18,7 @@ class WordEncoder {
   void encode(std::string_view word, std::vector<Token>& tokens) const;
 
  private:
+  void index_added_tokens();
   void index_merges();
   std::optional<Token> find(std::string_view bytes) const;
   std::optional<uint32_t> rank_of(std::string_view left, std::string_view right) const;
@@ -24,6 +26,7 @@ class WordEncoder {
 
   const Vocabulary& vocabulary_;
   Merging merging_;
+  std::deque<std::string> added_bytes_;  // which some keys of `ids_` point into
   std::unordered_map<std::string_view, Token> ids_;
   std::unordered_map<uint64_t, uint32_t> merge_ranks_;  // by the two tokens' ids
   std::array<std::optional<Token>, 256> byte_tokens_;

@@ -1,0 +1,47 @@
+#include "formats/vocabulary/tokenizer_settings.h"
+
+#include "formats/io/path.h"
+#include "formats/vocabulary/plain_text.h"
+#include "quant/error.h"
+
+namespace kconv {
+
+Json read_tokenizer_settings(const Checkpoint& checkpoint) {
+  Json settings = checkpoint.companion_json(kTokenizerSettingsName);
+  if (!settings.is_object()) settings = Json(Json::Kind::kObject, "");
+  for (const char* key : {"split_special_tokens", "fast_tokenizer_files"}) {
+    if (settings[key].boolean() != true && settings[key].items().empty()) continue;
+    fail_input("{}: sets {}, which is not supported; remove it if the model works without",
+               join_path(checkpoint.folder(), kTokenizerSettingsName), key);
+  }
+
+  const Json older = checkpoint.companion_json("special_tokens_map.json");
+  const bool older_counts = !lists_added_tokens(settings);
+  for (const std::string& key : older.keys()) {
+    Json* own = settings.find(key);
+    if (own == nullptr) {
+      settings.append(key, older[key]);
+    } else if (older_counts && own->is_array()) {
+      for (const Json& token : older[key].items()) own->append(token);
+    } else if (older_counts) {
+      *own = older[key];
+    }
+  }
+  return settings;
+}
+
+bool lists_added_tokens(const Json& settings) {
+  return settings["added_tokens_decoder"].is_object();
+}
+
+std::string_view tokenizer_class(const Json& settings, const Json& config) {
+  std::string_view name = settings["tokenizer_class"].text();
+  if (name.empty()) name = config["tokenizer_class"].text();
+  if (name.ends_with("Fast")) name.remove_suffix(4);
+  if (!name.empty()) return has_word("PreTrainedTokenizer TokenizersBackend", name) ? "" : name;
+  const std::string& type = config["model_type"].text();
+  if (type == "gpt2") return "GPT2Tokenizer";
+  return has_word("qwen2 qwen2_moe qwen3 qwen3_moe", type) ? "Qwen2Tokenizer" : "";
+}
+
+}  // namespace kconv
