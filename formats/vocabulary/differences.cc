@@ -27,6 +27,11 @@ std::vector<std::string> differences_in_llama_cpp(const Vocabulary& vocabulary) 
         "llama.cpp ranks a merge by the token that it makes, and not by its two parts, so it may "
         "cut some words differently");
   }
+  if (!vocabulary.special_ids.contains("eos")) {
+    notes.emplace_back(
+        "the model has no end token, so llama.cpp ends a reply at a token of its own choice; give "
+        "it --ignore-eos");
+  }
   for (const auto& [name, rule] : kTokenRules) {
     const auto has_rule = [member = rule](const auto& entry) { return entry.second.*member; };
     const auto first = std::ranges::find_if(vocabulary.rules, has_rule);

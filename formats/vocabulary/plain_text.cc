@@ -2,9 +2,8 @@
 
 #include <algorithm>
 
-#include "formats/json.h"
 #include "formats/limits.h"
-#include "quant/error.h"
+#include "formats/text_decoder.h"
 
 namespace kconv {
 namespace {
@@ -31,14 +30,7 @@ std::string with_plain_line_ends(std::string_view text) {
 }
 
 std::string read_plain_text(const InputFile& input) {
-  const std::string whole = read_within(kTokenFileLimit, *input.file, input.path);
-  std::string_view text = whole;
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  // UTF-16 without a byte-order mark would pass for UTF-8.
-  if (!is_utf8(text) || text.find('\0') != std::string_view::npos) {
-    fail_input("{}: is not UTF-8 text; save it as UTF-8, or download it again", input.path);
-  }
-  return with_plain_line_ends(text);
+  return decode_text(read_within(kTokenFileLimit, *input.file, input.path), input.path);
 }
 
 std::string_view take_line(std::string_view& text) { return take_until('\n', text); }

@@ -11,7 +11,7 @@ namespace kconv {
 std::string replace_all(std::string_view text, std::string_view old, std::string_view replacement);
 // CRLF and CR become LF, as they do in Python's text files and in Jinja.
 std::string with_plain_line_ends(std::string_view text);
-// The same for a UTF-8 file, less any byte-order mark.
+// A file as UTF-8, with such line ends.
 std::string read_plain_text(const InputFile& input);
 // Removes the first line from `text`, and returns it without its end.
 std::string_view take_line(std::string_view& text);

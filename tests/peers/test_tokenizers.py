@@ -2,19 +2,23 @@
 
 import json
 import random
+import re
 import shutil
 import tempfile
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
-from transformers import GPT2Tokenizer
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers.trainers import BpeTrainer
+from transformers import AutoTokenizer, GPT2Tokenizer
 from transformers.integrations.mistral.tokenizer import MistralConverter
 
 import vocabularies
 from judges import krun_tokens
-from programs import KCONV, PEER_FILES, PEERS, run, run_json
+from programs import KCONV, KRUN, PEER_FILES, PEERS, run, run_json
 from vocabularies import carrier, mistral
 
 # llama.cpp must agree on these for every vocabulary.
@@ -43,10 +47,10 @@ HARD = PLAIN + WORDS + SHUFFLED + SPACES
 STARTS = ["", " ", "a", " a", "  a", "\na", "<s>", "<s>a</s> b<unk>  c <s>\n</s></s> "]
 
 
-def llama_cpp_tokens(model, text):
+def llama_cpp_tokens(model, text, bos=False):
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(text.encode())
-        flags = ["--ids", "--no-bos", "--no-escape", "--log-disable"]
+        flags = ["--ids", "--no-escape", "--log-disable", *([] if bos else ["--no-bos"])]
         return json.loads(
             run(PEERS / "bin/llama-tokenize", "-m", model, "-f", file.name, *flags).stdout
         )
@@ -154,17 +158,117 @@ def test_vocab_and_merges(gpt2, tmp_path):
     expect_tokens(folder, encode, ["a<|endoftext|>b [SEP]<tool>" + HARD], pre="gpt-2")
 
 
-@pytest.mark.parametrize("name", ["deepseek-llm", "llama-bpe", "llama-spm", "qwen2"])
+STOCK = "command-r deepseek-coder deepseek-llm falcon gpt-2 llama-bpe llama-spm mpt phi-3 qwen2"
+
+
+@pytest.mark.parametrize("name", [*STOCK.split(), "qwen35", "refact", "starcoder"])
 def test_ggufs_of_the_stock_converter(name):
     """llama.cpp keeps the ids that each model's own tokenizer gave for these texts."""
     path = vocabularies.stock_gguf(name)
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     lines = Path(f"{path}.out").read_text().split("\n")[:-1]
     assert len(texts) == len(lines) > 40
-    ends = {"deepseek-llm": 100001, "llama-bpe": 128001, "llama-spm": 2, "qwen2": 151643}
-    end = vocabularies.stock_strings(name, "tokens")[ends[name]]
-    expected = [int(word) for line in lines for word in [*line.split(), ends[name]]]
+    end_id = vocabularies.stock_count(name, "eos_token_id")
+    end = vocabularies.stock_strings(name, "tokens")[end_id]
+    expected = [int(word) for line in lines for word in [*line.split(), end_id]]
     assert krun_tokens(path, "".join(text + end for text in texts)) == expected
+
+
+NEED_ANOTHER_KIND = (
+    "domyn-small gemma4 granite-embed-multi-311m mmbert nemotron-3.5-embed sarvam-moe soprano "
+    "whitespace"
+)
+# llama.cpp approximates these, so they get a text with no change of case within a word.
+APPROXIMATED = (
+    "cohere2moe flint gpt-4o granite-embed-multi-97m inkling2 kanana2 kimi-k2 llama4 minimax-m2 "
+    "pixtral talkie tekken tekken-num3 tiny_aya youtu"
+)
+GENTLE = PLAIN + SPACES.replace("1a", "1 a") + "\nwhole\n<sentinel:12> IMGIMGZ\n"
+ROUGH = GENTLE + (WORDS + SHUFFLED[:2500]).replace("ſ", "s").replace("\U0001fae8", "")
+
+
+@pytest.fixture(scope="module")
+def telltale():
+    """Tokens and merges learnt from the texts unsplit, so that a cut elsewhere gives other ids."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = BpeTrainer(vocab_size=9000, initial_alphabet=alphabet, show_progress=False)
+    text = ROUGH.replace("whole", "")
+    scraps = [text[start : start + size] for size in (2, 3, 5) for start in range(len(text))]
+    tokenizer.train_from_iterator(scraps, trainer)
+    model = json.loads(tokenizer.to_str())["model"]
+    # Only ignore_merges finds this word.
+    return [*model["vocab"], "whole", "<s>"], [" ".join(pair) for pair in model["merges"]]
+
+
+def write_model(path, pre, tokens, merges):
+    """A Llama of zeros, with no key that says whether a BOS is added."""
+    writer = gguf.GGUFWriter(path, "llama")
+    sizes = {"block_count": 1, "context_length": 64, "attention.head_count": 1}
+    for key, size in (sizes | {"embedding_length": 32, "feed_forward_length": 32}).items():
+        writer.add_uint32(f"llama.{key}", size)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list(tokens)
+    writer.add_token_types([1] * (len(tokens) - 1) + [3])
+    writer.add_token_merges(merges)
+    writer.add_bos_token_id(len(tokens) - 1)
+    shapes = {"token_embd": (len(tokens), 32)}
+    shapes |= dict.fromkeys(["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"], 32)
+    for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):
+        shapes[f"blk.0.{name}"] = (32, 32)
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", np.zeros(shape, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def test_every_name_that_llama_cpp_knows(telltale, tmp_path):
+    source = (PEER_FILES / "src/llama-vocab.cpp").read_text()
+    names = sorted(set(re.findall(r'tokenizer_pre == "(.+?)"', source)))
+    assert len(names) > 100
+    write_model(tmp_path / "template.gguf", "?" * 64, *telltale)
+    template, model = (tmp_path / "template.gguf").read_bytes(), tmp_path / "model.gguf"
+    wrong = []
+    for name in names:
+        model.write_bytes(vocabularies.with_pre_tokenizer(template, name))
+        if name in NEED_ANOTHER_KIND.split():
+            assert name in run(KRUN, "tokenize", "-m", model, "-p", "a", status=3).stderr
+            continue
+        text = GENTLE if name in APPROXIMATED.split() else ROUGH
+        start = run_json(KRUN, "-m", model, "-p", "a", "-n", 1, "-t", 1)["prompt_ids"][:-1]
+        if start + krun_tokens(model, text) != llama_cpp_tokens(model, text, bos=True):
+            wrong.append(name)
+    assert not wrong
+
+
+def test_settings_as_transformers_takes_them(tmp_path):
+    tokenizer = vocabularies.small_bpe()
+    tokenizer.add_special_tokens(["<a>", "<b>"])
+    first, last = ((text, tokenizer.token_to_id(text)) for text in ("<a>", "<b>"))
+    tokenizer.post_processor = processors.RobertaProcessing(last, first)
+    folder = carrier(tmp_path / "model", 320)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "add_bos_token": False}
+    settings |= {
+        "eos_token": "<a>",
+        "image_token": "<image>",
+        "extra_special_tokens": ["<z>", "ab"],
+    }
+    files = {
+        "tokenizer_config": settings,
+        "special_tokens_map": {"pad_token": {"content": "<gap>", "lstrip": True}},
+        "added_tokens": {"<old>": last[1], "<new>": last[1] + 1},
+    }
+    for name, contents in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(contents))
+    text = "cabc <old><new> <gap><z><image> abc"
+    expected = AutoTokenizer.from_pretrained(folder).encode(text)
+    assert run_json(KRUN, "-m", folder, "-p", text, "-n", 1)["prompt_ids"] == expected
 
 
 @pytest.mark.parametrize("name", ["tokenizer.model.v1", vocabularies.MISTRAL_V3])

@@ -55,6 +55,23 @@ def stock_strings(name, key):
     return strings
 
 
+def stock_count(name, key):
+    data, key = stock_gguf(name).read_bytes(), f"tokenizer.ggml.{key}".encode()
+    return struct.unpack_from("<I", data, data.index(key) + len(key) + 4)[0]
+
+
+def with_pre_tokenizer(template, name):
+    """Of a GGUF whose own is 64 question marks. A key of padding keeps the tensors in place."""
+
+    def string(text):
+        return struct.pack("<Q", len(text)) + text.encode()
+
+    padding = string("x") + struct.pack("<I", 8) + string("?" * (43 - len(name)))
+    data = bytearray(template.replace(string("?" * 64), string(name) + padding))
+    struct.pack_into("<Q", data, 16, struct.unpack_from("<Q", data, 16)[0] + 1)
+    return data
+
+
 def stock_bpe(name, size):
     """The first `size` tokens by spelling, the merges, and the remaining tokens."""
     tokens = stock_strings(name, "tokens")
@@ -75,6 +92,13 @@ def byte_level(model, patterns, *more_steps):
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, *more_steps, last])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
+
+
+def small_bpe():
+    """The bytes, and two merges."""
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab", "bc"]
+    ids = {token: i for i, token in enumerate(tokens)}
+    return byte_level(models.BPE(ids, [("a", "b"), ("b", "c")]), [LLAMA_PATTERN])
 
 
 def llama3(renamed, patterns=(LLAMA_PATTERN,), ignore_merges=True):

@@ -1,150 +1,14 @@
 // Each kind of token file, from the checkpoint and through GGUF keys. tests/peers has real ones.
 #include "runtime/tokenizer/tokenizer.h"
 
-#include "formats/vocabulary/byte_map.h"
 #include "formats/vocabulary/plain_text.h"
 #include "runtime/eval/chunks.h"
 #include "runtime/tokenizer/text_stream.h"
 #include "runtime/tokenizer/unicode.h"
-#include "tests/support/files.h"
+#include "tests/runtime/token_files.h"
 
 namespace kconv {
 namespace {
-
-// Protocol Buffers' encodings, for values that take one byte.
-std::string tag_of(int number, int type) {
-  const int tag = number << 3 | type;
-  if (tag < 0x80) return {static_cast<char>(tag)};
-  return {static_cast<char>(tag | 0x80), static_cast<char>(tag >> 7)};
-}
-
-std::string varint_field(int number, char value) { return tag_of(number, 0) + value; }
-
-std::string bytes_field(int number, const std::string& bytes) {
-  return tag_of(number, 2) + static_cast<char>(bytes.size()) + bytes;
-}
-
-std::string piece_field(const std::string& text, float score, char type) {
-  std::string fields = bytes_field(1, text) + tag_of(2, 5);
-  append_scalar(fields, score);
-  return bytes_field(1, fields + varint_field(3, type));
-}
-
-// After three special tokens and the bytes, best first.
-constexpr std::array kSomePieces{"bc", "ab", "▁a", "▁▁", "▁", "a", "b", "c", "é"};
-constexpr Token kFirstPiece = 259;
-
-// `trainer` and `normalizer` override the fields of a model like Llama 2's.
-std::string piece_model(const std::string& trainer = "", const std::string& normalizer = "") {
-  std::string model =
-      piece_field("<unk>", 0, 2) + piece_field("<s>", 0, 3) + piece_field("</s>", 0, 3);
-  for (int byte = 0; byte < 256; ++byte) {
-    model += piece_field(fmt::format("<0x{:02X}>", byte), 0, 6);
-  }
-  float score = 0;
-  for (const char* piece : kSomePieces) model += piece_field(piece, score--, 1);
-  return model + bytes_field(2, varint_field(3, 2) + varint_field(35, 1) + trainer) +
-         bytes_field(3, varint_field(4, 0) + normalizer);
-}
-
-// The same tokens. Its merges put "ab" before "bc".
-std::string piece_json(const std::string& steps) {
-  std::string ids = R"("<unk>": 0, "<s>": 1, "</s>": 2)";
-  for (int byte = 0; byte < 256; ++byte) {
-    ids += fmt::format(R"(, "<0x{:02X}>": {})", byte, byte + 3);
-  }
-  Token id = kFirstPiece;
-  for (const char* piece : kSomePieces) ids += fmt::format(R"(, "{}": {})", piece, id++);
-  return R"({"added_tokens": [{"id": 1, "content": "<s>", "special": true}], "model": {"type": "BPE",
-      "byte_fallback": true, "merges": [["a", "b"], "b c", "▁ a", "▁ ▁"], "vocab": {)" +
-         ids + "}}, " + steps + "}";
-}
-
-constexpr const char* kPrependSteps = R"("normalizer": {"type": "Sequence", "normalizers": [
-    {"type": "Prepend", "prepend": "▁"},
-    {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]})";
-
-std::string metaspace(std::string_view settings) {
-  return fmt::format(R"("pre_tokenizer": {{"type": "Metaspace", "replacement": "▁", {}}})",
-                     settings);
-}
-
-// The bytes by value, and four more.
-std::string byte_ids() {
-  std::string ids = "{";
-  for (int byte = 0; byte < 256; ++byte) {
-    const std::string token = spell_bytes(std::string(1, static_cast<char>(byte)));
-    ids += fmt::format(R"("{}{}": {}, )", token == "\"" || token == "\\" ? "\\" : "", token, byte);
-  }
-  return ids + R"("12": 256, "Ã©": 257, "aB": 258, "<|endoftext|>": 259})";
-}
-
-constexpr const char* kMergeLines = "#version: 0.2\n1 2\nÃ ©\na B\n";
-
-std::string byte_json(const PreTokenizer& row, const std::string& more = "") {
-  std::string steps;
-  for (const std::string_view pattern : row.patterns) {
-    if (pattern.empty()) continue;
-    steps += fmt::format(
-        R"({{"type": "Split", "behavior": "Isolated", "pattern": {{"Regex": "{}"}}}}, )",
-        replace_all(replace_all(pattern, "\\", "\\\\"), "\"", "\\\""));
-  }
-  return fmt::format(
-      R"({{"pre_tokenizer": {{"type": "Sequence", "pretokenizers": [{}{{"type": "ByteLevel",
-      "use_regex": false}}]}}, "model": {{"type": "BPE", "ignore_merges": {}, "vocab": {},
-      "merges": ["1 2", "Ã ©", "a B"]}}{}}})",
-      steps, row.merging == Merging::kWholeThenListed, byte_ids(), more);
-}
-
-class TokenFiles : public ScratchTest {
- protected:
-  static constexpr uint64_t kRows = 272;
-
-  TokenFiles() {
-    put("config.json", "{}");
-    put("model.safetensors", std::string("\x08\0\0\0\0\0\0\0{}      ", 16));
-  }
-
-  void put(const std::string& name, std::string_view contents) const {
-    write_file(path(name), contents);
-  }
-
-  Vocabulary read(const std::string& pre_tokenizer = "") const {
-    return read_vocabulary(Checkpoint(system_files(), path()), kRows, pre_tokenizer);
-  }
-
-  GgufMetadata keys() const {
-    GgufMetadata metadata("model.gguf");
-    write_vocabulary(read(), metadata);
-    return metadata;
-  }
-
-  std::string key_bytes() const {
-    const GgufMetadata metadata = keys();
-    std::string bytes;
-    for (const GgufMetadata::Entry& entry : metadata.entries()) bytes += entry.key + entry.encoded;
-    return bytes;
-  }
-
-  // The text's tokens between bars. Its keys must give the same.
-  std::string cut(std::string_view text) const {
-    const Tokenizer tokenizer(read(), "model");
-    const std::vector<Token> tokens = tokenizer.encode(text);
-    EXPECT_EQ(Tokenizer(read_vocabulary(keys()), "model").encode(text), tokens) << text;
-    std::string parts;
-    for (const Token token : tokens) {
-      parts += (parts.empty() ? "" : "|") + tokenizer.vocabulary().tokens[token];
-    }
-    return parts;
-  }
-
-  void expect_refusal(const std::string& name, std::string_view contents,
-                      const std::string& cause) const {
-    put(name, contents);
-    EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { read(); }),
-                AllOf(HasSubstr(name + ": "), HasSubstr(cause), HasSubstr("; ")));
-  }
-};
 
 TEST_F(TokenFiles, TokenizerModelMergesByScoreAndFallsBackToBytes) {
   put("tokenizer.model", piece_model());
@@ -257,12 +121,16 @@ TEST_F(TokenFiles, MetaspaceAddsNoSecondSpace) {
   EXPECT_EQ(cut("a<s>a"), "a|<s>|a");
 }
 
-TEST_F(TokenFiles, TokenizerModelGivesScoresOnlyToTheSameTokens) {
+TEST_F(TokenFiles, TokenizerModelGivesScoresOnlyToTheSameTokensAndMerges) {
   put("tokenizer.model", piece_model());
   put("tokenizer.json", piece_json(metaspace(R"("prepend_scheme": "never", "split": false)")));
+  EXPECT_EQ(cut("abc"), "ab|c");
+  replace_in_file(path("tokenizer.json"), R"(["a", "b"], "b c")", R"("b c", ["a", "b"])");
   EXPECT_EQ(cut("abc"), "a|bc");
+  EXPECT_THAT(read().merges, IsEmpty());
   replace_in_file(path("tokenizer.json"), "\"é\"", "\"ü\"");
-  EXPECT_EQ(cut("abcü"), "ab|c|ü");
+  EXPECT_EQ(cut("abcü"), "a|bc|ü");
+  EXPECT_THAT(read().merges, Not(IsEmpty()));
   put("tokenizer.json", byte_json(kPreTokenizers[0]));
   EXPECT_EQ(read().pre_tokenizer, "gpt-2");
 }
@@ -293,11 +161,18 @@ TEST_F(TokenFiles, EachPreTokenizerIsRecognisedWhateverItsTokens) {
   for (const PreTokenizer& row : kPreTokenizers) {
     if (row.merging == Merging::kByTokenRank) continue;
     put("tokenizer.json", byte_json(row, R"(, "added_tokens": [{"id": 260, "content": "<new>"}])"));
-    EXPECT_EQ(read().pre_tokenizer, row.name);
-    const bool parts_digits = row.name == "smollm" || row.name == "qwen2" || row.name == "tekken" ||
-                              row.name == "deepseek-llm";
-    EXPECT_EQ(cut("12<new>"), parts_digits ? "1|2|<new>" : "12|<new>") << row.name;
-    EXPECT_EQ(cut("aB"), row.name == "tekken" ? "a|B" : "aB") << row.name;
+    const PreTokenizer& found = *find_pre_tokenizer(read().pre_tokenizer);
+    EXPECT_EQ(found.patterns, row.patterns) << row.name;
+    EXPECT_EQ(found.merging, row.merging) << row.name;
+    EXPECT_EQ(cut("a<new>"), "a|<new>") << row.name;
+  }
+  for (const auto& [name, parts] : {std::pair{"gpt-2", "12|aB"},
+                                    {"smollm", "1|2|aB"},
+                                    {"tekken", "1|2|a|B"},
+                                    {"gpt-4o", "12|a|B"}}) {
+    put("tokenizer.json", byte_json(*find_pre_tokenizer(name)));
+    EXPECT_EQ(read().pre_tokenizer, name);
+    EXPECT_EQ(cut("12aB"), parts);
   }
 }
 
@@ -363,7 +238,7 @@ TEST_F(TokenFiles, WindowsTextGivesTheSameKeys) {
     const std::string clean = key_bytes();
     put(name, "\xEF\xBB\xBF" + replace_all(text, "\n", "\r\n"));
     EXPECT_TRUE(key_bytes() == clean) << name;
-    expect_refusal(name, std::string("\xFF\xFEx\0", 4), "not UTF-8");
+    expect_refusal(name, std::string("x\0y\0", 4), "not UTF-8");
     expect_refusal(name, "version https://git-lfs.github.com/spec/v1\n", "git lfs pull");
     put(name, text);
   }
@@ -377,8 +252,9 @@ TEST_F(TokenFiles, SpecialIdsMayBeFloatsListsOrInTheTextConfig) {
   put("config.json", R"({"bos_token_id": 7.0, "eos_token_id": null, "pad_token_id": -1,
       "text_config": {"bos_token_id": 1, "eos_token_id": [8, 9]}})");
   const Vocabulary vocabulary = read();
-  EXPECT_THAT(vocabulary.special_ids, ElementsAre(testing::Pair("bos", 7), testing::Pair("eos", 8),
-                                                  testing::Pair("unknown", 259)));
+  EXPECT_THAT(vocabulary.special_ids,
+              ElementsAre(testing::Pair("bos", 7), testing::Pair("eos", 8), testing::Pair("eot", 9),
+                          testing::Pair("unknown", 259)));
   EXPECT_THAT(vocabulary.chat_templates, IsEmpty());
 }
 
@@ -406,9 +282,10 @@ TEST(TokenizerDocs, ListThePreTokenizersOfTheTable) {
   take_line(rest);
   take_line(rest);
   for (const PreTokenizer& row : kPreTokenizers) {
-    const std::string alias = row.alias.empty() ? "" : fmt::format(" `{}`", row.alias);
+    const std::string aliases =
+        row.aliases.empty() ? "" : fmt::format(" `{}`", replace_all(row.aliases, " ", "`, `"));
     EXPECT_THAT(std::string(take_line(rest)),
-                testing::StartsWith(fmt::format("| `{}` |{} |", row.name, alias)));
+                testing::StartsWith(fmt::format("| `{}` |{} |", row.name, aliases)));
   }
   EXPECT_EQ(take_line(rest), "");
 }

@@ -38,6 +38,25 @@ TEST_F(Generating, TakesLlamaCppsSpellings) {
   }
 }
 
+TEST_F(Generating, FollowsTheEndTokensAndSuppressedTokensOfGenerationConfig) {
+  const std::string source = copy_of("kimi-k2");
+  for (const bool is_chat : {false, true}) {
+    const auto reply = [&](const std::string& settings) {
+      write_file(source + "/generation_config.json", settings);
+      std::vector<std::string> words{"krun", "-m", source, "-p", "Hello", "-n", "1", "--json"};
+      if (is_chat) words.emplace_back("--chat");
+      return Process(words).wait().json();
+    };
+    const Json plain = reply("{}");
+    ASSERT_EQ(plain["ids"].items().size(), 1);
+    const std::string first = plain["ids"].items().front().text();
+    EXPECT_EQ(reply(R"({"eos_token_id": [514, )" + first + "]}")["stop"].text(), "end_token");
+    const Json other = reply(R"({"suppress_tokens": [)" + first + "]}");
+    ASSERT_EQ(other["ids"].items().size(), 1);
+    EXPECT_NE(other["ids"].items().front().text(), first);
+  }
+}
+
 TEST_F(Generating, PrintsOnlyUtf8) {
   // A sixth of this vocabulary is bytes that are not characters.
   const Outcome outcome = krun({"-p", "Hello", "--temp", "1000", "-s", "2"});

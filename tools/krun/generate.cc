@@ -21,7 +21,7 @@ class Generate final : public ModelCommand {
   Generate() : ModelCommand({"", "", "-m k2.gguf -p \"The capital of France is\" -n 32"}) {
     add({"-p,--prompt", "TEXT", "The text; without --chat, special tokens in it are recognised",
          [this](const std::string& text) { prompt_ = text; }});
-    add_path("-f,--file", "A UTF-8 file with the text, less a final line break", file_, false);
+    add_path("-f,--file", "A file with the text, less a final line break", file_, false);
     add({"-n,--predict,--n-predict", "N",
          "The most tokens to generate; -1 for no limit (default: 128, and no limit in a chat)",
          [this](const std::string& text) {
@@ -61,7 +61,7 @@ class Generate final : public ModelCommand {
     if (prompt_) fail_usage("--file: cannot be used with --prompt; give one of them");
     // As in llama.cpp. Editors add one, and it changes the continuation.
     std::string text = read_text_file(file_);
-    if (text.ends_with('\n')) text.resize(text.size() - (text.ends_with("\r\n") ? 2 : 1));
+    if (text.ends_with('\n')) text.pop_back();
     return text;
   }
 

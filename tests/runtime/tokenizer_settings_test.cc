@@ -1,0 +1,237 @@
+// Whatever changes the ids, or where a reply ends, is applied or refused by name.
+// tests/peers/test_tokenizers.py asks transformers and llama.cpp the same questions.
+#include "formats/vocabulary/end_tokens.h"
+#include "tests/runtime/token_files.h"
+
+namespace kconv {
+namespace {
+
+class TokenizerSettings : public TokenFiles {
+ protected:
+  // Adds these as special tokens, from id 260 on.
+  void put_tokenizer(std::initializer_list<std::string_view> specials,
+                     const std::string& more = "") const {
+    std::string added;
+    for (Token id = 260; const std::string_view text : specials) {
+      added += fmt::format(R"({}{{"id": {}, "content": "{}", "special": true}})",
+                           added.empty() ? "" : ", ", id++, text);
+    }
+    const std::string json =
+        byte_json(kPreTokenizers[0], fmt::format(R"(, "added_tokens": [{}]{})", added, more));
+    put("tokenizer.json", replace_all(json, "<|endoftext|>", "plain"));
+  }
+
+  // The GGUF's keys must give the same.
+  std::set<uint32_t> ends() const {
+    const std::set<uint32_t> ids = end_tokens(read());
+    EXPECT_EQ(end_tokens(read_vocabulary(keys())), ids);
+    return ids;
+  }
+
+  std::vector<Token> prompt(std::string_view text) const {
+    const std::vector<Token> tokens = Tokenizer(read(), "model").encode_prompt(text);
+    EXPECT_EQ(Tokenizer(read_vocabulary(keys()), "model").encode_prompt(text), tokens);
+    return tokens;
+  }
+
+  // A post-processor that puts the tokens of these ids on either side of a text.
+  static std::string framing(std::string_view before, std::string_view after) {
+    return fmt::format(
+        R"(, "post_processor": {{"type": "TemplateProcessing", "single": [
+        {{"SpecialToken": {{"id": "b"}}}}, {{"Sequence": {{"id": "A"}}}},
+        {{"SpecialToken": {{"id": "a"}}}}],
+        "special_tokens": {{"b": {{"ids": [{}]}}, "a": {{"ids": [{}]}}}}}})",
+        before, after);
+  }
+};
+
+TEST_F(TokenizerSettings, GenerationConfigOverrulesTheConfigsEndTokens) {
+  put_tokenizer({"<a>", "<b>", "<c>", "<d>"});
+  put("tokenizer_config.json", R"({"eos_token": "<a>"})");
+  put("config.json", R"({"eos_token_id": [2, 261, 9000]})");
+  put("generation_config.json", "{}");
+  EXPECT_THAT(ends(), ElementsAre(2, 260, 261));
+  put("generation_config.json", R"({"eos_token_id": 262, "stop_strings": "<d>"})");
+  EXPECT_THAT(ends(), ElementsAre(260, 262, 263));
+  expect_refusal("generation_config.json", R"({"stop_strings": ["User:"]})", "stop_strings");
+}
+
+TEST_F(TokenizerSettings, KeysGoFirstToTheEndTokensThatLlamaCppWouldMiss) {
+  put_tokenizer({"<a>", "<|eot_id|>", "<end_of_turn>", "<b>", "<c>"});
+  put("config.json", R"({"eos_token_id": [260, 261, 262, 263, 264]})");
+  EXPECT_THAT(ends(), ElementsAre(260, 261, 262, 263, 264));
+  EXPECT_EQ(keys().count("tokenizer.ggml.eot_token_id"), 263);
+  EXPECT_EQ(keys().count("tokenizer.ggml.eom_token_id"), 264);
+  put("config.json", R"({"eos_token_id": [260, 261]})");
+  EXPECT_FALSE(keys().has("tokenizer.ggml.eot_token_id"));
+  put("config.json", "{}");
+  EXPECT_EQ(keys().count("tokenizer.ggml.eos_token_id"), 261);
+}
+
+TEST_F(TokenizerSettings, AGgufNamesSixEndTokensAndRefusesMore) {
+  put_tokenizer({});
+  put("config.json", R"({"eos_token_id": [1, 2, 3, 4, 5, 6]})");
+  EXPECT_THAT(ends(), ElementsAre(1, 2, 3, 4, 5, 6));
+  // This one needs its key for filling in code.
+  put_tokenizer({"<|file_sep|>"});
+  EXPECT_THAT(end_tokens(read()), ElementsAre(1, 2, 3, 4, 5, 6, 260));
+  EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { keys(); }),
+              AllOf(HasSubstr("token 6;"), HasSubstr("eos_token_id")));
+}
+
+TEST_F(TokenizerSettings, SomeSpellingsEndAReplyOnlyInSomeVocabularies) {
+  put_tokenizer({"<|end|>", "<|return|>"});
+  EXPECT_THAT(ends(), ElementsAre(260, 261));
+  put_tokenizer({"<|end|>", "<|return|>", "<|call|>"});
+  replace_in_file(path("tokenizer.json"), "plain", "</s>");
+  EXPECT_THAT(ends(), ElementsAre(261, 262));
+}
+
+TEST_F(TokenizerSettings, SpinesForDs4KeepFurtherEndTokens) {
+  const std::string source = copy_of("kimi-k2");
+  const auto spine_keys = [&] {
+    const Vocabulary vocabulary = read_vocabulary(Checkpoint(system_files(), source), 768);
+    GgufMetadata metadata("spine.gguf");
+    write_ds4_special_ids(vocabulary, metadata);
+    write_ds4_tokens(vocabulary, metadata);
+    EXPECT_EQ(end_tokens(read_vocabulary(metadata)), end_tokens(vocabulary));
+    return metadata;
+  };
+  EXPECT_EQ(spine_keys().entries().size(), 5);
+  write_file(source + "/generation_config.json", R"({"eos_token_id": [514, 600]})");
+  EXPECT_EQ(spine_keys().count("tokenizer.ggml.eot_token_id"), 600);
+}
+
+TEST_F(TokenizerSettings, SuppressedTokensReachTheKeys) {
+  put_tokenizer({"<|im_end|>"});
+  put("generation_config.json", R"({"suppress_tokens": [7, 900], "bad_words_ids": [[8], [260]]})");
+  EXPECT_THAT(read_vocabulary(keys()).suppressed_ids, ElementsAre(7, 8));
+  expect_refusal("generation_config.json", R"({"bad_words_ids": [[8, 9]]})", "bad_words_ids");
+}
+
+TEST_F(TokenizerSettings, ThePostProcessorDecidesWhatGoesAroundAText) {
+  put("tokenizer_config.json",
+      R"({"bos_token": "<a>", "eos_token": "<b>", "add_bos_token": true, "add_eos_token": true})");
+  put_tokenizer({"<a>", "<b>", "<c>", "<d>"});
+  EXPECT_THAT(prompt("a"), ElementsAre('a'));
+  put_tokenizer({"<a>", "<b>", "<c>", "<d>"}, framing("262", "263"));
+  EXPECT_THAT(prompt("a"), ElementsAre(262, 'a', 263));
+  EXPECT_THAT(ends(), ElementsAre(261, 263));
+  put("chat_template.jinja", "{{ bos_token }}");
+  expect_refusal("tokenizer.json", read_file(path("tokenizer.json")), "bos_token is <a>");
+
+  put_tokenizer({"<a>", "<b>"}, R"(, "post_processor": {"type": "RobertaProcessing",
+      "cls": ["<a>", 260], "sep": ["<b>", 261]})");
+  EXPECT_THAT(prompt("a"), ElementsAre(260, 'a', 261));
+  for (const std::string& steps : {framing("1, 2", ""), framing("", "1, 2"), framing("900", "")}) {
+    expect_refusal("tokenizer.json", byte_json(kPreTokenizers[0], steps), "post_processor");
+  }
+}
+
+TEST_F(TokenizerSettings, LlamasClassFollowsItsSettings) {
+  put_tokenizer({"<a>"});
+  put("tokenizer_config.json", R"({"tokenizer_class": "LlamaTokenizerFast", "bos_token": "<a>",
+      "add_bos_token": true, "add_prefix_space": false})");
+  EXPECT_THAT(prompt("a"), ElementsAre(260, 'a'));
+  put("tokenizer.json", piece_json(kPrependSteps));
+  EXPECT_EQ(cut("a"), "a");
+}
+
+TEST_F(TokenizerSettings, TokensThatAreOnlyNamedGetTheNextIds) {
+  put_tokenizer({"<a>"});
+  put("added_tokens.json", R"({"<old>": 260, "<new>": 261, "<a>": 5})");
+  put("tokenizer_config.json", R"({"additional_special_tokens": ["<more>", "plain"],
+      "pad_token": {"content": "<gap>", "lstrip": true}, "eos_token": "<a>"})");
+  put("special_tokens_map.json", R"({"eos_token": "<new>"})");
+  EXPECT_THAT(prompt("<a><new> <gap><more>plain"), ElementsAre(260, 261, 262, 263, 259));
+  EXPECT_EQ(read().special_ids.at("eos"), 261);
+  EXPECT_EQ(read().types[261], kControlToken);
+
+  put("tokenizer_config.json", R"({"added_tokens_decoder": {}, "eos_token": "<a>"})");
+  EXPECT_EQ(cut("<new>"), "<|n|e|w|>");
+  EXPECT_EQ(read().special_ids.at("eos"), 260);
+}
+
+TEST_F(TokenizerSettings, AnAddedTokenStillTakesPartInMerges) {
+  put_tokenizer({});
+  put("tokenizer_config.json", R"({"pad_token": "1"})");
+  EXPECT_THAT(Tokenizer(read(), "model").encode_plain("12 1"), ElementsAre(256, ' ', '1'));
+}
+
+TEST_F(TokenizerSettings, ARepeatedMergeHasItsLaterRank) {
+  put("tokenizer.json", replace_all(piece_json(kPrependSteps), "\"▁ ▁\"", "\"a b\""));
+  EXPECT_EQ(cut("cabc"), " |c|a|bc");
+}
+
+TEST_F(TokenizerSettings, IgnoreMergesCountsOnlyIfATokenNeedsIt) {
+  const std::string json = replace_all(byte_json(*find_pre_tokenizer("qwen2")),
+                                       "\"ignore_merges\": false", "\"ignore_merges\": true");
+  expect_refusal("tokenizer.json", json, "ignore_merges true");
+  put("tokenizer.json", replace_all(json, R"(, "<|endoftext|>": 259)", ""));
+  EXPECT_EQ(read().pre_tokenizer, "qwen2");
+}
+
+TEST_F(TokenizerSettings, RefusesStepsThatAVocabularyCannotHold) {
+  const std::string json = byte_json(kPreTokenizers[0]);
+  const auto expect_refused = [&](std::string_view old_text, std::string_view new_text,
+                                  const char* cause) {
+    expect_refusal("tokenizer.json", replace_all(json, old_text, new_text), cause);
+  };
+  expect_refused("\"merges\"", R"("dropout": 0.1, "merges")", "dropout");
+  expect_refused("\"use_regex\"", R"("add_prefix_space": true, "use_regex")", "add_prefix_space");
+  expect_refused("false}]", R"(false}, {"type": "Digits"}])", "Digits step after ByteLevel");
+  expect_refused(R"({"type": "ByteLevel")", R"({"type": "Split", "behavior": "Isolated",
+      "pattern": {"String": "-"}}, {"type": "ByteLevel")",
+                 "Split step");
+  expect_refused("\"Isolated\"", "\"Removed\"", "Split step");
+  expect_refused(R"("vocab": {"Ā": 0,)", R"("unk_token": "a", "vocab": {)", "unk_token");
+  // Inverted, this would drop all but the digits.
+  expect_refusal("tokenizer.json",
+                 replace_all(byte_json(*find_pre_tokenizer("smollm")), "\"Isolated\"",
+                             R"("Removed", "invert": true)"),
+                 "Split step");
+  expect_refusal(
+      "tokenizer.json",
+      replace_all(piece_json(kPrependSteps), "\"merges\"", R"("ignore_merges": true, "merges")"),
+      "ignore_merges");
+}
+
+TEST_F(TokenizerSettings, RefusesSettingsThatAVocabularyCannotHold) {
+  const std::string name = "tokenizer_config.json";
+  put_tokenizer({});
+  expect_refusal(name, R"({"split_special_tokens": true})", "split_special_tokens");
+  expect_refusal(name, R"({"fast_tokenizer_files": ["a.json"]})", "fast_tokenizer_files");
+  put(name, R"({"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": true})");
+  expect_refusal("tokenizer.json", byte_json(kPreTokenizers[0]), "add_prefix_space");
+}
+
+TEST_F(TokenizerSettings, OnlyKimisRanksGetKimisPattern) {
+  put("tokenizer_config.json", R"({"tokenizer_class": "OtherTokenizer"})");
+  expect_refusal("tiktoken.model", "", "OtherTokenizer");
+  put_tokenizer({});
+  EXPECT_EQ(read().pre_tokenizer, "gpt-2");
+}
+
+TEST_F(TokenizerSettings, KeysOfOtherConvertersAreFollowedOrRefused) {
+  put_tokenizer({});
+  GgufMetadata metadata = keys();
+  metadata.set_bool("tokenizer.ggml.normalizer.nfc", true);
+  EXPECT_THAT(Tokenizer(read_vocabulary(metadata), "").encode("e\u0301"), ElementsAre(257));
+  const auto refusal = [&] {
+    return failure_of(ErrorKind::kInput, [&] { Tokenizer(read_vocabulary(metadata), ""); });
+  };
+  metadata.set_string("tokenizer.ggml.pre", "gemma4");
+  EXPECT_THAT(refusal(), HasSubstr("\"gemma4\""));
+  metadata.set_string("tokenizer.ggml.metaspace.prepend_scheme", "first");
+  EXPECT_THAT(refusal(), HasSubstr("prepend_scheme"));
+  metadata.set_bool("tokenizer.ggml.normalizer.lowercase", true);
+  EXPECT_THAT(refusal(), HasSubstr("lowercase"));
+
+  put("tokenizer.json", piece_json(kPrependSteps));
+  metadata = keys();
+  metadata.set_string("tokenizer.ggml.metaspace.prepend_scheme", "first");
+  EXPECT_EQ(read_vocabulary(metadata).space_prefix, SpacePrefix::kFirstBarePart);
+}
+
+}  // namespace
+}  // namespace kconv
