@@ -14,6 +14,7 @@
 namespace kconv {
 
 // The values of tokenizer.ggml.token_type.
+inline constexpr int32_t kUndefinedToken = 0;  // no text is cut into it
 inline constexpr int32_t kNormalToken = 1;
 inline constexpr int32_t kUnknownToken = 2;
 inline constexpr int32_t kControlToken = 3;      // not printed

@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "formats/vocabulary/byte_map.h"
 #include "formats/vocabulary/end_tokens.h"
 #include "formats/vocabulary/plain_text.h"
 #include "quant/error.h"
@@ -13,6 +14,11 @@ namespace {
 Vocabulary with_plain_tokens(Vocabulary vocabulary) {
   for (Token id = 0; id < vocabulary.tokens.size(); ++id) {
     std::string& text = vocabulary.tokens[id];
+    // Command R has some that are not spelled by the byte map, beside the same text that is.
+    if (vocabulary.types[id] == kNormalToken && !vocabulary.is_sentence_piece() &&
+        !unspell_bytes(text)) {
+      vocabulary.types[id] = kUndefinedToken;
+    }
     if (vocabulary.types[id] == kNormalToken) text = plain_bytes(vocabulary, text);
     if (vocabulary.types[id] == kByteToken && text.size() == 6 && text.starts_with("<0x")) {
       uint8_t byte = 0;
@@ -51,9 +57,9 @@ Tokenizer::Tokenizer(Vocabulary vocabulary, std::string origin)
   for (Token id = 0; id < vocabulary_.tokens.size(); ++id) {
     const std::string& text = vocabulary_.tokens[id];
     const int32_t type = vocabulary_.types[id];
-    if (type == kNormalToken || type == kUnusedToken || type == kByteToken || text.empty()) {
-      continue;
-    }
+    const bool is_added =
+        type == kControlToken || type == kUserDefinedToken || type == kUnknownToken;
+    if (!is_added || text.empty()) continue;
     added_ids_.emplace(text, id);
     const TokenRules rules =
         vocabulary_.rules.contains(id) ? vocabulary_.rules.at(id) : TokenRules{};

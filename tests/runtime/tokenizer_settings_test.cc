@@ -158,6 +158,12 @@ TEST_F(TokenizerSettings, AnAddedTokenStillTakesPartInMerges) {
   EXPECT_THAT(Tokenizer(read(), "model").encode_plain("12 1"), ElementsAre(256, ' ', '1'));
 }
 
+TEST_F(TokenizerSettings, ATokenOutsideTheByteMapIsNotTakenForItsBytes) {
+  const std::string json = replace_all(byte_json(kPreTokenizers[0]), "\"Ġ\": 32", "\"Ġ\": 260");
+  put("tokenizer.json", replace_all(json, "\"12\": 256", R"("12": 256, " ": 32)"));
+  EXPECT_THAT(prompt(" "), ElementsAre(260));
+}
+
 TEST_F(TokenizerSettings, ARepeatedMergeHasItsLaterRank) {
   put("tokenizer.json", replace_all(piece_json(kPrependSteps), "\"▁ ▁\"", "\"a b\""));
   EXPECT_EQ(cut("cabc"), " |c|a|bc");
