@@ -101,17 +101,14 @@ class TokenAdder {
 };
 
 std::optional<uint32_t> find_named(const Vocabulary& vocabulary, const Json& token) {
-  const auto found = std::ranges::find(vocabulary.tokens, spelling_of(token));
-  if (found == vocabulary.tokens.end()) return std::nullopt;
-  return static_cast<uint32_t>(found - vocabulary.tokens.begin());
+  return find_token(vocabulary, token.is_object() ? token["content"] : token);
 }
 
 // Less any that the model has no row for, and so never predicts.
 std::vector<uint32_t> listed_ids(const Vocabulary& vocabulary, const Json& value) {
   std::vector<uint32_t> ids;
   for (const Json& item : one_or_many(value)) {
-    const std::optional<uint64_t> id = token_id_of(item);
-    if (id && *id < vocabulary.tokens.size()) ids.push_back(static_cast<uint32_t>(*id));
+    if (const std::optional<uint32_t> id = find_token(vocabulary, item)) ids.push_back(*id);
   }
   return ids;
 }

@@ -36,6 +36,14 @@ std::optional<uint64_t> token_id_of(const Json& value) {
   return static_cast<uint64_t>(number);
 }
 
+std::optional<uint32_t> find_token(const Vocabulary& vocabulary, const Json& token) {
+  const uint64_t id = token.is_string() ? std::ranges::find(vocabulary.tokens, token.text()) -
+                                              vocabulary.tokens.begin()
+                                        : token_id_of(token).value_or(UINT64_MAX);
+  if (id >= vocabulary.tokens.size()) return std::nullopt;
+  return static_cast<uint32_t>(id);
+}
+
 void set_token(Vocabulary& vocabulary, const std::string& origin, std::optional<uint64_t> id,
                std::string text, int32_t type) {
   if (text.empty()) fail_input("{}: has an empty token; download this file again", origin);

@@ -40,6 +40,8 @@ std::vector<std::string> differences_in_llama_cpp(const Vocabulary& vocabulary);
 
 // A whole number, however it is spelled.
 std::optional<uint64_t> token_id_of(const Json& value);
+// By its spelling or its id, if the model has it.
+std::optional<uint32_t> find_token(const Vocabulary& vocabulary, const Json& token);
 void set_token(Vocabulary& vocabulary, const std::string& origin, std::optional<uint64_t> id,
                std::string text, int32_t type);
 // From an object of tokens and their ids.

@@ -145,7 +145,8 @@ void read_pieces(const Json& model, const std::string& origin, const InputFile* 
   derive_pieces(origin, vocabulary);
 }
 
-// The ids that a step of a post-processor makes of a text, which is null among them.
+// The tokens that a step of a post-processor makes of a text, which is null among them. Each is an
+// id or, where the step lists none, a spelling.
 std::vector<const Json*> template_of(const Json& step, const std::string& origin) {
   const std::string& type = step["type"].text();
   if (type == "ByteLevel") return {nullptr};
@@ -153,7 +154,7 @@ std::vector<const Json*> template_of(const Json& step, const std::string& origin
       step["sep"].items().size() == 2) {
     return {&step["cls"].items()[1], nullptr, &step["sep"].items()[1]};
   }
-  if (type != "TemplateProcessing") {
+  if (!step["single"].is_array()) {
     refuse_kind(origin, fmt::format("has a {} post-processor", type));
   }
   std::vector<const Json*> ids;
@@ -163,14 +164,15 @@ std::vector<const Json*> template_of(const Json& step, const std::string& origin
       ids.push_back(nullptr);
       continue;
     }
-    for (const Json& id : step["special_tokens"][token["id"].text()]["ids"].items()) {
-      ids.push_back(&id);
-    }
+    const Json& listed = step["special_tokens"][token["id"].text()]["ids"];
+    if (listed.is_null() && token["id"].is_string()) ids.push_back(&token["id"]);
+    for (const Json& id : listed.items()) ids.push_back(&id);
   }
   return ids;
 }
 
-Framing read_post_processor(const Json& tokenizer, const std::string& origin, size_t token_count) {
+Framing read_post_processor(const Json& tokenizer, const std::string& origin,
+                            const Vocabulary& vocabulary) {
   Framing framing;
   for (const Json* step : steps_of(tokenizer["post_processor"], "processors")) {
     std::optional<uint32_t>* side = &framing.first;
@@ -179,14 +181,14 @@ Framing read_post_processor(const Json& tokenizer, const std::string& origin, si
         side = &framing.last;
         continue;
       }
-      const std::optional<uint64_t> id = item == nullptr ? std::nullopt : token_id_of(*item);
-      if (*side || !id || *id >= token_count) {
+      const auto id = item == nullptr ? std::nullopt : find_token(vocabulary, *item);
+      if (*side || !id) {
         fail_input(
             "{}: its post_processor does more than put one of the model's tokens on either side "
             "of a text; remove the rest, and write it in each prompt",
             origin);
       }
-      *side = static_cast<uint32_t>(*id);
+      *side = id;
     }
   }
   return framing;
@@ -242,7 +244,7 @@ Framing read_tokenizer_json(const Checkpoint& checkpoint, const InputFile& input
     vocabulary.pre_tokenizer =
         recognise_pre_tokenizer(tokenizer, settings, checkpoint.config(), input.path, vocabulary);
   }
-  return read_post_processor(tokenizer, input.path, vocabulary.tokens.size());
+  return read_post_processor(tokenizer, input.path, vocabulary);
 }
 
 }  // namespace kconv

@@ -231,7 +231,8 @@ TEST_F(TokenFiles, WindowsTextGivesTheSameKeys) {
                                                  {"chat_template.jinja", "a\n{{ b }}\n"},
                                                  {"additional_chat_templates/rag.jinja", "c\n"}};
   put("vocab.json", byte_ids());
-  put("tokenizer_config.json", R"({"tokenizer_class": "GPT2Tokenizer"})");
+  put("config.json", R"({"model_type": "gpt2"})");
+  put("tokenizer_config.json", "{}");
   put("merges.txt", kMergeLines);
   for (const auto& [name, text] : files) {
     put(name, text);
