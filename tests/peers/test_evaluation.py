@@ -121,6 +121,19 @@ def test_the_least_memory_holds_and_changes_no_result(command, gpt2, tmp_path):
     assert json.loads(limited.output) | {"batches": 1} == json.loads(run(*words).stdout)
 
 
+def test_a_text_larger_than_the_memory_limit(tmp_path):
+    text = TEXT.read_bytes()
+    with open(tmp_path / "large.txt", "wb") as large:
+        for _ in range(200 * 2**20 // len(text)):
+            large.write(text)
+    words = [KRUN, "imatrix", "-m", SCRIBE, "-c", 256, "--chunks", 4, "--max-memory", "128MiB"]
+    limited = measure(*words, "-f", tmp_path / "large.txt", "-o", tmp_path / "large.gguf")
+    assert limited.peak_bytes < 128 * 2**20
+    (tmp_path / "large.txt").write_bytes(text)
+    run(*words, "-f", tmp_path / "large.txt", "-o", tmp_path / "small.gguf")
+    assert (tmp_path / "large.gguf").read_bytes() == (tmp_path / "small.gguf").read_bytes()
+
+
 def test_the_bundled_model_runs_alike_in_transformers_and_llama_cpp(tmp_path):
     prompt = "In those days the king"
     run(KCONV, "dequant", SCRIBE, tmp_path / "plain", "--dtype", "f32")
