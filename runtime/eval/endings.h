@@ -13,11 +13,7 @@ struct Endings {
 };
 
 inline Endings endings_of(const Tokenizer& tokenizer) {
-  Endings endings{tokenizer.find_special("eos")};
-  for (Token token = 0; token < tokenizer.vocabulary().tokens.size(); ++token) {
-    if (tokenizer.ends_generation(token)) endings.all.insert(token);
-  }
-  return endings;
+  return {tokenizer.find_special("eos"), tokenizer.end_tokens()};
 }
 
 }  // namespace kconv

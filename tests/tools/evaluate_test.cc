@@ -130,6 +130,15 @@ TEST_F(Evaluating, GateFailsOnOtherEndTokens) {
               HasSubstr("its replies end at"));
 }
 
+TEST_F(Evaluating, AFileThatOnlyLacksAnEndTokenPasses) {
+  succeeds("kconv quantize scribe native.gguf");
+  const uint64_t eos = gguf_keys(path("native.gguf")).count("tokenizer.ggml.eos_token_id");
+  write_file(path("scribe/generation_config.json"),
+             fmt::format(R"({{"eos_token_id": [{}, 1900]}})", eos));
+  EXPECT_THAT(succeeds("krun compare -c 4 --chunks 1 -m native.gguf --base scribe").err,
+              HasSubstr("its replies end at"));
+}
+
 TEST_F(Evaluating, GateFailsOnSwappedExperts) {
   write_variant([](GgufMetadata&, RawTensors& tensors) {
     for (const std::string role : {"gate", "up", "down"}) {

@@ -87,7 +87,7 @@ TEST_F(KrunFiles, ADamagedDownloadGivesNoResult) {
   patch_file(shard, bytes.size() - 2,
              std::string(1, static_cast<char>(bytes[bytes.size() - 2] ^ 1)));
   std::vector<std::string> lines{
-      "krun serve -m scribe --port 0",
+      "krun -m scribe -p Hi -n 1", "krun serve -m scribe --port 0",
       "krun compare -c 4 --chunks 1 --base scribe -m " + data_path("scribe")};
   for (const std::string_view writer : kWriters) lines.push_back(fmt::format("{} out", writer));
   for (const std::string& line : lines) {

@@ -5,6 +5,7 @@
 #include "runtime/completion.h"
 #include "tools/krun/chat_console.h"
 #include "tools/krun/commands.h"
+#include "tools/krun/download_guard.h"
 #include "tools/krun/generation_arguments.h"
 #include "tools/krun/model_command.h"
 #include "tools/terminal/output.h"
@@ -45,6 +46,7 @@ class Generate final : public ModelCommand {
     request_.options.sampling.seed = seed_.value_or(std::random_device()());
     const std::unique_ptr<Backend> backend = open_backend();
     const LoadedModel loaded = open_model();
+    const DownloadGuard guard(loaded);
     const Tokenizer tokenizer(loaded.vocabulary(), loaded.origin());
     if (is_chat_ && !text) {
       converse(loaded, *backend, tokenizer);
