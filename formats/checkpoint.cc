@@ -1,8 +1,10 @@
 #include "formats/checkpoint.h"
 
 #include <algorithm>
-#include <set>
+#include <array>
+#include <cstdlib>
 
+#include "formats/checkpoint_index.h"
 #include "formats/inventory.h"
 #include "formats/io/path.h"
 #include "formats/limits.h"
@@ -13,6 +15,8 @@ namespace {
 
 constexpr std::string_view kTemplateFolder = "additional_chat_templates";
 constexpr std::string_view kModuleListName = "modules.json";
+// Opening it refuses it.
+constexpr std::string_view kPickledAdapterName = "adapter_model.bin";
 
 bool is_companion(std::string_view name) {
   // Not every ".txt": people keep logs beside a model, and a growing log would change the plan.
@@ -39,12 +43,12 @@ Checkpoint::Checkpoint(FileSystem& files, const std::string& path) {
   const std::string entry = names_folder ? choose_entry(files) : file_name(path);
   if (entry.ends_with(".json")) {
     open_indexed(files, entry);
-    return;
+  } else {
+    open_shards(files, {entry});
   }
-  open_shards(files, {entry});
-  if (entry.find("-of-") != std::string::npos && !entry.ends_with("-of-00001.safetensors")) {
-    notes_.push_back(path + " is one shard of several; for the whole model, name its folder");
-  }
+  const size_t of = entry.rfind("-of-");
+  is_partial_ = of != std::string::npos && std::strtoul(&entry[of + 4], nullptr, 10) > 1;
+  open_adapter(files);
 }
 
 Checkpoint::Checkpoint(FileSystem& files, std::string meta_folder, std::string tensor_folder)
@@ -82,55 +86,37 @@ std::string Checkpoint::choose_entry(FileSystem& files) {
   const std::string& named = config_["transformers_weights"].text();
   const bool is_usable = named.size() <= kNameLimit.most && stays_inside(named);
   if (is_usable && files.status(join_path(folder_, named))) return named;
-  std::string entry = find_entry(files, folder_, "");
-  if (entry == kSingleShardName && files.status(join_path(folder_, kIndexName))) {
-    notes_.push_back(fmt::format(
-        "{} is read and {} is not, as in transformers; name the index if the single file is stale",
-        join_path(folder_, entry), kIndexName));
-  }
-  return entry;
+  return find_entry(files, folder_, "");
 }
 
 // The index is parsed twice rather than kept: for the largest models it has half a million entries.
+// As in transformers, it only chooses the shards, and every tensor that they hold counts.
 void Checkpoint::open_indexed(FileSystem& files, const std::string& index_name) {
   const InputFile& index = add_input(files, inputs_, folder_, index_name);
   const std::string text = read_within(kJsonFileLimit, *index.file, index.path);
-  std::set<std::string> names;
+  open_shards(files, shards_in_index(text, index.path));
   Json::parse_members(
       text, index.path, "weight_map", [&](std::string_view name, const Json& shard) {
-        if (!shard.is_string() || !stays_inside(shard.text())) {
-          fail_input(
-              "{}: tensor \"{}\" does not name a shard inside the folder; download the index again",
-              index.path, name);
-        }
-        kNameLimit.check(shard.text().size(), index.path);
-        names.insert(shard.text());
-        kShardLimit.check(names.size(), index.path);
+        if (find(name) != nullptr) return;
+        fail_input(
+            "{}: lacks tensor \"{}\", which the index places there; download both from the same "
+            "revision",
+            join_path(folder_, shard.text()), name);
       });
-  if (names.empty()) {
-    fail_input("{}: has no \"weight_map\" of tensors; name the model's index or its folder",
-               index.path);
-  }
-  open_shards(files, {names.begin(), names.end()});
+}
 
-  std::vector<bool> listed(tensors_.size());
-  Json::parse_members(
-      text, index.path, "weight_map", [&](std::string_view name, const Json& shard) {
-        const StoredTensor* tensor = find(name);
-        if (tensor == nullptr || tensor->data.input->name != shard.text()) {
-          fail_input(
-              "{}: lacks tensor \"{}\", which the index places there; download both from the "
-              "same revision",
-              join_path(folder_, shard.text()), name);
-        }
-        listed[tensor - tensors_.data()] = true;
-      });
-  for (size_t i = 0; i < tensors_.size(); ++i) {
-    if (listed[i]) continue;
-    fail_input(
-        "{}: holds tensor \"{}\", which the index does not list; download both from the same "
-        "revision",
-        tensors_[i].data.input->path, tensors_[i].name);
+void Checkpoint::open_adapter(FileSystem& files) {
+  const std::string settings(kAdapterConfigName);
+  if (companion(settings) == nullptr && files.status(join_path(folder_, settings))) {
+    companions_.push_back(&add_input(files, inputs_, folder_, settings));
+  }
+  const auto is_adapter = [](const InputFile* shard) { return shard->name == kAdapterName; };
+  if (std::ranges::any_of(shards_, is_adapter)) return;
+  for (const std::string_view name : {kAdapterName, kPickledAdapterName}) {
+    if (!files.status(join_path(folder_, name))) continue;
+    open_shards(files, {std::string(name)});
+    adapter_ = shards_.back();
+    return;
   }
 }
 
@@ -144,6 +130,7 @@ void Checkpoint::open_shards(FileSystem& files, const std::vector<std::string>& 
 }
 
 void Checkpoint::index_names() {
+  by_name_.clear();
   by_name_.reserve(tensors_.size());
   for (const StoredTensor& tensor : tensors_) by_name_.push_back(&tensor);
   std::stable_sort(by_name_.begin(), by_name_.end(),

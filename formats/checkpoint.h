@@ -47,8 +47,8 @@ class Checkpoint {
   Json companion_json(std::string_view name) const;
 
   Transposer& transposer() const { return transposer_; }
-  // What the user should know about the choice of files.
-  const std::vector<std::string>& notes() const { return notes_; }
+  // Whether the file that was named is one shard of several.
+  bool is_partial() const { return is_partial_; }
 
  private:
   std::string choose_entry(FileSystem& files);
@@ -70,7 +70,7 @@ class Checkpoint {
   std::vector<const InputFile*> companions_;
   std::vector<StoredTensor> tensors_;
   std::vector<const StoredTensor*> by_name_;
-  std::vector<std::string> notes_;
+  bool is_partial_ = false;
   mutable Transposer transposer_;
 };
 

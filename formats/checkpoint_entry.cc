@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/checkpoint_index.h"
 #include "formats/expert_store.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
@@ -70,6 +71,9 @@ std::string remedy_for_no_entry(FileSystem& files, const std::string& folder, bo
     return "a download into it is unfinished, so finish that";
   }
   if (has_variant) return "it has no variants, so leave out --variant";
+  if (std::ranges::count(names, kAdapterConfigName) != 0) {
+    return "it has an adapter but not its base, so copy the base model's files into it";
+  }
   for (const std::string& name : names) {
     if (name.find("-of-") != std::string::npos && name.ends_with(".safetensors")) {
       return "it has shards, so download their index";
@@ -104,9 +108,12 @@ std::string other_series(FileSystem& files, const std::string& folder, const std
 }  // namespace
 
 std::string find_entry(FileSystem& files, const std::string& folder, const std::string& variant) {
-  for (const std::string& name : {single_name(variant), index_name(variant)}) {
-    if (files.status(join_path(folder, name))) return name;
+  const bool has_single = files.status(join_path(folder, single_name(variant))).has_value();
+  const bool has_index = files.status(join_path(folder, index_name(variant))).has_value();
+  if (has_single && has_index) {
+    expect_agreement(files, folder, single_name(variant), index_name(variant));
   }
+  if (has_single || has_index) return has_single ? single_name(variant) : index_name(variant);
   fail_input("{}: holds neither {} nor {}; {}", folder, single_name(variant), index_name(variant),
              remedy_for_no_entry(files, folder, !variant.empty()));
 }

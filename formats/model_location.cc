@@ -1,6 +1,11 @@
 #include "formats/model_location.h"
 
+#include <pwd.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
+#include <cctype>
 #include <cstdlib>
 
 #include "formats/checkpoint_entry.h"
@@ -15,19 +20,51 @@
 namespace kconv {
 namespace {
 
+// As Python's os.path.expanduser. wordexp() would also split, unquote and glob.
+std::string expand_user(const std::string& path) {
+  if (!path.starts_with('~')) return path;
+  const size_t end = std::min(path.find('/'), path.size());
+  const char* home = end == 1 ? std::getenv("HOME") : nullptr;
+  if (home == nullptr) {
+    const passwd* user = end == 1 ? getpwuid(getuid()) : getpwnam(path.substr(1, end - 1).c_str());
+    if (user == nullptr) return path;
+    home = user->pw_dir;
+  }
+  return home + path.substr(end);
+}
+
+// As os.path.expandvars, which leaves $NAME or ${NAME} as it is if there is no such variable.
+std::string expand_variables(std::string path) {
+  for (size_t at = path.find('$'); at != std::string::npos; at = path.find('$', at)) {
+    const bool is_braced = path[at + 1] == '{';
+    const size_t start = at + (is_braced ? 2 : 1);
+    size_t end = start;
+    while (std::isalnum(static_cast<uint8_t>(path[end])) != 0 || path[end] == '_') ++end;
+    const char* value = std::getenv(path.substr(start, end - start).c_str());
+    if (value == nullptr || (is_braced && path[end] != '}')) {
+      ++at;
+      continue;
+    }
+    path.replace(at, end - at + (is_braced ? 1 : 0), value);
+    at += std::string_view(value).size();
+  }
+  return path;
+}
+
+// Where huggingface_hub looks. A .env file or a Dockerfile leaves "~" and "$HOME" for it to expand.
 std::string hub_cache() {
-  static constexpr std::array<std::pair<const char*, std::string_view>, 5> kPlaces{{
+  static constexpr std::array<std::pair<const char*, std::string_view>, 4> kPlaces{{
       {"HF_HUB_CACHE", "."},
       {"HUGGINGFACE_HUB_CACHE", "."},
       {"HF_HOME", "hub"},
       {"XDG_CACHE_HOME", "huggingface/hub"},
-      {"HOME", ".cache/huggingface/hub"},
   }};
   for (const auto& [variable, below] : kPlaces) {
     const char* value = std::getenv(variable);
-    if (value != nullptr && *value != '\0') return join_path(value, below);
+    if (value == nullptr || *value == '\0') continue;
+    return join_path(expand_variables(expand_user(value)), below);
   }
-  return ".";
+  return expand_user("~/.cache/huggingface/hub");
 }
 
 // `repository` is a "models--" folder. A download by commit leaves no ref.

@@ -99,7 +99,8 @@ class FieldRows {
 // Whole rows of the codes, scales and zero points behind a tile.
 struct Planes {
   Planes(const Coding& c, const Tile& tile)
-      : matrix_rows(c.shape[c.shape.size() - 2]),
+      : matrix_rows(element_count(c.scales->shape) == 1 ? element_count(c.shape) / c.shape.back()
+                                                        : c.shape[c.shape.size() - 2]),
         block_rows(c.block_rows),
         group_count(divide_up(c.shape.back(), c.block_columns)),
         codes(c.codes, c.shape.back(), tile.first_row, tile.end_row()),
@@ -117,7 +118,7 @@ struct Planes {
     return row / matrix_rows * divide_up(matrix_rows, block_rows) + row % matrix_rows / block_rows;
   }
 
-  uint64_t matrix_rows;
+  uint64_t matrix_rows;  // a stack that has only one scale counts as one matrix
   uint64_t block_rows;
   uint64_t group_count;
   FieldRows codes;
@@ -232,6 +233,15 @@ class RowReader {
   Scaling scaling_{};
 };
 
+void divide_by_scales(const Scaling& scaling, std::span<float> values) {
+  for (size_t at = 0; at < values.size();) {
+    const size_t group = (scaling.first_column + at) / scaling.group_weights;
+    const size_t end =
+        std::min((group + 1) * scaling.group_weights - scaling.first_column, values.size());
+    for (const float scale = scaling.scales[group]; at < end; ++at) values[at] /= scale;
+  }
+}
+
 bool suits_nvfp4(const Coding& c) {
   return c.codes.bits == 4 && c.scales->dtype->name == "F8_E4M3" && c.block_rows == 1 &&
          c.block_columns == 16 && c.shape.back() % kNVFP4.block_weights == 0;
@@ -271,7 +281,7 @@ class Coded final : public Tensor {
 
   std::optional<Factored> factored() const override {
     const StoredTensor* factor = coding_.factor;
-    if (factor == nullptr || !suits_nvfp4(coding_)) return std::nullopt;
+    if (factor == nullptr || shape().size() != 2 || !suits_nvfp4(coding_)) return std::nullopt;
     Coding blocks = coding_;
     blocks.factor = nullptr;
     const TensorPtr stored = stored_tensor(factor->name, *factor->dtype->codec, {1}, factor->data);
@@ -324,7 +334,7 @@ class Coded final : public Tensor {
     for (const StoredTensor* part : c.parts()) {
       text += fmt::format(",{}:{}", part->name, part->dtype->name);
     }
-    return text + ")";
+    return text + (c.has_inverse_scales ? ",inverse)" : ")");
   }
   std::string origin(uint64_t /*row*/) const override { return origin_of(*coding_.codes.words); }
 
@@ -343,7 +353,12 @@ class Coded final : public Tensor {
   void unpack(RowReader& reader, const Position& start, const Codec& type,
               std::span<float> values) const {
     const Scaling& scaling = reader.scaling(start.row);
-    scale_codes(coding_.kind, reader.codes(start.row), scaling, values);
+    if (coding_.has_inverse_scales) {
+      widen_codes(coding_.kind, reader.codes(start.row), values);
+      divide_by_scales(scaling, values);
+    } else {
+      scale_codes(coding_.kind, reader.codes(start.row), scaling, values);
+    }
     const std::optional<size_t> at = find_beyond(values, type.limit);
     if (!at) return;
     fail_input("{} {} at row {}, column {}; download this file again", origin(0),

@@ -46,6 +46,7 @@ struct Coding {
   // One float, which each scale is multiplied or divided by first.
   const StoredTensor* factor = nullptr;
   bool divides = false;
+  bool has_inverse_scales = false;             // which E4M3 codes are divided by
   const StoredTensor* stated_shape = nullptr;  // only for planes()
 
   // What the config says. They decide the block type, and a repack checks them.

@@ -21,6 +21,28 @@ void check_range(const Tensor& tensor, const Tile& tile, std::span<const float> 
       tensor.origin(row), values[*at], codec.name, position.row, position.column);
 }
 
+// The blocks that integers repack to start with their scale, in F16. One that has rounded to zero
+// would erase its weights.
+void check_repacked_scales(const Tensor& tensor, const Tile& tile, const Codec& codec,
+                           ReadContext& context, Bytes blocks) {
+  constexpr uint16_t kMagnitude = 0x7FFF;
+  const uint64_t row_blocks = tile.column_count / codec.block_weights;
+  for (size_t block = 0; block < blocks.size() / codec.block_bytes; ++block) {
+    if ((load<uint16_t>(&blocks[block * codec.block_bytes]) & kMagnitude) != 0) continue;
+    const Tile place{tile.first_row + block / row_blocks, 1,
+                     tile.first_column + block % row_blocks * codec.block_weights,
+                     codec.block_weights};
+    const Scratch values(place.weights());
+    tensor.read(place, kF32, context, values.bytes());
+    if (!find_beyond(values.floats(), 0)) continue;
+    const Position position = tensor.origin_position({place.first_row, place.first_column});
+    fail_input(
+        "{} has a scale at row {}, column {} that is too small for {} and would become 0; give the "
+        "tensor another type with --tensor-type, or use --type BF16",
+        tensor.origin(place.first_row), position.row, position.column, codec.name);
+  }
+}
+
 }  // namespace
 
 Bytes FetchingSource::view(const Extent& extent) const {
@@ -36,7 +58,11 @@ void read_as(const Tensor& tensor, const Tile& tile, const Codec& codec, ReadCon
              const Compensation* compensation) {
   require(out.size() == codec.bytes_for(tile.weights()));
   const bool is_direct = tensor.yields(codec);
+  const uint64_t inexact_before = context.inexact_scales;
   if (is_direct) tensor.read(tile, codec, context, out);
+  if (context.inexact_scales != inexact_before) {
+    check_repacked_scales(tensor, tile, codec, context, out);
+  }
   if (is_direct && distortion == nullptr) return;
 
   const Scratch values(tile.weights());

@@ -239,6 +239,9 @@ uint64_t module_bytes(const ModelConfig& settings, const Codec& model_type, uint
 
 }  // namespace
 
-const SourceEncoding kCompressedTensors{"compressed-tensors", "", claim_compressed, module_bytes};
+const SourceEncoding kCompressedTensors{
+    "compressed-tensors", "",
+    "config_groups format quantization_status sparsity_config transform_config version",
+    claim_compressed, module_bytes};
 
 }  // namespace kconv

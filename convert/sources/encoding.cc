@@ -73,7 +73,7 @@ uint64_t group_size_in(const ModelConfig& settings, std::string_view key) {
   return settings[key].number() == -1 ? 0 : settings.size(key);
 }
 
-std::pair<uint64_t, uint64_t> block_size_in(const ModelConfig& settings, std::string_view key) {
+BlockSize block_size_in(const ModelConfig& settings, std::string_view key) {
   const Json& value = settings[key];
   std::vector<Json> sides(value.items().begin(), value.items().end());
   if (const size_t x = value.text().find('x'); x != std::string::npos) {
@@ -91,12 +91,7 @@ std::pair<uint64_t, uint64_t> block_size_in(const ModelConfig& settings, std::st
 }
 
 bool has_dtype(const StoredTensor& tensor, std::string_view dtypes) {
-  const std::string_view name = tensor.dtype->codec != nullptr ? "float" : tensor.dtype->name;
-  for (size_t at = 0, end = 0; at < dtypes.size(); at = end + 1) {
-    end = std::min(dtypes.find(' ', at), dtypes.size());
-    if (dtypes.substr(at, end - at) == name) return true;
-  }
-  return false;
+  return is_among(tensor.dtype->codec != nullptr ? "float" : tensor.dtype->name, dtypes);
 }
 
 void expect_tensor(const StoredTensor& tensor, std::string_view dtypes, const Shape& shape) {
@@ -122,13 +117,9 @@ void refuse_tensor(const StoredTensor& tensor, std::string_view cause) {
              cause);
 }
 
-void refuse_setting(const ModelConfig& settings, std::string_view key) {
-  constexpr size_t kMostShown = 60;
-  const std::string value = JsonWriter().value(settings[key]).finish();
-  fail_input(
-      "{}: quantization with \"{}\" {} is not supported; use the model's BF16 release, or another "
-      "of its quantized ones",
-      settings.origin(), key, value.size() <= kMostShown ? "set to " + value : "set");
+void refuse_feature(const StoredTensor& tensor, std::string_view feature) {
+  fail_input("{} {}, which is not supported; use the model's BF16 release",
+             origin_of(tensor.name, tensor.data), feature);
 }
 
 }  // namespace kconv

@@ -1,8 +1,9 @@
-// What each source encoding provides. The table is in weights.cc.
+// What each source encoding provides. The table is in quantization.cc.
 #pragma once
 
 #include "convert/graph/coded.h"
 #include "convert/sources/model_config.h"
+#include "convert/sources/settings_keys.h"
 #include "convert/sources/weights.h"
 
 namespace kconv {
@@ -44,6 +45,7 @@ class Claims {
 struct SourceEncoding {
   std::string_view quant_method;
   std::string_view settings_file;  // may be empty
+  std::string_view keys;           // those that `claim` applies or checks, with spaces between
   void (*claim)(const ModelConfig& settings, Claims& claims);
   // Null if expert files cannot hold it. As packed_module_bytes().
   uint64_t (*module_bytes)(const ModelConfig& settings, const Codec& model_type,
@@ -52,15 +54,29 @@ struct SourceEncoding {
 
 extern const SourceEncoding kCompressedTensors;
 extern const SourceEncoding kFp8;
+extern const SourceEncoding kMxfp8;
+extern const SourceEncoding kFbgemmFp8;
 extern const SourceEncoding kModelOpt;
 extern const SourceEncoding kGptOss;
 extern const SourceEncoding kGptq;
 extern const SourceEncoding kAwq;
+extern const SourceEncoding kAutoRound;
 
 std::span<const SourceEncoding* const> all_source_encodings();
 
 // For a file of the "int8" variant, whose config says nothing of it.
 void claim_int8_variant(Claims& claims);
+
+using BlockSize = std::pair<uint64_t, uint64_t>;  // rows and columns
+
+struct Fp8Scaling {
+  std::optional<BlockSize> stated;
+  BlockSize usual{128, 128};  // if the config states none
+  bool divides = false;
+};
+
+// A matrix of E4M3, or a stack of them, and its scales.
+void claim_fp8(const StoredTensor& codes, const Fp8Scaling& scaling, Claims& claims);
 
 // The dtypes that Coding::scales may have, with "float" for the three floats.
 inline constexpr std::string_view kAnyScale = "float F8_E4M3 F8_E8M0 U8";
@@ -68,7 +84,7 @@ inline constexpr std::string_view kAnyScale = "float F8_E4M3 F8_E8M0 U8";
 // A group_size, with 0 for the -1 that stands for a whole row.
 uint64_t group_size_in(const ModelConfig& settings, std::string_view key);
 // [rows, columns], or the same as "ROWSxCOLUMNS".
-std::pair<uint64_t, uint64_t> block_size_in(const ModelConfig& settings, std::string_view key);
+BlockSize block_size_in(const ModelConfig& settings, std::string_view key);
 
 // `dtypes` has spaces between its names.
 bool has_dtype(const StoredTensor& tensor, std::string_view dtypes);
@@ -79,6 +95,7 @@ void expect_scalar(const StoredTensor& tensor, std::string_view dtypes);
 // Any size but empty.
 void expect_matrix(const StoredTensor& tensor, std::string_view dtypes);
 [[noreturn]] void refuse_tensor(const StoredTensor& tensor, std::string_view cause);
-[[noreturn]] void refuse_setting(const ModelConfig& settings, std::string_view key);
+// For a tensor that is as its writer meant it to be.
+[[noreturn]] void refuse_feature(const StoredTensor& tensor, std::string_view feature);
 
 }  // namespace kconv

@@ -42,6 +42,6 @@ void claim_gpt_oss(const ModelConfig& /*settings*/, Claims& claims) {
 
 }  // namespace
 
-const SourceEncoding kGptOss{"mxfp4", "", claim_gpt_oss};
+const SourceEncoding kGptOss{"mxfp4", "", "", claim_gpt_oss};
 
 }  // namespace kconv

@@ -1,10 +1,14 @@
 // GPTQ and AWQ: unsigned codes with zero points and scales by group, all stored as [inputs,
-// outputs].
+// outputs]. AutoRound writes either.
 #include <algorithm>
+#include <array>
+#include <bit>
 
+#include "convert/graph/folded.h"
 #include "convert/sources/encoding.h"
 #include "convert/text.h"
 #include "formats/letter_case.h"
+#include "quant/error.h"
 
 namespace kconv {
 namespace {
@@ -44,109 +48,197 @@ std::string_view spelling(const ModelConfig& settings, std::string_view usual,
   return !settings.has(usual) && settings.has(old) ? old : usual;
 }
 
-// What the config allows a module to be. Its "dynamic" entries add to the choices, and the shapes
-// say which one a module took.
-struct GptqChoices {
-  explicit GptqChoices(const ModelConfig& settings) {
-    const std::string_view format_key = spelling(settings, "checkpoint_format", "format");
-    const std::string format = lower_case(settings.text(format_key, "gptq"));
-    if (format != "gptq" && format != "gptq_v2") refuse_setting(settings, format_key);
-    if (settings.flag("is_marlin_format", false)) refuse_setting(settings, "is_marlin_format");
-    is_first_version = format == "gptq";
-    settings.size("bits");
-    if (!settings.has("group_size")) groups.push_back(0);
-    // This is what the libraries assume.
-    is_reordered = !settings.has("desc_act");
+// What the config allows a module to be. Its exceptions for single modules add to the choices, and
+// the shapes say which one a module took.
+struct ModuleChoices {
+  ModuleChoices(const ModelConfig& settings, bool is_usually_symmetric)
+      : is_symmetric(is_usually_symmetric), is_reordered(!settings.has("desc_act")) {
+    const std::string_view bits_key = spelling(settings, "bits", "w_bit");
+    widths.push_back(settings.size(bits_key));
+    if (!is_width(widths[0])) refuse_setting(settings, bits_key);
+    const std::string_view group_key = spelling(settings, "group_size", "q_group_size");
+    // AutoGPTQ and transformers have different defaults.
+    groups = {0, 128};
+    if (settings.has(group_key)) groups = {group_size_in(settings, group_key)};
     add(settings);
-    for (const Json& entry : settings["dynamic"].items()) add({entry, settings.origin()});
+    for (const std::string_view key : {"dynamic", "extra_config", "regex_config"}) {
+      for (const Json& entry : settings[key].items()) {
+        const ModelConfig exception(entry, settings.origin());
+        expect_known_keys(exception, "bits data_type desc_act group_size static_groups sym");
+        // Such a module stays floats.
+        if (exception.size("bits", 1) < 16) add(exception);
+      }
+    }
   }
 
+  static bool is_width(uint64_t bits) { return bits == 2 || bits == 3 || bits == 4 || bits == 8; }
+
   void add(const ModelConfig& settings) {
+    expect_setting(settings, "data_type", "int int_sym int_asym");
     if (settings.has("bits")) widths.push_back(settings.size("bits"));
-    const uint64_t bits = widths.back();
-    if (bits != 2 && bits != 3 && bits != 4 && bits != 8) refuse_setting(settings, "bits");
+    if (!is_width(widths.back())) refuse_setting(settings, "bits");
     if (settings.has("group_size")) groups.push_back(group_size_in(settings, "group_size"));
     is_symmetric = is_symmetric && settings.flag("sym", true);
-    is_reordered = is_reordered ||
-                   (settings.flag("desc_act", false) && !settings.flag("static_groups", false));
+    is_reordered = is_reordered || says_reordered(settings);
+  }
+
+  static bool says_reordered(const ModelConfig& settings) {
+    return settings.flag("desc_act", false) && !settings.flag("static_groups", false);
+  }
+
+  // Where nothing suits, the config's own choice makes the message.
+  template <class Suits>
+  static uint64_t choose(const std::vector<uint64_t>& values, Suits suits) {
+    const auto found = std::ranges::find_if(values, suits);
+    return found != values.end() ? *found : values.front();
+  }
+
+  uint64_t group_of(const ColumnModule& module, uint64_t columns) const {
+    const uint64_t group = choose(groups, [&](uint64_t size) {
+      return (size == 0 ? 1 : divide_up(columns, size)) == module.scales.shape[0];
+    });
+    return group == 0 ? columns : group;
   }
 
   std::vector<uint64_t> widths;
   std::vector<uint64_t> groups;
-  bool is_first_version;
-  bool is_symmetric = true;
-  bool is_reordered;
+  bool is_symmetric;
+  bool is_reordered;  // as the libraries assume, if the config does not say
 };
 
-void claim_gptq_module(const StoredTensor& codes, const std::string& name,
-                       const GptqChoices& choices, Claims& claims) {
-  const ColumnModule module(codes, name, claims);
-  const uint64_t rows = codes.shape[1];
-  // Where nothing suits, the config's own choice makes the message.
-  const auto choose = [](const std::vector<uint64_t>& values, const auto& suits) {
-    const auto found = std::ranges::find_if(values, suits);
-    return found != values.end() ? *found : values.front();
-  };
-  const auto bits = static_cast<unsigned>(choose(choices.widths, [&](uint64_t width) {
-    return divide_up(rows * width, 32) == module.zeros.shape[1];
-  }));
-  Coding coding{
-      .codes = {.bits = bits},
-      .zeros = {nullptr, bits, Fields::Order::kDownColumns, true, choices.is_first_version},
-      .groups = claims.find(name + ".g_idx"),
-      .is_symmetric = choices.is_symmetric};
-  uint64_t columns = codes.shape[0] * 32 / bits;
-  if (coding.groups != nullptr) {
-    const uint64_t listed = element_count(coding.groups->shape);
-    if (coding.codes.words_for(listed) == codes.shape[0]) columns = listed;
-    expect_tensor(*coding.groups, "I32", {columns});
-    coding.is_reordered = choices.is_reordered;
+// A symmetric module has every zero point in the middle of the range, so its first few show whether
+// they are stored one less. Empty if they are not all the one or the other.
+std::optional<bool> stores_one_less(const StoredTensor& zeros, unsigned bits, uint64_t rows) {
+  std::array<uint8_t, 32> space{};
+  const MutableBytes fields = std::span(space).first(std::min<uint64_t>(rows, space.size()));
+  const Extent start = zeros.data.part(0, 4 * Fields{.bits = bits}.words_for(fields.size()));
+  if (start.size_bytes > zeros.data.size_bytes) return std::nullopt;
+  const FetchingSource source;
+  try {
+    unpack_along(source.view(start), bits, true, 0, fields);
+  } catch (const Error&) {
+    // The job that deleted the shard without keeping these went by the config.
+    if (start.input->status.is_consumed) return std::nullopt;
+    throw;
   }
-  const uint64_t group = choose(choices.groups, [&](uint64_t size) {
-    return (size == 0 ? 1 : divide_up(columns, size)) == module.scales.shape[0];
-  });
-  coding.shape = {rows, columns};
-  coding.block_columns = group == 0 ? columns : group;
-  module.add(name, std::move(coding), claims);
+  const unsigned middle = 1U << (bits - 1);
+  if (std::ranges::min(fields) != std::ranges::max(fields)) return std::nullopt;
+  if (fields[0] != middle && fields[0] != middle - 1) return std::nullopt;
+  return fields[0] != middle;
 }
 
-void claim_gptq(const ModelConfig& settings, Claims& claims) {
-  const GptqChoices choices(settings);
-  for (const StoredTensor& tensor : claims.checkpoint.tensors()) {
-    const std::string name = stem_of(tensor.name, ".qweight");
-    if (!name.empty()) claim_gptq_module(tensor, name, choices, claims);
-  }
-}
-
-void claim_awq(const ModelConfig& settings, Claims& claims) {
-  const std::string_view bits_key = spelling(settings, "bits", "w_bit");
-  if (settings.size(bits_key) != 4) refuse_setting(settings, bits_key);
-  for (const std::string_view key : {"version", "format", "checkpoint_format"}) {
-    if (lower_case(settings.text(key, "gemm")) != "gemm") refuse_setting(settings, key);
-  }
-  if (!settings.flag("zero_point", true)) refuse_setting(settings, "zero_point");
-  const uint64_t group = group_size_in(settings, spelling(settings, "group_size", "q_group_size"));
-  for (const StoredTensor& tensor : claims.checkpoint.tensors()) {
-    if (tensor.name.ends_with(".act.scales")) {
-      refuse_tensor(tensor, "scales an activation, which is not supported");
-    }
-    const std::string name = stem_of(tensor.name, ".qweight");
+void claim_gptq_modules(const ModelConfig& settings, bool is_first_format, Claims& claims) {
+  const ModuleChoices choices(settings, true);
+  // Tools have relabelled checkpoints without converting them, so the zero points decide.
+  std::optional<bool> is_one_less;
+  if (!settings.flag("sym", true)) is_one_less = is_first_format;
+  for (const StoredTensor& codes : claims.checkpoint.tensors()) {
+    const std::string name = stem_of(codes.name, ".qweight");
     if (name.empty()) continue;
-    const ColumnModule module(tensor, name, claims);
+    const ColumnModule module(codes, name, claims);
+    const uint64_t rows = codes.shape[1];
+    const auto bits = static_cast<unsigned>(ModuleChoices::choose(choices.widths, [&](uint64_t b) {
+      return divide_up(rows * b, 32) == module.zeros.shape[1];
+    }));
+    if (!is_one_less && claims.checkpoint.has_data(module.zeros.data)) {
+      is_one_less = stores_one_less(module.zeros, bits, rows);
+    }
+    Coding coding{.codes = {.bits = bits},
+                  .zeros = {nullptr, bits, Fields::Order::kDownColumns, true,
+                            is_one_less.value_or(is_first_format)},
+                  .groups = claims.find(name + ".g_idx"),
+                  .is_symmetric = choices.is_symmetric};
+    uint64_t columns = codes.shape[0] * 32 / bits;
+    if (coding.groups != nullptr) {
+      const uint64_t listed = element_count(coding.groups->shape);
+      if (coding.codes.words_for(listed) == codes.shape[0]) columns = listed;
+      expect_tensor(*coding.groups, "I32", {columns});
+      coding.is_reordered = choices.is_reordered;
+    } else if (ModuleChoices::says_reordered(settings) && module.scales.shape[0] > 1) {
+      refuse_tensor(codes, "has no g_idx, which \"desc_act\" calls for");
+    }
+    coding.shape = {rows, columns};
+    coding.block_columns = choices.group_of(module, columns);
+    module.add(name, std::move(coding), claims);
+  }
+}
+
+void claim_awq_modules(const ModelConfig& settings, bool is_symmetric, Claims& claims) {
+  const ModuleChoices choices(settings, is_symmetric);
+  if (choices.widths[0] != 4) refuse_setting(settings, spelling(settings, "bits", "w_bit"));
+  for (const StoredTensor& codes : claims.checkpoint.tensors()) {
+    if (codes.name.ends_with(".act.scales")) refuse_feature(codes, "scales an activation");
+    const std::string name = stem_of(codes.name, ".qweight");
+    if (name.empty()) continue;
+    const ColumnModule module(codes, name, claims);
     const Fields fields{nullptr, 4, Fields::Order::kDownColumnsAwq};
     module.add(name,
-               {.shape = {8 * tensor.shape[1], tensor.shape[0]},
+               {.shape = {8 * codes.shape[1], codes.shape[0]},
                 .codes = fields,
-                .block_columns = group == 0 ? tensor.shape[0] : group,
+                .block_columns = choices.group_of(module, codes.shape[0]),
                 .zeros = fields,
-                .is_symmetric = false},
+                .is_symmetric = choices.is_symmetric},
                claims);
   }
 }
 
+// GPTQModel has folded every other rotation into the weights, and applies this one at run time.
+void fold_in_rotation(const ModelConfig& settings, Claims& claims) {
+  constexpr std::string_view kRotated = "mlp.down_proj.weight";
+  expect_setting(settings, "rotation", "hadamard random");
+  for (const StoredTensor& tensor : claims.checkpoint.tensors()) {
+    if (!tensor.name.ends_with(kRotated)) continue;
+    refuse_feature(tensor, "is left as floats in a model with a \"rotation\"");
+  }
+  for (Weight& weight : claims.packed) {
+    if (!weight.name.ends_with(kRotated) && !weight.name.ends_with("down_proj.base_layer.weight")) {
+      continue;
+    }
+    if (!std::has_single_bit(weight.tensor->columns())) {
+      refuse_feature(*weight.stored, "has a \"rotation\" of a size that is no power of two");
+    }
+    weight.tensor = times_hadamard(weight.tensor);
+  }
+}
+
+void claim_gptq(const ModelConfig& settings, Claims& claims) {
+  const std::string_view format_key = spelling(settings, "checkpoint_format", "format");
+  expect_setting(settings, format_key, "gptq gptq_v2");
+  claim_gptq_modules(settings, lower_case(settings.text(format_key, "gptq")) == "gptq", claims);
+  if (!settings["rotation"].text().empty()) fold_in_rotation(settings, claims);
+}
+
+void claim_awq(const ModelConfig& settings, Claims& claims) {
+  for (const std::string_view key : {"version", "format", "checkpoint_format"}) {
+    expect_setting(settings, key, "gemm");
+  }
+  claim_awq_modules(settings, !settings.flag("zero_point", true), claims);
+}
+
+void claim_auto_round(const ModelConfig& settings, Claims& claims) {
+  const std::string_view key = spelling(settings, "packing_format", "backend");
+  const std::string packing = lower_case(settings.text(key, "auto"));
+  if (is_among(packing, "auto_round:auto_awq auto_round:awq")) {
+    claim_awq_modules(settings, true, claims);
+    return;
+  }
+  const bool is_first_format = is_among(packing, "auto auto_round:auto_gptq auto_round:gptq");
+  if (!is_first_format) expect_setting(settings, key, "auto_round auto_round:gptqmodel");
+  claim_gptq_modules(settings, is_first_format, claims);
+}
+
 }  // namespace
 
-const SourceEncoding kGptq{"gptq", "quantize_config.json", claim_gptq};
-const SourceEncoding kAwq{"awq", "quant_config.json", claim_awq};
+const SourceEncoding kGptq{"gptq", "quantize_config.json",
+                           "bits checkpoint_format data_type desc_act dynamic extra_config format "
+                           "group_size regex_config rotation static_groups sym",
+                           claim_gptq};
+const SourceEncoding kAwq{"awq", "quant_config.json",
+                          "bits checkpoint_format data_type desc_act dynamic extra_config format "
+                          "group_size q_group_size regex_config sym version w_bit zero_point",
+                          claim_awq};
+const SourceEncoding kAutoRound{
+    "auto-round", "quantization_config.json",
+    "bits data_type extra_config group_size packing_format regex_config sym", claim_auto_round};
 
 }  // namespace kconv

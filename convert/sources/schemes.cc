@@ -13,16 +13,27 @@ namespace {
 constexpr std::string_view kPatternMark = "re:";
 
 void check_format(const ModelConfig& holder) {
-  static constexpr std::array<std::string_view, 9> kFormats{
-      "pack-quantized",       "int-quantized",   "float-quantized",
-      "naive-quantized",      "mxfp8-quantized", "mxfp4-pack-quantized",
-      "nvfp4-pack-quantized", "mixed-precision", "dense"};
-  if (std::ranges::count(kFormats, lower_case(holder.text("format", "dense"))) == 0) {
-    refuse_setting(holder, "format");
+  expect_setting(holder, "format",
+                 "pack-quantized int-quantized float-quantized naive-quantized mxfp8-quantized "
+                 "mxfp4-pack-quantized nvfp4-pack-quantized mixed-precision dense");
+}
+
+// Transforms of weights were folded in before saving. The others act on activations at run time.
+void check_transforms(const ModelConfig& settings) {
+  const Json& transforms = settings["transform_config"];
+  bool is_folded = !find_unknown_key(transforms, "config_groups");
+  for (const Json& group : transforms["config_groups"].items()) {
+    is_folded = is_folded && group["apply"].is_array();
+    for (const Json& use : group["apply"].items()) {
+      is_folded = is_folded && is_among(use["location"].text(), "weight_input weight_output");
+    }
   }
+  if (!is_folded) refuse_setting(settings, "transform_config");
 }
 
 Scheme read_scheme(const ModelConfig& weights) {
+  expect_known_keys(weights,
+                    "actorder block_structure group_size num_bits strategy symmetric type");
   const std::string type = lower_case(weights.text("type", "int"));
   if (type != "int" && type != "float") refuse_setting(weights, "type");
   const uint64_t bits = weights.size("num_bits", 8);
@@ -62,8 +73,7 @@ Scheme preset(const ModelConfig& groups, const std::string& key) {
 }  // namespace
 
 Schemes::Schemes(const ModelConfig& settings) : origin_(settings.origin()) {
-  // Rotations may have to be applied to the activations as well.
-  if (!settings["transform_config"].items().empty()) refuse_setting(settings, "transform_config");
+  check_transforms(settings);
   if (lower_case(settings.section("sparsity_config").text("format", "dense")) != "dense") {
     refuse_setting(settings, "sparsity_config");
   }
@@ -72,6 +82,7 @@ Schemes::Schemes(const ModelConfig& settings) : origin_(settings.origin()) {
   for (const std::string& key : groups.json().keys()) {
     const ModelConfig group = groups.section(key);
     const bool is_preset = group.json().is_array();
+    expect_known_keys(group, "format weights");
     if (is_preset ? lower_case(key) == "unquantized" : !group.has("weights")) continue;
     check_format(group);
     const Scheme scheme = is_preset ? preset(groups, key) : read_scheme(group.section("weights"));

@@ -4,8 +4,10 @@
 #include <map>
 
 #include "convert/graph/leaves.h"
+#include "convert/lanes.h"
 #include "convert/models/architecture.h"
 #include "convert/regex.h"
+#include "convert/sources/settings_keys.h"
 #include "convert/text.h"
 #include "quant/error.h"
 
@@ -35,35 +37,52 @@ ModuleKind kind_of(const std::string& module) {
   return ModuleKind::kOther;
 }
 
-// The kinds whose packed form transformers has been seen to load.
-bool is_known_to_load(std::string_view model_type) {
-  static constexpr std::array<std::string_view, 16> kTried{
-      "llama",       "mistral",     "mixtral",     "qwen2",   "qwen3",  "qwen3_moe",
-      "deepseek_v2", "deepseek_v3", "deepseek_v4", "kimi_k2", "phimoe", "gpt_neox",
-      "phi3",        "opt",         "gpt_bigcode", "llava"};
-  return std::ranges::count(kTried, model_type) != 0;
-}
+// The model types whose variants transformers has been seen to load. It gives a module that it
+// renames random weights, and only logs that.
+constexpr std::string_view kLoadPacked =
+    "deepseek_v2 deepseek_v3 deepseek_v4 gpt_bigcode gpt_neox kimi_k2 llama llava mistral mixtral "
+    "opt phi3 phimoe qwen2 qwen3 qwen3_moe";
+// These have their 8 bits unpacked, which more models load.
+constexpr std::string_view kLoadWithPlainBytes =
+    "bloom cohere glm4 granite olmo2 olmoe phi smollm3 starcoder2";
+// So have these, which load only with 8 bits, and only in their layers.
+constexpr std::string_view kLoadInt8Layers = "falcon gemma2 gemma3_text";
 
-// Many other models look for a layer's weight before it is unpacked, and eight bits need no
-// packing. But transformers takes experts only if they are packed.
-CompressOptions suited_to(const Weights& weights, CompressOptions options, Plan& plan) {
+CompressOptions suited_to(const Weights& weights, CompressOptions options, const Plan& plan) {
   const std::string& model_type = weights.checkpoint().config()["model_type"].text();
-  if (is_known_to_load(model_type)) return options;
-  if (model_type.starts_with("llama4") || model_type == "nomic_bert") {
+  if (is_among(model_type, kLoadPacked)) return options;
+  const bool is_int8_layers =
+      options.type.bits == 8 && !options.embedding_type && !options.head_type;
+  const bool loads = is_among(model_type, kLoadWithPlainBytes) ||
+                     (is_int8_layers && is_among(model_type, kLoadInt8Layers));
+  // A job that has deleted part of its source must be able to finish.
+  if (!loads && !options.is_recorded && !plan.source.has_consumed()) {
     fail_input(
-        "{}: is a {} model, whose layers transformers rearranges so that it cannot load them "
-        "quantized; use \"kconv dequant --dtype f16\"",
+        "{}: has the model_type \"{}\", which transformers is not known to load with these types, "
+        "and may give random weights; write a GGUF, or use \"kconv dequant --dtype f16\"",
         weights.checkpoint().folder(), model_type);
   }
-  plan.warnings.push_back(
-      fmt::format("no quantized \"{}\" model has been tried in transformers; check that it loads "
-                  "this one with no missing or unexpected keys",
-                  model_type));
+  // transformers takes experts only if they are packed.
   const bool has_experts = std::ranges::any_of(
       weights.all(), [](const Weight& weight) { return contains(weight.name, ".experts."); });
   options.type.is_packed = options.type.bits != 8 || has_experts;
   if (options.head_type) options.head_type->is_packed = options.head_type->bits != 8;
   return options;
+}
+
+// Each weight becomes up to three tensors, so the plan of a model with many experts is several
+// times the size of its headers. The job would find that out only once the memory is spent.
+void expect_room_to_plan(const Weights& weights, const CompressOptions& options, const Plan& plan) {
+  constexpr uint64_t kBytesPerWeight = 3 * kKiB;
+  constexpr uint64_t kJobBytes = 64 * kMiB;
+  const uint64_t plan_bytes = weights.all().size() * kBytesPerWeight;
+  const uint64_t needed_bytes = peak_resident_bytes() + plan_bytes;
+  // A small plan is made, so that the job can name its exact minimum.
+  if (plan_bytes < kJobBytes || needed_bytes <= options.max_memory_bytes) return;
+  fail_usage(
+      "{}: cannot be planned within {} bytes of memory; raise --max-memory to at least {}MiB",
+      plan.artifact, options.max_memory_bytes,
+      divide_up(needed_bytes + plan_bytes / 4 + kJobBytes, kMiB));
 }
 
 // Which modules get which type.
@@ -140,12 +159,6 @@ class Targets {
   // transformers looks for the weight of an embedding, and of some models' c_proj, before it has
   // unpacked any.
   GroupType loadable(const Weight& weight, ModuleKind kind, const GroupType& wanted) {
-    if (weight.name.ends_with(".c_fc.weight") && weight.shape()[0] < weight.shape()[1]) {
-      fail_input(
-          "{} is a Conv1D, as in GPT-2, and compressed-tensors loads only linear layers; write a "
-          "GGUF with --type Q8_0, or use \"kconv dequant --dtype f16\"",
-          weight.tensor->origin(0));
-    }
     if (kind != ModuleKind::kEmbedding && !weight.name.ends_with(".c_proj.weight")) return wanted;
     widened_count_ += wanted.bits == 8 ? 0 : 1;
     return {8, wanted.group_weights, false};
@@ -189,7 +202,7 @@ class ModuleParts {
               Plan& plan)
       : weight_(weight),
         type_(type),
-        scale_type_(weight.is_packed ? kBF16 : weight.tensor->exact_codec()),
+        scale_type_(weight.is_packed ? kBF16 : weight.tensor->native_codec()),
         codecs_(group_codecs(type.form(), type.group_weights, scale_type_)),
         sections_(sections),
         plan_(plan) {}
@@ -247,7 +260,9 @@ Plan plan_compress(const Weights& weights, const std::string& folder,
                   {"output-tensor-type", name(options.head_type)},
                   {"max-shard-size", std::to_string(options.max_shard_bytes)}};
   Targets targets(suited_to(weights, options, plan));
+  expect_room_to_plan(weights, options, plan);
   std::vector<Section> sections;
+  sections.reserve(3 * weights.all().size() + 1);
   const Weight* embedding = nullptr;
   for (const Weight& weight : weights.all()) {
     if (const std::optional<GroupType> type = targets.choose(weight)) {
@@ -264,10 +279,9 @@ Plan plan_compress(const Weights& weights, const std::string& folder,
   }
   targets.account(weights.checkpoint().folder(), plan.notes);
 
-  Json config = plain_config(nullptr, plan);
+  Json config = plain_config(weights, nullptr, plan);
   if (targets.has_own_head() && (options.head_type || options.embedding_type)) {
-    config.erase("tie_word_embeddings");
-    config.append("tie_word_embeddings", {Json::Kind::kBool, "false"});
+    untie_embeddings(config);
   }
   config.append("quantization_config", targets.config());
   // A module counts once, and not as its three parts.

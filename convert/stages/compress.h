@@ -11,9 +11,13 @@ struct CompressOptions {
   std::optional<GroupType> embedding_type;
   std::optional<GroupType> head_type;
   uint64_t max_shard_bytes = kUsualShardBytes;
+  uint64_t max_memory_bytes = UINT64_MAX;  // the job's, which the plan alone could exceed
+  // The plan is that of an artifact that exists, so whether it would load is not asked again.
+  bool is_recorded = false;
 };
 
-// A compressed-tensors checkpoint that transformers loads. It needs no known architecture.
+// A compressed-tensors checkpoint. Refuses a model_type that transformers has not been seen to load
+// in this form.
 Plan plan_compress(const Weights& weights, const std::string& folder,
                    const CompressOptions& options);
 

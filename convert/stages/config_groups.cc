@@ -33,9 +33,17 @@ std::string pattern_for(std::string_view ending) {
 // mistakes random weights. So each is named by the shortest ending that tells its type.
 std::map<std::optional<GroupType>, std::set<std::string>> exceptions(const GroupType& usual,
                                                                      const ModuleTypes& modules) {
+  // Only the exceptions' endings are kept, since the experts of a large model have a million.
   std::map<std::string_view, std::set<std::optional<GroupType>>> types_by_ending;
   for (const auto& [module, type] : modules) {
+    if (type == usual) continue;
     for (const std::string_view ending : endings_of(module)) types_by_ending[ending].insert(type);
+  }
+  for (const auto& [module, type] : modules) {
+    for (const std::string_view ending : endings_of(module)) {
+      const auto found = types_by_ending.find(ending);
+      if (found != types_by_ending.end()) found->second.insert(type);
+    }
   }
   std::map<std::optional<GroupType>, std::set<std::string>> targets;
   for (const auto& [module, type] : modules) {

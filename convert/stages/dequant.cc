@@ -16,7 +16,7 @@ Plan plan_dequant(const Weights& weights, const std::string& folder,
   }
   const bool unpacks = std::ranges::any_of(weights.all(), &Weight::is_packed);
   const Json config =
-      plain_config(options.dtype == nullptr && unpacks ? &kBF16 : options.dtype, plan);
+      plain_config(weights, options.dtype == nullptr && unpacks ? &kBF16 : options.dtype, plan);
   add_checkpoint_files(plan, std::move(sections), config, options.max_shard_bytes);
   return plan;
 }

@@ -6,10 +6,12 @@
 
 #include "convert/graph/leaves.h"
 #include "convert/models/architecture.h"
+#include "convert/sources/adapter.h"
 #include "convert/sources/encoding.h"
 #include "convert/text.h"
 #include "formats/io/path.h"
 #include "formats/json_writer.h"
+#include "quant/error.h"
 
 namespace kconv {
 namespace {
@@ -30,7 +32,7 @@ bool needs_f32(const Weight& weight) {
   const bool is_matrix = weight.shape().size() == 2 && weight.name.ends_with(".weight");
   const bool is_router =
       weight.name.ends_with(".gate.weight") || weight.name.ends_with(".router.weight");
-  return weight.tensor->exact_codec() == kF32 &&
+  return weight.tensor->native_codec() == kF32 &&
          (is_router || (!is_matrix && std::ranges::any_of(kParameters, is_in_name)));
 }
 
@@ -51,6 +53,7 @@ void add_shard(Plan& plan, std::string name, std::span<Section> sections) {
 // Returns the index.
 std::string add_shards(Plan& plan, std::vector<Section> sections, uint64_t max_shard_bytes) {
   constexpr uint64_t kHeaderEntryBytes = 160;  // more than an entry needs besides its name
+  constexpr size_t kSpareSections = 256;       // for the small files
   std::vector<uint64_t> sizes;
   uint64_t total_bytes = 0;
   for (const Section& section : sections) {
@@ -59,6 +62,7 @@ std::string add_shards(Plan& plan, std::vector<Section> sections, uint64_t max_s
   }
   const std::vector<size_t> starts = split_by_size(sizes, max_shard_bytes, kHeaderEntryBytes);
 
+  plan.sections.reserve(sections.size() + starts.size() + kSpareSections);
   JsonWriter index(2);
   index.begin_object().key("metadata").begin_object().member("total_size", total_bytes).end();
   index.key("weight_map").begin_object();
@@ -107,8 +111,14 @@ void add_small_file(Plan& plan, std::string_view name, TensorPtr bytes) {
   plan.add_bytes("contents", std::move(bytes));
 }
 
-bool is_shard_name(std::string_view name) {
-  return name == kSingleShardName ||
+// The output has the quantization undone and the adapter merged, and these would announce them.
+bool is_spent_settings(std::string_view name) {
+  return name == kAdapterConfigName ||
+         std::ranges::count(all_source_encodings(), name, &SourceEncoding::settings_file) != 0;
+}
+
+bool would_be_loaded(std::string_view name) {
+  return name == kSingleShardName || is_spent_settings(name) ||
          (name.starts_with("model-0") && name.ends_with(".safetensors"));
 }
 
@@ -116,6 +126,11 @@ bool is_shard_name(std::string_view name) {
 
 Plan start_checkpoint_plan(std::string stage, const Weights& weights, const std::string& folder) {
   const ModelConfig config = config_of(weights.checkpoint());
+  // With the config the result would pass for the model, and load with random weights.
+  const InputFile& first = *weights.checkpoint().shards().front();
+  if (weights.checkpoint().is_partial() && !config.json().is_null() && !first.status.is_consumed) {
+    fail_input("{}: is one shard of several; name the model's folder", first.path);
+  }
   if (const Architecture* architecture = find_architecture(config)) {
     TensorMap map(weights, config);
     architecture->map_tensors(map);
@@ -124,7 +139,7 @@ Plan start_checkpoint_plan(std::string stage, const Weights& weights, const std:
           .source = {.checkpoint = &weights.checkpoint()},
           .artifact = named_path(folder),
           .is_folder = true,
-          .is_confusable = is_shard_name,
+          .is_confusable = would_be_loaded,
           .dropped = weights.dropped(),
           .notes = weights.notes()};
 }
@@ -133,12 +148,22 @@ Section plain_section(const Weight& weight, const Codec* dtype) {
   if (!weight.is_numeric()) return {weight.name, weight.tensor, &kRawBytes, weight.stored};
   if (weight.is_packed) return {weight.name, weight.tensor, dtype != nullptr ? dtype : &kBF16};
   const bool is_cast = dtype != nullptr && !needs_f32(weight);
-  return {weight.name, weight.tensor, is_cast ? dtype : &weight.tensor->exact_codec()};
+  return {weight.name, weight.tensor, is_cast ? dtype : &weight.tensor->native_codec()};
 }
 
-Json plain_config(const Codec* dtype, Plan& plan) {
-  Json config = plan.source.checkpoint->config();
+void untie_embeddings(Json& config) {
+  config.erase("tie_word_embeddings");
+  config.append("tie_word_embeddings", {Json::Kind::kBool, "false"});
+}
+
+Json plain_config(const Weights& weights, const Codec* dtype, Plan& plan) {
+  Json config = weights.checkpoint().config();
   correct_config(config, dtype);
+  // The merge may have made the head and the embedding differ.
+  if (has_adapter(weights.checkpoint()) && weights.find("lm_head.weight") != nullptr &&
+      !config.is_null()) {
+    untie_embeddings(config);
+  }
   use_built_in_class(config, plan);
   return config;
 }
@@ -151,11 +176,7 @@ void add_checkpoint_files(Plan& plan, std::vector<Section> sections, const Json&
                    literal_bytes(JsonWriter(SIZE_MAX).value(config).finish() + '\n'));
   }
   for (const InputFile* input : plan.source.checkpoint->companions()) {
-    // These would still announce the source's quantization.
-    if (std::ranges::count(all_source_encodings(), input->name, &SourceEncoding::settings_file) !=
-        0) {
-      continue;
-    }
+    if (is_spent_settings(input->name)) continue;
     add_small_file(plan, input->name,
                    stored_bytes(input->name, {input, 0, input->status.size_bytes}));
   }

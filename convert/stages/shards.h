@@ -14,7 +14,8 @@ Plan start_checkpoint_plan(std::string stage, const Weights& weights, const std:
 Section plain_section(const Weight& weight, const Codec* dtype);
 
 // The source's config without its quantization. Names `dtype` as the model's, unless that is null.
-Json plain_config(const Codec* dtype, Plan& plan);
+Json plain_config(const Weights& weights, const Codec* dtype, Plan& plan);
+void untie_embeddings(Json& config);
 
 // The shards, the config unless it is null, the source's companions, and the index.
 void add_checkpoint_files(Plan& plan, std::vector<Section> sections, const Json& config,

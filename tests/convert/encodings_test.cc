@@ -202,10 +202,11 @@ TEST_F(Encodings, WhatIsNotSupportedIsRefusedByName) {
            {"ct-int4-g32", "\"num_bits\": 4", "\"num_bits\": 8", "in any scheme of the config"},
            {"ct-int4-g32", "\"symmetric\": true", "\"symmetric\": false",
             "has no weight_zero_point"},
-           {"ct-int4-g32", "\"version\"", R"("transform_config": {"a": 1}, "x")",
+           {"ct-int4-g32", "\"version\"", R"("transform_config": {"a": 1}, "version")",
             "transform_config"},
            {"ct-int4-g32", "\"version\"",
-            R"("sparsity_config": {"format": "sparse-24-bitmask"}, "x")", "sparse-24-bitmask"},
+            R"("sparsity_config": {"format": "sparse-24-bitmask"}, "version")",
+            "sparse-24-bitmask"},
            {"ct-mixed", "re:.*down_proj$", "re:(", "is not a regular expression"}}) {
     fresh(fixture);
     edit_config(old_text, new_text);

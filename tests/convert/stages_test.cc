@@ -157,7 +157,7 @@ TEST_F(Quantize, CountsScalesThatF16CannotHold) {
   const std::string scales = "model.layers.1.mlp.experts.3.up_proj.weight_scale";
   EXPECT_EQ(quantize(source, path("exact.gguf")).inexact_scales, 0);
   patch_tensor(source, scales,
-               float_tensor(kBF16, {}, std::array{0x1.02p-20F, 0x1p-20F, 0x1p-30F}).bytes);
+               float_tensor(kBF16, {}, std::array{0x1.02p-20F, 0x1p-20F, 0x1.8p-25F}).bytes);
   EXPECT_EQ(quantize(source, path("a.gguf")).inexact_scales, 2);
   EXPECT_EQ(quantize(source, path("a.gguf")).inexact_scales, 2);
   patch_tensor(source, scales, float_tensor(kBF16, {}, std::array{1e6F}).bytes);
@@ -183,7 +183,8 @@ TEST_F(Quantize, AccountsForEveryTensor) {
   for (const auto& [edit, message] : cases) {
     edit_tensors(source, edit);
     EXPECT_THAT(refusal(source), HasSubstr(message));
-    remove_path(source + "/model.safetensors");
+    remove_path(source);
+    copy_of("kimi-k2");
   }
   edit_tensors(source, cases.front().first);
   EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { dequant(source, path("out")); }),

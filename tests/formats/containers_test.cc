@@ -89,7 +89,6 @@ TEST_F(Checkpoints, RefuseEachMalformedHeader) {
 TEST_F(Checkpoints, RefuseAnIndexThatDisagreesWithItsShards) {
   write_tensors(path("a.safetensors"), {{"x", noise_tensor({1})}, {"y", noise_tensor({1})}});
   for (const auto& [map, message] : std::map<std::string, std::string>{
-           {R"("x":"a.safetensors")", R"(holds tensor "y", which the index does not list)"},
            {R"("z":"a.safetensors")", R"(lacks tensor "z")"},
            {R"("x":"../a.safetensors")", "inside the folder"},
            {R"("x":"b.safetensors")", "b.safetensors: shard is missing"}}) {

@@ -1,5 +1,7 @@
 """The INT8 and INT4 safetensors that kconv writes, in transformers."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -10,11 +12,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import judges
-from programs import KCONV, KRUN, run, run_json
+import synthetic
+from programs import KCONV, KRUN, measure, run, run_json
 from test_architectures import CASES, PROMPT, config_for, save_random, write_random_model
 from test_encodings import WIDE, dequantized
 
 ENDS = ("--token-embedding-type", "int8-g32", "--output-tensor-type", "int8-g64")
+OTHER_TYPES = "bloom cohere glm4 granite olmo2 olmoe phi smollm3 starcoder2".split()
 V4 = {
     "num_hidden_layers": 4,
     "head_dim": 64,
@@ -46,6 +50,8 @@ V4 |= {"o_groups": 2, "n_routed_experts": 8, "index_n_heads": 2, "index_head_dim
         (("phi3", {"pad_token_id": 0}), "int8-g64", ()),
         (("opt", {"ffn_dim": 192, "word_embed_proj_dim": 128}), "int8-g64", ()),
         (("gpt_bigcode", {}), "int4-g32", ENDS[:2]),
+        *[((kind, {"head_dim": 32}), "int8-g32", ()) for kind in ("gemma2", "gemma3_text")],
+        *[((kind, {"pad_token_id": 0}), "int4-g32", ENDS[:2]) for kind in OTHER_TYPES],
     ],
     ids=lambda value: value[0] if value and not isinstance(value, str) else value,
 )
@@ -90,8 +96,17 @@ def test_a_stored_copy_of_a_tied_head_is_untied(tmp_path):
 
 def test_gpt2_is_refused_since_transformers_could_not_load_it(tmp_path):
     source = write_random_model(tmp_path / "source", "gpt2", {})
-    with pytest.raises(AssertionError, match="is a Conv1D"):
+    with pytest.raises(AssertionError, match="not known to load"):
         run(KCONV, "quantize", source, tmp_path / "small", "--type", "int8-g32")
+
+
+def test_a_plan_that_would_exceed_the_memory_limit_is_refused_within_it(tmp_path):
+    source = synthetic.write_k2(tmp_path / "k2", True, **synthetic.K2_TRUE_SIZE)
+    words = [KCONV, "quantize", source, tmp_path / "small", "int4-g32", "--dry-run", "--max-memory"]
+    refusal = run("/usr/bin/time", "-f", "%M", *words, "200MiB", status=2).stderr
+    assert int(refusal.split()[-1]) < 200 * 1024
+    least = int(re.search(r"at least (\d+)MiB", refusal)[1])
+    assert measure(*words, f"{least}MiB").peak_bytes < least * 2**20
 
 
 @pytest.mark.parametrize(("bits", "group", "most_kl"), [(8, 64, 0.002), (4, 32, 0.3)])

@@ -60,6 +60,7 @@ void patch_tensor(const std::string& checkpoint, const std::string& name, std::s
 void edit_tensors(const std::string& checkpoint, const std::function<void(RawTensors&)>& edit) {
   RawTensors tensors = read_tensors(checkpoint);
   edit(tensors);
+  remove_path(checkpoint + "/model.safetensors.index.json");
   write_tensors(checkpoint + "/model.safetensors", tensors);
 }
 

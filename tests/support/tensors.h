@@ -35,7 +35,7 @@ RawTensors read_tensors(const std::string& checkpoint);
 void write_tensors(const std::string& path, const RawTensors& tensors);
 // Overwrites the start of a tensor's data.
 void patch_tensor(const std::string& checkpoint, const std::string& name, std::string_view bytes);
-// Leaves the checkpoint in one file, which takes precedence over its shards.
+// Leaves the checkpoint in one file, and deletes its index.
 void edit_tensors(const std::string& checkpoint, const std::function<void(RawTensors&)>& edit);
 
 std::string read_tile(const Tensor& tensor, const Tile& tile, const Codec& codec);

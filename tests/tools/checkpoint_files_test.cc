@@ -93,9 +93,6 @@ TEST_F(CheckpointFiles, EachWayOfBeingIncompleteIsNamed) {
               HasSubstr("one shard of several"));
   write_file(path("model-00001-of-00002.safetensors.aria2"), "");
   expect_refusal("kconv inspect .", 3, "is still being downloaded");
-  write_tensors(path("model.safetensors"), {{"y", noise_tensor({1})}});
-  EXPECT_THAT(succeeds("kconv inspect .").err,
-              HasSubstr("name the index if the single file is stale"));
   write_file(path("pytorch_model.bin"), "PK\3\4 and so on");
   expect_refusal("kconv inspect pytorch_model.bin", 3, "is a pickle");
 }
@@ -128,7 +125,7 @@ TEST_F(SmallVariants, PassTheQualityGateAndRepackExactly) {
 }
 
 TEST_F(SmallVariants, QuantizeOnlyWhatIsPlainlyLinear) {
-  write_file(path("source/config.json"), "{}");
+  write_file(path("source/config.json"), R"({"model_type": "deepseek_v4"})");
   write_tensors(path("source/model.safetensors"),
                 {{"model.embed_tokens.weight", noise_tensor({9, 64})},
                  {"model.layers.0.attn.wq_a.weight", noise_tensor({5, 128})},

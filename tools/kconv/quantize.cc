@@ -182,7 +182,7 @@ class Quantize final : public WritingCommand {
     add_flag("--keep-split", "Split as the source GGUF is split", options_.keeps_splits);
     add_flag("--unsplit-mla", "Leave attn_kv_b whole, as vLLM's GGUF loader wants it",
              options_.unsplits_mla);
-    add_text("--name", "TEXT", "The model's name in the GGUF (default: its model_type)",
+    add_text("--name", "TEXT", "The model's name in the GGUF (default: its folder's name)",
              options_.name);
     add_text("--pre-tokenizer", "NAME",
              "llama.cpp's name for the tokenizer's splitter (default: recognise it)",
@@ -275,6 +275,7 @@ class Quantize final : public WritingCommand {
                  output_, type.name(), type.bits == 8 ? "Q8_0" : "Q4_K_M");
     }
     compress_.type = type;
+    compress_.max_memory_bytes = job().max_memory_bytes;
     const std::unique_ptr<Checkpoint> source = open_checkpoint(source_);
     const Plan plan = plan_compress(Weights(*source), output_folder(output_), compress_);
     return write(plan);

@@ -1,0 +1,81 @@
+// Folders as saving and downloading leave them.
+#include "tests/support/commands.h"
+#include "tests/support/tensors.h"
+
+namespace kconv {
+namespace {
+
+using CheckpointFolders = CommandTest<>;
+
+TEST_F(CheckpointFolders, ASingleFileBesideAnIndexMustAgreeWithIt) {
+  RawTensors tensors{{"x", noise_tensor({3, 400'000})}};
+  write_tensors(path("m/shard.safetensors"), tensors);
+  write_file(path("m/model.safetensors.index.json"),
+             R"({"weight_map": {"x": "shard.safetensors"}})");
+  write_tensors(path("m/model.safetensors"), tensors);
+  succeeds("kconv inspect m");
+  tensors.at("x").bytes.end()[-2] ^= 1;
+  write_tensors(path("m/model.safetensors"), tensors);
+  expect_refusal("kconv dequant m out", 3,
+                 "model.safetensors: differs in tensor \"x\" from the shards of "
+                 "model.safetensors.index.json");
+  succeeds("kconv inspect m/model.safetensors.index.json");
+  remove_path(path("m/shard.safetensors"));
+  succeeds("kconv inspect m");
+}
+
+TEST_F(CheckpointFolders, AnIndexOnlyChoosesTheShards) {
+  const RawTensor one = noise_tensor({1});
+  write_tensors(path("m/a.safetensors"), {{"x", one}, {"unlisted", one}});
+  write_tensors(path("m/b.safetensors"), {{"y", one}});
+  write_file(path("m/model.safetensors.index.json"),
+             R"({"weight_map": {"y": "a.safetensors", "x": "b.safetensors"}})");
+  succeeds("kconv dequant m out");
+  EXPECT_TRUE(read_tensors(path("out")) == (RawTensors{{"x", one}, {"y", one}, {"unlisted", one}}));
+}
+
+TEST_F(CheckpointFolders, OneShardIsNotWrittenAsIfItWereTheModel) {
+  write_file(path("config.json"), "{}");
+  write_tensors(path("model-00001-of-00002.safetensors"), {{"x", noise_tensor({1})}});
+  expect_refusal("kconv dequant model-00001-of-00002.safetensors out", 3, "one shard of several");
+  succeeds("kconv inspect model-00001-of-00002.safetensors");
+}
+
+TEST_F(CheckpointFolders, SentenceTransformersModulesAreCarriedAlong) {
+  write_file(path("m/config.json"), "{}");
+  write_tensors(path("m/model.safetensors"), {{"x", noise_tensor({1})}});
+  write_file(path("m/modules.json"),
+             R"([{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}, {"path": "3_Normalize"},
+                 {"path": "../m"}])");
+  write_file(path("m/1_Pooling/config.json"), "{}");
+  write_tensors(path("m/2_Dense/model.safetensors"), {{"linear.weight", noise_tensor({2, 2})}});
+  write_file(path("m/runs/log.json"), "{}");
+  succeeds("kconv dequant m out");
+  for (const std::string folder : {"1_Pooling", "2_Dense"}) {
+    EXPECT_EQ(hash_tree(path("out/" + folder)), hash_tree(path("m/" + folder)));
+  }
+  EXPECT_FALSE(exists(path("out/runs")));
+  succeeds("kconv verify out --source m");
+}
+
+TEST_F(CheckpointFolders, TheCachesPathIsExpandedAsInHuggingfaceHub) {
+  write_tensors(path("a b/$NONE/hub/models--o--m/snapshots/1/model.safetensors"),
+                {{"x", noise_tensor({1})}});
+  for (const std::string setting : {"HF_HOME='~/a b/$NONE'", "HF_HOME='$HOME/${PART}/$NONE'",
+                                    "HF_HUB_CACHE='~/$PART/$NONE/hub'"}) {
+    const std::string shell =
+        fmt::format("unset HF_HUB_CACHE HUGGINGFACE_HUB_CACHE NONE; export HOME={} PART='a b' {}",
+                    path(), setting);
+    const Outcome outcome = Process({"kconv", "inspect", "o/m"}, shell).wait();
+    EXPECT_EQ(outcome.status, 0) << setting << ": " << outcome.err;
+  }
+}
+
+TEST_F(CheckpointFolders, NoVariantIsWrittenThatTransformersMayLoadWrongly) {
+  write_file(path("m/config.json"), R"({"model_type": "novel"})");
+  write_tensors(path("m/model.safetensors"), {{"layers.0.q_proj.weight", noise_tensor({4, 64})}});
+  expect_refusal("kconv quantize m out --type int8-g64", 3, "model_type \"novel\"");
+}
+
+}  // namespace
+}  // namespace kconv
