@@ -262,8 +262,9 @@ class AdapterMerger {
     if (config_.flag("lora_bias")) {
       add_bias(module, take_part(parts, "lora_B.bias", {outputs}, first), scale);
     }
-    if (!parts.empty())
+    if (!parts.empty()) {
       refuse_adapter_part(parts.begin()->second, "is not called for by its config");
+    }
   }
 
   void add_bias(const std::string& module, const TensorPtr& addend, float scale) {

@@ -18,7 +18,17 @@ from test_architectures import CASES, PROMPT, config_for, save_random, write_ran
 from test_encodings import WIDE, dequantized
 
 ENDS = ("--token-embedding-type", "int8-g32", "--output-tensor-type", "int8-g64")
-OTHER_TYPES = "bloom cohere glm4 granite olmo2 olmoe phi smollm3 starcoder2".split()
+OTHER_TYPES = [
+    "bloom",
+    "cohere",
+    "glm4",
+    "granite",
+    "olmo2",
+    "olmoe",
+    "phi",
+    "smollm3",
+    "starcoder2",
+]
 V4 = {
     "num_hidden_layers": 4,
     "head_dim": 64,
