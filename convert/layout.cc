@@ -114,7 +114,10 @@ class Rearranger {
     if (found == tensors_.end()) return;
     Section section = *found->second;
     section.codec = codec_for(section, layout);
-    if (section.codec == nullptr) return;
+    if (section.codec == nullptr || layout.padded_bytes - section.size_bytes() >=
+                                        (section.size_bytes() != 0 ? kGgufAlignment : 1)) {
+      return;
+    }
     if (!layout.has_importance) section.importance.reset();
     if (!layout.has_covariance) section.covariance.reset();
     const uint64_t end = std::max<uint64_t>(plan_.files.back().size_bytes + layout.padded_bytes, 1);
@@ -127,13 +130,16 @@ class Rearranger {
   // taken for one that it would make again.
   const Codec* codec_for(const Section& section, const TensorLayout& layout) {
     const auto named = std::ranges::find(kCodecs, layout.type, &Codec::name);
-    if (named == kCodecs.end()) return nullptr;
-    const Codec& codec = *section.codec == *named ? *section.codec : *named;
+    const bool is_same = section.codec->name == layout.type;
+    if (!is_same && named == kCodecs.end()) return nullptr;
+    const Codec& codec = is_same ? *section.codec : *named;
     if (section.tensor->columns() % codec.block_weights != 0 ||
         (codec.encoder == nullptr && !section.tensor->yields(codec))) {
       return nullptr;
     }
     if (codec.revision == layout.revision) return &codec;
+    // The types of INT8 and INT4 safetensors differ in their revisions alone.
+    if (named == kCodecs.end()) return nullptr;
     const Codec*& earlier = earlier_[{&codec, layout.revision}];
     if (earlier == nullptr) {
       auto copy = std::make_shared<Codec>(codec);
@@ -149,15 +155,18 @@ class Rearranger {
   std::map<std::pair<const Codec*, uint64_t>, const Codec*> earlier_;
 };
 
+std::string bytes_within(const Tensor& tensor, uint64_t offset, uint64_t size_bytes) {
+  std::string bytes(size_bytes, '\0');
+  const FetchingSource source;
+  ReadContext context{source};
+  tensor.read({0, 1, offset, size_bytes}, kRawBytes, context, writable_bytes(std::span(bytes)));
+  return bytes;
+}
+
 void save_bytes(RecordWriter& log, const Section& section) {
   const Tensor& tensor = *section.tensor;
-  std::string part;
-  for (uint64_t at = 0; at < tensor.columns(); at += part.size()) {
-    part.resize(std::min(kBytesPerRecord, tensor.columns() - at));
-    const FetchingSource source;
-    ReadContext context{source};
-    tensor.read({0, 1, at, part.size()}, kRawBytes, context, writable_bytes(std::span(part)));
-    log.add("bytes", part);
+  for (uint64_t at = 0; at < tensor.columns(); at += kBytesPerRecord) {
+    log.add("bytes", bytes_within(tensor, at, std::min(kBytesPerRecord, tensor.columns() - at)));
   }
   log.add("section", section.name, description_of(tensor));
 }
@@ -192,7 +201,8 @@ Plan read_layout(FileSystem& files, const std::string& path, const Plan& now) {
 }
 
 // The first version saved no layout. Its files are in its records, and its revisions are these.
-Plan layout_of_first_version(const Plan& now, const JournalHead& job) {
+// `header` stands in for the first one, unless it is null.
+Plan layout_of_first_version(const Plan& now, const JournalHead& job, const TensorPtr& header) {
   static constexpr std::array kSecondRevisions{&kQ4_0, &kQ4_1, &kQ5_0, &kQ5_1,
                                                &kQ4_K, &kQ5_K, &kQ6_K};
   const std::set<std::string_view> names(job.files.begin(), job.files.end());
@@ -205,13 +215,47 @@ Plan layout_of_first_version(const Plan& now, const JournalHead& job) {
     }
     begun.add_file(file.path, file.is_entry, file.hole_bytes);
     for_each_section(now, file, [&](const Section& section, TensorLayout layout) {
-      layout.revision = section.codec == &kSpineQ8_0
-                            ? 101
-                            : 1 + std::ranges::count(kSecondRevisions, section.codec);
-      section.is_tensor ? begun.add_tensor(layout) : begun.plan().add_section(section);
+      if (section.codec == find_codec(section.codec->gguf_id)) {
+        layout.revision = 1 + std::ranges::count(kSecondRevisions, section.codec);
+      }
+      if (section.is_tensor) {
+        begun.add_tensor(layout);
+      } else {
+        const bool is_replaced = header != nullptr && &section == now.sections.data();
+        begun.plan().add_bytes(section.name, is_replaced ? header : section.tensor);
+      }
     });
   }
   return std::move(begun.plan());
+}
+
+// Nor did it write a GGUF's header until the end. That is today's, less some of these keys, and
+// only the identity can tell which.
+Plan find_layout_of_first_version(const Plan& now, const JournalHead& job, const Hash& identity) {
+  Plan begun = layout_of_first_version(now, job, nullptr);
+  if (now.is_folder) return begun;
+  const Tensor& header = *now.sections.front().tensor;
+  const GgufMetadata keys =
+      read_gguf_keys(bytes_of(bytes_within(header, 0, header.columns())), now.artifact);
+  std::vector<std::string> later_keys;
+  for (const char* name : {"eos_token_id", "eot_token_id", "eom_token_id", "fim_pad_token_id",
+                           "fim_rep_token_id", "fim_sep_token_id", "suppress_tokens"}) {
+    std::string key = fmt::format("tokenizer.ggml.{}", name);
+    if (keys.has(key)) later_keys.push_back(std::move(key));
+  }
+  std::vector<GgufTensor> tensors;
+  for (const Section& section : now.sections_of(now.files.front()).subspan(1)) {
+    tensors.push_back({section.name, section.codec, section.shape()});
+  }
+  for (size_t absent = (size_t{1} << later_keys.size()) - 1;
+       absent != 0 && plan_identity(begun) != identity; --absent) {
+    GgufMetadata fewer = keys;
+    fewer.remove_if([&](std::string_view key) {
+      return (absent >> (std::ranges::find(later_keys, key) - later_keys.begin()) & 1) != 0;
+    });
+    begun = layout_of_first_version(now, job, literal_bytes(gguf_header(fewer, tensors)));
+  }
+  return begun;
 }
 
 // Versions differ in which options they record.
@@ -269,8 +313,9 @@ std::optional<Plan> plan_as_begun(FileSystem& files, const Plan& plan,
   if (!consumer || !job || job->stage != plan.stage || consumer->plan == plan_identity(plan)) {
     return std::nullopt;
   }
-  Plan begun = files.status(layout_path(remains)) ? read_layout(files, layout_path(remains), plan)
-                                                  : layout_of_first_version(plan, *job);
+  Plan begun = files.status(layout_path(remains))
+                   ? read_layout(files, layout_path(remains), plan)
+                   : find_layout_of_first_version(plan, *job, consumer->plan);
   if (plan_identity(begun) != consumer->plan ||
       !is_same_command(begun.options, plan.options, consumer->version == this_version())) {
     return std::nullopt;

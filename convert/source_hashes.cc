@@ -1,5 +1,7 @@
 #include "convert/source_hashes.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <set>
 
@@ -25,10 +27,22 @@ std::string SourceHashes::command_for(std::span<const uint32_t> inputs) const {
   return first != nullptr ? first->command_for(names) : "";
 }
 
+std::string SourceHashes::complaint(std::span<const uint32_t> inputs) const {
+  const std::optional<Downloads::Record>& record = records_[inputs.front()];
+  return fmt::format(
+      "{}: does not have the hash that it was published with; if you changed it on purpose {}, and "
+      "otherwise run {}",
+      source_.inputs()[inputs.front()]->path, record ? record->download->way_to_disown() : "",
+      command_for(inputs));
+}
+
 std::vector<uint32_t> SourceHashes::edited_files() const {
+  if (is_empty()) return {};
   const std::vector<const InputFile*> inputs = source_.inputs();
   std::set<const InputFile*> small(inputs.begin(), inputs.end());
-  for (const InputFile* input : source_.bulk_inputs()) small.erase(input);
+  small.erase(source_.imatrix);
+  source_.for_each_tensor([&](const std::string&, std::string_view, const Shape&,
+                              const Extent& data) { small.erase(data.input); });
   const StreamBuffer buffer(kMiB);
   std::vector<uint32_t> edited;
   for (uint32_t i = 0; i < inputs.size(); ++i) {

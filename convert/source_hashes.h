@@ -22,7 +22,10 @@ class SourceHashes {
   // The shell command that fetches the first of these, and any others of its download. All have
   // records.
   std::string command_for(std::span<const uint32_t> inputs) const;
-  // Reads the config, the tokenizer and the other small files, and returns those that differ.
+  // "PATH: cause; remedy" for the same, which do not have their hashes.
+  std::string complaint(std::span<const uint32_t> inputs) const;
+  // Reads those that hold no weights, such as the config or a first split with only keys, and
+  // returns the ones that differ.
   std::vector<uint32_t> edited_files() const;
 
  private:

@@ -2,6 +2,6 @@
 
 namespace kconv {
 
-std::string_view this_version() { return "0.1.0"; }
+std::string_view this_version() { return KCONV_VERSION; }
 
 }  // namespace kconv

@@ -128,6 +128,11 @@ std::string Download::command_for(std::span<const std::string> names) const {
          " --force-download";
 }
 
+std::string Download::way_to_disown() const {
+  return cache.empty() ? "delete " + join_path(root, kLocalRecords)
+                       : "copy the model out of the cache";
+}
+
 const Download& Downloads::of_folder(const std::string& folder) {
   return by_folder_.try_emplace(folder, files_, folder).first->second;
 }

@@ -24,6 +24,9 @@ struct Download {
   // The shell command that fetches these files again. Their names are as for find().
   std::string command_for(std::span<const std::string> names) const;
 
+  // What to do about a file that was changed on purpose, so that its record no longer counts.
+  std::string way_to_disown() const;
+
   std::string root;        // the repository's top folder
   std::string prefix;      // from there to the named one, with a slash unless it is empty
   std::string cache;       // the hub cache that it is in, if any

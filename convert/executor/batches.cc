@@ -7,13 +7,19 @@ namespace {
 
 constexpr Batch::SourcePosition kNowhere{UINT32_MAX, 0};
 
+// Of its longest read in the first file that it reads.
 Batch::SourcePosition position_of(const Plan& plan, const PieceRun& run) {
+  std::optional<Extent> longest;
   for (const Piece& piece : run.pieces(plan)) {
-    const std::vector<Extent> reads = loads_of(plan, piece);
-    if (reads.empty()) continue;
-    return {reads[0].input->index, reads[0].input->place_bytes + reads[0].offset_bytes};
+    for (const Extent& read : loads_of(plan, piece)) {
+      if (!longest ||
+          (read.input->index == longest->input->index && read.size_bytes > longest->size_bytes)) {
+        longest = read;
+      }
+    }
   }
-  return kNowhere;
+  if (!longest) return kNowhere;
+  return {longest->input->index, longest->input->place_bytes + longest->offset_bytes};
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ constexpr uint64_t kFixedBytes = 8 * kMiB;
 constexpr uint64_t kBytesPerPiece = 144;
 constexpr uint64_t kBytesPerFile = 512;
 // For checking a download: the order of its reads, and about a dozen batches that come too early.
-constexpr uint64_t kHashingBytesPerPiece = 64;
+constexpr uint64_t kHashingBytesPerPiece = 96;
 constexpr uint64_t kUsefulHeldBytes = 96 * kMiB;
 // The same job holds a little more or less from run to run, and the minimum named must work.
 constexpr uint64_t kMarginBytes = 2 * kMiB;

@@ -82,9 +82,7 @@ void DownloadCheck::finish(std::span<const uint32_t> inputs, size_t lanes) {
 
 void DownloadCheck::refuse_damaged() const {
   const std::vector<uint32_t> bad = damaged();
-  if (bad.empty()) return;
-  fail_input("{}: does not have the hash that it was published with; run {}",
-             inputs_[bad.front()].file->path, hashes_.command_for(bad));
+  if (!bad.empty()) fail(ErrorKind::kInput, hashes_.complaint(bad));
 }
 
 }  // namespace kconv

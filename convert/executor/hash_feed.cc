@@ -52,9 +52,12 @@ void HashFeed::add_visits(uint32_t run, std::span<const Piece> pieces) {
     }
   }
   for (const auto& [input, reads] : by_shard) {
+    const uint64_t earlier_bytes =
+        visits_.empty() ? 0 : visits_.back().earlier_bytes + visits_.back().size_bytes;
     const Extent longest = std::ranges::max(reads, {}, &Extent::size_bytes);
     visits_.push_back({run, input, std::ranges::min(reads, {}, &Extent::offset_bytes).offset_bytes,
-                       longest.end_bytes(), SourceBuffer::footprint_bytes(reads), 0});
+                       longest.end_bytes(), SourceBuffer::footprint_bytes(reads), earlier_bytes,
+                       0});
   }
 }
 
@@ -73,6 +76,19 @@ void HashFeed::schedule(std::span<Visit* const> of_shard) const {
     Visit& visit = *of_shard[index];
     const uint64_t lag_bytes = std::min(visit.main_byte, job_.budget.held_bytes);
     visit.wait_from = std::max(visit.wait_from, visit.main_byte - lag_bytes);
+  }
+  // What it held for a few stragglers would take the room that the next shards need.
+  const uint64_t room_bytes = job_.budget.held_bytes / 2;
+  uint64_t past_bytes = 0;
+  for (const Visit* visit : of_shard) past_bytes += visit->size_bytes;
+  uint64_t later_bytes = 0;
+  for (size_t i = of_shard.size() - 1; i > 0; --i) {
+    later_bytes += of_shard[i]->size_bytes;
+    past_bytes -= of_shard[i]->size_bytes;
+    if (later_bytes > std::min(room_bytes, past_bytes)) break;
+    if (of_shard[i]->earlier_bytes - of_shard[i - 1]->earlier_bytes > room_bytes) {
+      of_shard[i - 1]->wait_from = UINT64_MAX;
+    }
   }
 }
 

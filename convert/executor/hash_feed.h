@@ -30,7 +30,8 @@ class HashFeed {
     uint64_t first_byte;
     uint64_t main_byte;  // where its longest read ends
     uint64_t size_bytes;
-    uint64_t wait_from;  // after this visit, the hash waits for nothing before this byte
+    uint64_t earlier_bytes;  // of all the visits before it, to any shard
+    uint64_t wait_from;      // after this visit, the hash waits for nothing before this byte
   };
 
   struct Range {

@@ -120,7 +120,11 @@ class Job {
 
   // The last of the checks, for a job that gives something up before it ends. They read the source.
   void check_before_losses() {
-    if (options_.consumption == nullptr && !context_.plan.is_in_place) return;
+    if (options_.consumption == nullptr && !context_.plan.is_in_place) {
+      // The other checks come with the writing, and the old files stay until its end.
+      if (state_.replaces && !options_.part) check_own_source(context_);
+      return;
+    }
     demand_downloads(context_, state_);
     if (options_.consumption != nullptr) {
       consumer_.emplace(context_, state_).prepare();

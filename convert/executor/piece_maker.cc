@@ -93,7 +93,7 @@ void PieceMaker::check(size_t index) const {
   const Piece& piece = pieces_[index];
   const Section& section = plan_.sections[piece.section];
   if (zeros_ != nullptr) zeros_->scan(source_, reads_[index]);
-  if (reads_[index].empty() || *section.codec == kRawBytes) return;
+  if (reads_[index].empty() || section.tensor->is_stored_as(kRawBytes)) return;
   Codec idle = *section.codec;
   idle.encoder = [](const Rows&, MutableBytes) {};
   const bool is_measured = is_computed(plan_, section) && !section.is_encoded();

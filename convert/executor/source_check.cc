@@ -10,36 +10,6 @@
 namespace kconv {
 namespace {
 
-// A source that kconv wrote has a manifest in place of a download's hashes. Once a shard is gone,
-// this has been done.
-void check_own_source(const JobContext& job) {
-  const PlanSource& source = job.plan.source;
-  const std::string artifact = source.gguf != nullptr
-                                   ? artifact_of_gguf(job.files, source.shards().front()->path)
-                                   : job.files.follow_links(source.folder());
-  const std::string path = manifest_path_for(artifact);
-  if (source.has_consumed() || !job.files.status(path)) return;
-  ManifestReader manifest(job.files, path);
-  ManifestHead head = manifest.head();
-  // Splits may share their name with a folder.
-  if (head.is_folder != (source.gguf == nullptr)) return;
-  head.follow_rename(artifact);
-  const std::string root = head.is_folder ? artifact : parent_path(artifact);
-  std::vector<bool> readable;
-  for (const ManifestFile& file : head.files) {
-    const std::optional<FileStatus> status = job.files.status(join_path(root, file.path));
-    readable.push_back(status && status->size_bytes == file.size_bytes);
-  }
-  find_damaged_pieces(
-      job.files, root, head, manifest, readable, job.budget.lanes, job.options.supervision,
-      [&](const std::string& file, const ManifestPiece& piece) {
-        fail_input(
-            "{}: wrong checksum for \"{}\"; repair it before it {}, or if it was edited on purpose "
-            "delete {}",
-            file, piece.tensor, job.plan.is_in_place ? "replaces anything" : "is consumed", path);
-      });
-}
-
 void check_values(const JobContext& job, JobState& state) {
   const uint64_t total_bytes = share_bytes(job) - finished_bytes(job, state);
   std::atomic<uint64_t> done_bytes = 0;
@@ -79,6 +49,40 @@ void demand_downloads(const JobContext& job, const JobState& state) {
   const auto imatrix = static_cast<uint32_t>(plan.source.inputs().size() - 1);
   job.downloads.demand(imatrix);
   job.downloads.finish({&imatrix, 1}, 1);
+}
+
+void check_own_source(const JobContext& job) {
+  const PlanSource& source = job.plan.source;
+  const std::string artifact = source.gguf != nullptr
+                                   ? artifact_of_gguf(job.files, source.shards().front()->path)
+                                   : job.files.follow_links(source.folder());
+  const std::string path = manifest_path_for(artifact);
+  // Once a shard is gone, this has been done.
+  if (source.has_consumed() || !job.files.status(path).value_or(FileStatus{}).is_regular ||
+      !starts_as_manifest(*job.files.open(path, Access::kRead))) {
+    return;
+  }
+  ManifestReader manifest(job.files, path);
+  ManifestHead head = manifest.head();
+  // Splits may share their name with a folder.
+  if (head.is_folder != (source.gguf == nullptr)) return;
+  head.follow_rename(artifact);
+  const std::string root = head.is_folder ? artifact : parent_path(artifact);
+  std::vector<bool> readable;
+  for (const ManifestFile& file : head.files) {
+    const std::optional<FileStatus> status = job.files.status(join_path(root, file.path));
+    readable.push_back(status && status->size_bytes == file.size_bytes);
+  }
+  find_damaged_pieces(
+      job.files, root, head, manifest, readable, job.budget.lanes, job.options.supervision,
+      [&](const std::string& file, const ManifestPiece& piece) {
+        const bool consumes = job.options.consumption != nullptr;
+        if (piece.type.empty() && !consumes) return;
+        fail_input(
+            "{}: wrong checksum for \"{}\"; repair it before it {}, or if it was edited on purpose "
+            "delete {}",
+            file, piece.tensor, consumes ? "is consumed" : "replaces anything", path);
+      });
 }
 
 void check_source(const JobContext& job, JobState& state) {

@@ -31,6 +31,7 @@ class Survey {
     if (!is_same_copy) compare_source();
     for (size_t i = 0; i < plan_.files.size(); ++i) examine_file(i);
     find_stale_files();
+    state_.may_replace |= state_.replaces;
     if (job_.is_only_copy) expect_source_of_the_rest();
     state_.findings.add({rescanned_.take()});
     if (plan_.reuse) state_.findings.add(plan_.reuse->findings());
@@ -67,6 +68,10 @@ class Survey {
                                [&](const std::string& name) { return has_any_of(name); })) {
         return;
       }
+      if (was_planned_from_damage(journal, *head)) {
+        abandoned_.insert(head->files.begin(), head->files.end());
+        return;
+      }
       refuse_other_plan(head->stage, head->sources,
                         fmt::format("holds an unfinished job, recorded in {},", journal.path()));
       return;
@@ -86,6 +91,25 @@ class Survey {
                     [&](const SourceRange& range) { found.zeros.push_back(range); },
                     [&](uint32_t input) { found.checked.insert(input); }});
     state_.findings.add(found.carried_over(head->sources, plan_.source));
+  }
+
+  // Planning reads a few values, such as the final norm's, so fetching a damaged shard again can
+  // give the same command another plan.
+  bool was_planned_from_damage(const Journal& journal, const JournalHead& head) const {
+    const std::vector<SourceStamp> stamps = source_stamps(plan_);
+    if (head.stage != plan_.stage || head.options != plan_.options ||
+        head.sources.size() != stamps.size()) {
+      return false;
+    }
+    std::set<uint32_t> checked;
+    journal.replay({.checked = [&](uint32_t input) { checked.insert(input); }});
+    size_t fetched = 0;
+    for (uint32_t i = 0; i < stamps.size(); ++i) {
+      if (stamps[i] == head.sources[i]) continue;
+      if (job_.downloads.hashes().published(i) == nullptr || checked.contains(i)) return false;
+      ++fetched;
+    }
+    return fetched != 0 && fetched != stamps.size();
   }
 
   // Nothing may be cleared away for a job that could never end.
@@ -325,7 +349,7 @@ class Survey {
     }
 
     if (existing && (file.is_selected || (plan_.is_in_place && file.is_entry))) {
-      replace(path);
+      replace(file.path);
     } else if (existing && !plan_.is_in_place && old_files_.contains(file.path)) {
       fail_usage(
           "{}: is of another source or an interrupted --force, and would stay among the new files; "
@@ -334,9 +358,10 @@ class Survey {
     }
   }
 
-  void replace(const std::string& path) {
-    if (!state_.may_replace) {
-      fail_usage("{}: already exists; add --force to replace it, or choose another output", path);
+  void replace(const std::string& name) {
+    if (!state_.may_replace && !abandoned_.contains(name)) {
+      fail_usage("{}: already exists; add --force to replace it, or choose another output",
+                 job_.paths.final_path(name));
     }
     state_.replaces = true;
   }
@@ -356,7 +381,7 @@ class Survey {
       const std::string path = job_.paths.final_path(name);
       const std::optional<FileStatus> existing = job_.files.status(path);
       if (existing && (!existing->is_regular || job_.paths.is_input(*existing))) continue;
-      if (existing) replace(path);
+      if (existing) replace(name);
       state_.stale_files.push_back(name);
     }
   }
@@ -373,6 +398,7 @@ class Survey {
   std::vector<SourceStamp> recorded_stamps_;
   ZeroRanges rescanned_;
   std::set<std::string> old_files_;  // what an earlier run wrote or meant to
+  std::set<std::string> abandoned_;  // those of them that may go without --force
 };
 
 }  // namespace

@@ -132,7 +132,7 @@ TEST_F(Executor, NeverLetsOldAndNewLoadAsAMixture) {
 TEST_F(Executor, SyncsDataBeforeRecordingItAndRecordsBeforeRenaming) {
   std::vector<std::string> steps;
   files_.before = [&](std::string_view operation, const std::string& where) {
-    if (where.find("a.gguf") != std::string::npos) {
+    if (where.find("a.gguf") != std::string::npos && !where.ends_with(".lock")) {
       steps.push_back(fmt::format("{} {}", operation, file_name(where)));
     }
   };
@@ -224,7 +224,7 @@ TEST_F(Executor, StopsWithinABatchThatIsBeingEncoded) {
 TEST_F(Executor, GivesTheSameBytesWithAnyThreadsAndMemory) {
   const QuantizeOptions options{.types = {.mix = &mix_named("Q4_K_M")}};
   const JobReport first = quantize(data_path("kimi-k2"), path("a.gguf"), options, {.threads = 7});
-  quantize(copy_of("kimi-k2", "moved"), path("b.gguf"), options,
+  quantize(copy_of("kimi-k2", "kimi-k2"), path("b.gguf"), options,
            {.threads = 1, .max_memory_bytes = first.minimum_memory_bytes + 512 * kMiB});
   EXPECT_TRUE(read_file(path("a.gguf")) == read_file(path("b.gguf")));
   EXPECT_EQ(ManifestReader(files_, path("a.gguf.kconv")).head().plan,
@@ -374,7 +374,7 @@ TEST_F(Executor, DoesNotShareTemporariesBetweenManifests) {
 TEST_F(Executor, RefusesAManifestPathThatHasAnotherUse) {
   write_file(path("notes"), "mine");
   dequant(path("source"), path("other"), {}, {.manifest = path("m")});
-  for (const char* name : {"notes", "m", "work/out", "work", "new/", "work/out/config.json"}) {
+  for (const char* name : {"notes", "work/out", "work", "new/", "work/out/config.json", "m"}) {
     EXPECT_THAT(usage_error({.force = true, .manifest = path(name)}),
                 HasSubstr("name another file with --manifest"))
         << name;

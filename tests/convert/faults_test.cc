@@ -8,6 +8,7 @@
 #include "convert/stages/resident.h"
 #include "convert/stages/split.h"
 #include "formats/io/path.h"
+#include "tests/support/downloads.h"
 #include "tests/support/faulty_files.h"
 #include "tests/support/ggufs.h"
 #include "tests/support/stores.h"
@@ -58,6 +59,13 @@ void make_old_splits(FaultyFiles& files) {
   quantize(in("model"), out("a.gguf"), in_splits("Q8_0"), {}, files);
 }
 constexpr const char* kFirstSplit = "-00001-of-00004.gguf";
+
+void record_download(FaultyFiles& files) {
+  for (const auto& [name, bytes] : files.contents(in("model"))) {
+    files.put(fmt::format("{}/.cache/huggingface/download/{}.metadata", in("model"), name),
+              fmt::format("{}\n{}\n1\n", kCommit, sha256(bytes_of(bytes))));
+  }
+}
 
 // Of the tiny K3, with other bytes in every expert.
 void make_old_store(FaultyFiles& files) {
@@ -143,6 +151,7 @@ const std::vector<Scenario>& scenarios() {
        },
        make_old_splits},
       {"Extract", "kimi-k3", "a", extract_store},
+      {"ExtractADownload", "kimi-k3", "a", extract_store, record_download},
       {"ExtractToTwoHomes", "kimi-k3", "a",
        [](FileSystem& files, const JobOptions& job) {
          extract(in("model"), out("a"), {.placement = {{out("x/one"), out("y/two")}}}, job, files);

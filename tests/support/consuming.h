@@ -19,12 +19,12 @@ inline JobReport consume(FileSystem& files, const std::string& source, const std
   return run_job(files, plan, {.consumption = &consumption, .most_batch_pieces = 1});
 }
 
-// Nothing on the disk changes once that shard is deleted.
+// Once that shard is deleted, the job does no more than give up its locks.
 inline void consume_until_gone(const std::string& source, const std::string& out,
                                const Planner& plan_from, const std::string& shard) {
   WatchedFiles files;
-  files.before = [&](std::string_view, const std::string&) {
-    if (!exists(shard)) fail_resource("killed");
+  files.before = [&](std::string_view, const std::string& where) {
+    if (!exists(shard) && !where.ends_with(".lock")) fail_resource("killed");
   };
   EXPECT_EQ(failure_of(ErrorKind::kResource, [&] { consume(files, source, out, plan_from); }),
             "killed");

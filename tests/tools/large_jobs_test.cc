@@ -155,9 +155,9 @@ TEST_F(LargeJobs, TheOnlyCopyIsGuardedUnderEveryNameAndStillChecked) {
   expect_refusal("kconv extract k2 a --layers 1 --consume-source", 2, "leave those out");
   succeeds("kconv extract k2 a --out-experts a/experts,far --consume-source");
   succeeds("kconv quantize second b.gguf --split-max-tensors 30 --consume-source");
-  for (const char* command :
-       {"extract other --replace-in far", "extract other c --out-experts a/experts --force",
-        "quantize other b --split-max-tensors 31 --force"}) {
+  for (const char* command : {"extract other --replace-in far,a/experts",
+                              "extract other c --out-experts a/experts --force",
+                              "quantize other b --split-max-tensors 31 --force"}) {
     expect_refusal(std::string("kconv ") + command, 2, "is the only copy");
   }
   patch_file(path("b-00001-of-00002.gguf"), 1000000, "damage");

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "convert/earlier_choices.h"
 #include "convert/recipes/calibration.h"
 #include "convert/reuse.h"
 #include "convert/stages/compress.h"
@@ -89,6 +90,7 @@ class Quantize final : public WritingCommand {
     const std::string output = output_file(output_path(location));
     const std::optional<Imatrix> imatrix = open_imatrix();
     if (imatrix) options_.imatrix = &*imatrix;
+    keep_earlier_choices(system_files(), output, job(), location.is_gguf, options_);
     if (location.is_gguf) {
       const GgufModel source = read_gguf(source_files(), location.path);
       return finish(plan_from(source, output));
@@ -325,7 +327,7 @@ class Quantize final : public WritingCommand {
     if (job().part) return write(plan);
     job().on_start = [&] { fit_.write_recipe(plan); };
     const std::vector<JobReport> reports = execute({&plan, 1});
-    fit_.write_report(plan, reports.front());
+    fit_.write_report(as_executed({&plan, 1}).front(), reports.front());
     report({&plan, 1}, reports);
     return 0;
   }

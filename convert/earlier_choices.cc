@@ -1,0 +1,44 @@
+#include "convert/earlier_choices.h"
+
+#include <algorithm>
+#include <map>
+
+#include "formats/io/path.h"
+#include "formats/remains.h"
+
+namespace kconv {
+namespace {
+
+// Records outlast files that were deleted, and the next ones may be of another model.
+bool has_files_left(FileSystem& files, const std::string& folder, const JournalHead& head) {
+  if (!is_folder(files, folder)) return false;
+  return std::ranges::any_of(sorted_names(files, folder), [&](const std::string& name) {
+    return std::ranges::any_of(head.files, [&](const std::string& own) {
+      return name == own || name.starts_with(temporary_beside(own));
+    });
+  });
+}
+
+}  // namespace
+
+void keep_earlier_choices(FileSystem& files, const std::string& output, const JobOptions& job,
+                          bool is_from_gguf, QuantizeOptions& options) {
+  const std::optional<ConsumerRecord> consumer =
+      read_consumer(files, remains_folder_for(files, output, job.manifest));
+  const std::optional<JournalHead> head =
+      latest_head(files, job.manifest.empty() ? manifest_path_for(output) : job.manifest);
+  if (job.force || !head || head->stage != "quantize" ||
+      !(consumer || has_files_left(files, parent_path(output), *head))) {
+    return;
+  }
+  if (is_from_gguf) {
+    options.types.uses_mixes_of_0_1 = consumer && consumer->version == kFirstVersion;
+    return;
+  }
+  std::map<std::string, std::string> recorded(head->options.begin(), head->options.end());
+  if (options.name.empty()) options.name = recorded["name"];
+  options.has_labels = recorded["labels"] == "true";
+  options.types.uses_mixes_of_0_1 = !options.has_labels;
+}
+
+}  // namespace kconv

@@ -1,0 +1,208 @@
+// A download's own hashes are checked while it is converted.
+#include "convert/reuse.h"
+#include "formats/io/read_only_file.h"
+#include "tests/support/commands.h"
+#include "tests/support/downloads.h"
+#include "tests/support/jobs.h"
+#include "tests/support/tensors.h"
+#include "tests/support/watched_files.h"
+
+namespace kconv {
+namespace {
+
+// Counts the bytes that are read in bulk from the files that it opens.
+class CountingFiles final : public ForwardingFiles {
+ public:
+  CountingFiles() : ForwardingFiles(system_files()) {}
+
+  std::unique_ptr<File> open(const std::string& path, Access access) override {
+    return std::make_unique<Counted>(real().open(path, access), streamed_bytes);
+  }
+
+  std::atomic<uint64_t> streamed_bytes = 0;
+
+ private:
+  class Counted final : public ReadOnlyFile {
+   public:
+    Counted(std::unique_ptr<File> real, std::atomic<uint64_t>& count)
+        : real_(std::move(real)), count_(count) {}
+    FileStatus status() const override { return real_->status(); }
+    Bytes map() const override { return real_->map(); }
+    void read(uint64_t offset, MutableBytes into) const override { real_->read(offset, into); }
+    void stream_in(uint64_t offset, MutableBytes into) const override {
+      count_ += into.size();
+      real_->stream_in(offset, into);
+    }
+
+   private:
+    std::unique_ptr<File> real_;
+    std::atomic<uint64_t>& count_;
+  };
+};
+
+class Downloaded : public CommandTest<> {
+ protected:
+  static constexpr const char* kShard = "model-00003-of-000003.safetensors";
+
+  Downloaded() { write_download_records(copy_of("kimi-k2", "k2")); }
+
+  void damage(std::string_view bytes = "damage", const std::string& folder = "k2") const {
+    patch_tensor(path(folder), "model.layers.2.mlp.experts.3.up_proj.weight_packed", bytes);
+  }
+  void fetch_again() const {
+    write_file(path("k2/") + kShard, read_file(data_path("kimi-k2/") + kShard));
+  }
+
+  void expect_named(const std::string& command, const std::string& name = kShard) const {
+    const Outcome outcome = typed("kconv " + command);
+    EXPECT_EQ(outcome.status, 3) << command;
+    EXPECT_THAT(outcome.err, AllOf(HasSubstr("does not have the hash that it was published with"),
+                                   testing::ContainsRegex("run hf download [^ ]+ " + name)))
+        << command;
+  }
+
+  // Takes one piece at a time, so that the order of the reads matters.
+  static uint64_t bytes_read(const std::string& source,
+                             const std::function<Plan(const Checkpoint&)>& plan_from) {
+    CountingFiles files;
+    const Checkpoint checkpoint(files, source);
+    run_job(system_files(), plan_from(checkpoint), {.max_buffer_bytes = 0, .most_batch_pieces = 1});
+    return files.streamed_bytes;
+  }
+};
+
+TEST_F(Downloaded, ADamagedShardIsNamedAndTheSameCommandGoesOnOnceItIsWhole) {
+  for (const auto& [command, out] :
+       {std::pair{"quantize k2 a.gguf --split-max-tensors 30", "a.gguf"},
+        {"dequant k2 b --max-shard-size 1M", "b"},
+        {"quantize k2 c --type int4-g32", "c"},
+        {"extract k2 d", "d"},
+        {"extract --src k2 --out-experts e --layers 2", "e"}}) {
+    damage();
+    expect_named(command);
+    EXPECT_NE(typed(fmt::format("kconv verify {}", out)).status, 0) << command;
+    EXPECT_FALSE(exists(path(out) + "/L2-E3.bin") || exists(path(out) + "/spine.gguf"));
+    fetch_again();
+    succeeds(fmt::format("kconv {}", command));
+  }
+  succeeds("kconv dequant " + data_path("kimi-k2") + " clean --max-shard-size 1M");
+  EXPECT_EQ(hash_tree(path("b")), hash_tree(path("clean")));
+  EXPECT_EQ(read_file(path("e/L2-E3.bin")), read_file(path("d/experts/L2-E3.bin")));
+  succeeds("kconv verify a.gguf --source k2");
+  succeeds("kconv verify d --source k2");
+}
+
+TEST_F(Downloaded, DamageThatIsANanGetsTheSameAnswer) {
+  patch_tensor(path("k2"), "model.layers.2.mlp.gate.weight", "\xFF\xFF\xFF\xFF");
+  expect_named("dequant k2 a --max-shard-size 1M");
+}
+
+TEST_F(Downloaded, SoDoesDamageThatWentIntoThePlan) {
+  const std::string command = "quantize k2 a.gguf --output-tensor-type Q4_0 --split-max-tensors 8";
+  patch_tensor(path("k2"), "model.norm.weight", "a<a<");
+  expect_named(command);
+  fetch_again();
+  succeeds("kconv " + command);
+  succeeds("kconv verify a.gguf --source k2");
+}
+
+TEST_F(Downloaded, PartsAndTheirJoinLeaveNoHole) {
+  damage();
+  const std::string command = "dequant k2 a --max-shard-size 1M";
+  const auto part = [&](int number) {
+    return typed(fmt::format("kconv {} --part {}/2", command, number)).status;
+  };
+  EXPECT_THAT((std::array{part(1), part(2)}), testing::UnorderedElementsAre(0, 3));
+  expect_named(command);
+  fetch_again();
+  succeeds("kconv " + command);
+  succeeds("kconv verify a --source k2");
+}
+
+TEST_F(Downloaded, WhatWasMadeWithoutTheRecordsIsNotTrusted) {
+  damage();
+  move_path(path("k2/.cache"), path("records"));
+  succeeds("kconv quantize k2 old.gguf");
+  WatchedFiles files;
+  files.before = [](std::string_view operation, const std::string& where) {
+    if (operation == "rename" && where.ends_with("/a.gguf")) fail_resource("killed");
+  };
+  failure_of(ErrorKind::kResource, [&] { quantize(path("k2"), path("a.gguf"), {}, {}, files); });
+  move_path(path("records"), path("k2/.cache"));
+  expect_named("quantize k2 old.gguf");
+  expect_named("quantize k2 new.gguf --reuse old.gguf");
+  expect_named("quantize k2 a.gguf");
+}
+
+TEST_F(Downloaded, ForceKeepsTheOldOutputFromADamagedShard) {
+  succeeds("kconv dequant k2 a --max-shard-size 1M");
+  const Hashes before = hash_tree(path("a"));
+  damage();
+  expect_named("dequant k2 a --max-shard-size 1M --force");
+  EXPECT_THAT(hash_tree(path("a")), testing::IsSupersetOf(before));
+}
+
+TEST_F(Downloaded, AGgufIsCheckedInTheCacheAndThroughLinks) {
+  succeeds("kconv quantize k2 made/m.gguf");
+  remove_path(path("made/m.gguf.kconv"));
+  const std::string snapshot = add_to_cache(path("made"), path("hub"), "org--name", kCommit);
+  const std::string blob = system_files().follow_links(snapshot + "/m.gguf");
+  link_file(snapshot + "/m.gguf", path("link.gguf"), true);
+  succeeds("kconv split link.gguf good");
+  patch_file(blob, 1'000'000, "damage");
+  expect_named("split " + snapshot + "/m.gguf a", "m.gguf");
+  expect_named("merge link.gguf b.gguf", "m.gguf");
+  expect_named("quantize " + blob + " c.gguf --type COPY", "m.gguf");
+}
+
+TEST_F(Downloaded, AnEditedConfigConvertsButIsNotConsumed) {
+  write_file(path("k2/config.json"), read_file(path("k2/config.json")) + "\n");
+  EXPECT_THAT(succeeds("kconv quantize k2 a.gguf --consume-source").err,
+              AllOf(HasSubstr("config.json: does not have the hash"), HasSubstr("will keep")));
+  EXPECT_TRUE(exists(path("k2/") + kShard));
+}
+
+TEST_F(Downloaded, ZerosThatAHashVouchesForAreNoConcern) {
+  const std::string zeroed = copy_of("kimi-k2", "zeroed");
+  patch_tensor(zeroed, "model.layers.2.mlp.experts.3.up_proj.weight_scale", std::string(4096, 0));
+  write_download_records(zeroed);
+  EXPECT_THAT(succeeds("kconv quantize zeroed a.gguf --consume-source").err,
+              Not(HasSubstr("zeros")));
+  EXPECT_FALSE(exists(zeroed + "/" + kShard));
+  EXPECT_THAT(ManifestReader(system_files(), path("a.gguf.kconv")).head().zeros, IsEmpty());
+}
+
+TEST_F(Downloaded, TheCheckReadsLittleThatTheJobDoesNot) {
+  int count = 0;
+  const auto out = [&] { return path(fmt::format("out{}", ++count)); };
+  for (const std::function<Plan(const Checkpoint&)>& plan_from :
+       std::vector<std::function<Plan(const Checkpoint&)>>{
+           [&](const Checkpoint& from) { return plan_quantize(Weights(from), out(), {}); },
+           [&](const Checkpoint& from) {
+             return plan_dequant(Weights(from), out(), {.max_shard_bytes = kMiB});
+           },
+           [&](const Checkpoint& from) {
+             return plan_store(system_files(), StoreSource(from), out(), {});
+           }}) {
+    const uint64_t unchecked = bytes_read(data_path("kimi-k2"), plan_from);
+    EXPECT_LT(bytes_read(path("k2"), plan_from), unchecked + unchecked / 20) << count;
+  }
+}
+
+TEST_F(Downloaded, AShardThatHasPassedIsNotReadForItsHashAgain) {
+  const auto plan_from = [&](const Checkpoint& from) {
+    return plan_quantize(Weights(from), path("a.gguf"), {});
+  };
+  const uint64_t whole = bytes_read(path("k2"), plan_from);
+  EXPECT_LT(bytes_read(path("k2"), plan_from), whole / 20);
+  EXPECT_LT(bytes_read(path("k2"),
+                       [&](const Checkpoint& from) {
+                         Plan plan = plan_quantize(Weights(from), path("b.gguf"), {});
+                         add_reuse(system_files(), path("a.gguf"), plan);
+                         return plan;
+                       }),
+            whole / 20);
+}
+
+}  // namespace
+}  // namespace kconv

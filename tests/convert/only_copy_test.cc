@@ -1,0 +1,324 @@
+// No job costs a user their only copy: --consume-source, --replace-in, and two runs on one output.
+#include "convert/executor/only_copy.h"
+
+#include "convert/executor/zero_report.h"
+#include "convert/layout.h"
+#include "convert/stages/compress.h"
+#include "convert/version.h"
+#include "formats/io/path.h"
+#include "tests/support/commands.h"
+#include "tests/support/consuming.h"
+#include "tests/support/downloads.h"
+#include "tests/support/tensors.h"
+
+namespace kconv {
+namespace {
+
+// Pretends that one folder is in memory and all else on a disk, and that another is read-only.
+class OddFiles final : public ForwardingFiles {
+ public:
+  OddFiles() : ForwardingFiles(system_files()) {}
+
+  bool is_in_memory(const std::string& path) override { return path.ends_with("/memory"); }
+  bool is_writable(const std::string& directory) override {
+    return !directory.ends_with("/read-only") && real().is_writable(directory);
+  }
+  // As a sticky folder does, which is writable.
+  void remove(const std::string& path) override {
+    if (path.find("/sticky/") != std::string::npos) fail_resource("{}: cannot remove", path);
+    real().remove(path);
+  }
+};
+
+class OnlyCopy : public CommandTest<> {
+ protected:
+  static constexpr const char* kFirst = "/model-00001-of-000003.safetensors";
+  static constexpr DequantOptions kSmallShards{.max_shard_bytes = 1'000'000};
+
+  OnlyCopy() { copy_of("kimi-k2", "k2"); }
+
+  Planner to_gguf(const std::string& out, QuantizeOptions options = {}) const {
+    options.splits = {.most_tensors = 8};
+    return [=, this](const Checkpoint& from) {
+      return plan_quantize(Weights(from), path(out), options);
+    };
+  }
+
+  void expect_whole(const std::string& source) const {
+    EXPECT_THAT(list_tree(path(source)), testing::IsSupersetOf(list_tree(data_path("kimi-k2"))));
+  }
+
+  // Leaves a store and its records as they are.
+  void expect_no_replacement(const std::string& text, const std::string& flags = "") const {
+    expect_refusal("kconv extract new store --replace-in store/experts" + flags, 3, text);
+  }
+};
+
+TEST_F(OnlyCopy, AValueThatTheTypeCannotHoldIsFoundBeforeAnyShardGoes) {
+  patch_tensor(path("k2"), "lm_head.weight", "\x80\x49");
+  const Hashes before = hash_tree(path());
+  for (const char* command : {"dequant k2 a --dtype f16 --max-shard-size 1M",
+                              "quantize k2 a.gguf --type F16 --split-max-tensors 8"}) {
+    const Outcome outcome = typed(fmt::format("kconv {} --consume-source", command));
+    EXPECT_EQ(outcome.status, 3);
+    EXPECT_THAT(outcome.err, HasSubstr("too large for F16"));
+    EXPECT_EQ(hash_tree(path()), before);
+  }
+  succeeds("kconv dequant k2 a --dtype bf16 --consume-source");
+}
+
+TEST_F(OnlyCopy, AJobIsFinishedAlthoughTheFilesBesideItsSourceHaveChanged) {
+  write_file(path("k2/README.md"), "A model");
+  write_file(path("k2/LICENSE"), "Free");
+  dequant(path("k2"), path("usual"), kSmallShards);
+  dequant_until_gone(path("k2"), path("a"), kSmallShards, path("k2") + kFirst);
+  write_file(path("k2/notes.md"), "Monday");
+  write_file(path("k2/README.md"), "A longer text");
+  remove_path(path("k2/LICENSE"));
+  expect_refusal("kconv dequant k2 a --max-shard-size 1M --dtype f16", 2, "notes.md is new");
+  EXPECT_THAT(succeeds("kconv dequant k2 a --max-shard-size 1M --consume-source").err,
+              HasSubstr("README.md has changed, notes.md is new, LICENSE is missing"));
+  EXPECT_EQ(hash_tree(path("a")), hash_tree(path("usual")));
+}
+
+TEST_F(OnlyCopy, SoIsOneWhoseTypesAreInNoGguf) {
+  const auto plan_from = [&](const Checkpoint& from) {
+    return plan_compress(Weights(from), path("a"), {.type = {4, 32}, .max_shard_bytes = 1'000'000});
+  };
+  consume_until_gone(path("k2"), path("a"), plan_from, path("k2") + kFirst);
+  write_file(path("k2/notes.md"), "Monday");
+  expect_refusal("kconv quantize k2 a --type int4-g64 --max-shard-size 1M", 2, "is the only copy");
+  succeeds("kconv quantize k2 a --type int4-g32 --max-shard-size 1M");
+  succeeds("kconv verify a --source " + data_path("kimi-k2"));
+}
+
+TEST_F(OnlyCopy, ShardsMayShareTheirLastName) {
+  std::string index = R"({"weight_map": {)";
+  for (const char* name : {"1", "2", "3"}) {
+    write_tensors(path(fmt::format("s/{}/w.safetensors", name)),
+                  {{name, noise_tensor({100, 100}, name[0])}});
+    index += fmt::format(R"("{0}": "{0}/w.safetensors",)", name);
+  }
+  index.pop_back();
+  write_file(path("s/model.safetensors.index.json"), index + "}}");
+  dequant(path("s"), path("usual"), {.max_shard_bytes = 30'000});
+  dequant_until_gone(path("s"), path("a"), {.max_shard_bytes = 30'000}, path("s/1/w.safetensors"));
+  succeeds("kconv dequant s a --max-shard-size 30K --consume-source");
+  EXPECT_EQ(hash_tree(path("a")), hash_tree(path("usual")));
+  EXPECT_THAT(list_tree(path("s")), ElementsAre("model.safetensors.index.json"));
+}
+
+TEST_F(OnlyCopy, ALaterVersionFinishesInTheLayoutThatTheJobBeganWith) {
+  static constexpr Codec kRevised = [] {
+    Codec codec = kQ8_0;
+    ++codec.revision;
+    return codec;
+  }();
+  QuantizeOptions begun{.types = {&mix_named("Q8_0")}, .name = "short"};
+  const Planner earlier = to_gguf("a/m.gguf", begun);
+  run_job(system_files(), to_gguf("usual/m.gguf", begun)(Checkpoint(system_files(), path("k2"))),
+          {});
+  consume_until_gone(path("k2"), path("a/m.gguf"), earlier, path("k2") + kFirst);
+
+  // The same command now gives a longer header, other types, and a new revision.
+  begun.name = std::string(500, 'n');
+  begun.types.rules.emplace_back("attn_output=F16", "a new mix");
+  const auto later = [&](const Checkpoint& from) {
+    Plan plan = to_gguf("a/m.gguf", begun)(from);
+    plan.options = earlier(from).options;
+    for (Section& section : plan.sections) {
+      if (*section.codec == kQ8_0) section.codec = &kRevised;
+    }
+    return plan;
+  };
+  EXPECT_THAT(failure_of(ErrorKind::kUsage,
+                         [&] { consume(system_files(), path("k2"), path("a/m.gguf"), later); }),
+              HasSubstr("is the only copy"));
+  const JobReport report =
+      consume(system_files(), path("k2"), path("a/m.gguf"), [&](const Checkpoint& from) {
+        return plan_as_begun(system_files(), later(from), "").value_or(later(from));
+      });
+  EXPECT_GT(report.resumed_bytes, 0);
+  EXPECT_EQ(report.deleted_shards.size(), 2);
+  Hashes expected = hash_tree(path("usual"));
+  expected.erase("m.gguf.kconv");
+  EXPECT_THAT(hash_tree(path("a")), testing::IsSupersetOf(expected));
+}
+
+TEST_F(OnlyCopy, AJobThatCannotBeFinishedNamesTheVersionThatCan) {
+  consume_until_gone(path("k2"), path("a.gguf"), to_gguf("a.gguf"), path("k2") + kFirst);
+  const std::string remains = path("a.gguf.kconv.consumed");
+  ConsumerRecord record = read_consumer(system_files(), remains).value_or(ConsumerRecord{});
+  EXPECT_EQ(record.version, this_version());
+  write_consumer(system_files(), remains, {{1, 2}, record.artifact, "7.7.7"});
+  expect_refusal("kconv quantize k2 a.gguf --split-max-tensors 8 --consume-source", 2,
+                 "repeat that command with kconv 7.7.7");
+}
+
+TEST_F(OnlyCopy, ASourceOnADiskStaysIfTheOutputIsInMemory) {
+  OddFiles files;
+  write_file(path("memory/other"), "");
+  consume(files, path("k2"), path("memory/a.gguf"), to_gguf("memory/a.gguf"));
+  consume(files, path("k2"), path("store"), [&](const Checkpoint& from) {
+    return plan_store(files, StoreSource(from), path("store"),
+                      {.placement = {{path("store/experts"), path("memory/experts")}}});
+  });
+  expect_whole("k2");
+}
+
+TEST_F(OnlyCopy, ASourceStaysIfThePlanHasAWarning) {
+  EXPECT_THAT(
+      succeeds("kconv quantize k2 a.gguf --tensor-type 0.ffn_up=TQ1_0 --consume-source").err,
+      HasSubstr("will keep"));
+  EXPECT_THAT(typed("kconv quantize k2 b.gguf --tensor-type 0.ffn_up=IQ1_S --consume-source").err,
+              AllOf(HasSubstr("imatrix"), Not(HasSubstr("will delete"))));
+  expect_whole("k2");
+}
+
+TEST_F(OnlyCopy, AShardStaysIfItHasWeightsThatTheOutputLacks) {
+  copy_of("kimi-k3", "k3");
+  EXPECT_THAT(succeeds("kconv extract k3 a --consume-source").err,
+              HasSubstr("the output lacks its \"vision_tower."));
+  EXPECT_TRUE(exists(path("k3/model-00003-of-000003.safetensors")));
+  EXPECT_FALSE(exists(path("k3") + kFirst));
+}
+
+TEST_F(OnlyCopy, ASourceThatCannotBeDeletedMakesNoOnlyCopy) {
+  OddFiles files;
+  for (const std::string name : {"read-only", "sticky"}) {
+    const std::string out = name + ".gguf";
+    EXPECT_THAT(consume(files, copy_of("kimi-k2", name), path(out), to_gguf(out)).deleted_shards,
+                IsEmpty());
+    expect_whole(name);
+    succeeds(fmt::format("kconv quantize k2 {} --force", out));
+  }
+}
+
+TEST_F(OnlyCopy, NorDoesAJobThatWasKilledBeforeItsFirstDeletion) {
+  WatchedFiles files;
+  bool is_dead = false;
+  files.before = [&](std::string_view operation, const std::string& where) {
+    is_dead = is_dead || (operation == "remove" && where.ends_with(kFirst));
+    if (is_dead) fail_resource("killed");
+  };
+  failure_of(ErrorKind::kResource,
+             [&] { consume(files, path("k2"), path("a.gguf"), to_gguf("a.gguf")); });
+  ASSERT_TRUE(read_consumer(system_files(), path("a.gguf.kconv.consumed")));
+  succeeds("kconv quantize k2 a.gguf --force");
+  EXPECT_FALSE(read_consumer(system_files(), path("a.gguf.kconv.consumed")));
+}
+
+TEST_F(OnlyCopy, ZerosAreNamedBeforeTheEndAndRecordedAndKeepEveryShard) {
+  const std::string name = "model.layers.2.mlp.experts.3.up_proj.weight_scale";
+  patch_tensor(path("k2"), name, std::string(4096, '\0'));
+  std::vector<std::string> early;
+  const JobOptions job{.on_warning = [&](const std::string& warning) {
+    if (!exists(path("a.gguf"))) early.push_back(warning);
+  }};
+  quantize(path("k2"), path("a.gguf"), {}, job);
+  const auto names_it = ElementsAre(HasSubstr(name + "\" is all zeros"));
+  EXPECT_THAT(early, names_it);
+  EXPECT_THAT(recorded_zeros(system_files(), path("a.gguf.kconv")), names_it);
+  EXPECT_THAT(consume(system_files(), path("k2"), path("b.gguf"), to_gguf("b.gguf")).deleted_shards,
+              IsEmpty());
+}
+
+TEST_F(OnlyCopy, TheLibraryChecksASourceThatKconvWrote) {
+  dequant(path("k2"), path("own"), kSmallShards);
+  quantize(path("own"), path("old.gguf"));
+  patch_tensor(path("own"), "lm_head.weight", "a<a<");
+  const Hashes before = hash_tree(path());
+  EXPECT_THAT(
+      failure_of(ErrorKind::kInput,
+                 [&] { consume(system_files(), path("own"), path("a.gguf"), to_gguf("a.gguf")); }),
+      HasSubstr("repair it before it is consumed"));
+  EXPECT_THAT(failure_of(ErrorKind::kInput,
+                         [&] { quantize(path("own"), path("old.gguf"), {}, {.force = true}); }),
+              HasSubstr("repair it before it replaces anything"));
+  EXPECT_EQ(hash_tree(path()), before);
+}
+
+TEST_F(OnlyCopy, AStoreGivesWayOnlyToACheckedSource) {
+  const std::string expert = "model.layers.2.mlp.experts.9.up_proj.weight";
+  const auto start_again = [&] {
+    remove_path(path("new"));
+    const std::string source = copy_of("kimi-k2", "new");
+    patch_tensor(source, "model.layers.1.mlp.experts.0.up_proj.weight_packed", "tuned");
+    return source;
+  };
+  succeeds("kconv extract k2 store");
+  write_download_records(start_again());
+  patch_tensor(path("new"), expert + "_packed", "damage");
+  expect_no_replacement("run hf download OWNER/MODEL model-00003");
+  patch_tensor(start_again(), "lm_head.weight", "\xC0\x7F");
+  expect_no_replacement("holds NaN");
+  patch_tensor(start_again(), expert + "_scale", "\xC0\x7F");
+  expect_no_replacement("model-00003", " --out-meta meta");
+  patch_tensor(start_again(), expert + "_scale", std::string(4096, '\0'));
+  expect_no_replacement("is all zeros");
+  succeeds("kconv extract new store --replace-in store/experts --force");
+}
+
+TEST_F(OnlyCopy, TheCheckCoversScalesThatAreCopiedAsBytes) {
+  succeeds("kconv extract " + data_path("kimi-k3") + " store");
+  patch_tensor(copy_of("kimi-k3", "new"),
+               "language_model.model.layers.5.block_sparse_moe.experts.3.w1.weight_scale", "\xFF");
+  expect_no_replacement("holds NaN");
+}
+
+TEST_F(OnlyCopy, AnyWriterCanAskWhetherAPathIsPartOfOne) {
+  copy_of("kimi-k2", "second");
+  succeeds("kconv extract k2 store --out-experts store/experts,far --consume-source");
+  consume_until_gone(path("second"), path("a.gguf"), to_gguf("a.gguf"), path("second") + kFirst);
+  link_file(path("store/spine.gguf"), path("link"), true);
+  write_file(path("store/mine.gguf"), "an importance matrix");
+  for (const char* name : {"store/spine.gguf", "link", "store/experts/L1-E0.bin", "far/L1-E1.bin",
+                           "store.kconv", "store.kconv.consumed/consumer", "a.gguf",
+                           "a-00001-of-00007.gguf", "a.gguf.kconv.journal"}) {
+    EXPECT_THAT(
+        failure_of(ErrorKind::kUsage, [&] { refuse_if_only_copy(system_files(), path(name)); }),
+        HasSubstr("is the only copy"))
+        << name;
+  }
+  for (const char* name : {"store/mine.gguf", "b.gguf", "new/folder/a.gguf"}) {
+    EXPECT_NO_THROW(refuse_if_only_copy(system_files(), path(name))) << name;
+  }
+}
+
+TEST_F(OnlyCopy, ARunKeepsOutOthersWhateverTheirManifests) {
+  WatchedFiles files;
+  std::vector<std::string> others;
+  std::vector<int> statuses;
+  files.before = [&](std::string_view operation, const std::string&) {
+    if (operation != "stream") return;
+    for (const std::string& other : std::exchange(others, {})) {
+      statuses.push_back(typed("kconv " + other + " --force").status);
+    }
+  };
+  others = {"dequant k2 a --manifest two", "dequant k2 a"};
+  dequant(path("k2"), path("a"), {}, {.manifest = path("one")}, files);
+  others = {"quantize k2 b --split-max-tensors 8"};
+  quantize(path("k2"), path("b.gguf"), {.splits = {.most_tensors = 8}}, {}, files);
+  others = {"extract k2 other --out-experts far", "extract --src k2 --out-experts c/experts"};
+  extract(path("k2"), path("c"), {.placement = {{path("c/experts"), path("far")}}}, {}, files);
+  EXPECT_THAT(statuses, ElementsAre(4, 4, 4, 4, 4));
+  EXPECT_THAT(list_tree(path()), testing::Each(Not(HasSubstr(".lock"))));
+}
+
+TEST_F(OnlyCopy, AGgufKeepsItsNameWhenItsSourceIsRenamed) {
+  succeeds("kconv quantize k2 a.gguf --split-max-tensors 8 --part 1/2");
+  move_path(path("k2"), path("renamed"));
+  succeeds("kconv quantize renamed a.gguf --split-max-tensors 8");
+  succeeds("kconv quantize renamed b.gguf");
+  const auto name_in = [&](const std::string& file) {
+    return ManifestReader(system_files(), path(file)).head().option("name");
+  };
+  EXPECT_NE(name_in("a.gguf.kconv"), name_in("b.gguf.kconv"));
+  remove_path(path("b.gguf"));
+  move_path(path("renamed"), path("k2"));
+  succeeds("kconv quantize k2 b.gguf");
+  EXPECT_EQ(name_in("a.gguf.kconv"), name_in("b.gguf.kconv"));
+}
+
+}  // namespace
+}  // namespace kconv
