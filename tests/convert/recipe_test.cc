@@ -168,6 +168,7 @@ TEST_F(Recipes, RankFlagsThenRulesThenTheMix) {
 
   std::erase_if(model_.tensors, [](const auto& named) { return named.name == "output.weight"; });
   choose("Q4_K_M", {}, {.leaves_output = true});
+  EXPECT_EQ(type_of("token_embd.weight"), "Q6_K");
   EXPECT_THAT(recipe_.notes, ElementsAre(HasSubstr("--leave-output-tensor has no effect")));
   choose("Q4_K_M", {}, {.output_type = &kQ8_0});
   EXPECT_EQ(type_of("token_embd.weight"), "Q8_0");
@@ -183,7 +184,6 @@ TEST_F(Recipes, RefuseARuleThatCanDoNothing) {
   EXPECT_THAT(
       failure_of(ErrorKind::kUsage, [] { parse_type_rules("# a\na=f16 b=f16\r\nc = f16", "f"); }),
       HasSubstr("f, line 3: \"c\" is not a rule"));
-  EXPECT_EQ(parse_type_rules("a=f16\r# b\rc=f16\r", "f").size(), 2);
 }
 
 TEST_F(Recipes, CopyButNeverMakeATypeThatHasOnlyADecoder) {

@@ -127,8 +127,9 @@ TEST_F(Quantize, ChoosesTypesByTheMixsRules) {
   auto types = types_for({.types = {.mix = &mix_named("q4_k")}});
   EXPECT_EQ(types["output.weight"], "Q6_K");
   EXPECT_EQ(types["token_embd.weight"], "Q4_K");
-  EXPECT_EQ(types["blk.1.ffn_down_exps.weight"], "Q4_K");
-  EXPECT_EQ(types["blk.2.ffn_down_exps.weight"], "Q6_K");
+  EXPECT_EQ(types["blk.0.ffn_down.weight"], "Q4_K");
+  // The mix has Q6_K for these INT4 experts.
+  EXPECT_EQ(types["blk.2.ffn_down_exps.weight"], "Q4_0");
   EXPECT_EQ(types["blk.0.attn_q_b.weight"], "Q5_0");
   EXPECT_EQ(types["blk.1.ffn_gate_inp.weight"], "F32");
   EXPECT_EQ(types_for({.types = {.mix = &mix_named("Q4_K_M"), .is_pure = true}})["output.weight"],

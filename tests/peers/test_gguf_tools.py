@@ -97,7 +97,7 @@ def by_name(files):
         "--override-kv general.name=str:x=y:z SRC OUT.gguf Q8_0",
         "--keep-split SPLITS OUT.gguf Q8_0",
         "SPLITS OUT.gguf Q8_0",
-        "--allow-requantize Q4_K_M OUT.gguf Q8_0",
+        "--allow-requantize --pure Q4_K_M OUT.gguf Q8_0",
         "--allow-requantize Q4_K_M OUT.gguf F32",
     ],
 )

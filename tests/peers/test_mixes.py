@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
+import ggml
 import ggufs
 import synthetic
 from ggufs import LLAMA_QUANTIZE, their_types
@@ -24,6 +25,7 @@ class Model(NamedTuple):
     gguf: object
     imatrix: object
     checkpoint: object = None
+    has_int4_experts: bool = False  # in the checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +79,8 @@ def deepseek2(folder, **sizes):
     keys = {key: c[name] for key, name in names.items()}
     keys |= {"context_length": 128, "attention.head_count_kv": 1}
     keys["attention.key_length_mla"] = c["qk_nope_head_dim"] + c["qk_rope_head_dim"]
-    return from_shapes(folder, "deepseek2", keys, shapes_of(checkpoint), checkpoint)
+    model = from_shapes(folder, "deepseek2", keys, shapes_of(checkpoint), checkpoint)
+    return model._replace(has_int4_experts=True)
 
 
 def converted(folder, kind, **settings):
@@ -115,14 +118,22 @@ MODELS = {
 }
 
 
+def repacked(types):
+    """With Q4_0, which holds INT4 in 4.5 bits, for experts that would have as many or more."""
+    wide = [name for name, (weights, size) in ggml.BLOCKS.items() if 8 * size >= 4.5 * weights]
+    return types | {name: "Q4_0" for name in types if "_exps" in name and types[name] in wide}
+
+
 def compare(model, mixes, calibrated, imatrix_for_them=None):
     def differences(case):
         mix, imatrix = case
         flags = ["--imatrix", imatrix] if imatrix else []
         their_flags = ["--imatrix", imatrix_for_them] if imatrix and imatrix_for_them else flags
         theirs = their_types(*their_flags, model.gguf, mix)
-        sources = [source for source in (model.gguf, model.checkpoint) if source]
-        return [case for source in sources if our_types(*flags, source, mix) != theirs]
+        expected = {model.gguf: theirs}
+        if model.checkpoint:
+            expected[model.checkpoint] = repacked(theirs) if model.has_int4_experts else theirs
+        return [case for path, types in expected.items() if our_types(*flags, path, mix) != types]
 
     cases = [(mix, None) for mix in mixes] + [(mix, model.imatrix) for mix in calibrated]
     with ThreadPoolExecutor(2) as pool:
@@ -144,7 +155,7 @@ def test_every_mix_gives_the_same_types_for_kimi_k2(k2, mixes, tmp_path):
     sizes = synthetic.K2_TRUE_SIZE | {"n_routed_experts": 9}
     few = synthetic.write_k2(tmp_path / "few", True, **sizes)
     one = ggufs.write_imatrix(tmp_path / "one", {"blk.0.attn_q_a.weight": [1536, 7168]})
-    compare(Model(k2.gguf, one, few), mixes, CALIBRATED[:-1])
+    compare(Model(k2.gguf, one, few, True), mixes, CALIBRATED[:-1])
     assert len(their_types(k2.gguf, "Q4_K_M")) == 1096
 
 
@@ -157,7 +168,7 @@ def test_kimi_k2s_imatrix_of_gigabytes_is_not_held_in_memory(k2, tmp_path):
     assert plan["unreached_experts"] == 60 * 384
     one = ggufs.write_imatrix(tmp_path / "one", {"blk.0.attn_q_a.weight": [1536, 7168]})
     theirs = their_types("--imatrix", one, k2.gguf, "IQ3_XXS")
-    assert {tensor["name"]: tensor["type"] for tensor in plan["tensors"]} == theirs
+    assert {tensor["name"]: tensor["type"] for tensor in plan["tensors"]} == repacked(theirs)
 
 
 @pytest.mark.parametrize(
