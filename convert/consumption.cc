@@ -154,7 +154,7 @@ Consumption::Consumption(FileSystem& files, ConsumableFiles& source_files, const
     } else if (shard.pieces.empty()) {
       shard.reason_to_keep = "nothing is made from it";
     } else if (!stays_inside(relative_path(parent_path(input.path), plan.source.folder()))) {
-      shard.reason_to_keep = "it belongs to another model";
+      shard.reason_to_keep = "its folder is a link to another place";
     } else if (!in_memory.empty() && !files.is_in_memory(input.path)) {
       shard.reason_to_keep = in_memory + " is in memory, and would not outlast a restart";
     } else if (!doubt.empty()) {
