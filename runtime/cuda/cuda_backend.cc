@@ -178,6 +178,7 @@ class CudaBackend final : public Backend {
   }
 
   void add_experts(const RoutedExperts& experts, Routing& routing, View in, View sum) override {
+    if (on_routing) on_routing(experts, routing);
     CudaRouting::Observer observer;
     if (observer_) {
       observer = [&](size_t role, uint32_t expert, View inputs, View outputs) {
