@@ -139,8 +139,8 @@ TEST_F(GgufInput, RefusesASpineAndAnImatrix) {
 TEST_F(GgufInput, NamesThePlaceInTheSourceOfAValueThatIsTooLarge) {
   // Row 135 is of the first head's values, and row 165 of the second's keys, which are transposed.
   const std::string name = "model.layers.1.self_attn.kv_b_proj.weight";
-  const std::string source = copy_of("kimi-k2");
   for (const size_t row : {135, 165}) {
+    const std::string source = copy_of("kimi-k2");
     edit_tensors(source, [&](RawTensors& tensors) {
       tensors.at(name).bytes.replace(2 * (row * 128 + 70), 2,
                                      float_tensor(kBF16, {}, std::array{0x1p40F}).bytes);
@@ -149,7 +149,7 @@ TEST_F(GgufInput, NamesThePlaceInTheSourceOfAValueThatIsTooLarge) {
         failure_of(ErrorKind::kInput,
                    [&] { quantize(source, out_, pure("Q8_0"), {.force = true}); }),
         AllOf(HasSubstr(name), HasSubstr(fmt::format("for Q8_0, at row {}, column 70", row))));
-    remove_path(source + "/model.safetensors");
+    remove_path(source);
   }
 }
 
