@@ -141,6 +141,9 @@ class Targets {
     if (options_.head_type && counts_[ModuleKind::kHead] == 0) {
       fail_usage("--output-tensor-type: {} stores no head of its own; leave it out", source);
     }
+    if (options_.head_type && counts_[ModuleKind::kEmbedding] == 0) {
+      fail_usage("--output-tensor-type: the head of {} is its embedding too; leave it out", source);
+    }
     const auto note = [&](uint64_t count, std::string_view fate) {
       if (count != 0) notes.push_back(fmt::format("{} {}", count_of(count, "tensor"), fate));
     };

@@ -77,5 +77,13 @@ TEST_F(CheckpointFolders, NoVariantIsWrittenThatTransformersMayLoadWrongly) {
   expect_refusal("kconv quantize m out --type int8-g64", 3, "model_type \"novel\"");
 }
 
+TEST_F(CheckpointFolders, AHeadThatIsAlsoTheEmbeddingIsNotPacked) {
+  write_file(path("m/config.json"), R"({"model_type": "llama", "tie_word_embeddings": true})");
+  write_tensors(path("m/model.safetensors"), {{"layers.0.q_proj.weight", noise_tensor({4, 64})},
+                                              {"lm_head.weight", noise_tensor({8, 64})}});
+  expect_refusal("kconv quantize m out --type int8-g64 --output-tensor-type int8-g64", 2,
+                 "is its embedding too");
+}
+
 }  // namespace
 }  // namespace kconv
