@@ -122,8 +122,8 @@ inline constexpr std::array kPreTokenizers{
     PreTokenizer{.name = "tiny_aya",
                  .patterns = {R"(\d{1,3}(?=(?:\d{3})*\b))", kO200kPattern},
                  .aliases = "cohere2moe",
-                 .difference = "does not split words where the case changes, and groups digits "
-                               "from the right even before a letter"},
+                 .difference = "does not split words where the case changes, nor a number from the "
+                               "spaces before it"},
     PreTokenizer{"ufakzeka", {kUfakzekaPattern}},
     PreTokenizer{"viking", {kBloomPattern, kDigitPattern}},
     PreTokenizer{.name = "youtu",

@@ -1,10 +1,12 @@
 """Token ids against tokenizers, transformers, sentencepiece, tiktoken and llama.cpp."""
 
+import base64
 import json
 import random
 import re
 import shutil
 import tempfile
+from itertools import zip_longest
 from pathlib import Path
 
 import gguf
@@ -13,7 +15,7 @@ import pytest
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 from tokenizers.trainers import BpeTrainer
-from transformers import AutoTokenizer, GPT2Tokenizer
+from transformers import GPT2Tokenizer, PreTrainedTokenizerFast
 from transformers.integrations.mistral.tokenizer import MistralConverter
 
 import vocabularies
@@ -104,6 +106,8 @@ def tekken():
     file = json.loads((PEER_FILES / "mistral/tekken_240911.json").read_bytes())
     file["config"]["default_vocab_size"] = 44000
     file["vocab"] = file["vocab"][:43000]
+    # None of its own tokens shows where llama.cpp mistakes the case of a letter.
+    file["vocab"][-1]["token_bytes"] = base64.b64encode("ÃO".encode()).decode()
     names = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"]
     file["special_tokens"] = [{"rank": i, "token_str": name} for i, name in enumerate(names)]
     with tempfile.NamedTemporaryFile("w") as copy:
@@ -136,7 +140,8 @@ def test_byte_level(pre, tmp_path):
     tokenizer.add_special_tokens(["<|pause|>"])
     tokenizer.add_tokens(["<tool>", "kconv file", "细粒度"])
     folder = saved(tokenizer, tmp_path / "model")
-    expect_tokens(folder, encoder(tokenizer), [with_specials(tokenizer) + HARD], *noted, pre=pre)
+    text = with_specials(tokenizer) + "\nÃO\n" + HARD
+    expect_tokens(folder, encoder(tokenizer), [text], *noted, pre=pre)
 
 
 def test_kimi(kimi_files, tmp_path):
@@ -178,11 +183,13 @@ NEED_ANOTHER_KIND = (
     "domyn-small gemma4 granite-embed-multi-311m mmbert nemotron-3.5-embed sarvam-moe soprano "
     "whitespace"
 )
-# llama.cpp approximates these, so they get a text with no change of case within a word.
-APPROXIMATED = (
-    "cohere2moe flint gpt-4o granite-embed-multi-97m inkling2 kanana2 kimi-k2 llama4 minimax-m2 "
-    "pixtral talkie tekken tekken-num3 tiny_aya youtu"
+DIFFER_ON_RARE_TEXT = (
+    "deepseek-coder deepseek-r1-qwen flint gpt-4o granite-embed-multi-97m inkling2 kanana2 llama4 "
+    "minimax-m2 pixtral qwen2 talkie tekken tekken-num3 youtu"
 )
+# llama.cpp approximates these, so they get a gentler text, less what the pattern matches.
+APPROXIMATED = {"cohere2moe": "  +1", "tiny_aya": "  +1", "deepseek-llm": r"(?<=\d)\d"}
+APPROXIMATED |= {"kimi-k2": "whole"} | dict.fromkeys(DIFFER_ON_RARE_TEXT.split(), "^$")
 GENTLE = PLAIN + SPACES.replace("1a", "1 a") + "\nwhole\n<sentinel:12> IMGIMGZ\n"
 ROUGH = GENTLE + (WORDS + SHUFFLED[:2500]).replace("ſ", "s").replace("\U0001fae8", "")
 
@@ -233,17 +240,19 @@ def test_every_name_that_llama_cpp_knows(telltale, tmp_path):
     assert len(names) > 100
     write_model(tmp_path / "template.gguf", "?" * 64, *telltale)
     template, model = (tmp_path / "template.gguf").read_bytes(), tmp_path / "model.gguf"
-    wrong = []
+    wrong = {}
     for name in names:
         model.write_bytes(vocabularies.with_pre_tokenizer(template, name))
         if name in NEED_ANOTHER_KIND.split():
             assert name in run(KRUN, "tokenize", "-m", model, "-p", "a", status=3).stderr
             continue
-        text = GENTLE if name in APPROXIMATED.split() else ROUGH
+        text = re.sub(APPROXIMATED[name], "", GENTLE) if name in APPROXIMATED else ROUGH
         start = run_json(KRUN, "-m", model, "-p", "a", "-n", 1, "-t", 1)["prompt_ids"][:-1]
-        if start + krun_tokens(model, text) != llama_cpp_tokens(model, text, bos=True):
-            wrong.append(name)
-    assert not wrong
+        ours, theirs = start + krun_tokens(model, text), llama_cpp_tokens(model, text, bos=True)
+        if ours != theirs:
+            at = next(i for i, pair in enumerate(zip_longest(ours, theirs)) if pair[0] != pair[1])
+            wrong[name] = [[telltale[0][i] for i in ids[at : at + 4]] for ids in (ours, theirs)]
+    assert not wrong, str(wrong)
 
 
 def test_settings_as_transformers_takes_them(tmp_path):
@@ -267,7 +276,7 @@ def test_settings_as_transformers_takes_them(tmp_path):
     for name, contents in files.items():
         (folder / f"{name}.json").write_text(json.dumps(contents))
     text = "cabc <old><new> <gap><z><image> abc"
-    expected = AutoTokenizer.from_pretrained(folder).encode(text)
+    expected = PreTrainedTokenizerFast.from_pretrained(folder).encode(text)
     assert run_json(KRUN, "-m", folder, "-p", text, "-n", 1)["prompt_ids"] == expected
 
 
