@@ -1,6 +1,7 @@
 // The tokens that a checkpoint's settings add to its token file, and the roles that they give some.
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "formats/io/path.h"
 #include "formats/vocabulary/end_tokens.h"
@@ -125,6 +126,7 @@ void read_suppressed_ids(const Json& generation, const std::string& path, Vocabu
     for (const uint32_t id : listed_ids(vocabulary, ids)) vocabulary.suppressed_ids.insert(id);
   };
   suppress(generation["suppress_tokens"]);
+  const std::set<uint32_t> ends = end_tokens(vocabulary);
   for (const Json& word : generation["bad_words_ids"].items()) {
     if (word.items().size() > 1) {
       fail_input(
@@ -133,7 +135,7 @@ void read_suppressed_ids(const Json& generation, const std::string& path, Vocabu
     }
     // transformers never bans an end token so.
     const std::vector<uint32_t> ids = listed_ids(vocabulary, word);
-    if (!ids.empty() && !end_tokens(vocabulary).contains(ids.front())) suppress(word);
+    if (!ids.empty() && !ends.contains(ids.front())) suppress(word);
   }
 }
 
@@ -156,12 +158,13 @@ void read_loose_tokens(const Checkpoint& checkpoint, const Json& settings, bool 
   TokenAdder adder(vocabulary);
   const std::string path = join_path(checkpoint.folder(), "added_tokens.json");
   const Json added = takes_older_file ? checkpoint.companion_json("added_tokens.json") : Json();
-  for (const std::string& text : added.keys()) {
-    const std::optional<uint64_t> id = token_id_of(added[text]);
+  std::unordered_set<std::string_view> spellings;
+  for (const Json* token : special) spellings.insert(spelling_of(*token));
+  for (size_t i = 0; i < added.keys().size(); ++i) {
+    const std::string& text = added.keys()[i];
+    const std::optional<uint64_t> id = token_id_of(added.items()[i]);
     if (!id) fail_input("{}: added token \"{}\" has no id; download this file again", path, text);
-    const auto named = std::ranges::find_if(
-        special, [&](const Json* token) { return spelling_of(*token) == text; });
-    adder.add(path, text, named == special.end() ? Json() : marked_special(Json()), id);
+    adder.add(path, text, spellings.contains(text) ? marked_special(Json()) : Json(), id);
   }
   for (const Json* token : special) {
     adder.add(join_path(checkpoint.folder(), kTokenizerSettingsName), spelling_of(*token),
