@@ -63,6 +63,7 @@ QuantizeOptions recorded_quantizing(const ManifestHead& head) {
                           .compensates = !is_set(head, "no-covariance"),
                           .splits = recorded_splits(head),
                           .name = head.option("name"),
+                          .has_labels = is_set(head, "labels"),
                           .pre_tokenizer = head.option("pre-tokenizer"),
                           .edits = recorded_edits(head),
                           .unsplits_mla = is_set(head, "unsplit-mla"),
@@ -142,10 +143,11 @@ const Imatrix* Replanner::open_imatrix(const ManifestHead& head, const std::stri
 
 Plan Replanner::replan_quantize(const ManifestHead& head, const std::string& artifact) {
   if (const std::optional<GroupType> type = GroupType::parse(head.option("type"))) {
-    return plan_compress(Weights(checkpoint()), artifact,
-                         {*type, GroupType::parse(head.option("token-embedding-type")),
-                          GroupType::parse(head.option("output-tensor-type")),
-                          number_or(head.option("max-shard-size"), kUsualShardBytes)});
+    CompressOptions options{*type, GroupType::parse(head.option("token-embedding-type")),
+                            GroupType::parse(head.option("output-tensor-type")),
+                            number_or(head.option("max-shard-size"), kUsualShardBytes)};
+    options.is_recorded = true;
+    return plan_compress(Weights(checkpoint()), artifact, options);
   }
   QuantizeOptions options = recorded_quantizing(head);
   options.planning = planning_;

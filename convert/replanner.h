@@ -20,6 +20,7 @@ class Replanner {
   // These refuse a source of the other kind.
   const Checkpoint& checkpoint() const;
   const StoreSource& store_source();
+  PlanSource files() const { return {checkpoint_ ? &*checkpoint_ : nullptr, gguf()}; }
   // Null if it is a checkpoint.
   const GgufModel* gguf() const { return gguf_ ? &*gguf_ : nullptr; }
 

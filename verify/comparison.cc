@@ -1,6 +1,7 @@
 #include "verify/comparison.h"
 
 #include <algorithm>
+#include <cmath>
 #include <mutex>
 
 #include "convert/executor/source_changes.h"
@@ -9,14 +10,34 @@
 #include "verify/sample.h"
 
 namespace kconv {
+namespace {
+
+// Whether both were measured, and differ by more than the order of a sum explains.
+bool disagree(double recorded, double made) {
+  return recorded != 0 && made != 0 && std::abs(recorded - made) > 1e-4 * made;
+}
+
+// Whether a piece that was made in another way was also made of other values, or with another
+// importance matrix.
+bool had_other_input(const Plan& plan, const Section& section,
+                     const RecordedPieces::Hashes& recorded, const Distortion& made) {
+  if (section.is_lossless() && recorded.energy == 0) return true;
+  // A head's importance may be kconv's own estimate.
+  const bool is_calibrated = plan.source.imatrix != nullptr && section.name.starts_with("blk.");
+  return disagree(recorded.energy, made.energy) ||
+         (is_calibrated && disagree(recorded.weighted_energy, made.weighted_energy));
+}
+
+}  // namespace
 
 SourceComparison::SourceComparison(FileSystem& files, const Plan& plan,
                                    const RecordedPieces& recorded, std::vector<Target> targets,
-                                   const VerifyOptions& options)
+                                   SourceShards& shards, const VerifyOptions& options)
     : files_(files),
       plan_(plan),
       recorded_(recorded),
       targets_(std::move(targets)),
+      shards_(shards),
       options_(options),
       // What is held already is no reason to refuse a check.
       budget_(divide_memory(
@@ -47,14 +68,15 @@ void SourceComparison::examine(Target& target) const {
 
 void SourceComparison::add_tasks(uint32_t target, const std::function<bool(uint32_t)>& is_wanted,
                                  std::vector<Task>& tasks) const {
+  // A run that a short file ends in cannot be read, although its first pieces may be right.
+  const size_t most_pieces = targets_[target].form == Target::Form::kMisfit ? 1 : SIZE_MAX;
   for (const PieceRun& run :
-       cut_runs(plan_, budget_, plan_.files[targets_[target].file], is_wanted)) {
+       cut_runs(plan_, budget_, plan_.files[targets_[target].file], is_wanted, most_pieces)) {
     tasks.push_back({target, run});
   }
 }
 
 std::vector<SourceComparison::Task> SourceComparison::choose_tasks(Verdict& verdict) const {
-  const bool has_consumed = plan_.source.has_consumed();
   size_t count = 0;
   for (const Target& target : targets_) count += plan_.pieces_of(plan_.files[target.file]).size();
   const std::vector<bool> sample = choose_sample(count, options_.sample);
@@ -64,9 +86,8 @@ std::vector<SourceComparison::Task> SourceComparison::choose_tasks(Verdict& verd
   for (uint32_t i = 0; i < targets_.size(); ++i) {
     const PlannedFile& file = plan_.files[targets_[i].file];
     const auto is_wanted = [&](uint32_t piece) {
-      return (sample[start + piece - file.first_piece] ||
-              (options_.repairs && targets_[i].form != Target::Form::kPlain)) &&
-             (!has_consumed || consumed_input(plan_, plan_.pieces[piece]) == nullptr);
+      return sample[start + piece - file.first_piece] ||
+             (options_.repairs && targets_[i].form != Target::Form::kPlain);
     };
     if (options_.repairs || targets_[i].form != Target::Form::kMisfit) {
       add_tasks(i, is_wanted, tasks);
@@ -156,18 +177,65 @@ std::vector<SourceComparison::Task> SourceComparison::keep_failing(std::span<con
   return failing;
 }
 
-Difference::Cause SourceComparison::cause_of(uint32_t piece, const PieceDigest& made) const {
+bool SourceComparison::has_source(const Piece& piece) const {
+  return consumed_input(plan_, piece) == nullptr && !shards_.has_damage_in(reads_of(plan_, piece));
+}
+
+void SourceComparison::check_shards(std::span<const Task> tasks) {
+  std::set<uint32_t> read;
+  for (const Task& task : tasks) {
+    for (const Piece& piece : task.run.pieces(plan_)) {
+      for (const Extent& extent : reads_of(plan_, piece)) read.insert(extent.input->index);
+    }
+  }
+  shards_.check(read);
+}
+
+std::vector<SourceComparison::Task> SourceComparison::keep_with_source(
+    std::span<const Task> tasks) const {
+  std::vector<Task> kept;
+  for (const Task& task : tasks) {
+    bool starts_run = true;
+    for (uint32_t piece = task.run.first; piece < task.run.first + task.run.count; ++piece) {
+      const bool is_kept = has_source(plan_.pieces[piece]);
+      if (is_kept && starts_run) kept.push_back({task.target, {piece, 0}});
+      if (is_kept) ++kept.back().run.count;
+      starts_run = !is_kept;
+    }
+  }
+  return kept;
+}
+
+// Empty if the piece is right. `found` is the hash of what the file holds.
+std::optional<Difference::Cause> SourceComparison::cause_of(
+    uint32_t piece, const PieceDigest& made, const std::optional<Hash>& found) const {
   using enum Difference::Cause;
-  const RecordedPieces::Hashes* hashes = recorded_.find(piece);
-  if (hashes == nullptr) return kUnrecorded;
-  if (hashes->output == made.output) return kDamage;
-  if (!hashes->has_same_parameters) return kOtherParameters;
-  return hashes->source == made.source ? kMiswritten : kOtherSource;
+  using enum RecordedPieces::Making;
+  const RecordedPieces::Hashes* recorded = recorded_.find(piece);
+  if (recorded == nullptr || recorded->output == made.output) {
+    if (found == made.output) return std::nullopt;
+    return recorded == nullptr ? kUnrecorded : kDamage;
+  }
+  const bool has_same_source = recorded->source == made.source;
+  const bool is_intact = found == recorded->output;
+  if (recorded->making != kOther) {
+    if (!has_same_source) return kOtherSource;
+    if (recorded->making == kSame) return kMiswritten;
+    return is_intact ? std::nullopt : std::optional(kDamageOfEarlierEncoder);
+  }
+  if (!is_intact) return kDamageOfOtherParameters;
+  const Section& section = plan_.sections[plan_.pieces[piece].section];
+  const bool has_other_values =
+      section.is_tensor &&
+      (!has_same_source || had_other_input(plan_, section, *recorded, made.distortion));
+  return has_other_values ? kOtherParameters : kInDoubt;
 }
 
 std::vector<Difference> SourceComparison::run(Verdict& verdict) {
   std::vector<Task> tasks = choose_tasks(verdict);
   if (options_.repairs && options_.checksums) tasks = keep_failing(tasks);
+  if (shards_.are_checked_first()) check_shards(tasks);
+  if (shards_.has_damage() || plan_.source.has_consumed()) tasks = keep_with_source(tasks);
   for (const Task& task : tasks) verdict.compared_count += task.run.count;
   std::mutex mutex;
   std::vector<Difference> differences;
@@ -179,19 +247,25 @@ std::vector<Difference> SourceComparison::run(Verdict& verdict) {
              read(lane, targets_[task.target], pieces.front(), pieces.back());
          for (uint32_t i = 0; i < pieces.size(); ++i) {
            const uint64_t at = pieces[i].offset_bytes - pieces.front().offset_bytes;
-           const Difference::Cause cause = cause_of(task.run.first + i, digests[i]);
-           const bool is_same =
-               found && std::memcmp(&made[at], &(*found)[at], pieces[i].size_bytes) == 0;
-           if (is_same &&
-               (cause == Difference::Cause::kDamage || cause == Difference::Cause::kUnrecorded)) {
-             continue;
+           std::optional<Hash> held;
+           if (found) {
+             const Bytes own = found->subspan(at, pieces[i].size_bytes);
+             const bool is_same = std::memcmp(&made[at], own.data(), own.size()) == 0;
+             held = is_same ? digests[i].output : hash_of(own);
            }
-           const std::lock_guard lock(mutex);
-           differences.push_back({task.target, task.run.first + i, cause, digests[i]});
+           if (const auto cause = cause_of(task.run.first + i, digests[i], held)) {
+             const std::lock_guard lock(mutex);
+             differences.push_back({task.target, task.run.first + i, *cause, digests[i]});
+           }
          }
        });
   std::ranges::sort(differences, {},
                     [](const Difference& one) { return std::pair(one.target, one.piece); });
+  std::vector<Task> differing;
+  for (const Difference& one : differences) {
+    if (one.cause != Difference::Cause::kInDoubt) differing.push_back({one.target, {one.piece, 1}});
+  }
+  check_shards(differing);
   return differences;
 }
 
@@ -205,9 +279,17 @@ Problem SourceComparison::problem_for(const Difference& difference) const {
   if (difference.cause == Difference::Cause::kOtherSource) {
     cause = fmt::format("{} was made from other bytes than are now in or beside {}", what,
                         section.tensor->origin(piece.tile.first_row));
-  } else if (difference.cause == Difference::Cause::kOtherParameters) {
-    cause =
-        what + " was made with another config, tokenizer, importance matrix or version of kconv";
+  } else if (difference.cause == Difference::Cause::kOtherParameters ||
+             difference.cause == Difference::Cause::kInDoubt) {
+    cause = what +
+            " was made from another source or importance matrix, or by a kconv that read this one "
+            "otherwise; convert the model again";
+  } else if (difference.cause == Difference::Cause::kDamageOfOtherParameters) {
+    kind = ProblemKind::kBadChecksum;
+    cause = fmt::format(
+        "wrong checksum for {}, first in bytes {} to {}, which this kconv and source do not make "
+        "again; convert the model again",
+        what, piece.offset_bytes, piece.offset_bytes + piece.size_bytes);
   } else {
     kind = ProblemKind::kDiffers;
     cause = fmt::format("{} differs from what the source gives, first in bytes {} to {}", what,

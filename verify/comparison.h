@@ -2,6 +2,7 @@
 #pragma once
 
 #include "convert/executor/piece_maker.h"
+#include "verify/download.h"
 #include "verify/recorded_pieces.h"
 #include "verify/verify.h"
 
@@ -28,7 +29,10 @@ struct Difference {
     kMiswritten,  // the same source and parameters were recorded with other bytes
     kUnrecorded,  // nothing says whether the source is the right one
     kOtherSource,
-    kOtherParameters,
+    kDamageOfEarlierEncoder,   // the source gives bytes that are as good
+    kDamageOfOtherParameters,  // nothing gives them again
+    kOtherParameters,          // and with them other values
+    kInDoubt,                  // intact and of the same source bytes, but made in another way
   };
 
   uint32_t target;
@@ -41,9 +45,10 @@ struct Difference {
 class SourceComparison {
  public:
   SourceComparison(FileSystem& files, const Plan& plan, const RecordedPieces& recorded,
-                   std::vector<Target> targets, const VerifyOptions& options);
+                   std::vector<Target> targets, SourceShards& shards, const VerifyOptions& options);
 
-  // In order. A misfit is looked at only if it is to be repaired.
+  // In order. A misfit is looked at only if it is to be repaired, and a piece only if it
+  // has its source.
   std::vector<Difference> run(Verdict& verdict);
   Problem problem_for(const Difference& difference) const;
 
@@ -58,6 +63,9 @@ class SourceComparison {
   void add_tasks(uint32_t target, const std::function<bool(uint32_t)>& is_wanted,
                  std::vector<Task>& tasks) const;
 
+  // False if a shard that it is made from has been deleted, or has failed its download's hash.
+  bool has_source(const Piece& piece) const;
+
   const Plan& plan() const { return plan_; }
   const RecordedPieces& recorded() const { return recorded_; }
   const std::vector<Target>& targets() const { return targets_; }
@@ -68,7 +76,10 @@ class SourceComparison {
   std::vector<Task> keep_failing(std::span<const Task> tasks);
   std::optional<Bytes> read(size_t lane, const Target& target, const Piece& first,
                             const Piece& last);
-  Difference::Cause cause_of(uint32_t piece, const PieceDigest& made) const;
+  void check_shards(std::span<const Task> tasks);
+  std::vector<Task> keep_with_source(std::span<const Task> tasks) const;
+  std::optional<Difference::Cause> cause_of(uint32_t piece, const PieceDigest& made,
+                                            const std::optional<Hash>& found) const;
   void run_tasks(std::span<const Task> tasks, std::string_view activity,
                  const std::function<void(size_t, const Task&)>& work) const;
 
@@ -76,6 +87,7 @@ class SourceComparison {
   const Plan& plan_;
   const RecordedPieces& recorded_;
   std::vector<Target> targets_;
+  SourceShards& shards_;
   const VerifyOptions& options_;
   Budget budget_;
   std::vector<std::unique_ptr<StreamBuffer>> buffers_;  // by lane, for what the files hold

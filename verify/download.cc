@@ -30,6 +30,9 @@ std::set<std::string> needed_names(FileSystem& files, const std::string& path,
   for (const std::string_view name : {kConfigName, kSingleShardName, kIndexName}) {
     if (names_folder && download.find(name) != nullptr) names.emplace(name);
   }
+  for (const std::string_view name : {kSingleShardName, kAdapterName}) {
+    if (names_folder && files.status(join_path(path, name))) names.emplace(name);
+  }
   const std::string index = names_folder ? join_path(path, kIndexName) : path;
   if (!index.ends_with(".json") || !files.status(index)) return names;
   try {
@@ -44,13 +47,14 @@ std::set<std::string> needed_names(FileSystem& files, const std::string& path,
 }
 
 struct Candidate {
-  std::string name;
+  std::string path;
   const PublishedFile* published;
   std::optional<Problem> problem;
+  std::string name;  // within its download
 };
 
-void check_hashes(FileSystem& files, const std::string& folder, std::span<Candidate> candidates,
-                  uint64_t total_bytes, const VerifyOptions& options) {
+void check_hashes(FileSystem& files, std::span<Candidate> candidates, uint64_t total_bytes,
+                  const VerifyOptions& options) {
   std::vector<std::unique_ptr<StreamBuffer>> buffers(checking_lanes(options));
   std::atomic<uint64_t> done_bytes = 0;
   const auto advance = [&](uint64_t bytes) {
@@ -61,16 +65,29 @@ void check_hashes(FileSystem& files, const std::string& folder, std::span<Candid
     Candidate& one = candidates[i];
     if (one.problem) return;
     if (!buffers[lane]) buffers[lane] = std::make_unique<StreamBuffer>(8 * kMiB);
-    const std::string path = join_path(folder, one.name);
-    if (has_published_hash(*files.open(path, Access::kRead), *one.published, *buffers[lane],
+    if (has_published_hash(*files.open(one.path, Access::kRead), *one.published, *buffers[lane],
                            advance)) {
       return;
     }
-    one.problem = problem_with(ProblemKind::kBadChecksum, path,
+    one.problem = problem_with(ProblemKind::kBadChecksum, one.path,
                                "does not have the hash that it was published with");
   };
   run_lanes(buffers.size(), candidates.size(), options.supervision, check,
             [&] { options.supervision.report({"checking", done_bytes, total_bytes}); });
+}
+
+// They may be the user's own, but a loader may read them.
+void warn_of_unrecorded(FileSystem& files, const std::string& folder,
+                        const std::set<std::string>& known, Verdict& verdict) {
+  std::vector<std::string> others = sorted_names(files, folder);
+  std::erase_if(others, [&](const std::string& name) {
+    return name.starts_with('.') || known.contains(name) ||
+           is_folder(files, join_path(folder, name));
+  });
+  if (others.empty()) return;
+  verdict.warnings.push_back(fmt::format(
+      "{}: {} no record of a download, and went unchecked", join_path(folder, others.front()),
+      others.size() == 1 ? "has" : fmt::format("and {} more files have", others.size() - 1)));
 }
 
 }  // namespace
@@ -88,18 +105,22 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
 
   Verdict verdict{.basis = "download", .has_read_contents = true};
   std::vector<Candidate> candidates;
+  std::vector<std::string> bad;
   for (const std::string& name : names) {
     const std::string path = join_path(folder, name);
     const std::optional<FileStatus> status = files.status(path);
     const PublishedFile* published = download.find(name);
     if (!status) {
       if (needed.contains(name)) {
-        candidates.push_back({name, published, size_problem(path, FolderSizes::kAbsent, 0)});
+        candidates.push_back({path, published, size_problem(path, FolderSizes::kAbsent, 0), name});
       }
     } else if (published == nullptr) {
-      verdict.warnings.push_back(path + ": has no record of its download, and was not checked");
+      verdict.problems.push_back(problem_with(
+          ProblemKind::kUnchecked, path,
+          "has no record of its download, and so no hash to be checked by; download it again"));
+      bad.push_back(name);
     } else {
-      candidates.push_back({name, published});
+      candidates.push_back({path, published, std::nullopt, name});
       ++verdict.file_count;
       verdict.size_bytes += status->size_bytes;
       const uint64_t expected = published->size_bytes.value_or(status->size_bytes);
@@ -110,8 +131,8 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
   }
   if (std::ranges::none_of(candidates, &Candidate::published)) return std::nullopt;
 
-  check_hashes(files, folder, candidates, verdict.size_bytes, options);
-  std::vector<std::string> bad;
+  check_hashes(files, candidates, verdict.size_bytes, options);
+  if (names_folder) warn_of_unrecorded(files, folder, names, verdict);
   for (const Candidate& one : candidates) {
     if (!one.problem) continue;
     verdict.problems.push_back(*one.problem);
@@ -119,6 +140,51 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
   }
   if (!bad.empty()) verdict.download_command = download.command_for(bad);
   return verdict;
+}
+
+SourceShards::SourceShards(FileSystem& files, PlanSource source, const VerifyOptions& options,
+                           Verdict& verdict)
+    : files_(files),
+      source_(std::move(source)),
+      hashes_(files, source_),
+      options_(options),
+      verdict_(verdict) {}
+
+void SourceShards::check(const std::set<uint32_t>& shards) {
+  std::vector<Candidate> candidates;
+  std::vector<uint32_t> numbers;
+  uint64_t total_bytes = 0;
+  for (const InputFile* shard : source_.shards()) {
+    const PublishedFile* published = hashes_.published(shard->index);
+    if (published == nullptr || shard->status.is_consumed || !shards.contains(shard->index) ||
+        !checked_.insert(shard->index).second) {
+      continue;
+    }
+    candidates.push_back({shard->path, published});
+    numbers.push_back(shard->index);
+    total_bytes += shard->status.size_bytes;
+  }
+  if (candidates.empty()) return;
+  check_hashes(files_, candidates, total_bytes, options_);
+  for (size_t i = 0; i < candidates.size(); ++i) {
+    const std::optional<Problem>& problem = candidates[i].problem;
+    if (!problem) continue;
+    verdict_.problems.push_back(*problem);
+    damaged_.push_back(numbers[i]);
+  }
+  if (has_damage()) verdict_.download_command = hashes_.command_for(damaged_);
+}
+
+void SourceShards::check_all() {
+  std::set<uint32_t> all;
+  for (const InputFile* shard : source_.shards()) all.insert(shard->index);
+  check(all);
+}
+
+bool SourceShards::has_damage_in(std::span<const Extent> reads) const {
+  return std::ranges::any_of(reads, [&](const Extent& read) {
+    return std::ranges::count(damaged_, read.input->index) != 0;
+  });
 }
 
 }  // namespace kconv

@@ -6,6 +6,32 @@
 #include "formats/io/path.h"
 
 namespace kconv {
+namespace {
+
+RecordedPieces::Making making_of(const Plan& plan, const Piece& piece, const Hash& parameters) {
+  const Section& section = plan.sections[piece.section];
+  for (uint32_t revision = section.codec->revision; revision > 0; --revision) {
+    if (parameters_hash(section, piece.tile, revision) != parameters) continue;
+    return revision == section.codec->revision ? RecordedPieces::Making::kSame
+                                               : RecordedPieces::Making::kEarlierEncoder;
+  }
+  return RecordedPieces::Making::kOther;
+}
+
+// Whether the source that is given now has this range of a recorded one's zeros too.
+bool holds_zeros(const PlanSource& source, const ManifestHead& head, const SourceRange& range) {
+  const std::vector<const InputFile*> shards = source.shards();
+  const auto shard =
+      range.source < head.sources.size()
+          ? std::ranges::find(shards, head.sources[range.source].name, &InputFile::name)
+          : shards.end();
+  if (shard == shards.end() || range.end_bytes() > (*shard)->status.size_bytes) return false;
+  return (*shard)->status.is_consumed ||
+         std::ranges::all_of((*shard)->file->map().subspan(range.offset_bytes, range.size_bytes),
+                             [](uint8_t byte) { return byte == 0; });
+}
+
+}  // namespace
 
 RecordedPieces::RecordedPieces(FileSystem& files, const Plan& plan, std::string manifest)
     : files_(files),
@@ -25,7 +51,7 @@ RecordedPieces::RecordedPieces(FileSystem& files, const Plan& plan, std::string 
     const auto found = by_name.find(head.experts ? file_name(file.path) : file.path);
     if (found == by_name.end()) {
       planned_files_.emplace_back();
-      if (!head.experts) unplanned_.push_back(file.path);
+      if (!head.experts || !ExpertId::parse(file_name(file.path))) unplanned_.push_back(file.path);
       continue;
     }
     planned_files_.emplace_back(found->second);
@@ -35,7 +61,9 @@ RecordedPieces::RecordedPieces(FileSystem& files, const Plan& plan, std::string 
   reader.for_each_piece([&](const ManifestPiece& piece) {
     if (const std::optional<uint32_t> index = planned_piece(piece)) {
       hashes_[*index] = {piece.digest.output, piece.digest.source,
-                         piece.parameters == parameters_hash(plan, plan.pieces[*index])};
+                         making_of(plan, plan.pieces[*index], piece.parameters),
+                         static_cast<float>(piece.digest.distortion.energy),
+                         static_cast<float>(piece.digest.distortion.weighted_energy)};
     } else if (const std::optional<uint32_t>& file = planned_files_[piece.file]) {
       is_other_layout_[*file] = true;
     }
@@ -57,14 +85,26 @@ std::optional<uint32_t> RecordedPieces::planned_piece(const ManifestPiece& piece
 void RecordedPieces::replace(const std::map<uint32_t, PieceDigest>& digests) const {
   ManifestReader reader(files_, manifest_);
   ManifestHead head = reader.head();
-  head.origin = {head.origin.config, plan_.origin.resident_sample, plan_.origin.expert_sample};
-  // Neither the old files nor the new ones are now known to be the source by their times.
-  for (SourceStamp& stamp : head.sources) stamp.changed_ns = 0;
-  head.zeros.clear();
+  const auto has_new_source = [&](const auto& entry) {
+    const Hashes* recorded = find(entry.first);
+    return recorded == nullptr || recorded->source != entry.second.source;
+  };
+  if (std::ranges::any_of(digests, has_new_source)) {
+    head.origin = {head.origin.config, plan_.origin.resident_sample, plan_.origin.expert_sample};
+    // Neither the old files nor the new ones are now known to be the source by their times.
+    for (SourceStamp& stamp : head.sources) stamp.changed_ns = 0;
+    head.checked.clear();
+    std::erase_if(head.zeros, [&](const SourceRange& range) {
+      return !holds_zeros(plan_.source, head, range);
+    });
+  }
   ManifestWriter writer(files_, manifest_, head);
   const auto copy_piece = [&](ManifestPiece piece) {
     const std::optional<uint32_t> index = planned_piece(piece);
-    if (index && digests.contains(*index)) piece.digest = digests.at(*index);
+    if (index && digests.contains(*index)) {
+      piece.digest = digests.at(*index);
+      piece.parameters = parameters_hash(plan_, plan_.pieces[*index]);
+    }
     writer.add_piece(piece);
   };
   reader.for_each_piece(copy_piece,

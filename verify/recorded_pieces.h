@@ -9,10 +9,16 @@ namespace kconv {
 
 class RecordedPieces {
  public:
+  // How a piece was made, beside how the plan makes it.
+  enum class Making : uint8_t { kSame, kEarlierEncoder, kOther };
+
   struct Hashes {
     Hash output;
     Hash source;
-    bool has_same_parameters;
+    Making making;
+    // Of the weights as they were read then, plain and by importance. 0 if not measured.
+    float energy;
+    float weighted_energy;
   };
 
   // With an empty `manifest` there are none. `plan` must outlive this.
@@ -31,7 +37,7 @@ class RecordedPieces {
   // The paths in it that the plan lacks, experts aside.
   const std::vector<std::string>& unplanned() const { return unplanned_; }
 
-  // Writes the manifest again with these pieces' records changed.
+  // Writes the manifest again with these pieces as the plan makes them.
   void replace(const std::map<uint32_t, PieceDigest>& digests) const;
 
  private:

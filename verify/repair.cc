@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "convert/executor/source_changes.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 #include "verify/checksums.h"
@@ -13,7 +12,8 @@ namespace {
 bool may_mend(const Difference& difference, bool force) {
   using enum Difference::Cause;
   return difference.cause == kDamage || difference.cause == kMiswritten ||
-         (force && difference.cause != kOtherParameters);
+         difference.cause == kDamageOfEarlierEncoder ||
+         (force && (difference.cause == kOtherSource || difference.cause == kUnrecorded));
 }
 
 class FileRepair {
@@ -29,13 +29,14 @@ class FileRepair {
 
   // A file that changes its length is of use only if all of it can be made right.
   bool is_possible(bool force) const {
-    const Plan& plan = comparison_.plan();
+    // A piece that is in doubt is kept as it is.
+    const auto ends_right = [&](const Difference& one) {
+      return may_mend(one, force) || one.cause == Difference::Cause::kInDoubt;
+    };
     return target_.form == Target::Form::kPlain ||
-           (std::ranges::all_of(own_,
-                                [&](const Difference& one) { return may_mend(one, force); }) &&
-            std::ranges::none_of(plan.pieces_of(planned_), [&](const Piece& piece) {
-              return consumed_input(plan, piece) != nullptr;
-            }));
+           (std::ranges::all_of(own_, ends_right) &&
+            std::ranges::all_of(comparison_.plan().pieces_of(planned_),
+                                [&](const Piece& piece) { return comparison_.has_source(piece); }));
   }
 
   void run(bool force) {

@@ -1,7 +1,9 @@
 #include "verify/store.h"
 
 #include <algorithm>
+#include <iterator>
 
+#include "convert/executor/zero_report.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 #include "verify/checksums.h"
@@ -39,6 +41,9 @@ class StoreCheck {
                              : check_recorded_files(other);
     }
     records_.report_mixtures(verdict_);
+    for (const Record& record : records_.all()) {
+      std::ranges::move(recorded_zeros(files_, record.path), std::back_inserter(verdict_.warnings));
+    }
     check_homes();
     if (options_.checksums || table_ || !options_.new_crc_table.empty()) check_contents();
     return verdict_;
@@ -50,8 +55,7 @@ class StoreCheck {
   }
 
   void choose_geometry() {
-    std::optional<ExpertGeometry> found = parts_.geometry;
-    for (const Record& record : records_.all()) found = found ? found : record.head.experts;
+    std::optional<ExpertGeometry> found = records_.geometry();
     if (!found && table_ && geometry_of(*table_).is_plausible()) found = geometry_of(*table_);
     if (!found) {
       fail_usage(

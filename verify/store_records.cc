@@ -32,6 +32,12 @@ Record* StoreRecords::of(const StorePart& part) {
   return found == records_.end() ? nullptr : &*found;
 }
 
+std::optional<ExpertGeometry> StoreRecords::geometry() const {
+  std::optional<ExpertGeometry> found = parts_.geometry;
+  for (const Record& record : records_) found = found ? found : record.head.experts;
+  return found;
+}
+
 void StoreRecords::number_experts(const ExpertGeometry& geometry) {
   geometry_ = geometry;
   for (Record& record : records_) {

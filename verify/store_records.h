@@ -27,6 +27,8 @@ class StoreRecords {
   const std::deque<Record>& all() const { return records_; }
   // Null if it has none.
   Record* of(const StorePart& part);
+  // From the parts, or else from a manifest.
+  std::optional<ExpertGeometry> geometry() const;
   // Call this before any of the others below.
   void number_experts(const ExpertGeometry& geometry);
 

@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
+#include "convert/executor/zero_report.h"
 #include "formats/checkpoint.h"
 #include "formats/gguf.h"
 #include "formats/io/path.h"
@@ -80,6 +82,7 @@ Verdict check_manifest(FileSystem& files, const std::string& typed, const std::s
     if (SplitName::parse(typed)) report_if_unlisted(files, typed, head, verdict);
   }
   if (options.checksums) check_checksums(files, root, head, manifest, passed, options, verdict);
+  verdict.warnings = recorded_zeros(files, manifest_path);
   return verdict;
 }
 
@@ -133,6 +136,10 @@ Verdict with_source(FileSystem& files, const std::string& typed, VerifyOptions o
                     Verdict compared) {
   options.source.clear();
   options.checksums = options.sample != 0 ? options.checksums : compared.lacks_source;
+  if (!compared.problems.empty() && !options.new_crc_table.empty()) {
+    compared.notes.push_back(std::exchange(options.new_crc_table, "") +
+                             " was not written, because of the problems");
+  }
   const Verdict rest = verify_artifact(files, typed, options);
   compared.basis = "source";
   compared.has_read_contents = true;
@@ -165,6 +172,28 @@ std::string_view name_of(ProblemKind kind) {
 
 Problem problem_with(ProblemKind kind, const std::string& path, std::string_view cause) {
   return {kind, path, fmt::format("{}: {}", path, cause)};
+}
+
+Problem tensor_problem(ProblemKind kind, const std::string& path, std::string_view tensor,
+                       std::string_view cause) {
+  Problem problem = problem_with(kind, path, fmt::format("tensor \"{}\" {}", tensor, cause));
+  problem.tensor = tensor;
+  return problem;
+}
+
+Problem key_problem(ProblemKind kind, const std::string& path, std::string_view key,
+                    std::string_view cause) {
+  Problem problem = problem_with(kind, path, fmt::format("key \"{}\" {}", key, cause));
+  problem.key = key;
+  return problem;
+}
+
+Problem missing_tensor(const std::string& path, std::string_view tensor) {
+  return tensor_problem(ProblemKind::kMissing, path, tensor, "is in the source, but not here");
+}
+
+Problem stray_tensor(const std::string& path, std::string_view tensor) {
+  return tensor_problem(ProblemKind::kStray, path, tensor, "is here, but not in the source");
 }
 
 Verdict verify_artifact(FileSystem& files, const std::string& typed, const VerifyOptions& options) {

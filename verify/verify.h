@@ -32,11 +32,19 @@ struct Problem {
   ProblemKind kind;
   std::string path;
   std::string message;  // the whole line, starting with the path
-  std::string tensor;   // where one is to blame
+  std::string tensor;   // these two where one is to blame
+  std::string key;
 };
 
 // With `cause` after the path.
 Problem problem_with(ProblemKind kind, const std::string& path, std::string_view cause);
+// With the tensor's or the key's name between them.
+Problem tensor_problem(ProblemKind kind, const std::string& path, std::string_view tensor,
+                       std::string_view cause);
+Problem key_problem(ProblemKind kind, const std::string& path, std::string_view key,
+                    std::string_view cause);
+Problem missing_tensor(const std::string& path, std::string_view tensor);
+Problem stray_tensor(const std::string& path, std::string_view tensor);
 
 struct Verdict {
   // What the files were compared with: "manifest", "geometry", "headers", "download" or "source".
@@ -47,11 +55,11 @@ struct Verdict {
   // With the source: of pieces, or for another tool's artifact of runs of rows.
   uint64_t compared_count = 0;
   uint64_t comparable_count = 0;
-  bool lacks_source = false;     // some of it was consumed, so checksums have to serve
+  bool lacks_source = false;     // some is consumed or damaged, so checksums have to serve
   std::string download_command;  // for the files of a download that are bad
   std::vector<Problem> problems;
   std::vector<Problem> repaired;
-  std::vector<std::string> warnings;  // about files that are right, but not as they should be kept
+  std::vector<std::string> warnings;  // about what may be as it was meant, or is only badly kept
   std::vector<std::string> notes;
 };
 

@@ -1,5 +1,6 @@
 #include "convert/stages/indexer.h"
 
+#include <algorithm>
 #include <charconv>
 #include <map>
 
@@ -31,6 +32,19 @@ std::map<std::pair<uint32_t, std::string>, const Weight*> indexer_weights(
 }  // namespace
 
 bool has_indexer(const StoreSource& source) { return !indexer_weights(source).empty(); }
+
+bool is_indexer_of(const StoreSource& source, const InputFile& input) {
+  const auto is_same = [&](const IndexerTensor& found, const auto& entry) {
+    const auto& [place, weight] = entry;
+    source.expect_data(*weight->tensor);
+    const FetchingSource bytes;
+    return place == std::pair(found.layer, found.stored.name) &&
+           std::ranges::equal(bytes.view(found.stored.data), bytes.view(weight->stored->data));
+  };
+  const std::vector<IndexerTensor> tensors = read_indexer(input);
+  const auto weights = indexer_weights(source);
+  return std::equal(tensors.begin(), tensors.end(), weights.begin(), weights.end(), is_same);
+}
 
 void add_indexer(Plan& plan, const StoreSource& source, const std::string& prefix,
                  bool is_selected) {

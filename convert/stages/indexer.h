@@ -6,6 +6,8 @@
 namespace kconv {
 
 bool has_indexer(const StoreSource& source);
+// Whether a .bin file holds the source's tensors.
+bool is_indexer_of(const StoreSource& source, const InputFile& input);
 
 // Both refuse a model that has none.
 void add_indexer(Plan& plan, const StoreSource& source, const std::string& prefix,

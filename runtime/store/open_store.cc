@@ -112,6 +112,14 @@ std::vector<IndexerTensor> attach_indexer(FileSystem& files, const Spine& spine,
          stored_tensor(stored.name, *stored.dtype->codec, stored.shape, stored.data)});
   }
   const std::string prefix = path.substr(0, path.rfind(".bin"));
+  const std::optional<FoundManifest> own = read_manifest_of(files, prefix);
+  const std::optional<FoundManifest> of_spine = read_manifest_of(files, spine_path);
+  if (own && of_spine && own->head.origin.has_other_residents(of_spine->head.origin)) {
+    fail_input(
+        "{}: was made from another checkpoint than {}; write it again with \"kconv extract "
+        "--out-indexer\"",
+        path, spine_path);
+  }
   const std::optional<uint64_t> top_k = find_indexer_top_k(files, spine_path, prefix, inputs);
   if (!top_k) {
     fail_input(

@@ -3,14 +3,17 @@
 import os
 import shlex
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
 
 from ggufs import LLAMA_IMATRIX, LLAMA_QUANTIZE
 from judges import gguf_tensors, quantize
-from programs import KCONV, PEERS, run, run_json
+from programs import KCONV, PEER_FILES, PEERS, run, run_json
 from synthetic import DATA
+from test_architectures import CASES, write_random_model
 
 SCRIBE = DATA / "scribe"
 
@@ -27,10 +30,14 @@ def flagged(artifact, source):
 
 
 def check_foreign(path, source, victim):
-    assert run_json(KCONV, "verify", path, "--source", source)["compared_pieces"] > 0
+    verdict = run_json(KCONV, "verify", path, "--source", source)
+    assert verdict["complete"] and not verdict["warnings"]
     tensor = gguf_tensors(path)[victim]
-    overwrite(path, tensor.data_offset + tensor.n_bytes // 2, bytes(int(tensor.n_bytes // 2)))
-    assert flagged(path, source) == [("large_error", victim)]
+    rows = tensor.data.view("u1").reshape(-1, tensor.data.shape[-1] * tensor.data.itemsize)
+    first, second = rows[10].tobytes(), rows[11].tobytes()
+    for damage in (second + first, first + bytes(len(second))):
+        overwrite(path, tensor.data_offset + 10 * len(first), damage)
+        assert flagged(path, source) == [("large_error", victim)]
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +49,40 @@ def calibrated(tmp_path_factory):
     return plain, folder / "imatrix.gguf"
 
 
-@pytest.mark.parametrize("mix", ["BF16", "Q8_0", "Q5_K_M", "Q4_0", "Q3_K_S", "Q2_K", "IQ1_S"])
-def test_llama_quantize_passes_until_half_a_tensor_is_zeroed(calibrated, mix, tmp_path):
-    run(LLAMA_QUANTIZE, "--imatrix", calibrated[1], calibrated[0], tmp_path / "q.gguf", mix)
+PLAIN_MIXES = "BF16 F16 Q8_0 Q6_K Q5_1 Q5_0 Q5_K_M Q4_1 Q4_0 Q4_K_S IQ4_NL Q3_K_S Q2_K TQ1_0 TQ2_0"
+CALIBRATED_MIXES = "Q6_K Q5_1 Q4_1 Q4_0 Q4_K_S IQ4_XS Q3_K_S IQ3_XXS Q2_K IQ2_XXS IQ1_S"
+
+
+@pytest.mark.parametrize(
+    ("mix", "is_calibrated"),
+    [(mix, False) for mix in PLAIN_MIXES.split()]
+    + [(mix, True) for mix in CALIBRATED_MIXES.split()],
+)
+def test_llama_quantize_passes_until_a_row_is_damaged(calibrated, mix, is_calibrated, tmp_path):
+    flags = ["--imatrix", calibrated[1]] if is_calibrated else []
+    run(LLAMA_QUANTIZE, *flags, calibrated[0], tmp_path / "q.gguf", mix)
     check_foreign(tmp_path / "q.gguf", SCRIBE, "blk.1.ffn_up_exps.weight")
+
+
+def test_the_keys_and_tensors_of_llama_cpps_converter_pass(tmp_path):
+    names = ["llama3", "mixtral", "qwen2-yarn", "qwen3-yarn", "qwen3-moe", "groups", "v2-lite"]
+    sources = [write_random_model(tmp_path / name / "source", *CASES[name]) for name in names]
+    run(sys.executable, Path(__file__).with_name("their_converter.py"), "--fuse-qkv", *sources)
+    for source in sources:
+        theirs = source.with_name("theirs.gguf")
+        problems = run_json(KCONV, "verify", theirs, "--source", source, status=1)["problems"]
+        # These were written without a vocabulary.
+        keys = [problem["key"] for problem in problems]
+        keys = [key for key in keys if "tokenizer." not in key and "vocab_size" not in key]
+        # transformers saves no scoring_func, and the converter then leaves V3 a softmax.
+        assert keys == (["deepseek2.expert_gating_func"] if source.parent.name == "groups" else [])
+
+
+def test_llama_cpps_converter_passes_on_a_real_model(smollm, tmp_path):
+    theirs = tmp_path / "theirs.gguf"
+    converter = PEER_FILES / "convert_hf_to_gguf.py"
+    run(sys.executable, converter, smollm, "--outtype", "q8_0", "--outfile", theirs)
+    assert run_json(KCONV, "verify", theirs, "--source", smollm)["complete"]
 
 
 def test_the_same_holds_on_real_models(real_model, tmp_path):

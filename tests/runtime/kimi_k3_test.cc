@@ -113,10 +113,49 @@ TEST_F(TinyK3, UsesAnIndexerOnlyWithItsOwnSpine) {
   for (const std::string name : {"/k31-indexer.bin", "/k31-indexer.json"}) {
     write_file(path("s" + name), read_file(path("s31" + name)));
   }
+  EXPECT_THAT(failure(path("s/k3-spine.gguf")), HasSubstr("may or may not belong to this spine"));
   EXPECT_TRUE(logits_of(path("s/k3-spine.gguf"), {.indexer = "none"}) == dense);
   EXPECT_TRUE(logits_of(path("s/k3-spine.gguf"), {.indexer = path("s/k31-indexer.bin")}) == sparse);
   truncate_file(path("s31/k31-indexer.bin"), 50'000);
   EXPECT_THAT(failure(path("s31")), HasSubstr("k31-indexer.bin: is truncated"));
+}
+
+TEST_F(TinyK3, RefusesATextThatNeedsAMissingIndexer) {
+  extract(k31(), path("s"), {.name = "mine"});
+  const std::vector<float> sparse = logits_of(path("s"));
+  // The manifest has the config, with its top-k of 8.
+  remove_path(path("s/k31-indexer.json"));
+  EXPECT_TRUE(logits_of(path("s")) == sparse);
+  move_path(path("s/k31-indexer.bin"), path("far.bin"));
+  EXPECT_THAT(failure(path("s")), HasSubstr("k31-indexer.bin: is missing, and K3.1 needs it"));
+  EXPECT_LT(error_of(logits_of(path("s"), {.indexer = "none"}), "q8.logits"), 1e-3);
+
+  const LoadedModel loaded(system_files(), path("s"));
+  const std::unique_ptr<Backend> backend = make_cpu_backend({});
+  Sequence sequence(loaded, *backend, 24);
+  const std::vector<Token> tokens = ids();
+  const std::vector<float> first =
+      sequence.feed(std::span(tokens).first(8), Sequence::Logits::kAll);
+  EXPECT_LT(largest_difference(first, std::span(sparse).first(first.size())), 1e-4);
+  failure_of(ErrorKind::kInput,
+             [&] { sequence.feed(std::span(tokens).first(1), Sequence::Logits::kAll); });
+
+  remove_path(path("s.kconv"));
+  EXPECT_THAT(
+      failure_of(ErrorKind::kInput, [&] { logits_of(path("s"), {.indexer = path("far.bin")}); }),
+      HasSubstr("far.json: is missing"));
+}
+
+TEST_F(TinyK3, RefusesAStoreThatWasOnlyPartlyReplaced) {
+  write_unrecorded_store("s");
+  extract_experts(successor(), {.layers = IndexRange{1, 4},
+                                .placement = {.replaced_folders = {path("s/experts")}}});
+  EXPECT_THAT(failure(path("s/k3-spine.gguf")), HasSubstr("was only partly replaced"));
+
+  extract(k3_, path("t"));
+  extract_experts(
+      k3_, {.layers = IndexRange{1, 1}, .placement = {.replaced_folders = {path("t/experts")}}});
+  EXPECT_LT(error_of(logits_of(path("t")), "q8.logits"), 1e-3);
 }
 
 TEST_F(TinyK3, FindsExpertsThatWereMovedOrSpread) {

@@ -33,13 +33,22 @@ TEST_F(StoreCommands, TakeTheReferenceToolsFlags) {
               HasSubstr("wrong checksum for tensor \"language_model.lm_head.weight\""));
 }
 
+TEST_F(StoreCommands, TakeNoIndexerOfAnotherCheckpoint) {
+  succeeds("kconv extract --src " + k31() + " --out-indexer k31-indexer");
+  remove_path(path("k31-indexer.kconv"));
+  const std::string spine = "kconv spine --src k31 --primary-experts experts --out ";
+  succeeds(spine + "a.gguf");
+  patch_file(path("k31-indexer.bin"), 5'000, "other");
+  expect_refusal(spine + "b.gguf", 2, "is another checkpoint's");
+}
+
 TEST_F(StoreCommands, PrintCommandsThatRunTheStore) {
   k31();
   const Json report =
       succeeds("kconv extract k31 out --out-experts a --out-experts b,c --json").json();
   EXPECT_THAT(report["commands"]["ds4"].text(),
               AllOf(HasSubstr("DS4_K3_DSA=" + path("out/k31-indexer.bin")),
-                    HasSubstr("./ds4 -m " + path("out/spine.gguf"))));
+                    HasSubstr("./ds4 -m " + path("out/spine.gguf")), HasSubstr(" --raw -p ")));
   const std::string& krun = report["commands"]["krun"].text();
   const Json text =
       succeeds(krun.substr(0, krun.find(" -p ")) + " -p Hi -n 3 --expert-cache 0 --json").json();

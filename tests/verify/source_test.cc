@@ -154,8 +154,8 @@ TEST_F(Proof, AnotherSourceIsNamedAndTakenOnlyByForce) {
   const std::string name = "model.layers.1.mlp.experts.3.up_proj.weight_packed";
   copy_of("kimi-k2", "bad");
   patch_tensor(path("bad"), name, "damage");
-  succeeds("kconv quantize bad a.gguf");
-  succeeds("kconv quantize k2 good.gguf");
+  succeeds("kconv quantize bad a.gguf --name k2");
+  succeeds("kconv quantize k2 good.gguf --name k2");
   const std::string from_bad = read_file(path("a.gguf"));
   EXPECT_THAT(problems("a.gguf --source k2 --repair"),
               ElementsAre("other_source blk.1.ffn_up_exps.weight"));

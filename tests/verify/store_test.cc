@@ -188,7 +188,7 @@ TEST_F(VerifyStore, AcceptsAStoreWhosePartsWereAllReplacedOneByOne) {
 
 TEST_F(VerifyStore, NoticesAHomeThatAReplacementLeftOut) {
   extract_experts(k3_, {.placement = {{path("a"), path("b")}}});
-  extract_experts(successor(), {.placement = {.replaced_folders = {path("a")}}});
+  extract_experts(successor(), {.placement = {{path("a")}, {path("a")}}});
   EXPECT_THAT(problems("b"), ElementsAre("mixed b"));
 }
 

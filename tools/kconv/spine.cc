@@ -87,7 +87,7 @@ class SpineCommand final : public WritingCommand {
     if (holds_experts(system_files(), parent_path(store.spine))) {
       fail_usage("{}: is in a folder that may hold only experts; choose another place", output_);
     }
-    const std::vector<Plan> plans = plan(StoreSource(*checkpoint), store, postscript);
+    const std::vector<Plan> plans = plan(StoreSource(*checkpoint), store);
     const std::vector<JobReport> reports = execute(plans);
     add_header_hash(plans.back(), postscript);
     if (!job().is_dry_run && !job().part && is_whole()) add_run_commands(store, postscript);
@@ -117,9 +117,8 @@ class SpineCommand final : public WritingCommand {
     return std::make_unique<Checkpoint>(files, meta_, tensors);
   }
 
-  // An indexer goes beside the spine, unless another tool has already put one there.
-  std::vector<Plan> plan(const StoreSource& source, RunnableStore& store,
-                         Postscript& postscript) const {
+  // An indexer goes beside the spine, unless another tool has already put the same one there.
+  std::vector<Plan> plan(const StoreSource& source, RunnableStore& store) const {
     std::vector<Plan> plans;
     if (has_indexer(source) && is_whole()) {
       const std::string prefix = indexer_prefix_for(store.spine);
@@ -127,9 +126,9 @@ class SpineCommand final : public WritingCommand {
       const bool is_ours = find_manifest(system_files(), prefix) == manifest_path_for(prefix);
       if (is_ours || job().force || !system_files().status(store.indexer)) {
         plans.push_back(plan_indexer(source, prefix));
-      } else {
-        postscript.notes.push_back(store.indexer +
-                                   " is left as it is; add --force to write it again");
+      } else if (!is_indexer_of(source, *open_input(system_files(), 0, ".", store.indexer))) {
+        fail_usage("{}: is another checkpoint's; move it away, or add --force to replace it",
+                   store.indexer);
       }
     }
     plans.push_back(plan_spine(source, store.spine, options_));

@@ -1,5 +1,7 @@
 #include "verify/verify.h"
 
+#include <algorithm>
+
 #include "formats/model_location.h"
 #include "quant/error.h"
 #include "tools/kconv/commands.h"
@@ -31,6 +33,7 @@ void add_problems(JsonWriter& document, std::string_view key, std::span<const Pr
   for (const Problem& problem : problems) {
     document.begin_object().member("kind", name_of(problem.kind)).member("path", problem.path);
     if (!problem.tensor.empty()) document.member("tensor", problem.tensor);
+    if (!problem.key.empty()) document.member("key", problem.key);
     document.member("message", problem.message).end();
   }
   document.end();
@@ -115,6 +118,27 @@ class Verify final : public Command {
     return verify_artifact(system_files(), artifact_, options);
   }
 
+  // Whether every byte was compared with something.
+  bool is_complete(const Verdict& verdict) const {
+    if (std::ranges::count(verdict.problems, ProblemKind::kUnchecked, &Problem::kind) != 0) {
+      return false;
+    }
+    if (verdict.basis != "source") return verdict.has_read_contents && options_.checksums;
+    return verdict.compared_count == verdict.comparable_count || options_.checksums ||
+           (verdict.lacks_source && options_.sample == 0);
+  }
+
+  std::string outcome_of(const Verdict& verdict) const {
+    if (!verdict.problems.empty()) {
+      return "FAILED, " + format_plural(verdict.problems.size(), "problem");
+    }
+    std::string text = is_complete(verdict) ? "ok" : "ok as far as checked";
+    if (!verdict.warnings.empty())
+      text += " with " + format_plural(verdict.warnings.size(), "warning");
+    return fmt::format("{}, {} in {}", text, format_size(verdict.size_bytes),
+                       format_plural(verdict.file_count, "file"));
+  }
+
   void print_text(const Verdict& verdict) const {
     std::string text;
     for (const Problem& problem : verdict.repaired) {
@@ -125,10 +149,7 @@ class Verify final : public Command {
       text += "warning: " + printable(warning) + '\n';
     }
     text += printable(artifact_) + ": ";
-    text += verdict.problems.empty()
-                ? fmt::format("ok, {} in {}", format_size(verdict.size_bytes),
-                              format_plural(verdict.file_count, "file"))
-                : "FAILED, " + format_plural(verdict.problems.size(), "problem");
+    text += outcome_of(verdict);
     if (verdict.basis == "source") {
       const bool is_all = verdict.compared_count == verdict.comparable_count;
       text += fmt::format("; {}compared {} {} with the source\n",
@@ -139,9 +160,6 @@ class Verify final : public Command {
                           format_plural(verdict.comparable_count, "piece"));
     } else if (verdict.basis == "download") {
       text += "; checked the hashes that the download left\n";
-      if (!verdict.download_command.empty()) {
-        text += "To fetch these again:\n  " + printable(verdict.download_command) + '\n';
-      }
     } else if (verdict.has_read_contents) {
       const bool by_manifest = verdict.basis == "manifest" && options_.checksums;
       text += fmt::format("; checked sizes {}against the {}", by_manifest ? "and checksums " : "",
@@ -156,6 +174,9 @@ class Verify final : public Command {
           "; checked sizes against the {}, and did not read the contents{}\n", verdict.basis,
           verdict.basis == "manifest" && !options_.checksums ? " (add --checksums)" : "");
     }
+    if (!verdict.download_command.empty()) {
+      text += "To fetch these again:\n  " + printable(verdict.download_command) + '\n';
+    }
     print_result(text);
   }
 
@@ -163,6 +184,7 @@ class Verify final : public Command {
     JsonWriter document = begin_document("verify");
     document.member("artifact", artifact_).member("ok", verdict.problems.empty());
     document.member("basis", verdict.basis).member("contents_read", verdict.has_read_contents);
+    document.member("complete", is_complete(verdict));
     document.member("file_count", verdict.file_count).member("total_bytes", verdict.size_bytes);
     add_problems(document, "problems", verdict.problems);
     if (options_.repairs) add_problems(document, "repaired", verdict.repaired);

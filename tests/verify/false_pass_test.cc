@@ -1,0 +1,316 @@
+// What verify must not call ok, and the healthy files next to it that it must.
+#include "tests/support/commands.h"
+#include "tests/support/downloads.h"
+#include "tests/support/ggufs.h"
+#include "tests/support/stores.h"
+#include "verify/verify.h"
+
+namespace kconv {
+namespace {
+
+class FalsePass : public StoreTest {
+ protected:
+  // A writable copy of the one model of a case in tests/data/checkpoints.
+  std::string case_model(const std::string& name) const {
+    for (const std::string& file : list_tree(data_path("checkpoints/" + name))) {
+      const size_t slash = file.find('/');
+      if (slash == std::string::npos) continue;
+      return copy_of("checkpoints/" + name + "/" + file.substr(0, slash), name);
+    }
+    return "";
+  }
+
+  Verdict verdict(const std::string& name, const VerifyOptions& options) const {
+    return verify_artifact(system_files(), path(name), options);
+  }
+  // Each as its kind, and its key or tensor.
+  std::vector<std::string> problems(const std::string& name, const VerifyOptions& options) const {
+    std::vector<std::string> found;
+    for (const Problem& problem : verdict(name, options).problems) {
+      found.push_back(fmt::format("{} {}{}", name_of(problem.kind), problem.key, problem.tensor));
+    }
+    return found;
+  }
+
+  uint64_t middle_of(const std::string& gguf, std::string_view name) const {
+    const GgufModel model = read_gguf(system_files(), path(gguf));
+    const Extent& data = std::ranges::find(model.tensors, name, &GgufTensor::name)->data;
+    return data.offset_bytes + data.size_bytes / 2;
+  }
+};
+
+class AnotherToolsGguf : public FalsePass {
+ protected:
+  AnotherToolsGguf() {
+    quantize(source_, path("own.gguf"));
+    keys_ = gguf_keys(path("own.gguf"));
+    tensors_ = gguf_tensors(path("own.gguf"));
+  }
+
+  Verdict judged(const std::function<void(GgufMetadata&)>& edit) const {
+    GgufMetadata keys = keys_;
+    edit(keys);
+    write_gguf(path("a.gguf"), keys, tensors_);
+    return verdict("a.gguf", {.source = source_, .sample = 1});
+  }
+  std::vector<std::string> bad_keys(const std::function<void(GgufMetadata&)>& edit) const {
+    std::vector<std::string> found;
+    for (const Problem& problem : judged(edit).problems) found.push_back(problem.key);
+    return found;
+  }
+  static void remove(GgufMetadata& keys, std::string_view name) {
+    keys.remove_if([&](std::string_view key) { return key == name; });
+  }
+
+  const std::string source_ = data_path("kimi-k2");
+  GgufMetadata keys_;
+  RawTensors tensors_;
+};
+
+TEST_F(AnotherToolsGguf, FailsByTheNameOfAKeyThatChangesTheModel) {
+  for (const char* key :
+       {"deepseek2.rope.freq_base", "deepseek2.attention.layer_norm_rms_epsilon",
+        "deepseek2.rope.scaling.factor", "deepseek2.expert_weights_scale",
+        "deepseek2.rope.scaling.attn_factor", "deepseek2.attention.temperature_scale"}) {
+    EXPECT_THAT(bad_keys([&](GgufMetadata& keys) { keys.set_f32(key, 10); }), ElementsAre(key));
+  }
+  for (const char* key : {"deepseek2.expert_used_count", "deepseek2.expert_gating_func",
+                          "deepseek2.pooling_type", "prism.hadamard.version"}) {
+    EXPECT_THAT(bad_keys([&](GgufMetadata& keys) { keys.set_u32(key, 1); }), ElementsAre(key));
+  }
+  // llama.cpp's defaults for these are not the model's.
+  for (const char* key : {"deepseek2.rope.freq_base", "deepseek2.expert_weights_norm",
+                          "deepseek2.expert_gating_func", "tokenizer.ggml.pre"}) {
+    EXPECT_THAT(bad_keys([&](GgufMetadata& keys) { remove(keys, key); }), ElementsAre(key));
+  }
+}
+
+TEST_F(AnotherToolsGguf, FailsForAnotherVocabulary) {
+  for (const char* key : {"tokenizer.ggml.tokens", "tokenizer.ggml.merges"}) {
+    const std::vector<std::string_view> views = keys_.strings(key);
+    std::vector<std::string> swapped(views.begin(), views.end());
+    std::swap(swapped[40], swapped[41]);
+    EXPECT_THAT(bad_keys([&](GgufMetadata& keys) { keys.set_strings(key, swapped); }),
+                ElementsAre(key));
+  }
+  std::vector<int32_t> types = keys_.i32s("tokenizer.ggml.token_type");
+  types[40] = 3;
+  EXPECT_THAT(bad_keys([&](GgufMetadata& keys) {
+                keys.set_i32s("tokenizer.ggml.token_type", types);
+                keys.set_string("tokenizer.ggml.pre", "qwen2");
+                keys.set_bool("tokenizer.ggml.add_bos_token", true);
+              }),
+              ElementsAre("tokenizer.ggml.add_bos_token", "tokenizer.ggml.pre",
+                          "tokenizer.ggml.token_type"));
+}
+
+TEST_F(AnotherToolsGguf, WarnsOfWhatPublishersChoose) {
+  const Verdict found = judged([](GgufMetadata& keys) {
+    keys.set_u32("deepseek2.context_length", 99);
+    keys.set_string("tokenizer.chat_template", "mine");
+    keys.set_u32("tokenizer.ggml.bos_token_id", 5);
+    keys.set_u32("tokenizer.ggml.eos_token_id", 6);
+  });
+  EXPECT_THAT(found.problems, IsEmpty());
+  for (const char* key : {"context_length", "chat_template", "bos_token_id", "eos_token_id"}) {
+    EXPECT_THAT(found.warnings, testing::Contains(HasSubstr(key)));
+  }
+}
+
+TEST_F(AnotherToolsGguf, PassesInAnotherSpelling) {
+  const Verdict found = judged([&](GgufMetadata& keys) {
+    keys.set_string("general.name", "Another");
+    keys.set_u64("deepseek2.block_count", keys.count("deepseek2.block_count"));
+    keys.set_i32s("deepseek2.attention.head_count_kv", std::array{1, 1, 1});
+    keys.set_f32("deepseek2.rope.scale_linear", keys.real("deepseek2.rope.scaling.factor"));
+    keys.set_bool("deepseek2.attention.causal", true);
+    for (const char* key : {"deepseek2.rope.scaling.factor", "deepseek2.expert_group_count",
+                            "deepseek2.vocab_size", "tokenizer.ggml.add_bos_token"}) {
+      remove(keys, key);
+    }
+  });
+  EXPECT_THAT(found.problems, IsEmpty());
+  EXPECT_THAT(found.warnings, IsEmpty());
+}
+
+TEST_F(AnotherToolsGguf, FailsForATensorThatTheSourceLacks) {
+  tensors_["blk.0.attn_output.bias"] = tensors_.at("output_norm.weight");
+  write_gguf(path("a.gguf"), keys_, tensors_);
+  EXPECT_THAT(problems("a.gguf", {.source = source_, .sample = 1}),
+              ElementsAre("stray blk.0.attn_output.bias"));
+  EXPECT_THAT(failure_of(ErrorKind::kUsage, [&] { verdict("a.gguf", {.source = path("a.gguf")}); }),
+              HasSubstr("is the source itself"));
+}
+
+TEST_F(FalsePass, AFewZerosInALowBitTensorAreFound) {
+  const std::string source = data_path("kimi-k2");
+  quantize(source, path("a.gguf"), {.types = {.mix = &mix_named("Q2_K")}});
+  remove_path(path("a.gguf.kconv"));
+  patch_file(path("a.gguf"), middle_of("a.gguf", "token_embd.weight"), std::string(400, '\0'));
+  EXPECT_THAT(problems("a.gguf", {.source = source}), ElementsAre("large_error token_embd.weight"));
+}
+
+TEST_F(FalsePass, AnotherToolsCheckpointIsJudgedByItsConfigAndEveryTensor) {
+  const std::string source = case_model("eos-list");
+  dequant(source, path("a"));
+  remove_path(path("a.kconv"));
+  EXPECT_THAT(problems("a", {.source = source}), IsEmpty());
+  replace_in_file(path("a/config.json"), "\"rms_norm_eps\"", "\"rms_norm_eps\": 0.5, \"was\"");
+  EXPECT_THAT(problems("a", {.source = source}), ElementsAre(HasSubstr("layer_norm_rms_epsilon")));
+
+  // With no known architecture, and a tensor of integers.
+  for (const std::string name : {"b", "c"}) {
+    write_file(path(name + "/config.json"), R"({"scale": ")" + name + "\"}");
+    write_tensors(path(name + "/model.safetensors"), {{"ids", {"I32", {1}, "abc" + name}}});
+  }
+  EXPECT_THAT(problems("b", {.source = path("c")}),
+              ElementsAre("differs scale", "large_error ids"));
+}
+
+TEST_F(FalsePass, ADamagedDownloadIsNamedAndMendsNothing) {
+  const std::string source = copy_of("kimi-k2");
+  quantize(source, path("a.gguf"));
+  const std::string whole = read_file(path("a.gguf"));
+  write_file(path("b.gguf"), whole);
+  write_download_records(source);
+  patch_tensor(source, "model.layers.1.mlp.experts.3.up_proj.weight_packed", "damage");
+  const auto names_shard = testing::Field(
+      &Problem::message, AllOf(HasSubstr("safetensors: "), HasSubstr("was published with")));
+  for (const char* name : {"a.gguf", "b.gguf"}) {
+    const Verdict found = verdict(name, {.source = source});
+    EXPECT_THAT(found.problems, ElementsAre(names_shard)) << name;
+    EXPECT_THAT(found.download_command, HasSubstr(".safetensors --revision"));
+  }
+  EXPECT_THAT(verdict("a.gguf", {.source = source, .repairs = true, .force = true}).problems,
+              ElementsAre(names_shard));
+  EXPECT_TRUE(read_file(path("a.gguf")) == whole);
+
+  remove_path(path("a.gguf"));
+  EXPECT_THAT(verdict("a.gguf", {.source = source, .repairs = true, .force = true}).repaired,
+              IsEmpty());
+  EXPECT_FALSE(exists(path("a.gguf")));
+}
+
+TEST_F(FalsePass, AShardWithNoRecordIsNotOk) {
+  const std::string sharded = copy_of("kimi-k2", "sharded");
+  const std::string single = case_model("eos-list");
+  for (const std::string& folder : {sharded, single}) write_download_records(folder);
+  remove_path(sharded + "/.cache/huggingface/download/model-00002-of-000003.safetensors.metadata");
+  remove_path(single + "/.cache/huggingface/download/model.safetensors.metadata");
+  EXPECT_THAT(problems("sharded", {.checksums = true}), ElementsAre("unchecked "));
+  EXPECT_THAT(problems("eos-list", {.checksums = true}), ElementsAre("unchecked "));
+}
+
+TEST_F(FalsePass, ZerosInTheSourceAreRepeated) {
+  const std::string source = case_model("eos-list");
+  const std::string name = "model.layers.0.mlp.up_proj.weight";
+  patch_tensor(source, name, std::string(read_tensors(source).at(name).bytes.size(), '\0'));
+  quantize(source, path("a.gguf"));
+  for (const VerifyOptions& options : {VerifyOptions{.checksums = true}, {.source = source}}) {
+    EXPECT_THAT(verdict("a.gguf", options).warnings, ElementsAre(HasSubstr(name)));
+  }
+  remove_path(path("a.gguf.kconv"));
+  EXPECT_THAT(problems("a.gguf", {.source = source}), IsEmpty());
+}
+
+TEST_F(FalsePass, AStoresPartsWithoutManifestsAreCheckedOrNamed) {
+  extract_experts(k31(), {.placement = {{path("s/experts")}}});
+  write_spine(k31(), path("s/k31-spine.gguf"), {"experts"});
+  remove_path(path("s/k31-spine.gguf.kconv"));
+  EXPECT_THAT(problems("s", {}), ElementsAre("missing "));
+
+  extract(k31(), path("whole"));
+  for (const std::string name : {"/k31-indexer.bin", "/k31-indexer.json"}) {
+    write_file(path("s" + name), read_file(path("whole" + name)));
+  }
+  EXPECT_THAT(problems("s", {.checksums = true}), ElementsAre("unchecked "));
+  patch_file(path("s/k31-indexer.bin"), 5'000, "damage");
+  EXPECT_THAT(problems("s", {.checksums = true}), ElementsAre("unchecked ", "bad_checksum "));
+
+  // Only the source says that this spine needs an indexer.
+  move_path(path("s/k31-spine.gguf"), path("s/spine.gguf"));
+  remove_path(path("s/k31-indexer.bin"));
+  EXPECT_THAT(problems("s", {.source = k31(), .sample = 1}), ElementsAre("missing "));
+}
+
+using VerdictLine = CommandTest<FalsePass>;
+
+TEST_F(VerdictLine, IsNotPlainOkAfterAPartialCheck) {
+  quantize(case_model("eos-list"), path("a.gguf"));
+  for (const std::string flags : {"", " --source eos-list --sample 2"}) {
+    EXPECT_THAT(succeeds("kconv verify a.gguf" + flags).out, HasSubstr("ok as far as checked"));
+    EXPECT_EQ(succeeds("kconv verify a.gguf --json" + flags).json()["complete"].boolean(), false);
+  }
+  EXPECT_THAT(succeeds("kconv verify a.gguf --source eos-list").out, HasSubstr("a.gguf: ok, "));
+}
+
+using EarlierRelease = FalsePass;
+
+void encode_q4_0_otherwise(const Rows& rows, MutableBytes blocks) {
+  kQ4_0.encoder(rows, blocks);
+  blocks[2] ^= 1;
+}
+
+TEST_F(EarlierRelease, PassesAndIsRepairedAfterAnEncoderHasChanged) {
+  const std::string source = case_model("eos-list");
+  Codec earlier = kQ4_0;
+  earlier.encoder = encode_q4_0_otherwise;
+  --earlier.revision;
+  const Checkpoint checkpoint(system_files(), source);
+  Plan plan =
+      plan_quantize(Weights(checkpoint), path("a.gguf"), {.types = {.mix = &mix_named("Q4_0")}});
+  for (Section& section : plan.sections) {
+    if (*section.codec == kQ4_0) section.codec = &earlier;
+  }
+  run_job(system_files(), plan, {});
+  EXPECT_THAT(problems("a.gguf", {.source = source}), IsEmpty());
+
+  patch_file(path("a.gguf"), middle_of("a.gguf", "blk.0.ffn_up.weight"), "damage");
+  EXPECT_THAT(problems("a.gguf", {.source = source}), ElementsAre("differs blk.0.ffn_up.weight"));
+  EXPECT_EQ(verdict("a.gguf", {.source = source, .repairs = true}).repaired.size(), 1);
+  EXPECT_THAT(problems("a.gguf", {.checksums = true}), IsEmpty());
+  EXPECT_THAT(problems("a.gguf", {.source = source}), IsEmpty());
+
+  patch_tensor(source, "model.layers.0.mlp.down_proj.weight", "\1");
+  EXPECT_THAT(problems("a.gguf", {.source = source}),
+              ElementsAre("other_source blk.0.ffn_down.weight"));
+}
+
+TEST_F(EarlierRelease, PassesAndIsRepairedWithOtherKeysAndTypes) {
+  copy_of("stored/release-v1", "old");
+  for (const auto& [name, model, tensor] :
+       {std::tuple("old/ends.gguf", "eos-list", "blk.0.ffn_up.weight"),
+        {"old/experts.gguf", "int4-experts-in-mixes", "blk.0.ffn_up_exps.weight"}}) {
+    SCOPED_TRACE(name);
+    const std::string source = case_model(model);
+    const std::string whole = read_file(path(name));
+    EXPECT_THAT(problems(name, {.source = source}), IsEmpty());
+    patch_file(path(name), middle_of(name, tensor), "damage");
+    EXPECT_THAT(problems(name, {.source = source}), ElementsAre(std::string("differs ") + tensor));
+    truncate_file(path(name), whole.size() - 100);
+    EXPECT_THAT(problems(name, {.source = source, .repairs = true}), IsEmpty());
+    EXPECT_TRUE(read_file(path(name)) == whole);
+
+    patch_file(path(name), whole.find("general.name") + 24, "?");
+    EXPECT_THAT(problems(name, {.source = source}), Not(IsEmpty()));
+    write_file(path(name), whole);
+    replace_in_file(source + "/config.json", "\"rms_norm_eps\"", "\"rms_norm_eps\": 0.5, \"was\"");
+    EXPECT_THAT(problems(name, {.source = source}), ElementsAre(HasSubstr("rms_epsilon")));
+  }
+}
+
+TEST_F(EarlierRelease, FailsWhereItMisreadTheSource) {
+  copy_of("stored/release-v1", "old");
+  for (const auto& [name, model] :
+       {std::pair("old/lora.gguf", "lora-beside-base"), {"old/gptq.gguf", "gptq-v2-labelled-v1"}}) {
+    const std::string whole = read_file(path(name));
+    EXPECT_THAT(problems(name, {.checksums = true}), IsEmpty());
+    EXPECT_THAT(problems(name, {.source = case_model(model), .repairs = true, .force = true}),
+                testing::Contains(HasSubstr("other_source blk.0.")))
+        << name;
+    EXPECT_TRUE(read_file(path(name)) == whole);
+  }
+}
+
+}  // namespace
+}  // namespace kconv

@@ -1,0 +1,103 @@
+#include "verify/earlier_release.h"
+
+#include <algorithm>
+#include <set>
+
+#include "convert/text.h"
+#include "formats/io/path.h"
+#include "formats/json_writer.h"
+#include "quant/error.h"
+#include "verify/meaning.h"
+
+namespace kconv {
+namespace {
+
+// A manifest has the hash of the source's config, and the sizes of its other small files.
+bool has_other_settings(FileSystem& files, const PlanSource& source, const ManifestHead& head) {
+  if (source.checkpoint != nullptr &&
+      hash_of(bytes_of(JsonWriter().value(source.checkpoint->config()).finish())) !=
+          head.origin.config) {
+    return true;
+  }
+  return std::ranges::any_of(head.sources, [&](const SourceStamp& stamp) {
+    if (stamp.name == kConfigName || contains(stamp.name, ".safetensors")) return false;
+    const std::optional<FileStatus> status = files.status(join_path(source.folder(), stamp.name));
+    const bool was_copied = std::ranges::count(head.files, stamp.name, &ManifestFile::path) != 0;
+    return status ? status->size_bytes != stamp.size_bytes : was_copied;
+  });
+}
+
+// A weight's codes and scales are tensors of one module.
+std::string module_of(std::string_view tensor) {
+  return std::string(tensor.substr(0, tensor.rfind('.')));
+}
+
+// False if the files are neither a GGUF nor a checkpoint.
+bool compare_meaning(FileSystem& files, const Plan& plan, const ManifestHead& head,
+                     std::string_view start, const Scope& scope, const VerifyOptions& options,
+                     Verdict& verdict) {
+  const auto entry = std::ranges::find_if(head.files, &ManifestFile::is_entry);
+  if (entry == head.files.end() || !entry->path.starts_with(start)) return false;
+  const bool is_checkpoint = entry->path == kIndexName;
+  std::optional<Checkpoint> checkpoint;
+  std::optional<GgufModel> gguf;
+  try {
+    if (is_checkpoint) {
+      const Weights readable(checkpoint.emplace(files, plan.root()));
+    } else {
+      gguf = read_gguf(files, plan.real_path(entry->path));
+    }
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kInput) throw;
+    verdict.problems.push_back({ProblemKind::kMalformed, plan.artifact, error.what()});
+    return true;
+  }
+  if (checkpoint) {
+    compare_checkpoint(*checkpoint, *plan.source.checkpoint, scope, options, verdict);
+  } else if (gguf) {
+    const std::span<const PlannedFile> all = plan.files;
+    const auto planned = is_spine(gguf->metadata) ? all.first(1) : all;
+    compare_gguf(*gguf, planned_model(plan, planned), scope, options, verdict);
+  }
+  return true;
+}
+
+}  // namespace
+
+void judge_earlier_release(FileSystem& files, const Plan& plan, const std::string& manifest,
+                           std::string_view start, std::span<const Problem> doubts,
+                           const VerifyOptions& options, Verdict& verdict) {
+  ManifestHead head = ManifestReader(files, manifest).head();
+  head.follow_rename(plan.artifact);
+  std::set<std::string> modules;
+  for (const Problem& doubt : doubts) modules.insert(module_of(doubt.tensor));
+  const Scope scope{Choices::kKept,
+                    [&](std::string_view name) { return modules.contains(module_of(name)); }};
+
+  Verdict own;
+  const bool is_judged = compare_meaning(files, plan, head, start, scope, options, own);
+  if (own.problems.empty() && !doubts.empty() &&
+      (!is_judged || has_other_settings(files, plan.source, head))) {
+    own.problems.push_back(doubts.front());
+  }
+  for (const PlannedFile& file : plan.files) {
+    const bool has_tensors = std::ranges::any_of(plan.sections_of(file), &Section::is_tensor);
+    if (head.experts || (is_judged && has_tensors) ||
+        std::ranges::count(head.files, file.path, &ManifestFile::path) != 0) {
+      continue;
+    }
+    const Problem absent = problem_with(ProblemKind::kMissing, plan.real_path(file.path),
+                                        "would be written today, but is not in the manifest");
+    has_tensors ? own.problems.push_back(absent) : own.warnings.push_back(absent.message);
+  }
+  verdict.problems.insert(verdict.problems.end(), own.problems.begin(), own.problems.end());
+  verdict.warnings.insert(verdict.warnings.end(), own.warnings.begin(), own.warnings.end());
+  if (own.problems.empty() && !doubts.empty()) {
+    verdict.notes.push_back(
+        plan.artifact +
+        " is from another release of kconv; what this one makes otherwise has its recorded "
+        "checksums, and was compared by its keys and values");
+  }
+}
+
+}  // namespace kconv

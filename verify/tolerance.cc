@@ -1,0 +1,188 @@
+// An importance matrix lets an encoder clip a large weight in a column that matters little. On
+// GPT-2, ggml's encoders then leave single blocks with an error of 0.8 at five bits, and 1.3 at
+// two. So a block's error alone says little: what damage does, and encoders do not, is lose the
+// signs.
+#include "verify/tolerance.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace kconv {
+namespace {
+
+using Floats = std::span<const float>;
+
+constexpr double kSmallestF16 = 0x1p-24;
+constexpr double kFloat8Bits = 5.5;  // what three bits of fraction are worth
+constexpr uint64_t kShortestBlock = 32;
+constexpr uint64_t kShortestRow = 128;
+
+Tolerance float_tolerance(std::string_view type, const Tensor& source) {
+  // Rounding to BF16 and then to F16 changes no value that is BF16 already.
+  const double error = source.exact_codec() == kBF16 ? 0x1p-12 : 0x1p-7;
+  return {.type = type,
+          .block_weights = kShortestBlock,
+          .run_error = error,
+          .row_error = error,
+          .block_error = error,
+          .negligible = kSmallestF16};
+}
+
+// The error of a good encoding is about 1.9 times 2^-bits. Zeros, whose error is 1, never pass.
+Tolerance quantized_tolerance(std::string_view type, double bits, bool shares_scales) {
+  const double step = std::exp2(-bits);
+  return {.type = type,
+          .block_weights = kShortestBlock,
+          .run_error = std::clamp(5.7 * step, 0.03, 0.95),
+          .row_error = 16 * step,
+          .block_error = std::min(64 * step, 2.5),
+          .negligible = 3e-5,
+          .shared_step = shares_scales ? 2 * step : 0,
+          .compensates = true};
+}
+
+struct Sums {
+  double error = 0;  // of squares
+  double energy = 0;
+  double distance = 0;  // of magnitudes
+  double size = 0;
+  double weights = 0;
+
+  static Sums of(Floats expected, Floats found) {
+    Sums sums{.weights = static_cast<double>(found.size())};
+    for (size_t i = 0; i < found.size(); ++i) {
+      const double value = expected[i];
+      const double miss = found[i] - value;
+      sums.error += miss * miss;
+      sums.energy += value * value;
+      sums.distance += std::abs(miss);
+      sums.size += std::abs(value);
+    }
+    return sums;
+  }
+
+  void add(const Sums& part) {
+    error += part.error;
+    energy += part.energy;
+    distance += part.distance;
+    size += part.size;
+    weights += part.weights;
+  }
+  double relative_error() const { return std::sqrt(error / std::max(energy, 1e-60)); }
+  // A clipped weight counts for less among magnitudes than among squares.
+  bool exceeds(double limit) const { return relative_error() > limit && distance > limit * size; }
+  bool is_within(double absolute_error) const {
+    return error <= absolute_error * absolute_error * weights;
+  }
+};
+
+double largest_of(Floats values) {
+  float largest = 0;
+  for (const float value : values) largest = std::max(largest, std::abs(value));
+  return largest;
+}
+
+// 1 if every sign is the source's, and near 0 for values that have nothing to do with it.
+double sign_agreement(Floats expected, Floats found) {
+  double agreeing = 0;
+  double all = 0;
+  for (size_t i = 0; i < found.size(); ++i) {
+    agreeing += std::signbit(expected[i]) ? -found[i] : found[i];
+    all += std::abs(found[i]);
+  }
+  return agreeing / all;
+}
+
+std::string too_large(const Tolerance& tolerance, double error, double limit) {
+  return fmt::format("has an error of {:.3g}, where {} stays below {:.2g},", error, tolerance.type,
+                     limit);
+}
+
+// Empty if the block may be right. `carried` is the absolute error that it may have from others.
+std::string judge_block(const Tolerance& tolerance, Floats expected, Floats found, const Sums& sums,
+                        double carried) {
+  const double error = sums.relative_error();
+  if (error <= std::min(tolerance.block_error, Tolerance::kNearZeros)) return "";
+  if (largest_of(found) < std::sqrt(sums.energy / sums.weights) / 64) {
+    return "has zeros where the source has none";
+  }
+  if (sums.is_within(carried)) return "";
+  if (error > tolerance.block_error) return too_large(tolerance, error, tolerance.block_error);
+  const bool is_unrelated =
+      error > tolerance.unrelated_error && sign_agreement(expected, found) < 0.5;
+  return is_unrelated ? "has a block that is unlike the source's" : "";
+}
+
+}  // namespace
+
+Tolerance Tolerance::of(const Codec& codec, const Tensor& source) {
+  if (codec.is_float()) return float_tolerance(codec.name, source);
+  const double bits =
+      codec.block_weights == 1 ? kFloat8Bits : 8.0 * codec.block_bytes / codec.block_weights;
+  Tolerance tolerance = quantized_tolerance(codec.name, bits, codec == kNVFP4);
+  tolerance.block_weights = std::max<uint64_t>(codec.block_weights, kShortestBlock);
+  // The most that the smallest F16 scale can stand for.
+  tolerance.negligible =
+      std::clamp(codec.limit / kLargestF16 * kSmallestF16, tolerance.negligible, 2.5e-4);
+  if (codec.guidance == Guidance::kNone) {
+    tolerance.block_error = tolerance.run_error;
+    tolerance.compensates = false;
+  }
+  // These spend their few codes on the columns that matter, and leave the others' signs to chance.
+  if (codec == kIQ1_S || codec == kIQ1_M) tolerance.unrelated_error = 1.15;
+  return tolerance;
+}
+
+Tolerance Tolerance::of(const Weight& weight, const Tensor& source) {
+  if (!weight.is_packed) return float_tolerance(weight.encoding, source);
+  if (weight.encoding.ends_with("FP8")) {
+    return quantized_tolerance(weight.encoding, kFloat8Bits, false);
+  }
+  const double bits = 8.0 * static_cast<double>(weight.stored_bytes) /
+                      static_cast<double>(std::max<uint64_t>(1, element_count(weight.shape())));
+  return quantized_tolerance(weight.encoding, bits - 0.5, true);
+}
+
+std::optional<Excess> find_excess(const Tolerance& tolerance, Floats expected, Floats found,
+                                  uint64_t columns) {
+  const double negligible =
+      std::max(tolerance.negligible,
+               tolerance.shared_step != 0 ? tolerance.shared_step * largest_of(expected) : 0);
+  Sums run;
+  std::vector<Sums> blocks(divide_up(columns, tolerance.block_weights));
+  for (uint64_t row = 0; row < found.size() / columns; ++row) {
+    const auto block_of = [&](Floats values, uint64_t block) {
+      const uint64_t column = block * tolerance.block_weights;
+      return values.subspan(row * columns + column,
+                            std::min(tolerance.block_weights, columns - column));
+    };
+    Sums whole;
+    for (uint64_t i = 0; i < blocks.size(); ++i) {
+      blocks[i] = Sums::of(block_of(expected, i), block_of(found, i));
+      whole.add(blocks[i]);
+    }
+    if (!std::isfinite(whole.error)) return Excess{row, "holds NaN or infinity"};
+    run.add(whole);
+
+    const double carried =
+        tolerance.compensates ? tolerance.run_error * std::sqrt(whole.energy / whole.weights) : 0;
+    for (uint64_t i = 0; i < blocks.size(); ++i) {
+      if (blocks[i].is_within(negligible)) continue;
+      std::string description =
+          judge_block(tolerance, block_of(expected, i), block_of(found, i), blocks[i], carried);
+      if (!description.empty()) return Excess{row, std::move(description)};
+    }
+    if (columns >= kShortestRow && !whole.is_within(negligible) &&
+        whole.exceeds(tolerance.row_error)) {
+      return Excess{row, too_large(tolerance, whole.relative_error(), tolerance.row_error)};
+    }
+  }
+  if (run.is_within(tolerance.negligible) || !run.exceeds(tolerance.run_error)) {
+    return std::nullopt;
+  }
+  return Excess{0, too_large(tolerance, run.relative_error(), tolerance.run_error)};
+}
+
+}  // namespace kconv
