@@ -124,6 +124,19 @@ TEST_F(Models, ExpertFilesAreMultipliedAsTheyAre) {
   check(source, "groups of 128 in F16");
 }
 
+TEST_F(Models, AComparisonJudgesTheSameExpertsAsOnTheCpu) {
+  const LoadedModel loaded(system_files(), k3_);
+  const Chunks chunks = cut_into_chunks(Tokenizer(loaded.vocabulary(), k3_), kBundledText, 6, 1);
+  const auto coverage_on = [&](Backend& backend) {
+    const std::unique_ptr<Predictions> predictions = predict_with(loaded, backend, chunks);
+    measure_perplexity(*predictions, chunks, {});
+    return predictions->coverage();
+  };
+  EXPECT_THAT(
+      coverage_on(*make_cuda_backend({.is_streamed = true}, kThreeK3Experts)),
+      AllOf(Not(IsEmpty()), testing::Eq(coverage_on(*make_cpu_backend({.is_streamed = true})))));
+}
+
 TEST_F(Models, CalibrationMatchesTheCpus) {
   const auto calibrated = [&](Backend& backend, const std::string& name) {
     const LoadedModel loaded(system_files(), k3_);
