@@ -11,7 +11,8 @@ namespace {
 uint64_t add_up(FileSystem& files, uint64_t& committed, const Hash& job = {}) {
   const std::vector<GgufTensor> tensors{{"a", &kF32, {8}}, {"b", &kF32, {8}}, {"c", &kF32, {8}}};
   uint64_t step = 0;
-  ResumableDraft draft(files, "/d/out", GgufMetadata(), tensors, job, {writable_bytes(std::span(&step, 1))});
+  ResumableDraft draft(files, "/d/out", GgufMetadata(), tensors, job,
+                       {writable_bytes(std::span(&step, 1))});
   const uint64_t found = step;
   while (step < 4) {
     std::vector<uint8_t> scratch(100 * step);

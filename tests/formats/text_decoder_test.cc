@@ -10,8 +10,7 @@ using namespace std::string_view_literals;
 
 // Python's str.encode() of "é\r\n😀\r.", after each mark.
 constexpr std::array kEncodedTexts{
-    "\xC3\xA9\r\n\xF0\x9F\x98\x80\r."sv,
-    "\xEF\xBB\xBF\xC3\xA9\r\n\xF0\x9F\x98\x80\r."sv,
+    "\xC3\xA9\r\n\xF0\x9F\x98\x80\r."sv, "\xEF\xBB\xBF\xC3\xA9\r\n\xF0\x9F\x98\x80\r."sv,
     "\xFF\xFE\xE9\0\r\0\n\0\x3D\xD8\0\xDE\r\0.\0"sv,
     "\xFE\xFF\0\xE9\0\r\0\n\xD8\x3D\xDE\0\0\r\0."sv,
     "\xFF\xFE\0\0\xE9\0\0\0\r\0\0\0\n\0\0\0\0\xF6\x01\0\r\0\0\0.\0\0\0"sv};

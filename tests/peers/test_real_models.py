@@ -1,5 +1,6 @@
 """GPT-2, SmolLM2 and Qwen, against transformers, compressed-tensors and llama.cpp."""
 
+import os
 import shutil
 
 import gguf
@@ -56,6 +57,28 @@ def test_q4_k_m_continues_a_prompt_in_llama_cpp_and_krun(real_model, tmp_path):
     prompt = "The days of the week are Monday, Tuesday, Wednesday,"
     assert f"{prompt} Thursday, Friday" in judges.llama_cpp_text(first, prompt, 4)
     assert f"{prompt} Thursday, Friday" in run(KRUN, "-m", first, "-p", prompt, "-n", 4).stdout
+
+
+def test_a_download_is_checked_against_the_hubs_own_hash(real_model, tmp_path):
+    cache = shutil.copytree(real_model.parents[1], tmp_path / "models--a--b", symlinks=True)
+    source = cache / "snapshots" / real_model.name
+    outputs = {"dequant": tmp_path / "plain", "quantize": tmp_path / "a.gguf"}
+    for command, out in outputs.items():
+        run(KCONV, command, source, out)
+        assert run_json(KCONV, "verify", out, "--source", source)["complete"]
+    run(KRUN, "-m", source, "-p", "Hello", "-n", 1)
+
+    # The lowest bit of a weight, which nothing but the hash can tell.
+    with (source / "model.safetensors").open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        changed = bytes([file.read(1)[0] ^ 1])
+        file.seek(-4, os.SEEK_END)
+        file.write(changed)
+    for command, out in outputs.items():
+        refusal = run(KCONV, command, source, out.with_stem("again"), status=3).stderr
+        assert "model.safetensors" in refusal and "hf download a/b" in refusal
+        assert "download_command" in run_json(KCONV, "verify", out, "--source", source, status=1)
+    assert "hf download a/b" in run(KRUN, "-m", source, "-p", "Hello", "-n", 1, status=3).stderr
 
 
 @pytest.mark.parametrize("repository", ["Qwen/Qwen3-0.6B", "Qwen/Qwen2.5-0.5B-Instruct"])
