@@ -17,14 +17,15 @@
 namespace kconv {
 namespace {
 
+constexpr std::string_view kPeftWrapper = "base_model.model.";
+constexpr const char* kHeadWeight = "lm_head.weight";
 constexpr std::string_view kLoraParts =
     "lora_A lora_B lora_embedding_A lora_embedding_B lora_magnitude_vector";
 
 // What peft makes of a name, such as "base_model.model.MODULE.lora_A.default.weight".
 struct PeftName {
   explicit PeftName(std::string_view name) {
-    constexpr std::string_view kWrapper = "base_model.model.";
-    if (name.starts_with(kWrapper)) name.remove_prefix(kWrapper.size());
+    if (name.starts_with(kPeftWrapper)) name.remove_prefix(kPeftWrapper.size());
     for (size_t at = 0, end = 0; at < name.size(); at = end + 1) {
       end = std::min(name.find('.', at), name.size());
       take(name.substr(at, end - at), end == name.size());
@@ -58,6 +59,11 @@ struct PeftName {
 [[noreturn]] void refuse_adapter_part(const Weight& part, std::string_view cause) {
   fail_input("{} {}; use the base and the {} that belong to this LoRA adapter, or merge it in peft",
              origin_of(part.stored->name, part.stored->data), cause, kAdapterConfigName);
+}
+
+bool is_token_embedding(const std::string& name) {
+  const std::string module = stem_of(name, ".weight");
+  return is_among(module.substr(module.rfind('.') + 1), "embed_tokens wte word_embeddings");
 }
 
 // Phi-4-multimodal, for one, has LoRA layers that its own code switches on and off.
@@ -133,6 +139,12 @@ class AdapterMerger {
       count_dropped(dropped_, "an adapter that the adapter's own file replaces");
       return;
     }
+    // Older versions of peft saved a trained embedding or head with both halves of its wrapper too.
+    if (is_in_file && !name.is_lora() && !name.marker.empty() &&
+        checkpoint_.find(std::string(kPeftWrapper) + name.plain) != nullptr) {
+      count_dropped(dropped_, "copies in the adapter that peft does not use");
+      return;
+    }
     if (!name.adapter.empty()) adapter_names_.insert(name.adapter);
     ByName& place = name.is_lora()             ? modules_[name.plain]
                     : is_trained || is_in_file ? saved_
@@ -167,21 +179,21 @@ class AdapterMerger {
 
   // An adapter on the embedding does not act on a head that is tied to it, nor the other way round.
   void untie_head() {
-    const auto embedding = std::ranges::find_if(base_, [](const auto& entry) {
-      const std::string module = stem_of(entry.first, ".weight");
-      return is_among(module.substr(module.rfind('.') + 1), "embed_tokens wte word_embeddings");
-    });
+    const auto embedding =
+        std::ranges::find_if(base_, is_token_embedding, &ByName::value_type::first);
     const Json& config = checkpoint_.config();
     if (!config["tie_word_embeddings"].boolean().value_or(true)) return;
-    const bool changes_head = changes(kHead);
+    const bool changes_head = changes(kHeadWeight);
     if (embedding == base_.end()) {
-      if (!changes_head || !base_.contains(kHead)) return;
-      refuse_adapter_part(base_.at(kHead), "is adapted, and may also stand for the embedding");
+      if (!changes_head || !base_.contains(kHeadWeight)) return;
+      refuse_adapter_part(base_.at(kHeadWeight),
+                          "is adapted, and may also stand for the embedding");
     }
     const bool changes_embedding = changes(embedding->first);
     if (changes_head != changes_embedding && config_.flag("ensure_weight_tying")) {
       // The head then follows the embedding, which a stale copy of it would not.
-      if (changes_embedding && (saved_.contains(kHead) || !base_.contains(kHead))) return;
+      if (changes_embedding && (saved_.contains(kHeadWeight) || !base_.contains(kHeadWeight)))
+        return;
       config_.refuse("ensure_weight_tying");
     }
     const Json& classes = config["architectures"];
@@ -189,14 +201,16 @@ class AdapterMerger {
       return std::ranges::any_of(classes.items(),
                                  [&](const Json& name) { return name.text().ends_with(ending); });
     };
-    const bool stores_head =
-        std::ranges::any_of(base_, [](const auto& entry) { return entry.first.ends_with(kHead); });
+    const bool stores_head = std::ranges::any_of(
+        base_, [](const auto& entry) { return entry.first.ends_with(kHeadWeight); });
     if (stores_head || (!changes_head && !changes_embedding)) return;
     if (has_class("ForConditionalGeneration") || has_class("ForMaskedLM")) {
       refuse_adapter_part(embedding->second, "is tied to a head, which the adapter would undo");
     }
-    if (changes_head || has_class("ForCausalLM") || has_class("LMHeadModel")) {
-      base_.emplace(kHead, embedding->second);
+    // The base may have been saved from a class without a head, and trained in one that has it.
+    if (changes_head || has_class("ForCausalLM") || has_class("LMHeadModel") ||
+        config_.is_for_language_model()) {
+      base_.emplace(kHeadWeight, embedding->second);
     }
   }
 
@@ -205,7 +219,7 @@ class AdapterMerger {
     const auto base = find_base(name);
     if (base == base_.end()) {
       // A tied head is saved along with its embedding.
-      if (name != kHead) refuse_adapter_part(saved, "replaces no tensor of the base model");
+      if (name != kHeadWeight) refuse_adapter_part(saved, "replaces no tensor of the base model");
       base_.emplace(name, saved);
       return;
     }
@@ -277,8 +291,6 @@ class AdapterMerger {
     bias = plus_low_rank(bias, literal_floats(std::array{1.0F}), addend, scale);
   }
 
-  static constexpr const char* kHead = "lm_head.weight";
-
   const Checkpoint& checkpoint_;
   LoraConfig config_;
   std::vector<DroppedTensors>& dropped_;
@@ -288,10 +300,15 @@ class AdapterMerger {
   std::set<std::string> adapter_names_;
 };
 
-}  // namespace
-
 bool has_adapter(const Checkpoint& checkpoint) {
   return checkpoint.companion(kAdapterConfigName) != nullptr;
+}
+
+}  // namespace
+
+bool is_untied_by_adapter(const Weights& weights) {
+  return has_adapter(weights.checkpoint()) && weights.find(kHeadWeight) != nullptr &&
+         std::ranges::any_of(weights.all(), is_token_embedding, &Weight::name);
 }
 
 void merge_adapter(const Checkpoint& checkpoint, std::vector<Weight>& weights,

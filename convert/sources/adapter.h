@@ -5,7 +5,8 @@
 
 namespace kconv {
 
-bool has_adapter(const Checkpoint& checkpoint);
+// Whether a merge has left a head and an embedding, which may differ even if they were tied.
+bool is_untied_by_adapter(const Weights& weights);
 
 // Turns the weights as they are stored, the adapter's included, into those of the merged model. An
 // input error if any part of an adapter cannot be applied.

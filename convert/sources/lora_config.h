@@ -17,6 +17,7 @@ class LoraConfig {
 
   const std::string& origin() const { return config_.origin(); }
   bool flag(std::string_view key) const { return config_.flag(key, false); }
+  bool is_for_language_model() const { return json_["task_type"].text() == "CAUSAL_LM"; }
   bool targets(const std::string& module) const;
   // Whether training gave the module a copy of its own, in place of one that it may have shared.
   bool saves(const std::string& module) const;

@@ -159,11 +159,7 @@ void untie_embeddings(Json& config) {
 Json plain_config(const Weights& weights, const Codec* dtype, Plan& plan) {
   Json config = weights.checkpoint().config();
   correct_config(config, dtype);
-  // The merge may have made the head and the embedding differ.
-  if (has_adapter(weights.checkpoint()) && weights.find("lm_head.weight") != nullptr &&
-      !config.is_null()) {
-    untie_embeddings(config);
-  }
+  if (is_untied_by_adapter(weights) && !config.is_null()) untie_embeddings(config);
   use_built_in_class(config, plan);
   return config;
 }

@@ -76,6 +76,36 @@ TEST_F(Adapters, APackedBaseIsUnpackedFirst) {
   EXPECT_THAT(merged(), ElementsAre(16, 8, 12, 26));
 }
 
+TEST_F(Adapters, AHeadThatStandsForTheEmbeddingStaysTied) {
+  base_["lm_head.weight"] = f32_tensor({2, 2}, {1, 2, 3, 4});
+  save();
+  write_file(path("source/config.json"), R"({"tie_word_embeddings": true})");
+  EXPECT_THAT(merged(), ElementsAre(7, 8, 12, 17));
+  EXPECT_THAT(read_file(path("out/config.json")), HasSubstr("true"));
+}
+
+TEST_F(Adapters, TheHeadOfABaseClassKeepsTheEmbeddingAsItWas) {
+  base_ = {{"embed_tokens.weight", base_.begin()->second}};
+  adapter_ = {{"base_model.model.model.embed_tokens.lora_embedding_A", f32_tensor({1, 2}, {1, 2})},
+              {"base_model.model.model.embed_tokens.lora_embedding_B", f32_tensor({2, 1}, {3, 4})}};
+  save(R"(, "task_type": "CAUSAL_LM")");
+  write_file(path("source/config.json"),
+             R"({"architectures": ["LlamaModel"], "tie_word_embeddings": true})");
+  EXPECT_THAT(merged("embed_tokens.weight"), ElementsAre(7, 8, 12, 17));
+  EXPECT_THAT(merged("lm_head.weight"), ElementsAre(1, 0, 0, 1));
+  EXPECT_THAT(read_file(path("out/config.json")), HasSubstr("false"));
+}
+
+TEST_F(Adapters, ATrainedHeadMayComeWithBothHalvesOfItsWrapper) {
+  base_["lm_head.weight"] = f32_tensor({1, 2}, {1, 2});
+  adapter_["base_model.model.lm_head.original_module.weight"] = f32_tensor({1, 2}, {1, 2});
+  adapter_["base_model.model.lm_head.modules_to_save.weight"] = f32_tensor({1, 2}, {5, 6});
+  adapter_["base_model.model.lm_head.weight"] = f32_tensor({1, 2}, {5, 6});
+  save(R"(, "modules_to_save": ["lm_head"])");
+  write_file(path("source/config.json"), R"({"tie_word_embeddings": false})");
+  EXPECT_THAT(merged("lm_head.weight"), ElementsAre(5, 6));
+}
+
 TEST_F(Adapters, SettingsThatAMergeWouldNotHonourAreRefusedByName) {
   for (const auto& [settings, message] : std::vector<std::array<std::string, 2>>{
            {R"("peft_type": "IA3")", "\"IA3\""},
