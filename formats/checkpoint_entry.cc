@@ -108,13 +108,14 @@ std::string other_series(FileSystem& files, const std::string& folder, const std
 }  // namespace
 
 std::string find_entry(FileSystem& files, const std::string& folder, const std::string& variant) {
-  const bool has_single = files.status(join_path(folder, single_name(variant))).has_value();
-  const bool has_index = files.status(join_path(folder, index_name(variant))).has_value();
-  if (has_single && has_index) {
-    expect_agreement(files, folder, single_name(variant), index_name(variant));
-  }
-  if (has_single || has_index) return has_single ? single_name(variant) : index_name(variant);
-  fail_input("{}: holds neither {} nor {}; {}", folder, single_name(variant), index_name(variant),
+  const std::string single = single_name(variant);
+  const std::string index = index_name(variant);
+  const bool has_index = files.status(join_path(folder, index)).has_value();
+  const bool is_single = files.status(join_path(folder, single)).has_value() &&
+                         !(has_index && is_one_of_shards(files, folder, single, index));
+  if (is_single && has_index) expect_agreement(files, folder, single, index);
+  if (is_single || has_index) return is_single ? single : index;
+  fail_input("{}: holds neither {} nor {}; {}", folder, single, index,
              remedy_for_no_entry(files, folder, !variant.empty()));
 }
 

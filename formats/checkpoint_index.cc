@@ -39,6 +39,13 @@ class ContentComparer {
   StreamBuffer second_{kStepBytes + kStreamAlignment};
 };
 
+std::vector<std::string> shards_of(FileSystem& files, const std::string& folder,
+                                   const std::string& index_name) {
+  InputFiles inputs;
+  const InputFile& index = add_input(files, inputs, folder, index_name);
+  return shards_in_index(read_within(kJsonFileLimit, *index.file, index.path), index.path);
+}
+
 }  // namespace
 
 std::vector<std::string> shards_in_index(std::string_view text, const std::string& origin) {
@@ -60,6 +67,15 @@ std::vector<std::string> shards_in_index(std::string_view text, const std::strin
   return {names.begin(), names.end()};
 }
 
+bool is_one_of_shards(FileSystem& files, const std::string& folder, const std::string& single_name,
+                      const std::string& index_name) {
+  const std::vector<std::string> names = shards_of(files, folder, index_name);
+  return names.size() > 1 && std::ranges::binary_search(names, single_name) &&
+         std::ranges::all_of(names, [&](const std::string& name) {
+           return files.status(join_path(folder, name)).has_value();
+         });
+}
+
 void expect_agreement(FileSystem& files, const std::string& folder, const std::string& single_name,
                       const std::string& index_name) {
   InputFiles inputs;
@@ -70,10 +86,8 @@ void expect_agreement(FileSystem& files, const std::string& folder, const std::s
   read_safetensors_header(single, own);
   std::ranges::sort(own, {}, &StoredTensor::name);
 
-  const InputFile& index = add_input(files, inputs, folder, index_name);
   const ContentComparer comparer;
-  for (const std::string& name :
-       shards_in_index(read_within(kJsonFileLimit, *index.file, index.path), index.path)) {
+  for (const std::string& name : shards_of(files, folder, index_name)) {
     const std::optional<FileStatus> status = files.status(join_path(folder, name));
     if (name == single_name || !status || status->is_consumed) continue;
     const std::unique_ptr<InputFile> shard = open_input(files, kApartFromModel, folder, name);

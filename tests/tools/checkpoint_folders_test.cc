@@ -24,6 +24,19 @@ TEST_F(CheckpointFolders, ASingleFileBesideAnIndexMustAgreeWithIt) {
   succeeds("kconv inspect m");
 }
 
+TEST_F(CheckpointFolders, ASingleFileMayBeOneOfTheShardsOfItsIndex) {
+  const RawTensor one = noise_tensor({1});
+  write_tensors(path("m/model.safetensors"), {{"x", one}});
+  write_tensors(path("m/model_mtp.safetensors"), {{"mtp.x", one}});
+  write_file(path("m/model.safetensors.index.json"),
+             R"({"weight_map": {"x": "model.safetensors", "mtp.x": "model_mtp.safetensors"}})");
+  succeeds("kconv dequant m both");
+  EXPECT_TRUE(read_tensors(path("both")) == (RawTensors{{"x", one}, {"mtp.x", one}}));
+  remove_path(path("m/model_mtp.safetensors"));
+  succeeds("kconv dequant m single");
+  EXPECT_TRUE(read_tensors(path("single")) == (RawTensors{{"x", one}}));
+}
+
 TEST_F(CheckpointFolders, AnIndexOnlyChoosesTheShards) {
   const RawTensor one = noise_tensor({1});
   write_tensors(path("m/a.safetensors"), {{"x", one}, {"unlisted", one}});
