@@ -17,15 +17,15 @@ constexpr std::string_view kHarmlessQuantizationKeys =
     "quant_block_list quant_lm_head supported_types targets to_quant_block_names "
     // Who wrote the checkpoint, and from what.
     "_name_or_path autoround_version description global_compression_ratio meta method "
-    "model_file_base_name model_name_or_path name_or_path producer provider quant_method "
-    "transformers_version "
+    "model_file_base_name model_name_or_path name_or_path producer provider quant_library "
+    "quant_method transformers_version "
     // How the codes were searched for.
     "act_group_aware act_order amp batch_size cache_block_outputs damp_auto_increment "
     "damp_percent dataset duo_scaling enable_alg_ext enable_minmax_tuning enable_norm_bias_tuning "
     "enable_quanted_input enable_torch_compile gradient_accumulate_steps hyb_act iters "
-    "low_cpu_mem_usage low_gpu_mem_usage lr minmax_lr model_seqlen mse n_blocks n_samples nblocks "
-    "nsamples num_samples observer observer_kwargs pad_token_id seed seqlen tokenizer train_bs "
-    "true_sequential use_quant_input "
+    "low_cpu_mem_usage low_gpu_mem_usage lr minmax_lr model_free model_seqlen mse n_blocks "
+    "n_samples nblocks nsamples num_samples observer observer_kwargs pack_impl pad_token_id seed "
+    "seqlen tokenizer train_bs true_sequential use_quant_input "
     // The types of the parts, which the tensors show.
     "expert_dtype pack_dtype scale_dtype scale_fmt store_dtype weight_per_tensor zp_dtype "
     // Which kernels run it.

@@ -61,6 +61,18 @@ TEST_F(QuantizerOutput, AnUnknownKeyIsRefusedUnlessItIsOff) {
   }
 }
 
+// As GPTQModel 5.6, AutoRound 0.14 and earlier ModelOpts write them.
+TEST_F(QuantizerOutput, KeysThatSayHowItWasMadeAreHarmless) {
+  for (const auto& [fixture, member] : std::vector<std::array<std::string, 2>>{
+           {"gptq-v2-int4", R"("pack_impl": "cpu")"},
+           {"gptq-v2-int4", R"("iters": 0, "model_free": true)"},
+           {"modelopt-nvfp4", R"("quant_library": "modelopt")"}}) {
+    start_from(fixture);
+    add_setting(member);
+    EXPECT_TRUE(gives_golden()) << member;
+  }
+}
+
 TEST_F(QuantizerOutput, KeysBelowTheTopAreCheckedToo) {
   for (const auto& [fixture, member, message] : std::vector<std::array<std::string, 3>>{
            {"gptq-v2-int4", R"("adapter": {"name": "lora"})", "\"adapter\""},
