@@ -1,23 +1,27 @@
 #include "convert/stages/resident.h"
 
-#include <algorithm>
-
 #include "convert/graph/leaves.h"
+#include "convert/sources/settings_keys.h"
 #include "formats/inventory.h"
 #include "formats/io/path.h"
 
 namespace kconv {
+namespace {
+
+constexpr std::string_view kMetaFiles =
+    "config.json generation_config.json tokenizer_config.json tiktoken.model LICENSE "
+    "tokenization_kimi.py encoding_k3.py README.md "
+    // These are in none of Kimi K3's releases, but other models' spines are made from them.
+    "tokenizer.json tokenizer.model vocab.json merges.txt added_tokens.json "
+    "special_tokens_map.json chat_template.jinja chat_template.json";
+
+}  // namespace
 
 Plan plan_meta(const StoreSource& source, const std::string& folder) {
-  // The last two are in none of Kimi K3's releases, but other models' spines are made from them.
-  static constexpr std::array<std::string_view, 10> kCopied{
-      kConfigName,      "generation_config.json", "tokenizer_config.json", "tiktoken.model",
-      "LICENSE",        "tokenization_kimi.py",   "encoding_k3.py",        "README.md",
-      "tokenizer.json", "chat_template.jinja"};
   Plan plan = source.start_plan("extract --out-meta", folder, true);
   plan.dropped.clear();
   for (const auto& input : source.checkpoint().inputs()) {
-    if (std::ranges::count(kCopied, input->name) == 0) continue;
+    if (!is_among(input->name, kMetaFiles)) continue;
     plan.add_file(input->name).attributes_from = input.get();
     plan.add_bytes("contents",
                    stored_bytes(input->name, {input.get(), 0, input->status.size_bytes}));

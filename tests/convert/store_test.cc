@@ -1,5 +1,6 @@
 #include "convert/stages/resident.h"
 #include "formats/store_location.h"
+#include "formats/vocabulary/vocabulary.h"
 #include "tests/support/stores.h"
 #include "tests/support/tensors.h"
 #include "tests/support/watched_files.h"
@@ -52,6 +53,18 @@ TEST_F(Extract, WritesTheReferenceToolsBytesInOnePass) {
             sha256(bytes_of(read_tensors(k31())
                                 .at("language_model.model.layers.5.self_attn.indexer.wk.weight")
                                 .bytes)));
+}
+
+TEST_F(Extract, MetaKeepsTheSettingsThatATokenizerHasInOlderFiles) {
+  const std::string folder = copy_of("kimi-k3", "source");
+  write_file(folder + "/special_tokens_map.json", R"({"eot_token": "[PAD]"})");
+  const Checkpoint checkpoint(system_files(), folder);
+  run_job(system_files(), plan_meta(StoreSource(checkpoint), path("meta")), {});
+  const Checkpoint kept(system_files(), path("meta"), path("source"));
+  const uint64_t tokens = config_of(checkpoint).size("vocab_size");
+  const auto ids = read_vocabulary(kept, tokens).special_ids;
+  EXPECT_EQ(ids, read_vocabulary(checkpoint, tokens).special_ids);
+  EXPECT_EQ(ids.at("eot"), ids.at("padding"));
 }
 
 TEST_F(Extract, WritesMetaAndResidentTensorsThatMakeTheSameSpine) {
