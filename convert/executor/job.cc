@@ -118,11 +118,14 @@ class Job {
   void add_needs(SpaceNeeds& needs) const { needs.add(context_, state_); }
   void try_holes() const { check_holes(context_, state_); }
 
-  // The last of the checks, for a job that gives something up before it ends. They read the source.
-  void check_before_losses() {
-    if (options_.consumption == nullptr && !context_.plan.is_in_place) {
+  bool replaces() const { return state_.replaces && !options_.part; }
+
+  // The last of the checks, for a job that gives something up before it ends, or that follows one
+  // which replaces its old files. They read the source.
+  void check_before_losses(bool follows_replacement) {
+    if (options_.consumption == nullptr && !context_.plan.is_in_place && !follows_replacement) {
       // The other checks come with the writing, and the old files stay until its end.
-      if (state_.replaces && !options_.part) check_own_source(context_);
+      if (replaces()) check_own_source(context_);
       return;
     }
     demand_downloads(context_, state_);
@@ -131,7 +134,7 @@ class Job {
       warn_of_zeros();
     } else if (!state_.is_finished) {
       check_source(context_, state_);
-      refuse_replacing_by_zeros();
+      if (context_.plan.is_in_place) refuse_replacing_by_zeros();
     }
   }
 
@@ -289,10 +292,15 @@ std::vector<JobReport> run_jobs(FileSystem& files, std::span<const Plan> plans,
   std::ranges::for_each(edits, warn);
   if (options.on_start) options.on_start();
   if (!options.is_dry_run) {
-    for (Job& job : jobs) job.check_before_losses();
+    bool follows_replacement = false;
+    for (Job& job : jobs) {
+      job.check_before_losses(follows_replacement);
+      follows_replacement |= job.replaces();
+    }
     // It may have to keep its source after all.
-    if (options.consumption != nullptr)
+    if (options.consumption != nullptr) {
       refuse_if_short(tightest_space(jobs), plans.back().artifact);
+    }
   }
   std::vector<JobReport> reports;
   reports.reserve(jobs.size());

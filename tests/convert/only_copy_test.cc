@@ -259,6 +259,27 @@ TEST_F(OnlyCopy, AStoreGivesWayOnlyToACheckedSource) {
   succeeds("kconv extract new store --replace-in store/experts --force");
 }
 
+TEST_F(OnlyCopy, NoPartOfAStoreIsReplacedUnlessTheOthersCanBe) {
+  const std::string parts = " --out-meta meta --out-resident resident --out-experts experts";
+  succeeds("kconv extract --src k2" + parts);
+  const std::string source = copy_of("kimi-k2", "new");
+  patch_tensor(source, "lm_head.weight", "tuned ");
+  patch_tensor(source, "model.layers.2.mlp.experts.9.up_proj.weight_scale", "\xC0\x7F");
+  expect_refusal("kconv extract --src new --force" + parts, 3, "model-00003");
+}
+
+TEST_F(OnlyCopy, NoReportOrRecipeReplacesPartOfAModel) {
+  copy_of("kimi-k2", "other");
+  for (const std::string flag : {"--report ", "--save-recipe "}) {
+    const std::string command = "kconv quantize k2 a.gguf --dry-run --force " + flag;
+    expect_refusal(command + "other" + kFirst, 2, "part of a model");
+    expect_refusal(command + "other/config.json", 2, "part of a model");
+  }
+  write_file(path("notes"), "Monday\n");
+  succeeds("kconv quantize k2 a.gguf --dry-run --force --save-recipe notes");
+  EXPECT_THAT(read_file(path("notes")), testing::StartsWith("^"));
+}
+
 TEST_F(OnlyCopy, TheCheckCoversScalesThatAreCopiedAsBytes) {
   succeeds("kconv extract " + data_path("kimi-k3") + " store");
   patch_tensor(copy_of("kimi-k3", "new"),

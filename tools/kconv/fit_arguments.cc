@@ -1,10 +1,12 @@
 #include "tools/kconv/fit_arguments.h"
 
+#include "convert/executor/only_copy.h"
 #include "convert/recipes/recipe_file.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 #include "tools/kconv/gguf_arguments.h"
 #include "tools/kconv/html_report.h"
+#include "tools/terminal/model_parts.h"
 #include "tools/terminal/units.h"
 
 namespace kconv {
@@ -57,10 +59,14 @@ void check_side_file(const std::string& path, bool is_forced, std::string_view k
   if (!existing->is_regular) {
     fail_usage("{}: exists and is not an ordinary file; choose another name", path);
   }
-  if (!is_forced && existing->size_bytes != 0 &&
-      !file_starts_with(*files.open(path, Access::kRead), own_start)) {
+  if (existing->size_bytes == 0 || file_starts_with(*files.open(path, Access::kRead), own_start)) {
+    return;
+  }
+  if (!is_forced) {
     fail_usage("{}: already exists, and is not a saved {}; choose another name", path, kind);
   }
+  refuse_if_only_copy(files, path);
+  refuse_if_part_of_model(path);
 }
 
 // True if writing `text` there would lose nothing.

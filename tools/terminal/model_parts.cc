@@ -1,0 +1,44 @@
+#include "tools/terminal/model_parts.h"
+
+#include <algorithm>
+
+#include "formats/io/path.h"
+#include "formats/manifest.h"
+#include "formats/text_decoder.h"
+#include "quant/error.h"
+
+namespace kconv {
+namespace {
+
+bool starts_as_text(const File& file, const std::string& path) {
+  std::string start(std::min(file.status().size_bytes, 4 * kKiB), '\0');
+  file.read(0, writable_bytes(std::span(start)));
+  try {
+    std::string text;
+    TextDecoder(path).decode(start, false, text);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+bool marks_checkpoint(const std::string& name) {
+  return name == "config.json" || name.ends_with(".safetensors.index.json");
+}
+
+}  // namespace
+
+// Weights come in too many formats to list, so only text that is beside no model is cleared.
+void refuse_if_part_of_model(const std::string& path) {
+  FileSystem& files = system_files();
+  if (!starts_as_text(*files.open(path, Access::kRead), path) ||
+      file_name(path).find(kManifestEnding) != std::string::npos ||
+      std::ranges::any_of(sorted_names(files, parent_path(path)), marks_checkpoint)) {
+    fail_usage(
+        "{}: already exists, and may be part of a model, which not even --force replaces with "
+        "this; choose another output",
+        path);
+  }
+}
+
+}  // namespace kconv
