@@ -11,6 +11,7 @@
 #include "formats/io/path.h"
 #include "formats/journal.h"
 #include "formats/model_location.h"
+#include "formats/remains.h"
 #include "quant/error.h"
 #include "verify/checksums.h"
 #include "verify/download.h"
@@ -150,15 +151,23 @@ Verdict with_source(FileSystem& files, const std::string& typed, VerifyOptions o
   return compared;
 }
 
+// Only a job that has given nothing up can be abandoned.
+std::string_view advice_about_journal(FileSystem& files, const std::string& artifact,
+                                      const std::string& manifest) {
+  if (read_consumer(files, remains_folder_for(files, artifact, manifest))) {
+    return "and keep that journal, since --consume-source has deleted some of the source";
+  }
+  return unfinished_head(files, manifest).value_or(JournalHead{}).is_in_place
+             ? "since old and new files are mixed until then"
+             : "or delete that journal to abandon it";
+}
+
 Problem unfinished_job(FileSystem& files, const std::string& artifact,
                        const std::string& manifest) {
-  const bool is_in_place = unfinished_head(files, manifest).value_or(JournalHead{}).is_in_place;
   return problem_with(
       ProblemKind::kUnfinished, artifact,
       fmt::format("is unfinished, as {} shows; run the command that began it again, {}",
-                  journal_path_for(manifest),
-                  is_in_place ? "since old and new files are mixed until then"
-                              : "or delete that journal to abandon it"));
+                  journal_path_for(manifest), advice_about_journal(files, artifact, manifest)));
 }
 
 }  // namespace

@@ -287,6 +287,13 @@ TEST_F(OnlyCopy, TheCheckCoversScalesThatAreCopiedAsBytes) {
   expect_no_replacement("holds NaN");
 }
 
+TEST_F(OnlyCopy, VerifyDoesNotAdviseDeletingItsJournal) {
+  consume_until_gone(path("k2"), path("a.gguf"), to_gguf("a.gguf"), path("k2") + kFirst);
+  const Outcome outcome = typed("kconv verify a.gguf");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.out, AllOf(HasSubstr("keep that journal"), Not(HasSubstr("abandon"))));
+}
+
 TEST_F(OnlyCopy, AnyWriterCanAskWhetherAPathIsPartOfOne) {
   copy_of("kimi-k2", "second");
   succeeds("kconv extract k2 store --out-experts store/experts,far --consume-source");

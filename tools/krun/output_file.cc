@@ -7,9 +7,9 @@
 #include "formats/io/path.h"
 #include "formats/manifest.h"
 #include "formats/safetensors.h"
-#include "formats/text_decoder.h"
 #include "quant/error.h"
 #include "runtime/eval/saved_base.h"
+#include "tools/terminal/model_parts.h"
 
 namespace kconv {
 namespace {
@@ -31,22 +31,6 @@ bool is_earlier_result(FileSystem& files, const std::string& path) {
   return starts_with_type(*file, kSavedBaseType) || starts_with_type(*file, "imatrix") ||
          holds_only_logits(path) ||
          is_read_by([&] { return !read_imatrix(files, path).entries.empty(); });
-}
-
-// Weights come in too many formats to list, so only text that is beside no model is cleared.
-bool may_belong_to_model(FileSystem& files, const std::string& path, uint64_t size_bytes) {
-  std::string start(std::min(size_bytes, 4 * kKiB), '\0');
-  files.open(path, Access::kRead)->read(0, writable_bytes(std::span(start)));
-  const bool is_text = is_read_by([&] {
-    std::string text;
-    TextDecoder(path).decode(start, false, text);
-    return true;
-  });
-  const auto marks_model = [](const std::string& name) {
-    return name == "config.json" || name.ends_with(".safetensors.index.json");
-  };
-  return !is_text || file_name(path).find(kManifestEnding) != std::string::npos ||
-         std::ranges::any_of(sorted_names(files, parent_path(path)), marks_model);
 }
 
 }  // namespace
@@ -89,12 +73,7 @@ void prepare_output(const std::string& path, bool may_replace,
   }
   refuse_if_only_copy(files, path);
   if (!existing || existing->size_bytes == 0) return;
-  if (!is_earlier_result(files, path) && may_belong_to_model(files, path, existing->size_bytes)) {
-    fail_usage(
-        "{}: already exists, and may be part of a model, which krun never replaces; choose another "
-        "output",
-        path);
-  }
+  if (!is_earlier_result(files, path)) refuse_if_part_of_model(path);
   if (!may_replace) {
     fail_usage("{}: already exists; add --force to replace it, or choose another output", path);
   }
