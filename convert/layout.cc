@@ -9,6 +9,7 @@
 
 #include "convert/graph/leaves.h"
 #include "convert/version.h"
+#include "formats/gguf_header.h"
 #include "formats/io/path.h"
 #include "formats/journal.h"
 #include "formats/remains.h"
@@ -229,23 +230,19 @@ Plan layout_of_first_version(const Plan& now, const JournalHead& job, const Tens
   return std::move(begun.plan());
 }
 
-// Nor did it write a GGUF's header until the end. That is today's, less some of these keys, and
-// only the identity can tell which.
+// Nor did it write the header of a GGUF or a spine until the end. That is today's, less some of
+// these keys, and only the identity can tell which.
 Plan find_layout_of_first_version(const Plan& now, const JournalHead& job, const Hash& identity) {
   Plan begun = layout_of_first_version(now, job, nullptr);
-  if (now.is_folder) return begun;
-  const Tensor& header = *now.sections.front().tensor;
-  const GgufMetadata keys =
-      read_gguf_keys(bytes_of(bytes_within(header, 0, header.columns())), now.artifact);
+  if (now.is_folder && now.stage != "extract") return begun;
+  const Tensor& first = *now.sections.front().tensor;
+  const std::string header = bytes_within(first, 0, first.columns());
+  const GgufMetadata keys = read_gguf_keys(bytes_of(header), now.artifact);
   std::vector<std::string> later_keys;
   for (const char* name : {"eos_token_id", "eot_token_id", "eom_token_id", "fim_pad_token_id",
                            "fim_rep_token_id", "fim_sep_token_id", "suppress_tokens"}) {
     std::string key = fmt::format("tokenizer.ggml.{}", name);
     if (keys.has(key)) later_keys.push_back(std::move(key));
-  }
-  std::vector<GgufTensor> tensors;
-  for (const Section& section : now.sections_of(now.files.front()).subspan(1)) {
-    tensors.push_back({section.name, section.codec, section.shape()});
   }
   for (size_t absent = (size_t{1} << later_keys.size()) - 1;
        absent != 0 && plan_identity(begun) != identity; --absent) {
@@ -253,7 +250,8 @@ Plan find_layout_of_first_version(const Plan& now, const JournalHead& job, const
     fewer.remove_if([&](std::string_view key) {
       return (absent >> (std::ranges::find(later_keys, key) - later_keys.begin()) & 1) != 0;
     });
-    begun = layout_of_first_version(now, job, literal_bytes(gguf_header(fewer, tensors)));
+    begun =
+        layout_of_first_version(now, job, literal_bytes(with_gguf_keys(bytes_of(header), fewer)));
   }
   return begun;
 }

@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "formats/gguf.h"
+#include "formats/gguf_header.h"
 #include "formats/io/path.h"
 #include "formats/limits.h"
 #include "formats/spine.h"
@@ -33,10 +34,15 @@ class HeaderParser {
     return metadata;
   }
 
+  // They follow the keys. `input` is null for a header that is in no file.
+  void parse_tensors(const InputFile* input, std::vector<GgufTensor>& tensors) {
+    for (uint64_t i = 0; i < tensor_count_; ++i) tensors.push_back(parse_tensor(input));
+  }
+
   GgufMetadata parse(const InputFile& input, std::vector<GgufTensor>& tensors) {
     GgufMetadata metadata = parse_keys(tensors.size());
     const size_t first = tensors.size();
-    for (uint64_t i = 0; i < tensor_count_; ++i) tensors.push_back(parse_tensor(input));
+    parse_tensors(&input, tensors);
     place(std::span(tensors).subspan(first), metadata.count("general.alignment", kGgufAlignment),
           is_spine(metadata));
     return metadata;
@@ -90,7 +96,7 @@ class HeaderParser {
   }
 
   // The extent's offset is still relative to the start of the data.
-  GgufTensor parse_tensor(const InputFile& input) {
+  GgufTensor parse_tensor(const InputFile* input) {
     GgufTensor tensor{.name = std::string(string(kNameLimit))};
     const auto rank = scalar<uint32_t>();
     if (rank > 4) refuse(origin_, fmt::format("tensor \"{}\" has rank {}", tensor.name, rank));
@@ -109,7 +115,7 @@ class HeaderParser {
       refuse(origin_, fmt::format("tensor \"{}\" has the shape {}, impossible for {}", tensor.name,
                                   to_string(tensor.shape), tensor.codec->name));
     }
-    tensor.data = {&input, scalar<uint64_t>(), tensor.size_bytes()};
+    tensor.data = {input, scalar<uint64_t>(), tensor.size_bytes()};
     return tensor;
   }
 
@@ -182,6 +188,14 @@ GgufMetadata read_gguf_header(const InputFile& input, std::vector<GgufTensor>& t
 
 GgufMetadata read_gguf_keys(Bytes header, const std::string& origin) {
   return HeaderParser(header, origin).parse_keys();
+}
+
+std::string with_gguf_keys(Bytes header, const GgufMetadata& keys) {
+  HeaderParser parser(header, keys.origin());
+  parser.parse_keys();
+  std::vector<GgufTensor> tensors;
+  parser.parse_tensors(nullptr, tensors);
+  return gguf_header(keys, tensors);
 }
 
 GgufModel read_gguf(FileSystem& files, const std::string& path) {

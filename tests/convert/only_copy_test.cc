@@ -4,6 +4,7 @@
 #include "convert/executor/zero_report.h"
 #include "convert/layout.h"
 #include "convert/stages/compress.h"
+#include "convert/stages/extract.h"
 #include "convert/version.h"
 #include "formats/io/path.h"
 #include "tests/support/commands.h"
@@ -143,6 +144,21 @@ TEST_F(OnlyCopy, ALaterVersionFinishesInTheLayoutThatTheJobBeganWith) {
   Hashes expected = hash_tree(path("usual"));
   expected.erase("m.gguf.kconv");
   EXPECT_THAT(hash_tree(path("a")), testing::IsSupersetOf(expected));
+}
+
+TEST_F(OnlyCopy, AStoreOfTheFirstVersionIsFinishedThoughItsSpineWouldGainKeys) {
+  consume_until_gone(
+      path("k2"), path("store"),
+      [&](const Checkpoint& from) {
+        return plan_store(system_files(), StoreSource(from), path("store"), {});
+      },
+      path("k2") + kFirst);
+  // That version saved no layout, and gave the second of these tokens no key.
+  remove_path(layout_path(path("store.kconv.consumed")));
+  write_file(path("k2/generation_config.json"), R"({"eos_token_id": [514, 100]})");
+  EXPECT_THAT(succeeds("kconv extract k2 store --consume-source").err,
+              HasSubstr("keeps the files, keys and types"));
+  succeeds("kconv verify store --source " + data_path("kimi-k2"));
 }
 
 TEST_F(OnlyCopy, AJobThatCannotBeFinishedNamesTheVersionThatCan) {
