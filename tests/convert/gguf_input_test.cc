@@ -262,7 +262,7 @@ TEST_F(FirstSplit, IsWholeAfterDeathAtEveryStep) {
 
 TEST_F(FirstSplit, IsLeftIfItIsDamagedOrHoldsTensors) {
   convert("a/m.gguf");
-  replace_in_file(first_, "general.name", "general.nama");
+  replace_in_file(first_, "general.type", "general.typo");
   quantize(data_path("kimi-k2"), path("a/whole.gguf"));
   const auto before = hash_tree(path());
   EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { edit_first_split(files_, first_, options_); }),

@@ -133,8 +133,9 @@ class Verify final : public Command {
       return "FAILED, " + format_plural(verdict.problems.size(), "problem");
     }
     std::string text = is_complete(verdict) ? "ok" : "ok as far as checked";
-    if (!verdict.warnings.empty())
+    if (!verdict.warnings.empty()) {
       text += " with " + format_plural(verdict.warnings.size(), "warning");
+    }
     return fmt::format("{}, {} in {}", text, format_size(verdict.size_bytes),
                        format_plural(verdict.file_count, "file"));
   }
@@ -161,7 +162,7 @@ class Verify final : public Command {
     } else if (verdict.basis == "download") {
       text += "; checked the hashes that the download left\n";
     } else if (verdict.has_read_contents) {
-      const bool by_manifest = verdict.basis == "manifest" && options_.checksums;
+      const bool by_manifest = verdict.basis == "manifest" && is_complete(verdict);
       text += fmt::format("; checked sizes {}against the {}", by_manifest ? "and checksums " : "",
                           verdict.basis);
       if (!options_.crc_table.empty()) text += ", and the experts against the CRC table";
