@@ -180,6 +180,7 @@ class Job {
 
   void write(JobReport& report) {
     const auto start = std::chrono::steady_clock::now();
+    if (lock_) lock_->take_the_rest();
     Consumer* consumer = consumer_ ? &*consumer_ : nullptr;
     demand_downloads(context_, state_);
     if (!context_.is_only_copy) {

@@ -1,12 +1,14 @@
 #include "convert/executor/output_lock.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "formats/io/path.h"
 
 namespace kconv {
 
-OutputLock::OutputLock(FileSystem& files, const Plan& plan, Lock kind) {
+OutputLock::OutputLock(FileSystem& files, const Plan& plan, Lock kind)
+    : files_(files), kind_(kind) {
   // Splits have the same names whether or not they were asked for with ".gguf".
   std::vector<std::string> places{plan.is_folder ? files.follow_links(plan.artifact)
                                                  : SplitName::of(plan.artifact, 1, 1).whole()};
@@ -15,14 +17,27 @@ OutputLock::OutputLock(FileSystem& files, const Plan& plan, Lock kind) {
     const auto is_same = [&](const std::string& place) { return same_place(place, folder); };
     if (std::ranges::none_of(places, is_same)) places.push_back(folder);
   }
-  for (const std::string& place : places) {
-    // The folder around a mount point is often not writable.
-    for (const std::string& name : {temporary_beside(place), join_path(place, kTemporaryPrefix)}) {
-      if (!files.is_writable(nearest_existing(files, parent_path(name)))) continue;
-      files.make_directories(parent_path(name));
-      locks_.emplace_back(files, name + ".lock", kind);
-      break;
+  take(places.front());
+  for (const std::string& folder : std::span(places).subspan(1)) {
+    if (files.status(parent_path(folder))) {
+      take(folder);
+    } else {
+      postponed_.push_back(folder);
     }
+  }
+}
+
+void OutputLock::take_the_rest() {
+  for (const std::string& folder : std::exchange(postponed_, {})) take(folder);
+}
+
+void OutputLock::take(const std::string& place) {
+  // The folder around a mount point is often not writable.
+  for (const std::string& name : {temporary_beside(place), join_path(place, kTemporaryPrefix)}) {
+    if (!files_.is_writable(nearest_existing(files_, parent_path(name)))) continue;
+    files_.make_directories(parent_path(name));
+    locks_.emplace_back(files_, name + ".lock", kind_);
+    return;
   }
 }
 

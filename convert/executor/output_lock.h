@@ -14,7 +14,15 @@ class OutputLock {
   // A resource error if another process is in the way.
   OutputLock(FileSystem& files, const Plan& plan, Lock kind);
 
+  // Takes the locks that wait for a folder to be made, which a job that is refused must not leave.
+  void take_the_rest();
+
  private:
+  void take(const std::string& place);
+
+  FileSystem& files_;
+  Lock kind_;
+  std::vector<std::string> postponed_;
   std::deque<Journal> locks_;
 };
 

@@ -6,6 +6,7 @@ import inspect
 import os
 import pickle
 import tempfile
+import time
 from pathlib import Path
 
 from programs import PEERS
@@ -50,6 +51,12 @@ def identity(argument):
     return argument
 
 
+def forget_unused(days=14):
+    for path in FOLDER.glob("*"):
+        if path.stat().st_mtime < time.time() - days * 86400:
+            path.unlink()
+
+
 def cached(ask):
     """For a function that only asks a peer. A file or folder must be given as a Path."""
     source = Path(inspect.getfile(ask)).read_text()
@@ -59,6 +66,7 @@ def cached(ask):
         key = repr((pins(), source, ask.__name__, [identity(each) for each in arguments]))
         path = FOLDER / hashlib.sha256(key.encode()).hexdigest()
         if path.exists() and not refresh:
+            path.touch()
             return pickle.loads(path.read_bytes())
         answer = ask(*arguments)
         FOLDER.mkdir(exist_ok=True)

@@ -13,6 +13,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     answers.refresh = config.getoption("refresh")
+    if not hasattr(config, "workerinput"):
+        answers.forget_unused()
 
 
 @pytest.fixture(scope="session")

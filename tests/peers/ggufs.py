@@ -2,6 +2,8 @@
 
 import math
 import re
+import tempfile
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -87,12 +89,27 @@ def their_types(*words):
 def llama_cpp_divergence(model, logits):
     """The mean KL divergence from logits that llama-perplexity saved."""
     flags = ["-t", 1, "--no-warmup", "--kl-divergence-base", logits, "--kl-divergence"]
-    # On a busy machine it may exit before its logging thread has printed the end.
-    for _ in range(5):
-        result = run(LLAMA_PERPLEXITY, "-m", model, *flags)
-        if found := re.search(r"Mean +KLD: +(\S+)", result.stdout + result.stderr):
-            return float(found[1])
-    raise AssertionError(f"llama-perplexity gave no divergence for {model}")
+    result = run(LLAMA_PERPLEXITY, "-m", model, *flags)
+    return float(re.search(r"Mean +KLD: +(\S+)", result.stdout + result.stderr)[1])
+
+
+@cached
+def their_output(program, *words):
+    """The file that a program writes where the words have "OUT"."""
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder) / "out.gguf"
+        run(program, *(out if word == "OUT" else word for word in words))
+        return out.read_bytes()
+
+
+def llama_quantize(source, out, mix, *flags):
+    out.write_bytes(their_output(LLAMA_QUANTIZE, *flags, source, "OUT", mix))
+    return out
+
+
+def llama_imatrix(model, out, *flags):
+    out.write_bytes(their_output(LLAMA_IMATRIX, "-m", model, *flags, "-o", "OUT"))
+    return out
 
 
 def keys_of(path):

@@ -59,6 +59,6 @@ once install_packages "${from_conda[*]} $(cat "$here/requirements.txt")"
 once unpack_files "${unpacked[*]}"
 if [[ ${1:-} != --no-build ]]; then
   cpu=$(g++ -march=native -Q --help=target)
-  once build_llama_cpp "${unpacked[0]} $(cat "$here/llama/CMakeLists.txt" - <<<"$cpu" | sha256sum)"
+  once build_llama_cpp "${unpacked[0]} $(cat "$here"/llama/* - <<<"$cpu" | sha256sum)"
 fi
 echo "$peers"

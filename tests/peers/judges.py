@@ -65,12 +65,7 @@ def llama_cpp_last_logits(model, prompt, *flags):
 @cached
 def llama_cpp_text(model, prompt, count, *flags):
     options = ["-n", count, "--temp", "0", "-c", "256", "-no-cnv", "--check-tensors", *flags]
-    # On a busy machine it may exit before its logging thread has printed the end.
-    for _ in range(5):
-        text = run(PEERS / "bin/llama-completion", "-m", model, "-p", prompt, *options).stdout
-        if text.endswith("\n\n"):
-            break
-    return text
+    return run(PEERS / "bin/llama-completion", "-m", model, "-p", prompt, *options).stdout
 
 
 def notes_on(source, folder):

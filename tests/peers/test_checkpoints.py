@@ -22,6 +22,8 @@ CASES = Path(__file__).resolve().parents[1] / "data/checkpoints"
 EXPECTED = {
     path.parent.name: json.loads(path.read_text()) for path in sorted(CASES.glob("*/expected.json"))
 }
+# What krun does not apply, and the word that its refusal must have.
+REFUSED = {"gguf-hadamard": "prism.hadamard"}
 # llama.cpp ends a reply at the tokens that these keys name, and at some that it knows by sight.
 END_KEYS = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom")]
 END_SPELLINGS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>"}
@@ -127,7 +129,10 @@ class Case:
 )
 def test_an_ordinary_checkpoint_means_what_it_does_elsewhere(name, form, tmp_path, monkeypatch):
     case = Case(name, tmp_path, monkeypatch)
-    if form.isupper():
+    if name in REFUSED:
+        with pytest.raises(AssertionError, match=f"gave 3: .*{REFUSED[name]}"):
+            getattr(case, f"check_{form}")()
+    elif form.isupper():
         case.check_mix(form)
     else:
         getattr(case, f"check_{form}")()

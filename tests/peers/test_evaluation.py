@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import synthetic
-from ggufs import LLAMA_IMATRIX, LLAMA_QUANTIZE
+from answers import cached
+from ggufs import LLAMA_QUANTIZE, llama_imatrix
 from judges import (
     gguf_tensors,
     krun_logits,
@@ -50,7 +51,7 @@ def figures(label, output):
 
 
 def test_perplexity_is_that_of_llama_perplexity(f32):
-    value, error = figures("Final estimate", llama_perplexity(f32, *CHUNKS))
+    value, error = figures("Final estimate", cached(llama_perplexity)(f32, *CHUNKS))
     ours = run_json(KRUN, "perplexity", "-m", f32, *CHUNKS)
     assert ours["perplexity"] == pytest.approx(value, rel=1e-3)
     assert ours["perplexity_error"] == pytest.approx(error, rel=2e-3)
@@ -80,8 +81,10 @@ def test_divergence_is_that_of_llama_perplexity(tmp_path):
 def test_imatrix_is_that_of_llama_imatrix(source, f32, tmp_path):
     paths = tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
     run(KRUN, "imatrix", "-m", source, *CHUNKS, "-o", paths[0])
-    run(LLAMA_IMATRIX, "-m", f32, *CHUNKS, *EXACT, "--no-ppl", "-o", paths[1])
+    llama_imatrix(f32, paths[1], *CHUNKS, *EXACT, "--no-ppl")
     ours, theirs = map(gguf_tensors, paths)
+    # llama-quantize reads none of the other statistics.
+    theirs = {name: t for name, t in theirs.items() if name.endswith((".in_sum2", ".counts"))}
     assert ours.keys() == theirs.keys()
     for name, tensor in theirs.items():
         assert ours[name].data.shape == tensor.data.shape, name

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
-from ggufs import LLAMA_IMATRIX, LLAMA_QUANTIZE
+from ggufs import llama_imatrix, llama_quantize
 from judges import gguf_tensors, quantize
 from programs import KCONV, PEER_FILES, PEERS, run, run_json
 from synthetic import DATA
@@ -45,8 +45,7 @@ def calibrated(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scribe")
     plain = quantize(SCRIBE, folder / "f32.gguf", "F32")
     text = ("-f", "/usr/share/common-licenses/GPL-3", "-c", 128, "--chunks", 8)
-    run(LLAMA_IMATRIX, "-m", plain, *text, "-o", folder / "imatrix.gguf")
-    return plain, folder / "imatrix.gguf"
+    return plain, llama_imatrix(plain, folder / "imatrix.gguf", *text)
 
 
 PLAIN_MIXES = "BF16 F16 Q8_0 Q6_K Q5_1 Q5_0 Q5_K_M Q4_1 Q4_0 Q4_K_S IQ4_NL Q3_K_S Q2_K TQ1_0 TQ2_0"
@@ -60,7 +59,7 @@ CALIBRATED_MIXES = "Q6_K Q5_1 Q4_1 Q4_0 Q4_K_S IQ4_XS Q3_K_S IQ3_XXS Q2_K IQ2_XX
 )
 def test_llama_quantize_passes_until_a_row_is_damaged(calibrated, mix, is_calibrated, tmp_path):
     flags = ["--imatrix", calibrated[1]] if is_calibrated else []
-    run(LLAMA_QUANTIZE, *flags, calibrated[0], tmp_path / "q.gguf", mix)
+    llama_quantize(calibrated[0], tmp_path / "q.gguf", mix, *flags)
     check_foreign(tmp_path / "q.gguf", SCRIBE, "blk.1.ffn_up_exps.weight")
 
 
@@ -87,7 +86,7 @@ def test_llama_cpps_converter_passes_on_a_real_model(smollm, tmp_path):
 
 def test_the_same_holds_on_real_models(real_model, tmp_path):
     plain = quantize(real_model, tmp_path / "f32.gguf", "F32")
-    run(LLAMA_QUANTIZE, plain, tmp_path / "q.gguf", "Q3_K_M")
+    llama_quantize(plain, tmp_path / "q.gguf", "Q3_K_M")
     check_foreign(tmp_path / "q.gguf", real_model, "blk.7.ffn_down.weight")
 
 

@@ -14,8 +14,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import judges
+from ggufs import llama_quantize, their_types
 from judges import gguf_tensors, krun_logits, krun_tokens, quantize, transformers_logits
-from programs import KCONV, KRUN, PEERS, download, run, run_json
+from programs import KCONV, KRUN, download, run, run_json
 
 TEXT = "In 1843 Ada Lovelace's notes on the Analytical Engine described how it could compute"
 AWKWARD_TEXTS = [
@@ -97,17 +98,13 @@ def test_qwen_matches_transformers_in_krun_and_llama_cpp(repository, tmp_path):
     converted.unlink()
 
 
-@pytest.mark.parametrize("mix", ["Q4_K_M", "Q4_0", "Q8_0"])
-def test_mixes_choose_the_types_of_llama_quantize(real_model, mix, tmp_path):
+def test_mixes_choose_the_types_of_llama_quantize(real_model, tmp_path):
     plain = quantize(real_model, tmp_path / "f32.gguf", "F32")
-    run(PEERS / "bin/llama-quantize", plain, tmp_path / "theirs.gguf", mix)
-    theirs = gguf_tensors(tmp_path / "theirs.gguf")
-    ours = gguf_tensors(quantize(real_model, tmp_path / "ours.gguf", mix))
-    assert {name: t.tensor_type for name, t in ours.items()} == {
-        name: t.tensor_type for name, t in theirs.items()
-    }
-    if mix == "Q8_0":
-        assert all(np.array_equal(ours[name].data, theirs[name].data) for name in ours)
+    for mix in ("Q4_K_M", "Q4_0", "Q8_0"):
+        ours = gguf_tensors(quantize(real_model, tmp_path / f"{mix}.gguf", mix))
+        assert {name: t.tensor_type.name for name, t in ours.items()} == their_types(plain, mix)
+    theirs = gguf_tensors(llama_quantize(plain, tmp_path / "theirs.gguf", "Q8_0"))
+    assert all(np.array_equal(ours[name].data, theirs[name].data) for name in ours)
 
 
 @pytest.fixture(scope="module")

@@ -41,10 +41,13 @@ def k3(tmp_path_factory):
     return synthetic.write_true_k3(tmp_path_factory.mktemp("k3") / "k3")
 
 
+# llama-quantize's sizes, and the bits by which its stacks of experts exceed the 4.5 of a repack.
 @pytest.mark.parametrize(
-    ("mix", "mebibytes"), [("Q8_0", 1040503), ("Q4_K_M", 591803), ("Q4_0", 551442)]
+    ("mix", "mebibytes", "excess_bits"),
+    [("Q8_0", 1040503, 180 * 4), ("Q4_K_M", 591803, 29 * 2.0625), ("Q4_0", 551442, 0)],
 )
-def test_k2_plans_have_the_sizes_of_llama_quantize(k2, mix, mebibytes, tmp_path):
+def test_k2_plans_have_the_sizes_of_llama_quantize(k2, mix, mebibytes, excess_bits, tmp_path):
+    mebibytes -= excess_bits / 8 * 384 * 7168 * 2048 / 2**20
     plan = run_json(KCONV, "quantize", k2, tmp_path / "k2.gguf", "--type", mix, "--dry-run")
     assert plan["parameters"] == 1_026_408_232_448
     assert sum(row["tensors"] for row in plan["types"]) == 1096

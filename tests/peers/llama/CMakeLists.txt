@@ -23,6 +23,8 @@ endforeach()
 target_precompile_headers(llama-common PRIVATE
   <algorithm> <filesystem> <fstream> <functional> <map> <regex> <set> <sstream> <unordered_map>)
 
+target_sources(llama-common PRIVATE flush_log.cc)
+
 add_custom_target(programs ALL)
 foreach(name bench completion debug gguf-split imatrix perplexity quantize tokenize)
   add_dependencies(programs llama-${name})
