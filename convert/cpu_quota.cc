@@ -36,8 +36,9 @@ std::optional<size_t> cpu_quota(const std::string& root) {
     // A parent's limit binds too, and in a container the mount is the group itself.
     for (size_t end = path.size(); end != std::string::npos; end = path.rfind('/')) {
       path.resize(end);
-      if (const auto quota = quota_of_group(mount + path))
+      if (const auto quota = quota_of_group(mount + path)) {
         lowest = std::min(*quota, lowest.value_or(*quota));
+      }
     }
   }
   return lowest;

@@ -16,8 +16,9 @@ Json recorded_config(FileSystem& files, const std::string& manifest) {
   ManifestReader(files, manifest)
       .for_each_piece([](const ManifestPiece&) {},
                       [&](const RecordReader& record) {
-                        if (record.tag() == "config")
+                        if (record.tag() == "config") {
                           config = Json::parse(record.text(1), manifest);
+                        }
                       });
   return config;
 }

@@ -124,8 +124,9 @@ void read_document(std::string_view bytes, Json::Kind kind, const Limit& limit,
   try {
     read(document);
   } catch (const simdjson::simdjson_error& error) {
-    if (error.error() == simdjson::INCORRECT_TYPE)
+    if (error.error() == simdjson::INCORRECT_TYPE) {
       refuse(place(), is_array ? "\"[\" was expected" : "\"{\" was expected");
+    }
     refuse(error.error() == simdjson::INCOMPLETE_ARRAY_OR_OBJECT ? end : place(), error.what());
   }
   if (place() != end) refuse(place(), "text follows its end");
@@ -223,8 +224,9 @@ Json read_json_list(const Limit& limit, const InputFile& input) {
   TreeBuilder builder(kJsonTreeLimit, input.path);
   read_document(read_within(limit, *input.file, input.path), Json::Kind::kArray, kJsonTreeLimit,
                 input.path, [&](ondemand::document& document) {
-                  for (const ondemand::value item : document.get_array())
+                  for (const ondemand::value item : document.get_array()) {
                     list.append(builder.convert(item, 1));
+                  }
                 });
   return list;
 }

@@ -203,8 +203,9 @@ std::unique_ptr<ConsumableFiles::Remains> ConsumableFiles::find_remains(
   for (size_t at = 0; at != std::string::npos; at = rooted.find('/', at + 1)) {
     const std::string name = flattened(rooted.substr(at + 1));
     const std::string place = join_path(folder_, name);
-    if (name.size() + kRangesEnding.size() > NAME_MAX || !real().status(place + ".ranges"))
+    if (name.size() + kRangesEnding.size() > NAME_MAX || !real().status(place + ".ranges")) {
       continue;
+    }
     auto remains = std::make_unique<Remains>(real(), place);
     // The first version filed every shard under its last name.
     if (rooted.ends_with('/' + remains->stamp().name)) return remains;

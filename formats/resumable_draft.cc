@@ -28,8 +28,9 @@ ResumableDraft::ResumableDraft(FileSystem& files, const std::string& path,
   for (const MutableBytes field : record_fields()) record_bytes_ += field.size();
   record_bytes_ = round_up(record_bytes_ + sizeof(Hash), kStreamAlignment);
   shadows_.push_back(2 * record_bytes_);
-  for (const GgufTensor& tensor : tensors)
+  for (const GgufTensor& tensor : tensors) {
     shadows_.push_back(shadows_.back() + tensor.size_bytes());
+  }
 
   if (files.status(progress_path_)) {
     // A failure to read them is no reason to lose them.

@@ -40,6 +40,7 @@ class ResumableDraft {
   void abandon() { is_abandoned_ = true; }
 
  private:
+  // NOLINTNEXTLINE(performance-enum-size): a Copy is stored as it is, and must have no padding
   enum class Place : uint64_t { kNowhere, kDraft, kShadow };
   struct Copy {
     Place place = Place::kNowhere;

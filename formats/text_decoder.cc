@@ -14,9 +14,9 @@ struct TextDecoder::Converters {
   // Takes any byte-order mark off `bytes`.
   explicit Converters(std::string_view& bytes) {
     int32_t mark_bytes = 0;
+    const std::string start(bytes.substr(0, 8));
     const char* marked = ucnv_detectUnicodeSignature(
-        bytes.data(), static_cast<int32_t>(std::min<size_t>(bytes.size(), INT32_MAX)), &mark_bytes,
-        &status);
+        start.data(), static_cast<int32_t>(start.size()), &mark_bytes, &status);
     bytes.remove_prefix(static_cast<size_t>(mark_bytes));
     if (marked != nullptr) encoding = marked;
     status = U_ZERO_ERROR;

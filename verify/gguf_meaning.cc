@@ -83,8 +83,9 @@ void compare_gguf(const GgufModel& gguf, Model expected, const Scope& scope,
     }
   }
   // A model that pools its states does not use its head.
-  if (expected.metadata.count(expected.key("pooling_type"), 0) != 0)
+  if (expected.metadata.count(expected.key("pooling_type"), 0) != 0) {
     unmatched.erase("output.weight");
+  }
   for (const auto& [name, tensor] : unmatched) {
     verdict.problems.push_back(missing_tensor(gguf.metadata.origin(), name));
   }

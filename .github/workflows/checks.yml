@@ -23,6 +23,7 @@ jobs:
       matrix:
         command:
           - .ci/run
+          - tests/platforms/run sanitize
           - tests/platforms/run fresh
           - tests/platforms/run clang
           - tests/platforms/run newest

@@ -57,8 +57,9 @@ uint64_t fixed_memory_bytes(std::span<const Plan> plans) {
 
 Budget divide_memory(FileSystem& files, const Plan& plan, const JobOptions& options,
                      uint64_t fixed_bytes, bool checks_download) {
-  if (checks_download)
+  if (checks_download) {
     fixed_bytes += DownloadCheck::kBufferBytes + plan.pieces.size() * kHashingBytesPerPiece;
+  }
   const uint64_t max_memory_bytes = options.max_memory_bytes;
   Budget budget{.source_bytes = kPieceBytes, .output_bytes = kPieceBytes};
   for (const Piece& piece : plan.pieces) {

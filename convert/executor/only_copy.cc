@@ -40,8 +40,9 @@ std::vector<std::string> neighbours_of(FileSystem& files, const Plan& plan) {
     const SplitName split = SplitName::of(plan.artifact, 1, 1);
     artifacts.insert(artifacts.end(), {split.prefix, split.whole()});
   }
-  for (const Home& home : plan.homes)
+  for (const Home& home : plan.homes) {
     add_stores_around(files, plan.real_path(home.name), artifacts);
+  }
   return artifacts;
 }
 

@@ -145,8 +145,9 @@ const Architecture* meant_architecture(const ModelConfig& config) {
   const Architecture* of_class = row_with(&Architecture::class_names, class_name_of(config));
   const std::string& type = config.json()["model_type"].text();
   // transformers lacks Kimi's types, and runs the class that the config names.
-  if (type.empty() || type == "kimi_k2" || (of_class != nullptr && of_class->model_types.empty()))
+  if (type.empty() || type == "kimi_k2" || (of_class != nullptr && of_class->model_types.empty())) {
     return of_class;
+  }
   return row_with(&Architecture::model_types, type);
 }
 

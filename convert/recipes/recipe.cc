@@ -142,8 +142,9 @@ class Chooser {
 
     const Shape& shape = named.tensor->shape();
     uint32_t facts = facts_.next(named, role);
-    if (options_.uses_mixes_of_0_1 && shape.size() > 2 && shape[shape.size() - 3] > 1)
+    if (options_.uses_mixes_of_0_1 && shape.size() > 2 && shape[shape.size() - 3] > 1) {
       facts |= kRouted;
+    }
     const Codec& type = mix_.type_for(is_head ? Role::kOutput : role, facts);
     const bool is_ragged_head =
         is_head && type != kQ8_0 && named.tensor->columns() % mix_.base->block_weights != 0;

@@ -74,7 +74,7 @@ constexpr auto kPlainParts = std::to_array<std::string_view>({
 struct Exceptions {
   std::vector<std::string_view> architectures;
   std::vector<std::string_view> plain_parts;
-  std::vector<std::string_view> q8_parts = {};
+  std::vector<std::string_view> q8_parts;
 };
 
 const std::vector<Exceptions>& all_exceptions() {

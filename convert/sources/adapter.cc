@@ -192,8 +192,9 @@ class AdapterMerger {
     const bool changes_embedding = changes(embedding->first);
     if (changes_head != changes_embedding && config_.flag("ensure_weight_tying")) {
       // The head then follows the embedding, which a stale copy of it would not.
-      if (changes_embedding && (saved_.contains(kHeadWeight) || !base_.contains(kHeadWeight)))
+      if (changes_embedding && (saved_.contains(kHeadWeight) || !base_.contains(kHeadWeight))) {
         return;
+      }
       config_.refuse("ensure_weight_tying");
     }
     const Json& classes = config["architectures"];

@@ -40,8 +40,9 @@ std::optional<std::string> pattern_of(const Json& step) {
   }
   std::string pattern = step["pattern"]["Regex"].text();
   if (type != "Split" || pattern.empty()) return std::nullopt;
-  for (const auto& [written, usual] : kEqualSpellings)
+  for (const auto& [written, usual] : kEqualSpellings) {
     pattern = replace_all(pattern, written, usual);
+  }
   const std::string& behavior = step["behavior"].text();
   const bool keeps_matches = behavior == "Removed" && step["invert"].boolean() == true;
   if (behavior == "Isolated" || (keeps_matches && matches_every_character(pattern))) return pattern;
@@ -119,8 +120,9 @@ std::string_view recognise_pre_tokenizer(const Json& tokenizer, const Json& sett
   const PreTokenizer* nearest = nullptr;
   for (const PreTokenizer& row : kPreTokenizers) {
     if (!std::ranges::equal(patterns, row.patterns)) continue;
-    if (row.merging == (whole_first ? Merging::kWholeThenListed : Merging::kListed))
+    if (row.merging == (whole_first ? Merging::kWholeThenListed : Merging::kListed)) {
       return row.name;
+    }
     if (nearest == nullptr) nearest = &row;
   }
   if (nearest == nullptr) refuse_steps(origin, "splits text by a pattern that kconv does not know");

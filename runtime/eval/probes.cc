@@ -240,8 +240,9 @@ std::vector<float> probe(const Engine& engine, const Chunks& chunks,
   progress.skip(static_cast<double>(tokens_of(tally.done)));
   for (size_t chunk = tally.done / names.size(); chunk < chunks.count(); ++chunk) {
     std::vector<Probe> probes;
-    for (const std::string& name : names.subspan(tally.done % names.size()))
+    for (const std::string& name : names.subspan(tally.done % names.size())) {
       probes.emplace_back(name, chunk);
+    }
     Waypoint waypoint{engine.backend().allocate(chunks.length, engine.network().state_width())};
     for_each_slice(
         probes.size(),

@@ -181,8 +181,9 @@ std::optional<Endings> read_endings(const GgufMetadata& metadata) {
   if (!metadata.has("base.end_tokens")) return std::nullopt;
   const std::vector<int32_t> tokens = metadata.i32s("base.end_tokens");
   Endings endings{.all = {tokens.begin(), tokens.end()}};
-  if (metadata.has("base.eos_token"))
+  if (metadata.has("base.eos_token")) {
     endings.eos = static_cast<Token>(metadata.count("base.eos_token"));
+  }
   return endings;
 }
 

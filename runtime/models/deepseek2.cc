@@ -1,4 +1,5 @@
 // DeepSeek V3 and Kimi K2 (arXiv:2412.19437).
+#include "runtime/models/families.h"
 #include "runtime/models/latent_attention.h"
 
 namespace kconv {

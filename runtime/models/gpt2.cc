@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include "runtime/models/families.h"
 #include "runtime/models/layers.h"
 
 namespace kconv {

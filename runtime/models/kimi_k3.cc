@@ -1,4 +1,5 @@
 // Kimi K3 and K3.1. The equations are in docs/kimi-k3-model.md.
+#include "runtime/models/families.h"
 #include "runtime/models/latent_attention.h"
 
 namespace kconv {

@@ -1,5 +1,6 @@
 // Llama, and the models that differ from it only in details: Mistral, Mixtral and Qwen.
 #include "convert/models/decoder.h"
+#include "runtime/models/families.h"
 #include "runtime/models/layers.h"
 #include "runtime/models/rotary.h"
 

@@ -24,8 +24,9 @@ std::string host_named_by(std::string_view header) {
   if (before_port != std::string_view::npos && header[before_port] == ':') {
     header = header.substr(0, before_port);
   }
-  if (header.starts_with('[') && header.ends_with(']'))
+  if (header.starts_with('[') && header.ends_with(']')) {
     header = header.substr(1, header.size() - 2);
+  }
   if (header.ends_with('.')) header.remove_suffix(1);
   return lower_case(header);
 }

@@ -98,8 +98,9 @@ class HttpServer {
   void add_routes(const std::string& model) {
     const auto always = [this](const std::string& body) {
       return [this, body](const httplib::Request& request, httplib::Response& response) {
-        if (const std::optional<ApiError> error = check_site(request))
+        if (const std::optional<ApiError> error = check_site(request)) {
           return refuse(*error, response);
+        }
         response.set_content(body, kJsonType);
       };
     };

@@ -113,8 +113,9 @@ TEST_F(Recipes, KeepWhatLlamaQuantizeKeepsInOneArchitecture) {
            {"muse-spark", {"Q4_K", "Q4_K", "Q8_0", "Q4_K"}}}) {
     model_.metadata.set_string("general.architecture", architecture);
     choose("Q4_K_S");
-    for (size_t i = 0; i < names.size(); ++i)
+    for (size_t i = 0; i < names.size(); ++i) {
       EXPECT_EQ(type_of(names[i]), types[i]) << architecture;
+    }
   }
 }
 

@@ -101,8 +101,9 @@ TEST_F(Evaluating, NamesExactlyTheExpertsWhoseRuinItWouldMiss) {
   const auto status_when_ruined = [&] {
     write_variant([&](GgufMetadata&, RawTensors& tensors) {
       std::string& bytes = tensors.at("blk.2.ffn_down_exps.weight").bytes;
-      for (const uint64_t expert : ruined)
+      for (const uint64_t expert : ruined) {
         std::fill_n(&bytes[expert * bytes.size() / 10], bytes.size() / 10, 0);
+      }
     });
     return typed(line + "variant.gguf").status;
   };

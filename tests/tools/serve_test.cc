@@ -324,8 +324,9 @@ TEST_F(Serving, IsNotHeldUpByClientsThatSendSlowly) {
   // They never finish their headers, and never pause for long enough to be dropped.
   const auto send_until_done = [&](const auto& work) {
     auto result = std::async(std::launch::async, work);
-    while (result.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready)
+    while (result.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready) {
       send_to_all("X: 1\r\n");
+    }
     return result.get();
   };
   const std::string_view line = "POST /v1/completions HTTP/1.1\r\n";

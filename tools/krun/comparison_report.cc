@@ -108,8 +108,9 @@ void add_comparison(JsonWriter& document, const Comparison& comparison, const Ch
     for (size_t expert = 0; expert < is_reached.size(); ++expert) {
       if (!is_reached[expert]) experts.push_back(expert);
     }
-    if (!experts.empty())
+    if (!experts.empty()) {
       document.begin_object().member("layer", layer).member("experts", experts).end();
+    }
   }
   document.end();
 }

@@ -140,8 +140,9 @@ std::unique_ptr<Backend> ModelCommand::open_backend() const {
 }
 
 bool ModelCommand::has_text() const {
-  if (prompt_ && !file_.empty())
+  if (prompt_ && !file_.empty()) {
     fail_usage("--file: cannot be used with --prompt; give one of them");
+  }
   return prompt_ || !file_.empty();
 }
 

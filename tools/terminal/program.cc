@@ -152,8 +152,9 @@ bool is_failed_thread_start(const std::exception& error) {
 // It allocates nothing, and only the first thread to run short speaks.
 int report_shortage(const char* message) {
   static std::atomic_flag has_spoken;
-  if (!has_spoken.test_and_set())
+  if (!has_spoken.test_and_set()) {
     std::fprintf(stderr, "%s: %s\n", program_invocation_short_name, message);
+  }
   return static_cast<int>(ErrorKind::kResource);
 }
 
