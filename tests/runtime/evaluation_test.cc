@@ -215,6 +215,11 @@ TEST_F(Evaluation, CanBeStoppedBetweenExperts) {
 
 class StoppedCalibration : public Evaluation {
  protected:
+  static bool resumes(const std::optional<Calibration>& finished) {
+    EXPECT_TRUE(finished.has_value());
+    return finished.has_value() && finished->is_resumed;
+  }
+
   // Stops at that report of progress, and then gives nothing.
   std::optional<Calibration> run_until(const Subject& subject, size_t last_report,
                                        uint64_t memory_bytes = 4 * kGiB) {
@@ -253,13 +258,13 @@ TEST_F(StoppedCalibration, GoesOnFromItsLastLayerWithAnyMemory) {
 
     ASSERT_FALSE(run_until(subject, all_reports * 3 / 4));
     EXPECT_FALSE(exists(output_.path));
-    EXPECT_TRUE(run_until(subject, SIZE_MAX).value().is_resumed);
+    EXPECT_TRUE(resumes(run_until(subject, SIZE_MAX)));
     EXPECT_LT(reports_, all_reports * 3 / 4);
     EXPECT_EQ(take_result(), unbroken);
 
     ASSERT_FALSE(run_until(subject, all_reports / 2));
     ASSERT_FALSE(run_until(subject, all_reports / 3, 1));
-    EXPECT_TRUE(run_until(subject, SIZE_MAX, 1).value().is_resumed);
+    EXPECT_TRUE(resumes(run_until(subject, SIZE_MAX, 1)));
     EXPECT_EQ(take_result(), unbroken);
   }
 }
@@ -291,7 +296,7 @@ TEST_F(StoppedCalibration, IsNotTakenUpWithAnotherModelTextOrOptions) {
            [&] { output_.has_covariances = true; }}) {
     ASSERT_FALSE(run_until(subject, late, 1));
     change();
-    EXPECT_FALSE(run_until(subject, SIZE_MAX).value().is_resumed);
+    EXPECT_FALSE(resumes(run_until(subject, SIZE_MAX)));
     EXPECT_THAT(take_result(), testing::SizeIs(1));
   }
 }

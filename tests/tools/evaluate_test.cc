@@ -97,7 +97,9 @@ TEST_F(Evaluating, NamesExactlyTheExpertsWhoseRuinItWouldMiss) {
   const Json& last = report["unjudged"].items().back();
   ASSERT_EQ(last["layer"].count(), 2);
   std::set<uint64_t> ruined;
-  for (const Json& expert : last["experts"].items()) ruined.insert(expert.count().value());
+  for (const Json& expert : last["experts"].items()) {
+    ruined.insert(expert.count().value_or(UINT64_MAX));
+  }
   const auto status_when_ruined = [&] {
     write_variant([&](GgufMetadata&, RawTensors& tensors) {
       std::string& bytes = tensors.at("blk.2.ffn_down_exps.weight").bytes;
