@@ -102,7 +102,7 @@ Budget divide_memory(FileSystem& files, const Plan& plan, const JobOptions& opti
     spare -= kept;
   }
   budget.held_bytes = checks_download ? std::min(kUsefulHeldBytes, spare / 4) : 0;
-  spare -= budget.held_bytes;
+  spare -= budget.held_space_bytes();
   // The first lane computes too. More threads get at most half of what is left, and lanes the rest.
   budget.threads =
       std::min<uint64_t>(resolve_threads(options.threads), 1 + spare / 2 / thread_bytes);

@@ -13,6 +13,9 @@ struct Budget {
   uint64_t output_bytes;
   uint64_t held_bytes;     // of the source, until a download's hash comes to them
   uint64_t minimum_bytes;  // the least --max-memory that this plan runs in
+
+  // With room for the gaps between what is held.
+  uint64_t held_space_bytes() const { return held_bytes * 3 / 2; }
 };
 
 // What the process has held so far, and what the records of these plans will add.

@@ -32,10 +32,21 @@ std::vector<size_t> heaviest_rising(std::span<const std::pair<uint64_t, uint64_t
   return indexes;
 }
 
+std::optional<uint64_t> first_gap(const std::map<uint64_t, uint64_t>& used, uint64_t size_bytes) {
+  uint64_t gap_start = 0;
+  for (const auto& [start, end] : used) {
+    if (start - gap_start >= size_bytes) return gap_start;
+    gap_start = end;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 HashFeed::HashFeed(const JobContext& job, std::span<const PieceRun> runs)
-    : job_(job), buffer_(job.downloads.hashes().is_empty() ? 0 : DownloadCheck::kBufferBytes) {
+    : job_(job),
+      buffer_(job.downloads.hashes().is_empty() ? 0 : DownloadCheck::kBufferBytes),
+      held_space_(job.budget.held_space_bytes()) {
   if (job.downloads.hashes().is_empty()) return;
   for (uint32_t run = 0; run < runs.size(); ++run) add_visits(run, runs[run].pieces(job.plan));
   std::map<uint32_t, std::vector<Visit*>> by_shard;
@@ -151,12 +162,23 @@ void HashFeed::hold(Ranges ranges) {
     if (bytes > job_.budget.held_bytes) break;
   }
   ranges.erase(end, ranges.end());
-  for (auto& [place, range] : ranges) {
-    if (range.copy) continue;
-    range.copy = std::make_unique<StreamBuffer>(range.bytes.size());
-    std::ranges::copy(range.bytes, range.copy->bytes().begin());
-    range.bytes = range.copy->bytes();
+
+  const MutableBytes space = held_space_.bytes();
+  std::map<uint64_t, uint64_t> used{{space.size(), space.size()}};  // from each start to its end
+  for (const auto& [place, range] : ranges) {
+    if (!range.is_held) continue;
+    const uint64_t start = range.bytes.data() - space.data();
+    used[start] = start + range.bytes.size();
   }
+  for (auto& [place, range] : ranges) {
+    if (range.is_held || range.bytes.empty()) continue;
+    const std::optional<uint64_t> start = first_gap(used, range.bytes.size());
+    if (!start) continue;
+    used[*start] = *start + range.bytes.size();
+    std::ranges::copy(range.bytes, &space[*start]);
+    range = {space.subspan(*start, range.bytes.size()), true};
+  }
+  std::erase_if(ranges, [](const auto& entry) { return !entry.second.is_held; });
   held_ = std::move(ranges);
 }
 

@@ -36,7 +36,7 @@ class HashFeed {
 
   struct Range {
     Bytes bytes;
-    std::unique_ptr<StreamBuffer> copy;  // null while they are in a lane's buffer
+    bool is_held = false;  // in held_space_, and not in a lane's buffer
   };
   using Ranges = std::multimap<std::pair<uint32_t, uint64_t>, Range>;  // by input and offset
 
@@ -54,6 +54,8 @@ class HashFeed {
 
   std::mutex hashing_;  // guards the rest
   StreamBuffer buffer_;
+  // One buffer for all, since fresh pages for each range cost nearly as much as hashing it.
+  StreamBuffer held_space_;
   Ranges held_;
 };
 
