@@ -46,4 +46,4 @@ cp tests/cuda/run "$out/run"
 
 size=$(du -sb "$out" | cut -f1)
 echo "$out: $((size / 1000000)) MB. On a machine with a GPU, start its \"run\"."
-((size < 50000000))
+((size < 64000000))

@@ -149,7 +149,7 @@ bool is_failed_thread_start(const std::exception& error) {
   return std::string_view(error.what()).starts_with("pthread_");
 }
 
-// It allocates nothing, and only the first thread to run short speaks.
+// This allocates nothing, and only the first thread to run short speaks.
 int report_shortage(const char* message) {
   static std::atomic_flag has_spoken;
   if (!has_spoken.test_and_set()) {
