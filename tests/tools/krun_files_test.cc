@@ -1,4 +1,6 @@
 // What krun reads besides a model, what it may write over, and how it checks a download.
+#include <filesystem>
+
 #include "runtime/eval/bundled_text.h"
 #include "tests/support/commands.h"
 #include "tests/support/downloads.h"
@@ -93,6 +95,17 @@ TEST_F(KrunFiles, ADamagedDownloadGivesNoResult) {
   for (const std::string& line : lines) {
     expect_refusal(line, 3, fmt::format("{}: does not have the hash", kShard));
   }
+}
+
+TEST_F(KrunFiles, ALargeDownloadIsCheckedToItsEndHoweverShortTheReply) {
+  succeeds("kconv quantize scribe download/model.gguf");
+  write_download_records(path("download"));
+  std::filesystem::resize_file(path("download/model.gguf"), 2 * kGiB + 1);
+  const Outcome outcome = typed("krun -m download/model.gguf -p Hi -n 1 --json");
+  EXPECT_EQ(outcome.status, 3);
+  EXPECT_EQ(outcome.out, "");
+  EXPECT_THAT(outcome.err, HasSubstr("model.gguf: does not have the hash"));
+  succeeds("krun -m download/model.gguf -p Hi -n 1 --no-checksums");
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "tools/terminal/output.h"
+#include "tools/terminal/progress.h"
 
 namespace kconv {
 namespace {
@@ -24,11 +25,6 @@ DownloadGuard::DownloadGuard(const LoadedModel& loaded)
   if (watch_.total_bytes() <= kMostAwaitedBytes) watch_.wait({});
 }
 
-DownloadGuard::~DownloadGuard() {
-  if (watch_.is_done() || std::uncaught_exceptions() != 0) return;
-  print_notes(
-      {"the run ended before all of the download had been checked; \"kconv verify --checksums\" "
-       "does that"});
-}
+void DownloadGuard::finish() const { watch_.wait(ProgressDisplay().supervision()); }
 
 }  // namespace kconv

@@ -11,10 +11,9 @@ class DownloadGuard {
  public:
   // The model must outlive it.
   explicit DownloadGuard(const LoadedModel& loaded);
-  DownloadGuard(const DownloadGuard&) = delete;
-  DownloadGuard& operator=(const DownloadGuard&) = delete;
-  // Says so if the check has not finished.
-  ~DownloadGuard();
+
+  // Waits for the rest of the check, and shows its progress.
+  void finish() const;
 
  private:
   DownloadWatch watch_;

@@ -35,6 +35,8 @@ class Generate final : public ModelCommand {
          [this](const std::string& text) { messages_ = {{kSystemRole, text}}; }});
     add_all(chat_arguments(chat_options_));
     add_all(sampling_arguments(request_.options.sampling, seed_));
+    add_flag("--no-checksums", "Do not check the weights against their download's hashes",
+             skips_checksums_);
     add_speed_options();
     add_device_options();
   }
@@ -46,13 +48,17 @@ class Generate final : public ModelCommand {
     request_.options.sampling.seed = seed_.value_or(std::random_device()());
     const std::unique_ptr<Backend> backend = open_backend();
     const LoadedModel loaded = open_model();
-    const DownloadGuard guard(loaded);
+    std::optional<DownloadGuard> guard;
+    if (!skips_checksums_) guard.emplace(loaded);
     const Tokenizer tokenizer(loaded.vocabulary(), loaded.origin());
+    Completion completion;
     if (is_chat_ && !text) {
       converse(loaded, *backend, tokenizer);
     } else {
-      answer(loaded, *backend, tokenizer, text.value_or(""));
+      completion = answer(loaded, *backend, tokenizer, text.value_or(""));
     }
+    if (guard) guard->finish();
+    if (is_json()) print_json(loaded, completion);
     print_statistics(loaded);
     return 0;
   }
@@ -84,8 +90,8 @@ class Generate final : public ModelCommand {
     request_.format = &chat.format();
   }
 
-  void answer(const LoadedModel& loaded, Backend& backend, const Tokenizer& tokenizer,
-              const std::string& text) {
+  Completion answer(const LoadedModel& loaded, Backend& backend, const Tokenizer& tokenizer,
+                    const std::string& text) {
     if (is_chat_) {
       add_user_turn(Chat(tokenizer, chat_options_), text);
     } else {
@@ -95,8 +101,7 @@ class Generate final : public ModelCommand {
     const size_t needed =
         request_.prompt.tokens.size() + (most == kUnlimited ? kDefaultContext : most);
     Sequence sequence(loaded, backend, context_ != 0 ? context_ : needed);
-    const Completion completion = reply(loaded, sequence, tokenizer, is_chat_ ? "" : text);
-    if (is_json()) print_json(loaded, completion);
+    return reply(loaded, sequence, tokenizer, is_chat_ ? "" : text);
   }
 
   void converse(const LoadedModel& loaded, Backend& backend, const Tokenizer& tokenizer) {
@@ -158,6 +163,7 @@ class Generate final : public ModelCommand {
   std::optional<uint64_t> seed_;
   size_t context_ = 0;
   bool is_chat_ = false;
+  bool skips_checksums_ = false;
   ChatOptions chat_options_;
   std::vector<Message> messages_;
   CompletionRequest request_;
