@@ -37,6 +37,7 @@ void keep_earlier_choices(FileSystem& files, const std::string& output, const Jo
   }
   std::map<std::string, std::string> recorded(head->options.begin(), head->options.end());
   if (options.name.empty()) options.name = recorded["name"];
+  options.allows_incompatible = options.allows_incompatible || consumer.has_value();
   options.has_labels = recorded["labels"] == "true";
   options.types.uses_mixes_of_0_1 = !options.has_labels;
 }

@@ -7,7 +7,8 @@ namespace kconv {
 
 // A GGUF that has been begun keeps what its command left to kconv: the name that the source's
 // folder gave it and, if the first version began it, that version's keys and mixes. Without this, a
-// renamed source or an upgrade would make the same command another plan. --force chooses afresh.
+// renamed source or an upgrade would make the same command another plan. Nor is its model
+// refused as incompatible once some of the source is gone. --force chooses afresh.
 void keep_earlier_choices(FileSystem& files, const std::string& output, const JobOptions& job,
                           bool is_from_gguf, QuantizeOptions& options);
 

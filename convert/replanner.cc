@@ -67,6 +67,7 @@ QuantizeOptions recorded_quantizing(const ManifestHead& head) {
                           .pre_tokenizer = head.option("pre-tokenizer"),
                           .edits = recorded_edits(head),
                           .unsplits_mla = is_set(head, "unsplit-mla"),
+                          .allows_incompatible = true,
                           .allows_requantizing = true,
                           .keeps_splits = is_set(head, "keep-split")};
   if (const std::string experts = head.option("experts"); !experts.empty()) {

@@ -22,8 +22,10 @@ Model converted(const Checkpoint& source, const GgufModel& gguf, Verdict& verdic
   const Weights weights(source);
   Model model = build_model(weights, is_unsplit);
   try {
-    const Plan plan = plan_quantize(
-        weights, "source.gguf", {.types = {.mix = &mix_named("F32")}, .unsplits_mla = is_unsplit});
+    const Plan plan = plan_quantize(weights, "source.gguf",
+                                    {.types = {.mix = &mix_named("F32")},
+                                     .unsplits_mla = is_unsplit,
+                                     .allows_incompatible = true});
     return planned_model(plan, plan.files);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kResource || error.kind() == ErrorKind::kInterrupted) throw;

@@ -15,7 +15,10 @@ struct Model {
   GgufMetadata metadata;
   std::vector<NamedTensor> tensors;
   std::vector<DroppedTensors> dropped;
-  std::vector<std::string> notes;  // where llama.cpp would run it differently from its config
+  std::vector<std::string> notes;  // what someone who runs it in llama.cpp should know
+  // Settings with which llama.cpp would not load it, or would compute another model whatever its
+  // flags. Each names the setting and what llama.cpp does.
+  std::vector<std::string> incompatibilities;
 
   // With the architecture's prefix.
   std::string key(std::string_view name) const;

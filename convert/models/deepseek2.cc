@@ -121,9 +121,8 @@ void describe_groups(const ModelConfig& config, bool has_groups, Model& model) {
   model.set_count("expert_group_count", is_limited ? groups : 1);
   model.set_count("expert_group_used_count", is_limited ? used_groups : 1);
   if (!is_limited || !is_v2(config)) return;
-  model.notes.emplace_back(
-      "llama.cpp ranks groups of experts by their two best, and this model by the best alone; krun "
-      "follows the model");
+  model.incompatibilities.emplace_back(
+      "\"group_limited_greedy\" ranks a group by its best expert, but llama.cpp by its two best");
 }
 
 void describe_experts(const ModelConfig& config, Model& model) {
@@ -156,8 +155,9 @@ void describe_as(LatentLayout layout, const ModelConfig& config, Model& model) {
   const bool seems_lite =
       layers == 26 || layers == 27 || (layers == 48 && config.size("vocab_size") == 128256);
   if (n.query_rank != 0 && seems_lite) {
-    model.notes.push_back(fmt::format(
-        "llama.cpp takes a model of {} layers for DeepSeek-V2-Lite, and will not load this one",
+    model.incompatibilities.push_back(fmt::format(
+        "\"q_lora_rank\" is set, but llama.cpp takes a model of {} layers for DeepSeek-V2-Lite, "
+        "which has none",
         layers));
   }
 }

@@ -158,8 +158,9 @@ class Translation {
     describe_latent_attention(latent_, to_);
     if (linear_heads_ == latent_.heads) return;
     to_.set_count("kda.head_count", linear_heads_);
-    to_.notes.emplace_back(
-        "llama.cpp will not load this model, whose two kinds of attention differ in their heads");
+    to_.incompatibilities.emplace_back(
+        "\"linear_attn_config\" has its own number of heads, but llama.cpp takes "
+        "\"num_attention_heads\" for it");
   }
 
   void describe_indexer() {

@@ -51,8 +51,7 @@ void describe_latent_attention(const LatentSizes& n, Model& model, LatentLayout 
   if (const float epsilon = model.metadata.real(model.key("attention.layer_norm_rms_epsilon"));
       epsilon != 1e-6F) {
     model.notes.push_back(fmt::format(
-        "llama.cpp uses epsilon {} in the two latent norms, where the model has 1e-06; no flag "
-        "changes that",
+        "llama.cpp uses epsilon {} in the two latent norms; krun uses 1e-06, as transformers does",
         epsilon));
   }
 }

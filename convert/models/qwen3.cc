@@ -44,8 +44,8 @@ void describe_qwen3(const ModelConfig& config, std::optional<uint64_t> first_win
     describe_window(config, first_windowed_layer, model);
   }
   if (!config.flag("attention_bias", false)) return;
-  model.notes.emplace_back(
-      "llama.cpp will not load this model, whose attention has an output bias; krun runs it");
+  model.incompatibilities.emplace_back(
+      "\"attention_bias\" is true, but llama.cpp loads no Qwen3 with an output bias");
 }
 
 const Architecture kQwen3{

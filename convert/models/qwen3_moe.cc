@@ -48,9 +48,8 @@ void describe(const ModelConfig& config, Model& model) {
   const bool normalizes = config.flag("norm_topk_prob", false);
   model.metadata.set_bool(model.key("expert_weights_norm"), normalizes);
   if (normalizes) return;
-  model.notes.emplace_back(
-      "llama.cpp normalizes the experts' weights, although norm_topk_prob is false; krun follows "
-      "the model");
+  model.incompatibilities.emplace_back(
+      "\"norm_topk_prob\" is false, but llama.cpp always normalizes the experts' weights");
 }
 
 }  // namespace

@@ -81,9 +81,8 @@ void describe_ramp(const Yarn& yarn, Model& model) {
   }
   if (yarn.truncates) return;
   model.metadata.set_bool(model.key("rope.scaling.yarn_truncate"), false);
-  model.notes.emplace_back(
-      "llama.cpp rounds the ends of YaRN's ramp, although truncate is false; krun follows the "
-      "model");
+  model.incompatibilities.emplace_back(
+      "\"truncate\" is false, but llama.cpp always rounds the ends of YaRN's ramp");
 }
 
 Yarn yarn_of(const ModelConfig& config, const ModelConfig& scaling) {

@@ -73,6 +73,18 @@ void refuse_pruning_listed_tensors(const GgufMetadata& metadata) {
   }
 }
 
+void check_compatibility(Model& model, bool allows_incompatible) {
+  for (const std::string& cause : model.incompatibilities) {
+    if (!allows_incompatible) {
+      fail_input(
+          "{}: {}; run the checkpoint itself with krun, or add --allow-incompatible for a GGUF "
+          "that only krun runs right",
+          model.metadata.origin(), cause);
+    }
+    model.notes.push_back(cause + "; only krun runs this file right");
+  }
+}
+
 // `may_change` if another type than the section's may yet be chosen.
 void refuse_requantizing(const Section& section, bool may_change) {
   const Codec& stored = section.tensor->exact_codec();
@@ -265,6 +277,7 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
     fail_usage("--keep-split: {} is not a GGUF; use --split-max-size instead", source.folder());
   }
   Model model = build_model(weights, options.unsplits_mla);
+  check_compatibility(model, options.allows_incompatible);
   model.metadata.set_string("general.type", "model");
   model.metadata.set_string("general.name", name_for(source, options));
   if (options.has_labels) write_labels(source, model.metadata);

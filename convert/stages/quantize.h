@@ -29,7 +29,10 @@ struct QuantizeOptions {
   bool has_labels = true;
   std::string pre_tokenizer;  // if empty, a GGUF's own, or recognised from the tokenizer
   KeyEdits edits;
-  bool unsplits_mla = false;  // attn_kv_b stays whole; only for a checkpoint
+
+  // These two are for a checkpoint.
+  bool unsplits_mla = false;         // attn_kv_b stays whole
+  bool allows_incompatible = false;  // with llama.cpp
 
   // These two are for a GGUF source.
   bool allows_requantizing = false;

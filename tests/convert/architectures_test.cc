@@ -252,7 +252,7 @@ TEST_F(Architectures, DeepSeekV2RoutesBySoftmax) {
   EXPECT_EQ(described(source).metadata.count("deepseek2.expert_group_count"), 1);
   replace_in_file(config, "greedy", "group_limited_greedy");
   EXPECT_EQ(described(source).metadata.count("deepseek2.expert_group_count"), 2);
-  EXPECT_THAT(described(source).notes, testing::Contains(HasSubstr("by the best alone")));
+  EXPECT_THAT(described(source).incompatibilities, ElementsAre(HasSubstr("its two best")));
 }
 
 TEST_F(Architectures, BiasesOfZerosAreDroppedAndOthersRefused) {
@@ -278,7 +278,7 @@ TEST_F(Architectures, ATiedHeadIsDroppedUnlessItDiffers) {
   EXPECT_THAT(rules_of(source), ElementsAre("1 a head that is tied to the embedding"));
   edit_tensors(source, [](RawTensors& t) { t.erase("lm_head.weight"); });
   EXPECT_EQ(described(source).find("output.weight"), nullptr);
-  replace_in_file(source + "/config.json", "true", "false");
+  replace_in_file(source + "/config.json", "embeddings\": true", "embeddings\": false");
   EXPECT_THAT(refusal_of(source), HasSubstr("lacks tensor \"lm_head.weight\""));
 }
 

@@ -68,8 +68,9 @@ def llama_cpp_text(model, prompt, count, *flags):
     return run(PEERS / "bin/llama-completion", "-m", model, "-p", prompt, *options).stdout
 
 
-def notes_on(source, folder):
-    return run_json(KCONV, "quantize", source, folder / "unwritten.gguf", "--dry-run")["notes"]
+def notes_on(source, folder, *flags):
+    output = folder / "unwritten.gguf"
+    return run_json(KCONV, "quantize", source, output, "--dry-run", *flags)["notes"]
 
 
 def suggested_flags(source, folder):

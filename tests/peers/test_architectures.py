@@ -89,7 +89,7 @@ CASES = {
         V2 | {"q_lora_rank": None, "rope_parameters": V2_YARN, "n_group": 1, "topk_group": 1},
     ),
 }
-# With part of the note that says how llama.cpp differs.
+# With part of the message that says how llama.cpp differs.
 DIFFERENCES = {
     "mistral-window": ("mistral", GROUPED | {"sliding_window": 16}, "beyond 16 tokens"),
     "mixtral-window": ("mixtral", MIXTRAL | {"sliding_window": 16}, "beyond 16 tokens"),
@@ -100,9 +100,9 @@ DIFFERENCES = {
         "beyond 16 tokens",
     ),
     "qwen3-moe-window": ("qwen3_moe", NORMALIZED | WINDOW, "beyond 16 tokens"),
-    "qwen3-biases": ("qwen3", QWEN3 | {"attention_bias": True}, "will not load"),
-    "unnormalized": ("qwen3_moe", QWEN3_MOE, "norm_topk_prob is false"),
-    "v2-groups": ("deepseek_v2", V2 | {"topk_method": "group_limited_greedy"}, "by the best alone"),
+    "qwen3-biases": ("qwen3", QWEN3 | {"attention_bias": True}, "loads no Qwen3"),
+    "unnormalized": ("qwen3_moe", QWEN3_MOE, "always normalizes"),
+    "v2-groups": ("deepseek_v2", V2 | {"topk_method": "group_limited_greedy"}, "its two best"),
     "qwen3-untruncated": (
         "qwen3",
         QWEN3 | {"rope_parameters": YARN | {"truncate": False}},
@@ -148,8 +148,9 @@ def check_krun(source, *others):
     return expected
 
 
-def notes_on_model(source):
-    return [note for note in judges.notes_on(source, source) if "gets other tokens" not in note]
+def notes_on_model(source, *flags):
+    notes = judges.notes_on(source, source, *flags)
+    return [note for note in notes if "gets other tokens" not in note]
 
 
 def llama_cpp_error(model, expected, *flags, prompt=PROMPT):
@@ -171,11 +172,15 @@ def test_logits_match_transformers(case, tmp_path):
 def test_krun_follows_the_model_where_the_plan_says_that_llama_cpp_does_not(case, tmp_path):
     kind, settings, words = DIFFERENCES[case]
     source = write_random_model(tmp_path / "source", kind, settings)
-    converted = quantize(source, tmp_path / "f32.gguf", "F32")
+    flags = [] if "window" in case else ["--allow-incompatible"]
+    if flags:
+        with pytest.raises(AssertionError, match=words):
+            quantize(source, tmp_path / "f32.gguf", "F32")
+    converted = quantize(source, tmp_path / "f32.gguf", "F32", *flags)
     expected = check_krun(source, converted)
-    [note] = notes_on_model(source)
+    [note] = notes_on_model(source, *flags)
     assert words in note
-    if "will not load" in note:
+    if "loads no" in note:
         with pytest.raises(AssertionError, match="wrong number of tensors"):
             llama_cpp_error(converted, expected[-1])
         return
@@ -248,10 +253,14 @@ def least_settings(kind):
     return {"use_sliding_window": True} if "qwen" in kind else {}
 
 
+# Qwen3-MoE's class does not normalize the experts' weights.
+AS_IT_IS = "--allow-incompatible"
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_sizes_that_are_left_out_are_those_of_the_class(kind, tmp_path):
     source = write_hollow(tmp_path / "source", kind, least_settings(kind))
-    run(KCONV, "quantize", source, tmp_path / "unwritten.gguf", "--dry-run")
+    run(KCONV, "quantize", source, tmp_path / "unwritten.gguf", "--dry-run", AS_IT_IS)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -269,10 +278,11 @@ def test_other_settings_that_are_left_out_are_those_of_the_class(kind, tmp_path)
         given |= {"q_lora_rank": 8, "kv_lora_rank": 8, "v_head_dim": 2}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **given))
     source = save_random(model, tmp_path / "source", fused=True)
-    whole = quantize(source, tmp_path / "whole.gguf", "F32")
+    whole = quantize(source, tmp_path / "whole.gguf", "F32", AS_IT_IS)
     given |= {"architectures": [type(model).__name__], "model_type": kind}
     (source / "config.json").write_text(json.dumps(given))
-    assert quantize(source, tmp_path / "bare.gguf", "F32").read_bytes() == whole.read_bytes()
+    bare = quantize(source, tmp_path / "bare.gguf", "F32", AS_IT_IS)
+    assert bare.read_bytes() == whole.read_bytes()
 
 
 VISION = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}

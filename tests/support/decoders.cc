@@ -16,7 +16,8 @@ void write_decoder(const std::string& folder, const std::string& class_name,
              fmt::format(R"({{"architectures": ["{}"], "vocab_size": 768, "hidden_size": 32,
                  "intermediate_size": 64, "moe_intermediate_size": 64, "num_hidden_layers": 2,
                  "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8,
-                 "num_local_experts": 3, "num_experts_per_tok": 2, "eos_token_id": 514{}{}}})",
+                 "num_local_experts": 3, "num_experts_per_tok": 2, "norm_topk_prob": true,
+                 "eos_token_id": 514{}{}}})",
                          class_name, settings.empty() ? "" : ", ", settings));
   for (const std::string name : {"/tiktoken.model", "/tokenizer_config.json"}) {
     write_file(folder + name, read_file(data_path("kimi-k2") + name));

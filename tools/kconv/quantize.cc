@@ -184,6 +184,8 @@ class Quantize final : public WritingCommand {
     add_flag("--keep-split", "Split as the source GGUF is split", options_.keeps_splits);
     add_flag("--unsplit-mla", "Leave attn_kv_b whole, as vLLM's GGUF loader wants it",
              options_.unsplits_mla);
+    add_flag("--allow-incompatible", "Write a model that llama.cpp would not load, or get wrong",
+             options_.allows_incompatible);
     add_text("--name", "TEXT", "The model's name in the GGUF (default: its folder's name)",
              options_.name);
     add_text("--pre-tokenizer", "NAME",
