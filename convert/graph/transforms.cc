@@ -107,6 +107,26 @@ class PickedRows final : public RowView {
   std::vector<uint64_t> picks_;
 };
 
+class RowRange final : public RowView {
+ public:
+  RowRange(TensorPtr source, uint64_t first, uint64_t count)
+      : RowView({count, source->columns()}), source_(std::move(source)), first_(first) {
+    require(first + count <= source_->rows());
+  }
+
+  const Codec& exact_codec() const override { return source_->exact_codec(); }
+  const Codec& native_codec() const override { return source_->native_codec(); }
+  bool yields(const Codec& codec) const override { return source_->yields(codec); }
+
+ private:
+  Stretch locate(uint64_t row, uint64_t most) const override {
+    return {*source_, first_ + row, most};
+  }
+
+  TensorPtr source_;
+  uint64_t first_;
+};
+
 class Stack final : public RowView {
  public:
   explicit Stack(std::vector<TensorPtr> parts)
@@ -283,6 +303,10 @@ TensorPtr slice_groups(TensorPtr source, uint64_t groups, uint64_t first, uint64
   const uint64_t group_rows = source->rows() / groups;
   Shape shape{groups, count, source->columns()};
   return pick_rows(std::move(source), group_rows, std::move(picks), std::move(shape));
+}
+
+TensorPtr slice_rows(TensorPtr source, uint64_t first, uint64_t count) {
+  return std::make_shared<RowRange>(std::move(source), first, count);
 }
 
 TensorPtr transpose(TensorPtr source) {

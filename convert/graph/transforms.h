@@ -12,6 +12,9 @@ TensorPtr pick_rows(TensorPtr source, uint64_t group_rows, std::vector<uint64_t>
 // Rows `first` to `first + count` of each of `groups` equal groups, as [groups, count, columns].
 TensorPtr slice_groups(TensorPtr source, uint64_t groups, uint64_t first, uint64_t count);
 
+// Rows `first` to `first + count`, as a matrix.
+TensorPtr slice_rows(TensorPtr source, uint64_t first, uint64_t count);
+
 // The same rows under other leading dimensions.
 TensorPtr reshape(TensorPtr source, Shape shape);
 

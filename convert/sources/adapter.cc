@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <optional>
 #include <set>
 
 #include "convert/graph/folded.h"
 #include "convert/graph/leaves.h"
 #include "convert/graph/transforms.h"
 #include "convert/sources/lora_config.h"
+#include "convert/sources/peft_names.h"
 #include "convert/sources/settings_keys.h"
 #include "convert/text.h"
 #include "formats/io/path.h"
@@ -17,49 +19,48 @@
 namespace kconv {
 namespace {
 
-constexpr std::string_view kPeftWrapper = "base_model.model.";
 constexpr const char* kHeadWeight = "lm_head.weight";
-constexpr std::string_view kLoraParts =
-    "lora_A lora_B lora_embedding_A lora_embedding_B lora_magnitude_vector";
 
-// What peft makes of a name, such as "base_model.model.MODULE.lora_A.default.weight".
-struct PeftName {
-  explicit PeftName(std::string_view name) {
-    if (name.starts_with(kPeftWrapper)) name.remove_prefix(kPeftWrapper.size());
-    for (size_t at = 0, end = 0; at < name.size(); at = end + 1) {
-      end = std::min(name.find('.', at), name.size());
-      take(name.substr(at, end - at), end == name.size());
-    }
-  }
+// transformers 5 holds a layer's experts in these parameters. Most checkpoints store them as
+// numbered modules, in either of two spellings.
+struct ExpertParameter {
+  std::string_view name;
+  size_t matrices_per_expert;
+  std::array<std::array<std::string_view, 2>, 2> spellings;
+};
 
-  bool is_lora() const { return is_among(marker, kLoraParts); }
+// From the innermost of peft's wrappers to the outermost.
+constexpr std::array kExpertParameters{
+    ExpertParameter{"gate_up_proj", 2, {{{"gate_proj", "up_proj"}, {"w1", "w3"}}}},
+    ExpertParameter{"down_proj", 1, {{{"down_proj"}, {"w2"}}}}};
 
-  std::string plain;    // without any of the rest: for a part of LoRA, the module
-  std::string marker;   // a part of LoRA, "modules_to_save" or "original_module"
-  std::string adapter;  // which an adapter's own file leaves out
-  bool is_wrapped = false;
-  bool is_lora_bias = false;
+// One of those in the base model.
+struct ExpertStack {
+  std::string name;
+  std::vector<Weight*> weights;  // the stack itself, or else its matrices in order
+  Shape shape;
+};
 
- private:
-  void take(std::string_view word, bool is_last) {
-    if (word == "base_layer") {
-      is_wrapped = true;
-    } else if (is_among(word, kLoraParts) || is_among(word, "modules_to_save original_module")) {
-      marker = word;
-    } else if (is_lora() && is_last && is_among(word, "weight bias")) {
-      is_lora_bias = word == "bias";
-    } else if (adapter.empty() && (is_lora() || (marker == "modules_to_save" && !is_last))) {
-      adapter = word;
-    } else {
-      plain += (plain.empty() ? "" : ".") + std::string(word);
-    }
-  }
+// What an adapter adds to a matrix.
+struct LowRankUpdate {
+  LowRankUpdate(const TensorPtr& a, const TensorPtr& b, bool is_transposed)
+      : left(is_transposed ? transpose(a) : b), right(is_transposed ? transpose(b) : a) {}
+
+  TensorPtr left;
+  TensorPtr right;
 };
 
 [[noreturn]] void refuse_adapter_part(const Weight& part, std::string_view cause) {
   fail_input("{} {}; use the base and the {} that belong to this LoRA adapter, or merge it in peft",
              origin_of(part.stored->name, part.stored->data), cause, kAdapterConfigName);
 }
+
+bool has_floats(const Weight& weight, size_t dimensions) {
+  return weight.is_numeric() && weight.shape().size() == dimensions &&
+         element_count(weight.shape()) != 0;
+}
+
+bool is_head(const std::string& name) { return name.ends_with(kHeadWeight); }
 
 bool is_token_embedding(const std::string& name) {
   const std::string module = stem_of(name, ".weight");
@@ -110,6 +111,7 @@ class AdapterMerger {
       fail_input("{}: holds the LoRA adapters \"{}\" and \"{}\"; save the model with only one",
                  checkpoint_.folder(), *adapter_names_.begin(), *adapter_names_.rbegin());
     }
+    restore_embedding();
     for (const bool is_own_copy : {false, true}) {
       if (is_own_copy) untie_head();
       for (const auto& [name, weight] : saved_) {
@@ -149,17 +151,16 @@ class AdapterMerger {
     ByName& place = name.is_lora()             ? modules_[name.plain]
                     : is_trained || is_in_file ? saved_
                                                : base_;
-    const std::string key =
-        name.is_lora() ? name.marker + (name.is_lora_bias ? ".bias" : "") : name.plain;
+    const std::string key = name.is_lora()
+                                ? name.nesting + name.marker + (name.is_lora_bias ? ".bias" : "")
+                                : name.plain;
     if (!place.emplace(key, weight).second && adapter_names_.size() < 2) {
       refuse_adapter_part(weight, "is there under two names");
     }
   }
 
-  // A checkpoint may lack the name that a model with a head gives its body, or may add it.
   ByName::iterator find_base(const std::string& name) {
-    for (const std::string& spelling :
-         {name, name.substr(name.find('.') + 1), "model." + name, "transformer." + name}) {
+    for (const std::string& spelling : stored_names(name)) {
       if (const auto found = base_.find(spelling); found != base_.end()) return found;
     }
     return base_.end();
@@ -177,18 +178,48 @@ class AdapterMerger {
            });
   }
 
+  // A checkpoint may store a tied pair as its head alone.
+  void restore_embedding() {
+    const Json& config = checkpoint_.config();
+    const bool is_gpt2 = config["model_type"].text() == "gpt2";
+    const std::string name = is_gpt2 ? "transformer.wte.weight" : "model.embed_tokens.weight";
+    if (!config["tie_word_embeddings"].boolean().value_or(is_gpt2) ||
+        !base_.contains(kHeadWeight) ||
+        std::ranges::any_of(base_, is_token_embedding, &ByName::value_type::first)) {
+      return;
+    }
+    const bool is_named = changes(name) || saved_.contains(name);
+    if (!is_named && !(changes(kHeadWeight) && (is_gpt2 || base_.contains("model.norm.weight")))) {
+      return;
+    }
+    base_.emplace(name, base_.at(kHeadWeight));
+    if (config_.flag("ensure_weight_tying")) base_.erase(kHeadWeight);
+  }
+
+  // Where the embedding cannot be told by its name, any matrix with a row for each token may be it.
+  void refuse_change_to_tied_matrix() {
+    const ModelConfig config(checkpoint_.config(), checkpoint_.folder());
+    for (const auto& [name, weight] : base_) {
+      const bool has_token_rows =
+          has_floats(weight, 2) && config["vocab_size"].count() == weight.shape()[0];
+      if ((name == kHeadWeight || has_token_rows) && changes(name)) {
+        refuse_adapter_part(weight,
+                            "is adapted, and may stand for both the embedding and the head");
+      }
+    }
+  }
+
   // An adapter on the embedding does not act on a head that is tied to it, nor the other way round.
   void untie_head() {
     const auto embedding =
         std::ranges::find_if(base_, is_token_embedding, &ByName::value_type::first);
     const Json& config = checkpoint_.config();
     if (!config["tie_word_embeddings"].boolean().value_or(true)) return;
-    const bool changes_head = changes(kHeadWeight);
     if (embedding == base_.end()) {
-      if (!changes_head || !base_.contains(kHeadWeight)) return;
-      refuse_adapter_part(base_.at(kHeadWeight),
-                          "is adapted, and may also stand for the embedding");
+      refuse_change_to_tied_matrix();
+      return;
     }
+    const bool changes_head = changes(kHeadWeight);
     const bool changes_embedding = changes(embedding->first);
     if (changes_head != changes_embedding && config_.flag("ensure_weight_tying")) {
       // The head then follows the embedding, which a stale copy of it would not.
@@ -202,8 +233,7 @@ class AdapterMerger {
       return std::ranges::any_of(classes.items(),
                                  [&](const Json& name) { return name.text().ends_with(ending); });
     };
-    const bool stores_head = std::ranges::any_of(
-        base_, [](const auto& entry) { return entry.first.ends_with(kHeadWeight); });
+    const bool stores_head = std::ranges::any_of(base_, is_head, &ByName::value_type::first);
     if (stores_head || (!changes_head && !changes_embedding)) return;
     if (has_class("ForConditionalGeneration") || has_class("ForMaskedLM")) {
       refuse_adapter_part(embedding->second, "is tied to a head, which the adapter would undo");
@@ -235,51 +265,149 @@ class AdapterMerger {
            (config_.flag("fan_in_fan_out") || checkpoint_.config()["model_type"].text() == "gpt2");
   }
 
-  static TensorPtr take_part(ByName& parts, const std::string& key, const Shape& shape,
-                             const Weight& sibling) {
-    const auto node = parts.extract(key);
+  static Weight take_part(ByName& parts, const std::string& key, const Shape& shape,
+                          const Weight& sibling) {
+    auto node = parts.extract(key);
     if (node.empty()) refuse_adapter_part(sibling, "has no " + key);
-    if (!node.mapped().is_numeric() || node.mapped().shape() != shape) {
+    if (!has_floats(node.mapped(), shape.size()) || node.mapped().shape() != shape) {
       refuse_adapter_part(node.mapped(),
                           fmt::format("is {} {}, expected floats of {}", node.mapped().encoding,
                                       to_string(node.mapped().shape()), to_string(shape)));
     }
-    return node.mapped().tensor;
+    return std::move(node.mapped());
   }
 
   void apply(const std::string& module, ByName& parts) {
     const Weight first = parts.begin()->second;
-    if (!config_.targets(module)) refuse_adapter_part(first, "is for a module that is no target");
-    const auto found = find_base(module + ".weight");
-    if (found == base_.end() || !found->second.is_numeric() || found->second.shape().size() != 2 ||
-        element_count(found->second.shape()) == 0) {
-      refuse_adapter_part(first, "adapts no matrix of the base model");
+    std::vector<ExpertStack> stacks;
+    for (const ExpertParameter& parameter : kExpertParameters) {
+      if (std::optional<ExpertStack> experts = find_target_stack(module, parameter)) {
+        stacks.push_back(std::move(*experts));
+      }
     }
-    Weight& base = found->second;
-    for (const auto& [key, part] : parts) base.stored_bytes += part.stored_bytes;
-    const bool is_embedding = parts.contains("lora_embedding_A");
-    const bool is_transposed = is_embedding || is_conv1d(module);
-    const uint64_t outputs = base.shape()[is_transposed ? 1 : 0];
-    const uint64_t inputs = base.shape()[is_transposed ? 0 : 1];
-    const uint64_t rank = config_.rank_of(module);
-    const float scale = config_.scale_of(module);
-    const std::string stem = is_embedding ? "lora_embedding_" : "lora_";
-    const TensorPtr a = take_part(parts, stem + "A", {rank, inputs}, first);
-    const TensorPtr b = take_part(parts, stem + "B", {outputs, rank}, first);
-    base.tensor = is_transposed ? plus_low_rank(base.tensor, transpose(a), transpose(b), scale)
-                                : plus_low_rank(base.tensor, b, a, scale);
-    base.scales = nullptr;
-    if (config_.flag("use_dora")) {
-      if (is_transposed) config_.refuse("use_dora");
-      base.tensor = with_row_norms(
-          base.tensor, as_column(take_part(parts, "lora_magnitude_vector", {outputs}, first)));
-    }
-    if (config_.flag("lora_bias")) {
-      add_bias(module, take_part(parts, "lora_B.bias", {outputs}, first), scale);
+    if (stacks.empty()) {
+      apply_to_matrix(module, parts, first);
+    } else {
+      apply_to_stacks(stacks, parts, first);
     }
     if (!parts.empty()) {
       refuse_adapter_part(parts.begin()->second, "is not called for by its config");
     }
+  }
+
+  void apply_to_matrix(const std::string& module, ByName& parts, const Weight& first) {
+    const std::string name = module + ".weight";
+    const auto found = find_base(name);
+    if (found == base_.end() || !has_floats(found->second, 2)) {
+      refuse_adapter_part(first, "adapts no matrix of the base model");
+    }
+    const bool is_parameter = config_.targets_parameter(name);
+    if (!is_parameter && !config_.targets(module)) {
+      refuse_adapter_part(first, "is for a module that is no target");
+    }
+    Weight& base = found->second;
+    for (const auto& [key, part] : parts) base.stored_bytes += part.stored_bytes;
+    const bool is_embedding = parts.contains("lora_embedding_A");
+    const bool is_transposed = is_embedding || (is_conv1d(module) && !is_parameter);
+    const uint64_t outputs = base.shape()[is_transposed ? 1 : 0];
+    const uint64_t inputs = base.shape()[is_transposed ? 0 : 1];
+    const uint64_t rank = config_.rank_of(is_parameter ? name : module);
+    const float scale = config_.scale_of(is_parameter ? name : module);
+    const std::string stem = is_embedding ? "lora_embedding_" : "lora_";
+    const Weight a = take_part(parts, stem + "A", {rank, inputs}, first);
+    const Weight b = take_part(parts, stem + "B", {outputs, rank}, first);
+    const LowRankUpdate update(a.tensor, b.tensor, is_transposed);
+    base.tensor = plus_low_rank(base.tensor, update.left, update.right, scale);
+    base.scales = nullptr;
+    if (config_.flag("use_dora")) {
+      if (is_transposed) config_.refuse("use_dora");
+      const Weight norms = take_part(parts, "lora_magnitude_vector", {outputs}, first);
+      base.tensor = with_row_norms(base.tensor, as_column(norms.tensor));
+    }
+    if (config_.flag("lora_bias")) {
+      add_bias(module, take_part(parts, "lora_B.bias", {outputs}, first).tensor, scale);
+    }
+  }
+
+  std::optional<ExpertStack> find_target_stack(const std::string& module,
+                                               const ExpertParameter& parameter) {
+    const std::string name = fmt::format("{}.{}", module, parameter.name);
+    if (!config_.targets_parameter(name)) return std::nullopt;
+    if (const auto found = find_base(name); found != base_.end() && has_floats(found->second, 3)) {
+      return ExpertStack{name, {&found->second}, found->second.shape()};
+    }
+    const size_t step = parameter.matrices_per_expert;
+    for (const auto& spelling : parameter.spellings) {
+      std::vector<Weight*> weights;
+      for (size_t i = 0;; ++i) {
+        const auto found =
+            find_base(fmt::format("{}.{}.{}.weight", module, i / step, spelling.at(i % step)));
+        if (found == base_.end() || !has_floats(found->second, 2) ||
+            (i != 0 && found->second.shape() != weights[0]->shape())) {
+          break;
+        }
+        weights.push_back(&found->second);
+      }
+      if (weights.empty() || weights.size() % step != 0) continue;
+      const Shape& matrix = weights[0]->shape();
+      return ExpertStack{name, weights, {weights.size() / step, step * matrix[0], matrix[1]}};
+    }
+    return std::nullopt;
+  }
+
+  void apply_to_stacks(std::span<const ExpertStack> stacks, ByName& parts, const Weight& first) {
+    const auto nesting = [&](const ExpertStack& experts) -> std::string {
+      return &experts == &stacks.back() ? "" : "base_layer.";
+    };
+    // Which way round the product goes depends on the experts' class and on the version of peft.
+    // It is the same for all of a module's stacks, and any that is not square shows it.
+    const auto oblong = std::ranges::find_if(
+        stacks, [](const ExpertStack& experts) { return experts.shape[1] != experts.shape[2]; });
+    if (oblong == stacks.end()) config_.refuse("target_parameters");
+    const auto a = parts.find(nesting(*oblong) + "lora_A");
+    const bool is_transposed = a != parts.end() && a->second.tensor->columns() == oblong->shape[1];
+    for (const ExpertStack& experts : stacks) {
+      const uint64_t ranks = experts.shape[0] * config_.rank_of(experts.name);
+      const Shape a_shape{ranks, experts.shape[is_transposed ? 1 : 2]};
+      const Shape b_shape{experts.shape[is_transposed ? 2 : 1], ranks};
+      const Weight all_a = take_part(parts, nesting(experts) + "lora_A", a_shape, first);
+      const Weight all_b = take_part(parts, nesting(experts) + "lora_B", b_shape, first);
+      apply_to_stack(experts, all_a, all_b, is_transposed);
+    }
+  }
+
+  // A is [experts, rank, inputs], and B [outputs, rank, experts].
+  void apply_to_stack(const ExpertStack& experts, const Weight& a, const Weight& b,
+                      bool is_transposed) {
+    if (b.is_packed) refuse_adapter_part(b, "is quantized");
+    const uint64_t count = experts.shape[0];
+    const uint64_t outputs = b.shape()[0];
+    const uint64_t rank = b.shape()[1] / count;
+    const float scale = config_.scale_of(experts.name);
+    const StoredTensor& by_expert =
+        checkpoint_.transposer().transposed(*b.stored, {outputs * rank, count});
+    const TensorPtr all_b = stored_tensor(by_expert.name, *by_expert.dtype->codec,
+                                          {count * outputs, rank}, by_expert.data);
+    const bool is_fused = experts.weights[0]->shape().size() == 3;
+    const uint64_t rows = experts.weights[0]->shape()[is_fused ? 1 : 0];
+    std::vector<TensorPtr> merged;
+    for (uint64_t expert = 0; expert < count; ++expert) {
+      const LowRankUpdate update(slice_rows(a.tensor, expert * rank, rank),
+                                 slice_rows(all_b, expert * outputs, outputs), is_transposed);
+      for (uint64_t row = 0; row < experts.shape[1]; row += rows) {
+        const TensorPtr base = is_fused
+                                   ? slice_rows(experts.weights[0]->tensor, expert * rows, rows)
+                                   : experts.weights[merged.size()]->tensor;
+        merged.push_back(
+            plus_low_rank(base, slice_rows(update.left, row, rows), update.right, scale));
+      }
+    }
+    if (is_fused) merged = {stack(merged)};
+    for (size_t i = 0; i < merged.size(); ++i) {
+      experts.weights[i]->tensor = merged[i];
+      experts.weights[i]->scales = nullptr;
+    }
+    experts.weights[0]->stored_bytes += a.stored_bytes + b.stored_bytes;
   }
 
   void add_bias(const std::string& module, const TensorPtr& addend, float scale) {
@@ -308,7 +436,8 @@ bool has_adapter(const Checkpoint& checkpoint) {
 }  // namespace
 
 bool is_untied_by_adapter(const Weights& weights) {
-  return has_adapter(weights.checkpoint()) && weights.find(kHeadWeight) != nullptr &&
+  return has_adapter(weights.checkpoint()) &&
+         std::ranges::any_of(weights.all(), is_head, &Weight::name) &&
          std::ranges::any_of(weights.all(), is_token_embedding, &Weight::name);
 }
 

@@ -19,6 +19,9 @@ class LoraConfig {
   bool flag(std::string_view key) const { return config_.flag(key, false); }
   bool is_for_language_model() const { return json_["task_type"].text() == "CAUSAL_LM"; }
   bool targets(const std::string& module) const;
+  // peft adapts what is no linear layer, such as a router or a stack of experts, by this name. Its
+  // rank and scale go by that name too.
+  bool targets_parameter(const std::string& name) const { return lists("target_parameters", name); }
   // Whether training gave the module a copy of its own, in place of one that it may have shared.
   bool saves(const std::string& module) const;
   uint64_t rank_of(const std::string& module) const;

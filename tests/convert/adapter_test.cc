@@ -84,6 +84,59 @@ TEST_F(Adapters, AHeadThatStandsForTheEmbeddingStaysTied) {
   EXPECT_THAT(read_file(path("out/config.json")), HasSubstr("true"));
 }
 
+TEST_F(Adapters, EitherOfATiedPairThatIsStoredAsTheHeadChangesAlone) {
+  base_ = {{"lm_head.weight", base_.begin()->second}, {"model.norm.weight", noise_tensor({2})}};
+  const auto save_tied = [&](const std::string& a, const std::string& b) {
+    adapter_ = {{a, f32_tensor({1, 2}, {1, 2})}, {b, f32_tensor({2, 1}, {1, 2})}};
+    save();
+    write_file(path("source/config.json"), R"({"tie_word_embeddings": true})");
+  };
+  save_tied("model.embed_tokens.lora_embedding_A", "model.embed_tokens.lora_embedding_B");
+  EXPECT_THAT(merged("model.embed_tokens.weight"), ElementsAre(3, 4, 4, 9));
+  EXPECT_THAT(merged("lm_head.weight"), ElementsAre(1, 0, 0, 1));
+  save_tied("lm_head.lora_A.weight", "lm_head.lora_B.weight");
+  EXPECT_THAT(merged("model.embed_tokens.weight"), ElementsAre(1, 0, 0, 1));
+  EXPECT_THAT(merged("lm_head.weight"), ElementsAre(3, 4, 4, 9));
+  EXPECT_THAT(read_file(path("out/config.json")), HasSubstr("false"));
+}
+
+TEST_F(Adapters, ATiedEmbeddingOfAnUnknownNameIsNotChanged) {
+  save();
+  write_file(path("source/config.json"), R"({"vocab_size": 2, "tie_word_embeddings": true})");
+  EXPECT_THAT(refusal(), HasSubstr("both the embedding and the head"));
+}
+
+TEST_F(Adapters, FindsModulesThatTransformersRenames) {
+  base_ = {{"language_model.model.up.weight", base_.begin()->second},
+           {"language_model.lm_head.weight", f32_tensor({1, 2}, {1, 2})}};
+  adapter_ = {{"model.language_model.up.lora_A.weight", f32_tensor({1, 2}, {3, 4})},
+              {"model.language_model.up.lora_B.weight", f32_tensor({2, 1}, {1, 2})},
+              {"lm_head.weight", f32_tensor({1, 2}, {5, 6})}};
+  save(R"(, "modules_to_save": ["lm_head"])");
+  EXPECT_THAT(merged("language_model.model.up.weight"), ElementsAre(7, 8, 12, 17));
+  EXPECT_THAT(merged("language_model.lm_head.weight"), ElementsAre(5, 6));
+}
+
+// Two experts of 1 by 2, at rank 2. B's columns are those of experts 0, 1, 0 and 1.
+TEST_F(Adapters, EachExpertHasItsPartOfAStack) {
+  const std::string settings = R"(, "r": 2, "target_parameters": ["experts.down_proj"])";
+  const RawTensor a = f32_tensor({4, 2}, {1, 2, 3, 4, 5, 6, 7, 8});
+  const RawTensor b = f32_tensor({1, 4}, {1, 10, 100, 1000});
+  adapter_ = {{"h.mlp.experts.lora_A.weight", a}, {"h.mlp.experts.lora_B.weight", b}};
+  base_ = {{"h.block_sparse_moe.experts.0.w2.weight", f32_tensor({1, 2}, {0, 0})},
+           {"h.block_sparse_moe.experts.1.w2.weight", f32_tensor({1, 2}, {1, 2})}};
+  save(settings);
+  EXPECT_THAT(merged("h.block_sparse_moe.experts.1.w2.weight"), ElementsAre(7051, 8062));
+  for (const Shape& shape : {Shape{2, 1, 2}, Shape{2, 2, 1}}) {
+    base_ = {{"h.mlp.experts.down_proj", f32_tensor(shape, {0, 0, 1, 2})}};
+    save(settings);
+    EXPECT_THAT(merged("h.mlp.experts.down_proj"), ElementsAre(301, 402, 7051, 8062));
+  }
+  base_ = {{"h.mlp.experts.down_proj", noise_tensor({2, 2, 2})}};
+  save(settings);
+  EXPECT_THAT(refusal(), HasSubstr("target_parameters"));
+}
+
 TEST_F(Adapters, TheHeadOfABaseClassKeepsTheEmbeddingAsItWas) {
   base_ = {{"embed_tokens.weight", base_.begin()->second}};
   adapter_ = {{"base_model.model.model.embed_tokens.lora_embedding_A", f32_tensor({1, 2}, {1, 2})},
@@ -113,7 +166,6 @@ TEST_F(Adapters, SettingsThatAMergeWouldNotHonourAreRefusedByName) {
            {R"("layer_replication": [[0, 1]])", "layer_replication"},
            {R"("alora_invocation_tokens": [5])", "alora_invocation_tokens"},
            {R"("trainable_token_indices": [5])", "trainable_token_indices"},
-           {R"("target_parameters": ["experts.down_proj"])", "target_parameters"},
            {R"("use_something_new": true)", "use_something_new"},
            {R"("use_dora": true)", "has no lora_magnitude_vector"},
            {R"("r": 2)", "expected floats of [2, 2]"},

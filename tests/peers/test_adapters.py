@@ -26,6 +26,10 @@ ADAPTERS = {
     "saved-head": (TIED, {"modules_to_save": ["lm_head"]}),
     "kept-tied": (TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "shared": (TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "experts": (CASES["qwen3-moe"], {"target_modules": "all-linear"}),
+    "fused-experts": ((*CASES["qwen3-moe"], True), {"target_parameters": ["gate_up_proj"]}),
+    "renamed-experts": (CASES["mixtral"], {"target_modules": ["gate", "w1", "w2", "w3"]}),
+    "shared-experts": (CASES["groups"], {"target_modules": ["gate_proj", "up_proj", "down_proj"]}),
 }
 
 
@@ -39,12 +43,13 @@ def trained(source, settings):
     return model
 
 
-def check_merge(source, model, tmp_path):
+def check_merge(source, model, tmp_path, in_krun=True):
     with torch.no_grad():
         expected = model(torch.tensor([IDS])).logits[0].numpy()
     run(KCONV, "dequant", source, tmp_path / "merged")
     assert np.abs(judges.transformers_logits(tmp_path / "merged", IDS) - expected).max() < 1e-3
-    assert np.abs(judges.krun_logits(source, IDS) - expected).max() < 1e-3
+    if in_krun:
+        assert np.abs(judges.krun_logits(source, IDS) - expected).max() < 1e-3
 
 
 @pytest.mark.parametrize("name", ADAPTERS)
@@ -56,10 +61,22 @@ def test_an_adapter_beside_its_base_is_merged(name, tmp_path):
     check_merge(source, PeftModel.from_pretrained(base, source), tmp_path)
 
 
-def test_a_trainers_whole_state_is_merged(tmp_path):
-    source = write_random_model(tmp_path / "source", *UNTIED)
-    settings = {"target_modules": ["q_proj"], "use_dora": True, "modules_to_save": ["lm_head"]}
+def test_experts_that_are_stored_with_their_inputs_first_are_merged(tmp_path):
+    sizes = {"num_key_value_heads": 2, "num_local_experts": 6, "intermediate_size": 96}
+    source = write_random_model(tmp_path / "source", "gpt_oss", sizes)
+    model = trained(source, {"target_parameters": ["gate_up_proj", "down_proj", "router.weight"]})
+    model.save_pretrained(source)
+    check_merge(source, model, tmp_path, in_krun=False)
+
+
+@pytest.mark.parametrize("name", ["saved-head", "dora", "experts"])
+def test_a_trainers_whole_state_is_merged(name, tmp_path):
+    kind, settings = ADAPTERS[name]
+    source = write_random_model(tmp_path / "source", *kind)
     model = trained(source, settings)
     model.peft_config["default"].save_pretrained(source)
-    save_file(model.state_dict(), source / "model.safetensors")
+    save_file(
+        {key: value.clone() for key, value in model.state_dict().items()},
+        source / "model.safetensors",
+    )
     check_merge(source, model, tmp_path)
