@@ -115,10 +115,13 @@ class Targets {
   }
 
   // A tied head shares the embedding's codes, but is a module that needs scales of its own.
-  std::optional<GroupType> choose_for_tied_head(std::string_view class_name) {
-    const bool has_head = class_name.ends_with("ForCausalLM") ||
-                          class_name.ends_with("LMHeadModel") ||
-                          class_name.ends_with("ForConditionalGeneration");
+  std::optional<GroupType> choose_for_tied_head(const ModelConfig& config) {
+    const std::string_view class_name = class_name_of(config);
+    // What was saved from a base class also loads as a language model, if it is tied.
+    const bool has_head =
+        class_name.ends_with("ForCausalLM") || class_name.ends_with("LMHeadModel") ||
+        class_name.ends_with("ForConditionalGeneration") ||
+        (class_name.ends_with("Model") && config.flag("tie_word_embeddings", true));
     if (has_own_head()) return std::nullopt;
     // BERT's is tied too.
     if (class_name.ends_with("ForMaskedLM")) modules_["cls.predictions.decoder"] = std::nullopt;
@@ -276,7 +279,7 @@ Plan plan_compress(const Weights& weights, const std::string& folder,
     const Section& section = sections.emplace_back(plain_section(weight, nullptr));
     plan.totals.add(section.type(), section.shape(), section.size_bytes());
   }
-  if (const std::optional<GroupType> type = targets.choose_for_tied_head(class_name_of(source));
+  if (const std::optional<GroupType> type = targets.choose_for_tied_head(source);
       type && embedding != nullptr) {
     ModuleParts(*embedding, *type, sections, plan).add_scales(fmt::format("{}.weight", kHeadName));
   }

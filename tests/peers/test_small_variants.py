@@ -9,7 +9,7 @@ from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 
 import judges
 import synthetic
@@ -102,6 +102,16 @@ def test_a_stored_copy_of_a_tied_head_is_untied(tmp_path):
     assert (
         np.abs(judges.krun_logits(small, ids) - judges.transformers_logits(small, ids)).max() < 1e-3
     )
+
+
+def test_a_tied_base_class_loads_with_or_without_a_head(tmp_path):
+    source = save_random(AutoModel.from_config(config_for(*CASES["qwen2"])), tmp_path / "source")
+    small = judges.quantize(source, tmp_path / "small", "int8-g32", *ENDS[:2])
+    ids = list(range(3, 40))
+    assert (
+        np.abs(judges.krun_logits(small, ids) - judges.transformers_logits(small, ids)).max() < 1e-3
+    )
+    assert not AutoModel.from_pretrained(small, output_loading_info=True)[1]["missing_keys"]
 
 
 def test_gpt2_is_refused_since_transformers_could_not_load_it(tmp_path):
