@@ -153,6 +153,13 @@ void refuse_other_variants(const ModelConfig& config) {
   indexer.allow_only("index_norm_eps", "1e-06");
   indexer.allow_only("index_rope_dim", "0");
   indexer.allow_only("index_topk_freq", "1");
+  // Engines disagree on what a latent layer without an indexer of its own attends to.
+  const Json& indexed = indexer["dsa_layers"];
+  for (uint64_t layer = 0; layer < config.size("num_hidden_layers"); ++layer) {
+    if (!indexed.items().empty() && lists_layer(indexed, layer) != is_latent_layer(config, layer)) {
+      indexer.refuse_unsupported("dsa_layers");
+    }
+  }
   if (config.size("num_experts_per_token") > config.size("num_experts")) {
     config.refuse("num_experts_per_token", "at most num_experts");
   }

@@ -124,6 +124,10 @@ struct Layer {
     if (loader.has(block + "ssm_a")) {
       delta = std::make_unique<DeltaAttention>(loader, block, n);
     } else {
+      // llama.cpp has a layer without an indexer reuse the choice of the one before.
+      loader.expect(loader.count("attention.indexer.top_k", 0) == 0 ||
+                        loader.has(block + "indexer.attn_k.weight"),
+                    "attention.indexer.types");
       latent = std::make_unique<LatentAttention>(loader, block);
     }
     if (experts) narrowing = std::make_unique<Narrowing>(loader, block, n);

@@ -1,5 +1,6 @@
 #include "runtime/cpu/cpu_backend.h"
 #include "runtime/generation.h"
+#include "tests/support/ggufs.h"
 #include "tests/support/stores.h"
 #include "tests/support/tensors.h"
 #include "tests/support/watched_files.h"
@@ -76,6 +77,17 @@ TEST_F(TinyK3, AttendsToWhatTheIndexerChooses) {
       EXPECT_LT(error_of(logits_of(LoadedModel(system_files(), model), step), "k31.logits"), 1e-3);
     }
   }
+}
+
+// llama.cpp would have layer 5 attend to what layer 2 chose.
+TEST_F(TinyK3, RefusesALatentLayerWithoutAnIndexerOfItsOwn) {
+  quantize(k31(), path("a.gguf"));
+  RawTensors tensors = gguf_tensors(path("a.gguf"));
+  std::erase_if(tensors, [](const auto& entry) { return entry.first.starts_with("blk.5.index"); });
+  write_gguf(path("b.gguf"), gguf_keys(path("a.gguf")), tensors);
+  EXPECT_THAT(failure(path("b.gguf")), HasSubstr("attention.indexer.types"));
+  replace_in_file(k31() + "/config.json", R"("dsa_layers": [3, 6])", R"("dsa_layers": [3])");
+  EXPECT_THAT(failure(k31()), HasSubstr("dsa_layers"));
 }
 
 TEST_F(TinyK3, GivesTheSameLogitsFromAStoreWithAnyCache) {
