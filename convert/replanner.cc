@@ -91,7 +91,8 @@ SpineOptions recorded_spine(const ManifestHead& head) {
           head.option("name"),
           is_set(head, "compact"),
           layers.empty() ? std::nullopt : std::optional(number_or(layers, 0)),
-          is_set(head, "skip-embed")};
+          is_set(head, "skip-embed"),
+          is_set(head, "repack")};
 }
 
 }  // namespace
@@ -151,6 +152,7 @@ Plan Replanner::replan_quantize(const ManifestHead& head, const std::string& art
     return plan_compress(Weights(checkpoint()), artifact, options);
   }
   QuantizeOptions options = recorded_quantizing(head);
+  options.types.uses_mixes_of_0_1 = !gguf_ && !options.has_labels;
   options.planning = planning_;
   options.imatrix = open_imatrix(head, artifact);
   return gguf_ ? plan_quantize(*gguf_, artifact, options)

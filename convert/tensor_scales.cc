@@ -31,14 +31,20 @@ bool applies_scale(const Model& model, const std::string& module) {
   });
 }
 
+bool was_scaled_in_0_1(const Model& model, const std::string& module) {
+  const std::string_view architecture = model.metadata.string("general.architecture");
+  return (architecture == "llama" || architecture.starts_with("qwen3")) && module != "output" &&
+         model.find(module + ".bias") == nullptr;
+}
+
 }  // namespace
 
-void split_off_scales(Model& model) {
+void split_off_scales(Model& model, bool as_in_0_1) {
   std::vector<NamedTensor> tensors;
   for (const NamedTensor& named : model.tensors) {
     const std::string module = stem_of(named.name, ".weight");
     const std::optional<Factored> parts = named.tensor->factored();
-    if (parts && applies_scale(model, module)) {
+    if (parts && applies_scale(model, module) && (!as_in_0_1 || was_scaled_in_0_1(model, module))) {
       tensors.insert(tensors.end(),
                      {{named.name, parts->blocks}, {module + ".scale", parts->factors}});
     } else {

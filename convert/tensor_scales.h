@@ -6,7 +6,8 @@
 namespace kconv {
 
 // Gives each NVFP4 weight as its blocks and such a tensor, where llama.cpp would apply that.
-void split_off_scales(Model& model);
+// `as_in_0_1` keeps to the fewer places that version 0.1.0 knew of.
+void split_off_scales(Model& model, bool as_in_0_1);
 // Multiplies each weight by its factors, and removes them.
 void fold_in_scales(Model& model);
 

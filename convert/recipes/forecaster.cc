@@ -127,15 +127,17 @@ void Forecaster::run_trials(const Inputs& inputs, const Planning& planning) {
   basis_ = stakes.measured != 0 ? Forecast::Basis::kProbes : Forecast::Basis::kImportance;
 }
 
-// Fused kernels expect a gate and its up projection to have one type.
+// Fused kernels expect a gate and its up projection to have one type. Where the source has two
+// already, only a type below both could be theirs.
 void Forecaster::form_groups() {
-  std::map<std::string, std::vector<size_t>> by_name;
+  std::map<std::pair<std::string, uint32_t>, std::vector<size_t>> by_name;
   for (size_t i = 0; i < members_.size(); ++i) {
-    std::string name = sections_[members_[i].section].name;
+    const Section& section = sections_[members_[i].section];
+    std::string name = section.name;
     if (const size_t at = name.find("ffn_up"); at != std::string::npos) {
       name.replace(at, 6, "ffn_gate");
     }
-    by_name[name].push_back(i);
+    by_name[{name, section.tensor->native_codec().gguf_id}].push_back(i);
   }
   for (const auto& [name, members] : by_name) {
     if (add_group(members)) continue;

@@ -31,7 +31,9 @@ class Chooser {
       return {fixed, nullptr, TypeChoice::Source::kFixed};
     }
     const Codec* wanted = flagged_type(named, role);
-    if (const TypeRule* rule = match_rules(named, wanted, true)) {
+    // This table follows the embedding's flag only where no rule names it.
+    const bool is_flag_first = named.name != "per_layer_token_embd.weight";
+    if (const TypeRule* rule = match_rules(named, is_flag_first ? wanted : nullptr, true)) {
       TypeChoice choice = fit(named, rule->type());
       if (rule->is_of_recipe()) choice.source = TypeChoice::Source::kRecipe;
       return choice;

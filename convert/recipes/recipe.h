@@ -23,8 +23,8 @@ struct TypeOptions {
   const Codec* embedding_type = nullptr;
   bool leaves_output = false;
   std::optional<ExpertTypes> experts;
-  // To finish a job that version 0.1.0 began and consumed a part of the source for. Its mixes
-  // repacked nothing, and its MXFP4_MOE took every stack of matrices for experts.
+  // To finish or verify what version 0.1.0 began. Its mixes repacked nothing, its MXFP4_MOE took
+  // every stack of matrices for experts, and it kept NVFP4 in fewer tensors.
   bool uses_mixes_of_0_1 = false;
 };
 

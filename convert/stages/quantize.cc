@@ -291,7 +291,7 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
        {&weights.notes(), &std::as_const(vocabulary).notes}) {
     model.notes.insert(model.notes.end(), notes->begin(), notes->end());
   }
-  split_off_kept_scales(model, options.types, options.imatrix != nullptr);
+  split_off_kept_scales(model, options.types, options.pruned_layers, options.imatrix != nullptr);
   return Quantizer(std::move(model), {.checkpoint = &source}, path, options).run();
 }
 

@@ -5,6 +5,7 @@
 #include "convert/graph/leaves.h"
 #include "convert/recipes/roles.h"
 #include "formats/io/path.h"
+#include "formats/journal.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -52,13 +53,24 @@ Model spine_model(const StoreSource& source, const SpineOptions& options) {
   return model;
 }
 
-const Codec& type_for(const NamedTensor& named) {
+const Codec& type_for(const NamedTensor& named, bool repacks) {
   if (is_virtual(named.name)) return named.tensor->exact_codec();
-  return stays_f32(named) || named.tensor->columns() % kSpineQ8_0.block_weights != 0 ? kF32
-                                                                                     : kSpineQ8_0;
+  const uint64_t columns = named.tensor->columns();
+  if (stays_f32(named) || columns % kSpineQ8_0.block_weights != 0) return kF32;
+  const Codec& native = named.tensor->native_codec();
+  return repacks && native.bytes_for(columns) < kSpineQ8_0.bytes_for(columns) ? native : kSpineQ8_0;
 }
 
 }  // namespace
+
+void keep_earlier_types(FileSystem& files, const std::string& manifest, bool force,
+                        SpineOptions& options) {
+  if (force && !is_unfinished(files, manifest)) return;
+  if (const std::optional<JournalHead> head = latest_head(files, manifest)) {
+    options.repacks = std::ranges::any_of(
+        head->options, [](const auto& option) { return option.first == "repack"; });
+  }
+}
 
 void add_spine(Plan& plan, const StoreSource& source, const std::string& path,
                const SpineOptions& options, bool is_selected) {
@@ -70,8 +82,11 @@ void add_spine(Plan& plan, const StoreSource& source, const std::string& path,
   const Model model = spine_model(source, options);
   std::vector<GgufTensor> tensors;
   tensors.reserve(model.tensors.size());
+  const bool repacks = options.repacks && source.architecture().spine_dialect == nullptr;
+  bool has_repacked = false;
   for (const NamedTensor& named : model.tensors) {
-    tensors.push_back({named.name, &type_for(named), named.tensor->shape()});
+    tensors.push_back({named.name, &type_for(named, repacks), named.tensor->shape()});
+    has_repacked |= *tensors.back().codec != type_for(named, false);
   }
 
   PlannedFile& file = plan.add_file(path);
@@ -96,6 +111,7 @@ void add_spine(Plan& plan, const StoreSource& source, const std::string& path,
                                            {"dir-b-experts", options.second_folder},
                                            {"name", options.name},
                                            {"compact", options.is_compact ? "true" : "false"}});
+  if (has_repacked) plan.options.emplace_back("repack", "true");
 }
 
 Plan plan_spine(const StoreSource& source, const std::string& path, const SpineOptions& options) {

@@ -12,7 +12,13 @@ struct SpineOptions {
   // For smoke tests of an engine. The keys still describe the whole model.
   std::optional<uint64_t> layers;
   bool skips_embedding = false;
+  // Packed matrices keep their own values, unless the dialect has only Q8_0. Not so in 0.1.0.
+  bool repacks = true;
 };
+
+// A spine that was begun without repacks is finished so, and stays so unless it is forced.
+void keep_earlier_types(FileSystem& files, const std::string& manifest, bool force,
+                        SpineOptions& options);
 
 // Adds the spine as the plan's entry file, and the note that goes with a compact one.
 void add_spine(Plan& plan, const StoreSource& source, const std::string& path,

@@ -175,6 +175,15 @@ TEST_F(Recipes, RankFlagsThenRulesThenTheMix) {
   EXPECT_EQ(type_of("token_embd.weight"), "Q8_0");
 }
 
+TEST_F(Recipes, ARuleOutranksTheEmbeddingsFlagForTheTableOfLayers) {
+  add("per_layer_token_embd.weight", {8, 256});
+  choose("Q4_K_M", {}, {.embedding_type = &kQ8_0});
+  EXPECT_EQ(type_of("per_layer_token_embd.weight"), "Q8_0");
+  choose("Q4_K_M", {"token_embd=Q4_0"}, {.embedding_type = &kQ8_0});
+  EXPECT_EQ(type_of("per_layer_token_embd.weight"), "Q4_0");
+  EXPECT_EQ(type_of("token_embd.weight"), "Q8_0");
+}
+
 TEST_F(Recipes, RefuseARuleThatCanDoNothing) {
   EXPECT_THAT(refusal("Q4_0", {"ffn_up=q8_0", "ffn_donw=q8_0"}),
               HasSubstr("here: \"ffn_donw=q8_0\" matches no tensor"));

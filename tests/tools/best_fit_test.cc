@@ -118,6 +118,14 @@ TEST_F(BestFit, NamesTheSmallestSizeAndNeverPassesTheSources) {
   EXPECT_EQ(types.at("output.weight"), "Q2_K");
 }
 
+TEST_F(BestFit, AGateAndUpOfTwoTypesKeepThemWhereTheyFit) {
+  const std::vector<float> values = gaussian(size_t{16} * 256);
+  write_model(path("a.gguf"), {{"blk.0.ffn_gate.weight", float_tensor(kQ4_0, {16, 256}, values)},
+                               {"blk.0.ffn_up.weight", float_tensor(kQ4_K, {16, 256}, values)}});
+  succeeds("kconv quantize a.gguf b.gguf --target-size 1M --allow-requantize");
+  EXPECT_TRUE(gguf_tensors(path("b.gguf")) == gguf_tensors(path("a.gguf")));
+}
+
 TEST_F(BestFit, SaysWhatItWentBy) {
   use_an_excerpt();
   const Outcome blind = quantize("out.gguf --target-bpw 4");
