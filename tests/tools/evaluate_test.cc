@@ -129,17 +129,18 @@ TEST_F(Evaluating, GateFailsOnOtherEndTokens) {
   write_variant(
       [](GgufMetadata& keys, RawTensors&) { keys.set_u32("tokenizer.ggml.eot_token_id", 1900); });
   EXPECT_EQ(typed("krun compare -c 4 --chunks 1 -m variant.gguf --base scribe").status, 1);
-  EXPECT_THAT(succeeds("krun compare -c 4 --chunks 1 -m native.gguf --base variant.gguf").err,
+  EXPECT_THAT(succeeds("krun compare -c 4 --chunks 1 -m variant.gguf --base native.gguf").err,
               HasSubstr("its replies end at"));
 }
 
-TEST_F(Evaluating, AFileThatOnlyLacksAnEndTokenPasses) {
+TEST_F(Evaluating, GateFailsOnAFileThatLacksAnEndToken) {
   succeeds("kconv quantize scribe native.gguf");
   const uint64_t eos = gguf_keys(path("native.gguf")).count("tokenizer.ggml.eos_token_id");
   write_file(path("scribe/generation_config.json"),
              fmt::format(R"({{"eos_token_id": [{}, 1900]}})", eos));
-  EXPECT_THAT(succeeds("krun compare -c 4 --chunks 1 -m native.gguf --base scribe").err,
-              HasSubstr("its replies end at"));
+  const Outcome outcome = typed("krun compare -c 4 --chunks 1 -m native.gguf --base scribe");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("its replies end at"));
 }
 
 TEST_F(Evaluating, GateFailsOnSwappedExperts) {

@@ -1,5 +1,8 @@
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
+#include "convert/models/kimi_k3.h"
 #include "formats/io/path.h"
 #include "formats/model_location.h"
 #include "quant/error.h"
@@ -35,8 +38,19 @@ struct Verdict {
 constexpr Verdict kPassed{"passed", "within the limits"};
 constexpr Verdict kFailed{"failed", "failed"};
 constexpr Verdict kNoLimit{"no_limit", "none, since there is no limit; give one with --max-kl"};
-constexpr Verdict kPartlyJudged{
+constexpr Verdict kIndexerUnjudged{
+    "partly_judged", "within the limits, but the indexer was not judged; raise --ctx-size"};
+constexpr Verdict kExpertsUnjudged{
     "partly_judged", "within the limits, but not every expert was judged; use more text"};
+
+// An indexer keeps every position until there are more than its top-k. A store that lacks its own
+// runs only that far.
+bool has_unjudged_indexer(const LoadedModel& loaded, const Chunks& chunks) {
+  const Model& model = loaded.model();
+  // A chunk's last position predicts nothing.
+  return model.metadata.count(model.key(kIndexerTopKKey), 0) >= chunks.length - 1 ||
+         !loaded.text_limit().refusal.empty();
+}
 
 class Compare final : public TextCommand {
  public:
@@ -134,8 +148,7 @@ class Compare final : public TextCommand {
       const std::string difference =
           fmt::format("{}: its replies end at the tokens {}, but those of {} at {}", side.origin(),
                       fmt::join(own.all, ", "), base_, fmt::join(base.all, ", "));
-      if (std::ranges::includes(base.all, own.all) ||
-          (!base_has_all && std::ranges::includes(own.all, base.all))) {
+      if (!base_has_all && std::ranges::includes(own.all, base.all)) {
         print_notes({difference});
       } else {
         failures_.push_back(difference + "; convert it again from the same checkpoint");
@@ -158,11 +171,14 @@ class Compare final : public TextCommand {
     const Comparison comparison = supervised(models, [&](const EvaluationOptions& options) {
       return compare_models(*model, base, chunks, options);
     });
-    const Verdict& verdict = apply_limits(side, comparison);
+    const bool is_indexer_unjudged = std::ranges::any_of(
+        models, [&](const LoadedModel* loaded) { return has_unjudged_indexer(*loaded, chunks); });
+    const Verdict& verdict = apply_limits(side, comparison, is_indexer_unjudged);
 
     JsonWriter document = begin_document("compare");
     add_chunks(document, chunks, comparison.batches);
     add_comparison(document, comparison, chunks, side.tokenizer);
+    document.member("unjudged_indexer", is_indexer_unjudged);
     add_statistics(document, side.loaded);
     if (!is_json()) {
       print_result(describe(chunks, comparison.batches) + '\n' +
@@ -173,7 +189,8 @@ class Compare final : public TextCommand {
     return conclude(document, verdict);
   }
 
-  const Verdict& apply_limits(const Side& side, const Comparison& comparison) {
+  const Verdict& apply_limits(const Side& side, const Comparison& comparison,
+                              bool is_indexer_unjudged) {
     if (comparison.divergence.value() > most_divergence_) {
       failures_.push_back(fmt::format(
           "{}: the KL divergence of {:.6g} is above --max-kl {}; see where with --layers",
@@ -187,7 +204,8 @@ class Compare final : public TextCommand {
     }
     if (!failures_.empty()) return kFailed;
     if (std::isinf(most_divergence_) && std::isinf(most_increase_)) return kNoLimit;
-    return comparison.unjudged_experts() == 0 ? kPassed : kPartlyJudged;
+    if (comparison.unjudged_experts() != 0) return kExpertsUnjudged;
+    return is_indexer_unjudged ? kIndexerUnjudged : kPassed;
   }
 
   int conclude(JsonWriter& document, const Verdict& verdict) const {
