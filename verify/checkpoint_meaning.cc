@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <set>
 
+#include "convert/text.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 #include "verify/meaning.h"
@@ -10,11 +11,17 @@ namespace kconv {
 namespace {
 
 // What differs between two savings of one model.
-constexpr std::array<std::string_view, 13> kStorageKeys{
-    "_name_or_path",        "auto_map",   "compression_config",   "dtype",
-    "expert_dtype",         "model_type", "quantization_config",  "torch_dtype",
-    "transformers_version", "use_cache",  "transformers_weights", "unsloth_version",
-    "architectures"};
+constexpr auto kStorageKeys = std::to_array<std::string_view>(
+    {"_name_or_path", "architectures", "auto_map", "compression_config", "dtype", "expert_dtype",
+     "quantization_config", "torch_dtype", "transformers_version", "transformers_weights",
+     "unsloth_version", "use_cache"});
+
+// Parts of the names of the files that decide how a text is cut, and of those that publishers
+// change on purpose.
+constexpr auto kTokenizerFiles = std::to_array<std::string_view>(
+    {"token", "vocab", "merges.txt", "dict.txt", ".model", ".spm", ".bpe"});
+constexpr auto kChoiceFiles =
+    std::to_array<std::string_view>({"chat_template", "generation_config", "special_tokens_map"});
 
 // A checkpoint's config and tokenizer as GGUF keys, as far as kconv can read them.
 struct Description {
@@ -63,16 +70,26 @@ void compare_configs(const Json& found, const Json& expected, const std::string&
 
 // A copy that was saved again may differ and mean the same.
 void compare_companions(const Checkpoint& checkpoint, const Checkpoint& source, Verdict& verdict) {
-  for (const InputFile* input : source.companions()) {
-    if (!input->name.starts_with("token") && !input->name.ends_with(".model") &&
-        input->name != "vocab.json" && input->name != "vocab.txt" && input->name != "merges.txt") {
+  std::set<std::string> names;
+  for (const Checkpoint* side : {&checkpoint, &source}) {
+    for (const InputFile* input : side->companions()) names.insert(input->name);
+  }
+  for (const std::string& name : names) {
+    const auto is_in_name = [&](std::string_view part) { return contains(name, part); };
+    const bool is_choice = std::ranges::any_of(kChoiceFiles, is_in_name);
+    if (!is_choice && std::ranges::none_of(kTokenizerFiles, is_in_name)) continue;
+    const std::string path = join_path(checkpoint.folder(), name);
+    const InputFile* found = checkpoint.companion(name);
+    const InputFile* expected = source.companion(name);
+    if (found == nullptr || expected == nullptr) {
+      verdict.warnings.push_back(
+          fmt::format("{}: is only {}", path, found == nullptr ? "in the source" : "here"));
       continue;
     }
-    const std::string path = join_path(checkpoint.folder(), input->name);
-    const InputFile* copy = checkpoint.companion(input->name);
-    if (copy == nullptr) {
-      verdict.warnings.push_back(path + ": is in the source, but not here");
-    } else if (read_whole(*copy->file) != read_whole(*input->file)) {
+    if (read_whole(*found->file) == read_whole(*expected->file)) continue;
+    if (is_choice) {
+      verdict.warnings.push_back(path + ": differs from the source's");
+    } else {
       verdict.problems.push_back(problem_with(
           ProblemKind::kUnchecked, path,
           "differs from the source's, and kconv cannot tell whether it cuts texts alike"));

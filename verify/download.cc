@@ -1,6 +1,7 @@
 #include "verify/download.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "formats/checkpoint.h"
@@ -14,6 +15,10 @@
 
 namespace kconv {
 namespace {
+
+// A model may load without these, and then read or end a text otherwise.
+constexpr auto kSettingsFiles = std::to_array<std::string_view>(
+    {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"});
 
 // The files without which the model does not load. Any other may have been left out on purpose.
 std::set<std::string> needed_names(FileSystem& files, const std::string& path,
@@ -113,6 +118,10 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
     if (!status) {
       if (needed.contains(name)) {
         candidates.push_back({path, published, size_problem(path, FolderSizes::kAbsent, 0), name});
+      } else if (std::ranges::count(kSettingsFiles, name) != 0) {
+        verdict.warnings.push_back(
+            fmt::format("{}: is part of this model, but is missing; fetch it with {}", path,
+                        download.command_for({&name, 1})));
       }
     } else if (published == nullptr) {
       verdict.problems.push_back(problem_with(

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 
 #include "convert/models/gguf_model.h"
@@ -16,6 +17,21 @@ bool is_for_prediction(const Model& model, std::string_view name) {
   const uint64_t added = model.metadata.count(model.key("nextn_predict_layers"), 0);
   return added != 0 && LayerName(name).layer.value_or(0) + added >=
                            model.metadata.count(model.key("block_count"));
+}
+
+// Only some kernels round activations or the cache by these, and kconv leaves them out.
+bool is_activation_scale(std::string_view name) {
+  return name.ends_with(".input_scale") || name.ends_with(".k_scale") || name.ends_with(".v_scale");
+}
+
+void normalize_weights(Model& model) {
+  std::vector<NamedTensor> scales;
+  std::ranges::copy_if(model.tensors, std::back_inserter(scales), is_activation_scale,
+                       &NamedTensor::name);
+  std::erase_if(model.tensors,
+                [](const NamedTensor& named) { return is_activation_scale(named.name); });
+  normalize_tensors(model);
+  model.tensors.insert(model.tensors.end(), scales.begin(), scales.end());
 }
 
 // The tensors are in the order of their data.
@@ -57,8 +73,8 @@ void compare_gguf(const GgufModel& gguf, Model expected, const Scope& scope,
     model.tensors.push_back({tensor.name, stored_tensor(tensor.name, *tensor.codec, tensor.shape,
                                                         tensor.data, Checks::kNone)});
   }
-  normalize_tensors(model);
-  normalize_tensors(expected);
+  normalize_weights(model);
+  normalize_weights(expected);
 
   std::map<std::string_view, TensorPtr> unmatched;
   for (const NamedTensor& named : expected.tensors) unmatched.emplace(named.name, named.tensor);
@@ -68,13 +84,15 @@ void compare_gguf(const GgufModel& gguf, Model expected, const Scope& scope,
     unmatched.emplace("output.weight", embedding);
   }
   std::vector<TensorPair> pairs;
-  size_t unjudged = 0;
+  std::map<std::string_view, size_t> unjudged;  // by what they are
   for (const auto& [name, tensor] : model.tensors) {
     const GgufTensor& stored = stored_form(*tensor, gguf);
     const std::string& path = stored.data.input->path;
     const auto counterpart = unmatched.extract(name);
     if (counterpart.empty() && is_for_prediction(model, name)) {
-      ++unjudged;
+      ++unjudged["tensors for multi-token prediction"];
+    } else if (counterpart.empty() && is_activation_scale(name)) {
+      ++unjudged["scales of activations"];
     } else if (counterpart.empty()) {
       verdict.problems.push_back(stray_tensor(path, name));
     } else if (scope.covers(name)) {
@@ -89,10 +107,9 @@ void compare_gguf(const GgufModel& gguf, Model expected, const Scope& scope,
   for (const auto& [name, tensor] : unmatched) {
     verdict.problems.push_back(missing_tensor(gguf.metadata.origin(), name));
   }
-  if (unjudged != 0) {
+  for (const auto& [what, count] : unjudged) {
     verdict.warnings.push_back(
-        fmt::format("{}: its {} tensors for multi-token prediction were not compared",
-                    gguf.metadata.origin(), unjudged));
+        fmt::format("{}: its {} {} were not compared", gguf.metadata.origin(), count, what));
   }
   compare_values(std::move(pairs), options, verdict);
 }

@@ -17,21 +17,9 @@ constexpr std::string_view kTokensKey = "tokenizer.ggml.tokens";
 constexpr std::string_view kTypesKey = "tokenizer.ggml.token_type";
 constexpr std::string_view kTokenScoresKey = "tokenizer.ggml.scores";
 
-// Any other key of the tokenizer's is a choice.
-constexpr std::array<std::string_view, 14> kCuttingKeys{"model",
-                                                        "pre",
-                                                        "tokens",
-                                                        "token_type",
-                                                        "merges",
-                                                        "scores",
-                                                        "add_bos_token",
-                                                        "add_eos_token",
-                                                        "add_sep_token",
-                                                        "add_space_prefix",
-                                                        "remove_extra_whitespaces",
-                                                        "precompiled_charsmap",
-                                                        "lowercase",
-                                                        "strip_accents"};
+// Parts of the names of the tokenizer's keys that do not decide how a text is cut.
+constexpr auto kTokenizerChoices = std::to_array<std::string_view>(
+    {"_token_id", "chat_template", "suppress_tokens", "clean_spaces", "huggingface.json"});
 
 // Releases of kconv differ in the context that they claim, and in which spare token has which key.
 bool varies_by_release(std::string_view key) {
@@ -41,15 +29,10 @@ bool varies_by_release(std::string_view key) {
 
 bool is_choice(std::string_view key) {
   if (key.starts_with("tokenizer.")) {
-    return contains(key, "chat_template") ||
-           std::ranges::count(kCuttingKeys, key.substr(key.rfind('.') + 1)) == 0;
+    return std::ranges::any_of(kTokenizerChoices,
+                               [&](std::string_view part) { return contains(key, part); });
   }
   return key.starts_with("general.sampling.") || key.ends_with(".context_length");
-}
-
-// llama.cpp does not act on these, and its converter leaves them out.
-bool is_for_krun(std::string_view key) {
-  return key.starts_with("kconv.") || key.ends_with(".attention.sliding_window");
 }
 
 bool is_special(double type) {
@@ -84,6 +67,7 @@ class KeyComparison {
       : path_(found.origin()),
         found_(settings_of(found)),
         expected_(settings_of(expected)),
+        has_known_defaults_(has_known_defaults(expected)),
         choices_(choices),
         verdict_(verdict) {}
 
@@ -106,6 +90,12 @@ class KeyComparison {
   static double type_of(const Settings& settings, size_t token) {
     const Setting* types = find(settings, kTypesKey);
     return types != nullptr && token < types->numbers.size() ? types->numbers[token] : kNormalToken;
+  }
+
+  // llama.cpp does not act on these, and its converter leaves them out.
+  bool is_for_krun(std::string_view key) const {
+    return key.starts_with("kconv.") ||
+           (has_known_defaults_ && key.ends_with(".attention.sliding_window"));
   }
 
   // Tools name and mark the rows beyond the tokenizer's in their own ways.
@@ -189,6 +179,7 @@ class KeyComparison {
   std::string path_;
   Settings found_;
   Settings expected_;
+  bool has_known_defaults_;
   Choices choices_;
   Verdict& verdict_;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "convert/models/architecture.h"
 #include "formats/vocabulary/pre_tokenizers.h"
 
 namespace kconv {
@@ -45,8 +46,9 @@ Setting value_of(const GgufMetadata& metadata, const GgufMetadata::Entry& entry)
 }
 
 // Besides the architecture's own.
-constexpr std::array<std::string_view, 5> kActedOn{"general.architecture", "general.sampling.",
-                                                   "tokenizer.", "kconv.", "prism."};
+constexpr auto kActedOn =
+    std::to_array<std::string_view>({"general.architecture", "general.sampling.", "tokenizer.",
+                                     "adapter.", "kconv.", "lilicorr.", "prism.", "xielu."});
 
 // The keys that start with one prefix, by the rest of their names.
 class KeyFamily {
@@ -155,6 +157,23 @@ void settle_experts(const KeyFamily& model, bool normalizes) {
   }
 }
 
+void settle_model(const KeyFamily& model, std::string_view architecture) {
+  // Layers for multi-token prediction take no part in the logits.
+  model.set("block_count", model.number("block_count") - model.number("nextn_predict_layers"));
+  model.drop("nextn_predict_layers");
+  model.assume("pooling_type", 0);
+  const bool is_kimi_k3 = architecture.starts_with(kKimiK3.gguf_name);
+  settle_attention(model);
+  settle_rope(model);
+  if (is_kimi_k3) {
+    model.drop("rope.freq_base");
+    model.drop("rope.scaling.");
+    // Of K3.1's indexer. Moonshot has published no value, and tools differ.
+    model.drop("attention.layer_norm_epsilon");
+  }
+  settle_experts(model, !is_kimi_k3 && architecture != "deepseek2");
+}
+
 // llama.cpp has several names for most.
 std::string_view first_name_of(const PreTokenizer& known) {
   return std::ranges::find_if(kPreTokenizers,
@@ -174,6 +193,7 @@ void settle_tokenizer(const KeyFamily& tokenizer, const KeyFamily& own) {
     tokenizer.assume("add_bos_token", 1);
     tokenizer.assume("add_space_prefix", 1);
     if (tokenizer.text("metaspace.prepend_scheme") == "never") tokenizer.set("add_space_prefix", 0);
+    tokenizer.drop("metaspace.prepend_scheme");
     tokenizer.assume("unknown_token_id", 0);
     tokenizer.assume("bos_token_id", 1);
     tokenizer.assume("eos_token_id", 2);
@@ -182,6 +202,9 @@ void settle_tokenizer(const KeyFamily& tokenizer, const KeyFamily& own) {
     tokenizer.drop("add_space_prefix");
     tokenizer.assume("add_bos_token", known != nullptr && known->adds_bos ? 1 : 0);
     if (known != nullptr) tokenizer.set("pre", {.texts = {first_name_of(*known)}});
+    if (tokenizer.text("metaspace.prepend_scheme") == "never") tokenizer.drop("metaspace.");
+  } else {
+    return;
   }
   for (const char* flag : {"add_eos_token", "add_sep_token", "remove_extra_whitespaces",
                            "normalizer.lowercase", "normalizer.strip_accents"}) {
@@ -195,6 +218,12 @@ void settle_tokenizer(const KeyFamily& tokenizer, const KeyFamily& own) {
 }
 
 }  // namespace
+
+bool has_known_defaults(const GgufMetadata& metadata) {
+  const std::string_view name = metadata.string("general.architecture", "");
+  return name.starts_with(kKimiK3.gguf_name) ||
+         std::ranges::count(all_architectures(), name, &Architecture::gguf_name) != 0;
+}
 
 Settings settings_of(const GgufMetadata& metadata) {
   const std::string architecture(metadata.string("general.architecture", ""));
@@ -215,24 +244,11 @@ Settings settings_of(const GgufMetadata& metadata) {
   const KeyFamily own(settings, "kconv.");
   model.set("context_length", own.number("context_length", model.number("context_length")));
   own.drop("context_length");
-  // Layers for multi-token prediction take no part in the logits.
-  model.set("block_count", model.number("block_count") - model.number("nextn_predict_layers"));
-  model.drop("nextn_predict_layers");
   model.drop("tensor_data_layout");
-  model.assume("pooling_type", 0);
   if (const auto tokens = settings.find("tokenizer.ggml.tokens"); tokens != settings.end()) {
     model.assume("vocab_size", static_cast<double>(tokens->second.size()));
   }
-  const bool is_kimi_k3 = architecture.starts_with("kimi-k3");
-  settle_attention(model);
-  settle_rope(model);
-  if (is_kimi_k3) {
-    model.drop("rope.freq_base");
-    model.drop("rope.scaling.");
-    // Of K3.1's indexer. Moonshot has published no value, and tools differ.
-    model.drop("attention.layer_norm_epsilon");
-  }
-  settle_experts(model, !is_kimi_k3 && architecture != "deepseek2");
+  if (has_known_defaults(metadata)) settle_model(model, architecture);
   settle_tokenizer({settings, "tokenizer.ggml."}, own);
   return settings;
 }

@@ -18,8 +18,12 @@ struct Setting {
 // By the key's whole name.
 using Settings = std::map<std::string, Setting, std::less<>>;
 
-// Absent keys have llama.cpp's defaults, and keys that no engine acts on are left out. The result
-// refers to `metadata`.
+// Defaults, and which keys count, differ by architecture. They are known for those that kconv
+// makes.
+bool has_known_defaults(const GgufMetadata& metadata);
+
+// Absent keys have llama.cpp's defaults where those are known, and keys that no engine acts on are
+// left out. The result refers to `metadata`.
 Settings settings_of(const GgufMetadata& metadata);
 
 }  // namespace kconv

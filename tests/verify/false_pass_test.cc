@@ -104,6 +104,28 @@ TEST_F(AnotherToolsGguf, FailsForAnotherVocabulary) {
                           "tokenizer.ggml.token_type"));
 }
 
+// Each of these changes what llama.cpp computes for some architecture that kconv does not make.
+TEST_F(FalsePass, NoDefaultIsAssumedForAnotherArchitecture) {
+  GgufMetadata keys;
+  keys.set_string("general.architecture", "other");
+  keys.set_u32("other.context_length", 8192);
+  keys.set_u32("other.expert_count", 8);
+  keys.set_string("tokenizer.ggml.model", "bert");
+  const GgufMetadata bare = keys;
+  keys.set_u32("other.attention.sliding_window", 512);
+  keys.set_bool("other.expert_weights_norm", true);
+  keys.set_u32("other.rope.scaling.original_context_length", 4096);
+  keys.set_bool("tokenizer.ggml.add_sep_token", false);
+  keys.set_string("tokenizer.ggml.metaspace.prepend_scheme", "first");
+  keys.set_f32("xielu.beta", 0.5F);
+  write_gguf(path("source.gguf"), keys, {{"a", noise_tensor({32})}});
+  write_gguf(path("a.gguf"), bare, {{"a", noise_tensor({32})}});
+  EXPECT_THAT(problems("a.gguf", {.source = path("source.gguf")}),
+              ElementsAre(HasSubstr("sliding_window"), HasSubstr("expert_weights_norm"),
+                          HasSubstr("original_context_length"), HasSubstr("add_sep_token"),
+                          HasSubstr("prepend_scheme"), HasSubstr("xielu.beta")));
+}
+
 TEST_F(AnotherToolsGguf, WarnsOfWhatPublishersChoose) {
   const Verdict found = judged([](GgufMetadata& keys) {
     keys.set_u32("deepseek2.context_length", 99);
@@ -160,11 +182,15 @@ TEST_F(FalsePass, AnotherToolsCheckpointIsJudgedByItsConfigAndEveryTensor) {
 
   // With no known architecture, and a tensor of integers.
   for (const std::string name : {"b", "c"}) {
-    write_file(path(name + "/config.json"), R"({"scale": ")" + name + "\"}");
+    for (const char* file : {"config.json", "added_tokens.json", "generation_config.json"}) {
+      write_file(path(name + "/" + file), R"({"model_type": ")" + name + "\"}");
+    }
     write_tensors(path(name + "/model.safetensors"), {{"ids", {"I32", {1}, "abc" + name}}});
   }
   EXPECT_THAT(problems("b", {.source = path("c")}),
-              ElementsAre("differs scale", "large_error ids"));
+              ElementsAre("differs model_type", "unchecked ", "large_error ids"));
+  EXPECT_THAT(verdict("b", {.source = path("c")}).warnings,
+              ElementsAre(HasSubstr("generation_config.json")));
 }
 
 TEST_F(FalsePass, ADamagedDownloadIsNamedAndMendsNothing) {
@@ -199,6 +225,14 @@ TEST_F(FalsePass, AShardWithNoRecordIsNotOk) {
   remove_path(single + "/.cache/huggingface/download/model.safetensors.metadata");
   EXPECT_THAT(problems("sharded", {.checksums = true}), ElementsAre("unchecked "));
   EXPECT_THAT(problems("eos-list", {.checksums = true}), ElementsAre("unchecked "));
+}
+
+TEST_F(FalsePass, ADownloadThatLacksItsTokenizerIsNotPlainOk) {
+  const std::string source = case_model("eos-list");
+  write_download_records(source);
+  remove_path(source + "/tokenizer.json");
+  EXPECT_THAT(verdict("eos-list", {.checksums = true}).warnings,
+              ElementsAre(HasSubstr("hf download OWNER/MODEL tokenizer.json")));
 }
 
 TEST_F(FalsePass, ZerosInTheSourceAreRepeated) {
@@ -244,7 +278,45 @@ TEST_F(VerdictLine, IsNotPlainOkAfterAPartialCheck) {
   EXPECT_THAT(succeeds("kconv verify a.gguf --source eos-list").out, HasSubstr("a.gguf: ok, "));
 }
 
+TEST_F(VerdictLine, CompareSaysThatItDidNotJudgeAnIndexer) {
+  // Its top-k is 8.
+  const std::string line =
+      fmt::format("krun compare --json --max-kl 0 --chunks 1 -m {0} --base {0} -c ", k31());
+  EXPECT_EQ(succeeds(line + "8").json()["unjudged_indexer"].boolean(), true);
+  EXPECT_EQ(succeeds(line + "10").json()["unjudged_indexer"].boolean(), false);
+}
+
 using EarlierRelease = FalsePass;
+
+TEST_F(EarlierRelease, ASpineKeepsItsQ8_0WhereTodaysRepacks) {
+  const std::string source = copy_of("kimi-k2");
+  edit_tensors(source, [](RawTensors& tensors) {
+    const std::string layer = "model.layers.1.mlp.";
+    tensors.erase(layer + "shared_experts.up_proj.weight");
+    for (const std::string part : {"packed", "scale", "shape"}) {
+      tensors[layer + "shared_experts.up_proj.weight_" + part] =
+          tensors.at(layer + "experts.0.up_proj.weight_" + part);
+    }
+  });
+  const auto type_in = [&](const std::string& store) {
+    const GgufModel spine = read_gguf(system_files(), path(store + "/spine.gguf"));
+    return std::ranges::find(spine.tensors, "blk.1.ffn_up_shexp.weight", &GgufTensor::name)
+        ->codec->name;
+  };
+  extract(source, path("new"));
+  EXPECT_EQ(type_in("new"), "Q4_0");
+  EXPECT_THAT(problems("new", {.source = source}), IsEmpty());
+
+  write_spine(source, path("old/spine.gguf"),
+              {.primary_folder = path("new/experts"), .repacks = false});
+  EXPECT_EQ(type_in("old"), "Q8_0");
+  EXPECT_THAT(problems("old/spine.gguf", {.source = source}), IsEmpty());
+  for (const bool force : {false, true}) {
+    SpineOptions options;
+    keep_earlier_types(system_files(), path("old/spine.gguf.kconv"), force, options);
+    EXPECT_EQ(options.repacks, force);
+  }
+}
 
 void encode_q4_0_otherwise(const Rows& rows, MutableBytes blocks) {
   kQ4_0.encoder(rows, blocks);
