@@ -64,6 +64,9 @@ extern const SourceEncoding kAutoRound;
 
 std::span<const SourceEncoding* const> all_source_encodings();
 
+// For a file of the "int8" variant, whose config says nothing of it.
+void claim_int8_variant(Claims& claims);
+
 using BlockSize = std::pair<uint64_t, uint64_t>;  // rows and columns
 
 struct Fp8Scaling {

@@ -159,8 +159,7 @@ void refuse_left_over(const Claims& claims, bool is_described) {
     if (is_quantized_part(tensor) || (is_described && is_narrow)) {
       fail_input(
           "{} ({}) is part of a quantized module that is incomplete or that config.json does "
-          "not describe; download the whole model with its own config, or its BF16 or fp16 "
-          "variant",
+          "not describe; download the whole model, with its own config",
           origin_of(tensor.name, tensor.data), tensor.dtype->name);
     }
     if (claims.packed.empty() || contains(tensor.name, ".lora_") ||
@@ -186,7 +185,12 @@ std::span<const SourceEncoding* const> all_source_encodings() { return kSourceEn
 void claim_quantized(Claims& claims) {
   std::vector<QuantizationSettings> all = all_settings(claims.checkpoint);
   const bool is_described = !all.empty();
-  if (is_described) claim_described(std::move(all), claims);
+  const auto is_of_variant = [](const InputFile* shard) { return contains(shard->name, ".int8"); };
+  if (is_described) {
+    claim_described(std::move(all), claims);
+  } else if (std::ranges::any_of(claims.checkpoint.shards(), is_of_variant)) {
+    claim_int8_variant(claims);
+  }
   refuse_left_over(claims, is_described);
 }
 

@@ -290,13 +290,26 @@ TEST_F(Encodings, ScalesBesideFloatsAreDroppedOnlyIfTheConfigExpectsThem) {
   EXPECT_TRUE(read_tensors(path("out")) == (RawTensors{{"m.weight", noise_tensor({4, 32})}}));
 }
 
-// Nothing says whether such scales multiply, divide or stand for the code 127.
-TEST_F(Encodings, AnInt8VariantThatNoConfigDescribesIsRefused) {
+TEST_F(Encodings, AnInt8VariantNeedsOnePlainScale) {
   const std::string file = path("model.int8.safetensors");
-  write_tensors(file, {{"m.weight", {"I8", {2, 64}, std::string(128, '\xFD')}},
-                       {"m.scales", noise_tensor({2, 1})}});
-  EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { dequant(file, path("out")); }),
-              AllOf(HasSubstr("m.weight"), HasSubstr("fp16 variant")));
+  const std::vector<float> scales{1, 2, 4, 8};
+  const RawTensor codes{"I8", {2, 96}, std::string(192, '\xFD')};
+  write_tensors(file, {{"m.weight", codes}, {"m.scales", float_tensor(kF32, {2, 2}, scales)}});
+  dequant(file, path("out"), {.dtype = &kF32});
+  const std::vector<float> values = read_tensors(path("out")).at("m.weight").as<float>();
+  EXPECT_THAT((std::array{values[63], values[64], values[96], values[191]}),
+              ElementsAre(-3, -6, -12, -24));
+  for (RawTensors tensors :
+       std::vector<RawTensors>{{},
+                               {{"m.scales", float_tensor(kF32, {4}, scales)}},
+                               {{"m.scale_inv", float_tensor(kF32, {2, 2}, scales)}},
+                               {{"m.scales", float_tensor(kF32, {2, 2}, scales)},
+                                {"m.zeros", float_tensor(kF32, {2, 2}, scales)}}}) {
+    tensors["m.weight"] = codes;
+    write_tensors(file, tensors);
+    EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { dequant(file, path("no")); }),
+                HasSubstr("just one companion that is plainly a scale"));
+  }
 }
 
 }  // namespace
