@@ -25,6 +25,11 @@ ExpertGeometry geometry_of(const CrcTable& table) {
   return geometry;
 }
 
+bool is_for_smoke_tests(const ManifestHead& head) {
+  return head.stage == "spine" &&
+         (!head.option("layers").empty() || head.option("skip-embed") == "true");
+}
+
 class StoreCheck {
  public:
   StoreCheck(FileSystem& files, const StoreParts& parts, const VerifyOptions& options)
@@ -148,6 +153,10 @@ class StoreCheck {
     }
     if (verdict_.problems.size() == before) {
       verdict_.problems.insert(verdict_.problems.end(), own.problems.begin(), own.problems.end());
+    }
+    if (record != nullptr && is_for_smoke_tests(record->head)) {
+      verdict_.warnings.push_back(
+          part.path + ": was written with --layers or --skip-embed, and is only part of the model");
     }
     if (spine && spine->geometry != geometry_) {
       report(ProblemKind::kMixed, part.path, "describes other experts than the rest of this store");

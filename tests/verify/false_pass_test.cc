@@ -267,6 +267,12 @@ TEST_F(FalsePass, AStoresPartsWithoutManifestsAreCheckedOrNamed) {
   EXPECT_THAT(problems("s", {.source = k31(), .sample = 1}), ElementsAre("missing "));
 }
 
+TEST_F(FalsePass, APartOfASpineIsNotPlainOk) {
+  extract_experts(k3_, {.placement = {{path("s/experts")}}});
+  write_spine(k3_, path("s/spine.gguf"), {.primary_folder = "experts", .layers = 2});
+  EXPECT_THAT(verdict("s", {.checksums = true}).warnings, ElementsAre(HasSubstr("only part of")));
+}
+
 using VerdictLine = CommandTest<FalsePass>;
 
 TEST_F(VerdictLine, IsNotPlainOkAfterAPartialCheck) {
