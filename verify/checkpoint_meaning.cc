@@ -76,8 +76,8 @@ void compare_companions(const Checkpoint& checkpoint, const Checkpoint& source, 
   }
   for (const std::string& name : names) {
     const auto is_in_name = [&](std::string_view part) { return contains(name, part); };
-    const bool is_choice = std::ranges::any_of(kChoiceFiles, is_in_name);
-    if (!is_choice && std::ranges::none_of(kTokenizerFiles, is_in_name)) continue;
+    const bool is_free = std::ranges::any_of(kChoiceFiles, is_in_name);
+    if (!is_free && std::ranges::none_of(kTokenizerFiles, is_in_name)) continue;
     const std::string path = join_path(checkpoint.folder(), name);
     const InputFile* found = checkpoint.companion(name);
     const InputFile* expected = source.companion(name);
@@ -87,7 +87,7 @@ void compare_companions(const Checkpoint& checkpoint, const Checkpoint& source, 
       continue;
     }
     if (read_whole(*found->file) == read_whole(*expected->file)) continue;
-    if (is_choice) {
+    if (is_free) {
       verdict.warnings.push_back(path + ": differs from the source's");
     } else {
       verdict.problems.push_back(problem_with(

@@ -27,7 +27,9 @@ bool varies_by_release(std::string_view key) {
          (key.ends_with("_token_id") && !contains(key, ".bos_") && !contains(key, ".eos_"));
 }
 
-bool is_choice(std::string_view key) {
+bool is_choice(std::string_view key, bool is_sentencepiece) {
+  // llama.cpp acts on it only in other vocabularies, and only its converter writes it.
+  if (key == "tokenizer.ggml.metaspace.prepend_scheme") return is_sentencepiece;
   if (key.starts_with("tokenizer.")) {
     return std::ranges::any_of(kTokenizerChoices,
                                [&](std::string_view part) { return contains(key, part); });
@@ -68,6 +70,7 @@ class KeyComparison {
         found_(settings_of(found)),
         expected_(settings_of(expected)),
         has_known_defaults_(has_known_defaults(expected)),
+        is_sentencepiece_(expected.string("tokenizer.ggml.model", "") == "llama"),
         choices_(choices),
         verdict_(verdict) {}
 
@@ -143,7 +146,8 @@ class KeyComparison {
     const Setting* expected = find(expected_, key);
     if (found == nullptr || expected == nullptr) {
       if (found == expected) return true;
-      report(key, is_choice(key) || (found == nullptr && is_for_krun(key)), false,
+      report(key, is_choice(key, is_sentencepiece_) || (found == nullptr && is_for_krun(key)),
+             false,
              fmt::format("is {}, but the source gives {}",
                          found != nullptr ? summary_of(found) : "absent", summary_of(expected)));
       return false;
@@ -155,7 +159,9 @@ class KeyComparison {
     }
     const bool is_list = found->size() == expected->size() && found->size() != 1;
     if (places.empty() && found->size() == expected->size()) return true;
-    report(key, is_choice(key) || (is_list && is_converters_way(key, *found, *expected, places)),
+    report(key,
+           is_choice(key, is_sentencepiece_) ||
+               (is_list && is_converters_way(key, *found, *expected, places)),
            !varies_by_release(key),
            is_list ? fmt::format("has {} at {}, but the source gives {} ({} of {} differ)",
                                  spelled(*found, places.front()), places.front(),
@@ -180,6 +186,7 @@ class KeyComparison {
   Settings found_;
   Settings expected_;
   bool has_known_defaults_;
+  bool is_sentencepiece_;
   Choices choices_;
   Verdict& verdict_;
 };

@@ -193,7 +193,6 @@ void settle_tokenizer(const KeyFamily& tokenizer, const KeyFamily& own) {
     tokenizer.assume("add_bos_token", 1);
     tokenizer.assume("add_space_prefix", 1);
     if (tokenizer.text("metaspace.prepend_scheme") == "never") tokenizer.set("add_space_prefix", 0);
-    tokenizer.drop("metaspace.prepend_scheme");
     tokenizer.assume("unknown_token_id", 0);
     tokenizer.assume("bos_token_id", 1);
     tokenizer.assume("eos_token_id", 2);

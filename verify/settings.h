@@ -18,8 +18,7 @@ struct Setting {
 // By the key's whole name.
 using Settings = std::map<std::string, Setting, std::less<>>;
 
-// Defaults, and which keys count, differ by architecture. They are known for those that kconv
-// makes.
+// llama.cpp's defaults differ by architecture, and are known for those that kconv makes.
 bool has_known_defaults(const GgufMetadata& metadata);
 
 // Absent keys have llama.cpp's defaults where those are known, and keys that no engine acts on are
