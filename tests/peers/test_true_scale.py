@@ -11,7 +11,7 @@ import tiktoken
 
 import synthetic
 from judges import krun_tokens
-from programs import KCONV, measure, run, run_json
+from programs import KCONV, KRUN, measure, run, run_json
 
 # One at a time, since they fill the memory and the disk.
 pytestmark = pytest.mark.xdist_group("large")
@@ -65,6 +65,18 @@ def test_k3_plans_fit_the_default_memory(k3, command, tmp_path):
         assert (len(experts), sum(experts)) == (82_432, 1_446_456_066_048)
         types = {row["type"]: (row["tensors"], row["bytes"]) for row in plan["types"]}
         assert (types["F32"], types["Q8_0"]) == ((1299, 2_425_580_544), (1161, 59_645_831_168))
+
+
+@pytest.mark.parametrize(
+    ("command", "mebibytes"), [("dequant", 64), ("extract", 350), ("krun", 128)]
+)
+def test_k3_is_refused_within_a_limit_that_is_too_low(k3, command, mebibytes, tmp_path):
+    words = [KCONV, command, k3, tmp_path / "out", "--dry-run"]
+    if command == "krun":
+        words = [KRUN, "perplexity", "-m", k3]
+    refusal = run("/usr/bin/time", "-f", "%M", *words, "--max-memory", f"{mebibytes}MiB", status=2)
+    assert "--max-memory" in refusal.stderr
+    assert int(refusal.stderr.split()[-1]) < mebibytes * 1024
 
 
 def test_k3_is_written_within_the_least_memory_that_kconv_names(k3, tmp_path):

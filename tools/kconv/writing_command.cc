@@ -1,6 +1,8 @@
 #include "tools/kconv/writing_command.h"
 
 #include "convert/layout.h"
+#include "convert/text.h"
+#include "convert/version.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 #include "tools/kconv/consumption_report.h"
@@ -9,6 +11,23 @@
 #include "tools/terminal/progress.h"
 
 namespace kconv {
+
+int WritingCommand::start() {
+  planning_guard_.emplace(job_.max_memory_bytes,
+                          "raise it (under a high one, --dry-run names the least that is needed)");
+  try {
+    return run();
+  } catch (const Error& error) {
+    // This version may refuse a source that an earlier one has begun to delete.
+    if (!planning_guard_ || error.kind() != ErrorKind::kInput || !consumer_ ||
+        consumer_->version == this_version() ||
+        contains(error.what(), "kconv " + consumer_->version)) {
+      throw;
+    }
+    fail_input("{}, or finish the job with kconv {}, which began it", error.what(),
+               consumer_->version);
+  }
+}
 
 void WritingCommand::add_source(std::string names, std::string& value, bool is_required) {
   add_path(std::move(names),
@@ -39,7 +58,8 @@ void WritingCommand::add_job_options() {
 
 void WritingCommand::set_output(const std::string& artifact) {
   const std::string folder = remains_folder_for(system_files(), artifact, job_.manifest);
-  if (consumes_ || read_consumer(system_files(), folder)) {
+  consumer_ = read_consumer(system_files(), folder);
+  if (consumes_ || consumer_) {
     consumable_ = std::make_unique<ConsumableFiles>(system_files(), folder);
   }
 }
@@ -93,6 +113,7 @@ std::vector<JobReport> WritingCommand::execute(std::span<const Plan> plans) {
       if (job_.on_start) job_.on_start();
     };
   }
+  planning_guard_.reset();
   ProgressDisplay display;
   options.supervision = display.supervision();
   options.on_warning = [&](const std::string& warning) {

@@ -4,11 +4,15 @@
 #include "formats/model_location.h"
 #include "tools/kconv/job_report.h"
 #include "tools/terminal/command.h"
+#include "tools/terminal/memory_guard.h"
 
 namespace kconv {
 
 // A command that plans and then fills. Subclasses add only their own options and their stages.
 class WritingCommand : public Command {
+ public:
+  int start() final;
+
  protected:
   using Command::Command;
 
@@ -48,6 +52,8 @@ class WritingCommand : public Command {
   JobOptions job_;
   std::string variant_;
   bool consumes_ = false;
+  std::optional<MemoryGuard> planning_guard_;
+  std::optional<ConsumerRecord> consumer_;
   std::unique_ptr<ConsumableFiles> consumable_;
   std::optional<Plan> begun_;
   std::optional<Consumption> consumption_;

@@ -33,7 +33,9 @@ std::unique_ptr<Backend> TextCommand::open_streaming_backend(size_t store_count)
       std::min(store_options().cache_bytes, memory_.share_bytes() / store_count);
   backend_options().is_streamed = true;
   backend_options().kept_bytes = memory_.share_bytes();
-  return open_backend();
+  std::unique_ptr<Backend> backend = open_backend();
+  if (memory_.is_firm) opening_guard_.emplace(memory_.bytes, "raise it, or leave it out");
+  return backend;
 }
 
 void TextCommand::check_length(const LoadedModel& loaded, size_t length) const {
@@ -74,6 +76,7 @@ void TextCommand::check_room_for(std::span<const ChunkCutter> cutters) const {
 
 std::vector<Chunks> TextCommand::cut_text(std::span<const Tokenizer* const> tokenizers,
                                           size_t length, size_t most) {
+  opening_guard_.reset();
   std::vector<ChunkCutter> cutters;
   for (const Tokenizer* tokenizer : tokenizers) cutters.emplace_back(*tokenizer, length, most);
   std::string part = text_file_ ? "" : prompt().value_or(std::string(kBundledText));

@@ -3,6 +3,7 @@
 #include "runtime/download_watch.h"
 #include "runtime/eval/scores.h"
 #include "tools/krun/model_command.h"
+#include "tools/terminal/memory_guard.h"
 #include "tools/terminal/progress.h"
 #include "tools/terminal/text_file.h"
 
@@ -19,6 +20,7 @@ class TextCommand : public ModelCommand {
   // models are checked against their downloads' hashes.
   template <class Work>
   auto supervised(std::span<const LoadedModel* const> models, const Work& work) const {
+    opening_guard_.reset();
     const DownloadWatch watch(system_files(), models);
     ProgressDisplay display;
     const Supervision shown = display.supervision();
@@ -53,6 +55,7 @@ class TextCommand : public ModelCommand {
 
   std::optional<TextFile> text_file_;
   MemoryLimit memory_;
+  mutable std::optional<MemoryGuard> opening_guard_;  // until a text is cut, or the work begins
   size_t length_ = 0;
   size_t most_chunks_ = SIZE_MAX;
   bool force_ = false;

@@ -55,6 +55,8 @@ class Command {
   const std::vector<Argument>& arguments() const { return arguments_; }
   // Returns the exit code.
   virtual int run() = 0;
+  // What the program calls, so that a family of commands can put steps around that.
+  virtual int start() { return run(); }
 
  protected:
   void add(Argument argument);

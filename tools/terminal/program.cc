@@ -128,7 +128,7 @@ int parse_and_run(const Program& program, int argc, const char* const* argv) {
       fail_usage("{} is required; see \"{} --help\"", name, program.name);
     }
   }
-  return chosen_command().run();
+  return chosen_command().start();
 }
 
 void prepare_process() {
