@@ -12,7 +12,9 @@
 #include "formats/gguf_header.h"
 #include "formats/io/path.h"
 #include "formats/journal.h"
+#include "formats/json.h"
 #include "formats/remains.h"
+#include "formats/spine.h"
 
 namespace kconv {
 namespace {
@@ -201,6 +203,14 @@ Plan read_layout(FileSystem& files, const std::string& path, const Plan& now) {
   return std::move(begun.plan());
 }
 
+// The note beside a compact spine gives its sizes, which follow from its header's.
+TensorPtr note_for_spine(const PlannedFile& spine, const Tensor& note) {
+  const Json sizes = Json::parse(bytes_within(note, 0, note.columns()), spine.path);
+  const uint64_t hole_bytes =
+      sizes["sparse_bytes"].count().value_or(0) - sizes["real_bytes"].count().value_or(0);
+  return literal_bytes(compact_note(spine.size_bytes, spine.size_bytes + hole_bytes));
+}
+
 // The first version saved no layout. Its files are in its records, and its revisions are these.
 // `header` stands in for the first one, unless it is null.
 Plan layout_of_first_version(const Plan& now, const JournalHead& job, const TensorPtr& header) {
@@ -221,6 +231,9 @@ Plan layout_of_first_version(const Plan& now, const JournalHead& job, const Tens
       }
       if (section.is_tensor) {
         begun.add_tensor(layout);
+      } else if (now.experts && file.path.ends_with(kCompactNoteEnding)) {
+        begun.plan().add_bytes(section.name,
+                               note_for_spine(begun.plan().files.front(), *section.tensor));
       } else {
         const bool is_replaced = header != nullptr && &section == now.sections.data();
         begun.plan().add_bytes(section.name, is_replaced ? header : section.tensor);
