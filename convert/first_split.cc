@@ -2,6 +2,7 @@
 
 #include "convert/graph/leaves.h"
 #include "convert/plan.h"
+#include "convert/source_hashes.h"
 #include "formats/io/path.h"
 #include "formats/journal.h"
 #include "quant/error.h"
@@ -136,11 +137,13 @@ EditReport edit_first_split(FileSystem& files, const std::string& path,
         first.path, manifest_path);
   }
 
+  const PlanSource source{.gguf = &model};
   EditReport report{.path = first.path,
                     .manifest = manifest ? manifest_path : "",
                     .size_bytes = header.size(),
                     .untouched_splits = model.inputs.size() - 1,
-                    .was_finished = header == old_header};
+                    .was_finished = header == old_header,
+                    .warnings = SourceHashes(files, source).edit_warnings()};
   if (options.is_dry_run || report.was_finished) return report;
 
   const std::string temporary = temporary_beside(first.path);

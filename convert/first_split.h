@@ -18,6 +18,7 @@ struct EditReport {
   uint64_t size_bytes = 0;
   uint64_t untouched_splits = 0;
   bool was_finished = false;  // the keys were as asked already
+  std::vector<std::string> warnings;
 };
 
 // `path` is any of the splits. The first is whole at every moment. Any manifest becomes the one

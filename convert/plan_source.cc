@@ -1,6 +1,7 @@
 #include "convert/plan_source.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "formats/io/path.h"
 
@@ -17,6 +18,13 @@ std::vector<const InputFile*> PlanSource::inputs() const {
 
 std::vector<const InputFile*> PlanSource::bulk_inputs() const {
   std::vector<const InputFile*> bulk = shards();
+  if (checkpoint != nullptr) {
+    // Of sentence-transformers' modules.
+    std::ranges::copy_if(
+        checkpoint->companions(), std::back_inserter(bulk), [](const InputFile* input) {
+          return input->name.ends_with(".safetensors") || input->name.ends_with(".bin");
+        });
+  }
   if (imatrix != nullptr) bulk.push_back(imatrix);
   return bulk;
 }

@@ -40,7 +40,8 @@ std::vector<uint32_t> SourceHashes::edited_files() const {
   if (is_empty()) return {};
   const std::vector<const InputFile*> inputs = source_.inputs();
   std::set<const InputFile*> small(inputs.begin(), inputs.end());
-  small.erase(source_.imatrix);
+  for (const InputFile* input : source_.bulk_inputs()) small.erase(input);
+  for (const InputFile* shard : source_.shards()) small.insert(shard);  // unless it has a tensor
   source_.for_each_tensor([&](const std::string&, std::string_view, const Shape&,
                               const Extent& data) { small.erase(data.input); });
   const StreamBuffer buffer(kMiB);
@@ -52,6 +53,16 @@ std::vector<uint32_t> SourceHashes::edited_files() const {
     }
   }
   return edited;
+}
+
+std::vector<std::string> SourceHashes::edit_warnings() const {
+  std::vector<std::string> warnings;
+  for (const uint32_t input : edited_files()) {
+    warnings.push_back(fmt::format(
+        "{}: does not have the hash that it was published with; unless you edited it, run {}",
+        source_.inputs()[input]->path, command_for({&input, 1})));
+  }
+  return warnings;
 }
 
 }  // namespace kconv

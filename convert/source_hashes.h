@@ -27,6 +27,8 @@ class SourceHashes {
   // Reads those that hold no weights, such as the config or a first split with only keys, and
   // returns the ones that differ.
   std::vector<uint32_t> edited_files() const;
+  // For those. They may have been edited on purpose, which no hash can tell from damage.
+  std::vector<std::string> edit_warnings() const;
 
  private:
   const PlanSource& source_;

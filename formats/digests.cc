@@ -11,8 +11,10 @@
 namespace kconv {
 
 ShaHasher::ShaHasher(Kind kind) : state_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
-  require(state_ && EVP_DigestInit_ex(state_.get(), kind == Kind::kSha1 ? EVP_sha1() : EVP_sha256(),
-                                      nullptr) == 1);
+  const EVP_MD* digest = kind == Kind::kSha1 ? EVP_sha1() : EVP_sha256();
+  if (!state_ || EVP_DigestInit_ex(state_.get(), digest, nullptr) != 1) {
+    fail_resource("OpenSSL: cannot start a hash; free some memory, or check its configuration");
+  }
 }
 
 void ShaHasher::add(Bytes data) {

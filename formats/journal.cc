@@ -144,6 +144,8 @@ std::optional<JournalHead> Journal::head() const {
       head.sources.push_back(SourceStamp::read(log));
     } else if (tag == "option") {
       head.options.emplace_back(log.text(1), log.text(2));
+    } else if (tag == "artifact") {
+      head.artifact = log.text(1);
     } else if (tag == "plan") {
       head.stage = log.text(1);
       head.plan = log.hash(2);
@@ -182,6 +184,7 @@ void Journal::restart(const JournalHead& head) {
   log_->add(kJournalFormat, kJournalVersion);
   const std::string_view manner = head.may_replace ? "replace" : "keep";
   log_->add("plan", head.stage, head.plan, head.is_in_place ? "in-place" : manner);
+  log_->add("artifact", head.artifact);
   for (const auto& [name, value] : head.options) log_->add("option", name, value);
   for (const SourceStamp& source : head.sources) source.write(*log_);
   for (const std::string& file : head.files) log_->add("file", file);

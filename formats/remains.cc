@@ -101,6 +101,8 @@ class ConsumableFiles::Shard final : public ReadOnlyFile {
     return joined(reads_);
   }
 
+  bool try_lock(Lock kind) override { return !real_ || real_->try_lock(kind); }
+
   FileStatus status() const override { return real_ ? real_->status() : remains_->status(); }
 
   void read(uint64_t offset, MutableBytes into) const override {

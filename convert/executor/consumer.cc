@@ -27,7 +27,29 @@ Consumer::Consumer(const JobContext& job, JobState& state)
   }
 }
 
+// Two jobs that each deleted a part of one source could not be finished. A shard that has another
+// name outlasts both.
+void Consumer::lock_shards() const {
+  for (const Shard* shard : waiting_) {
+    const InputFile& input = *shard->input;
+    if (input.status.is_consumed) continue;
+    if (input.status.names == 1 && !input.file->try_lock(Lock::kExclusive)) {
+      fail_resource("{}: another kconv is consuming it; wait for that, and convert its output",
+                    input.path);
+    }
+    expect_in_place(input);
+  }
+}
+
+void Consumer::expect_in_place(const InputFile& input) const {
+  const std::optional<FileStatus> now = job_.files.status(input.path);
+  if (!now || !now->same_file(input.status) || now->modified_ns != input.status.modified_ns) {
+    refuse_changing(input);
+  }
+}
+
 void Consumer::prepare() {
+  lock_shards();
   if (consumption_.deletes()) check_source(job_, state_);
   const bool is_suspect = !suspect_zeros(job_, state_.findings.zeros).empty();
   state_.keeps_source = is_suspect || !consumption_.deletes();
@@ -124,10 +146,7 @@ void Consumer::read_back(std::span<const uint32_t> wanted, OutputSet* outputs) {
 bool Consumer::delete_shard(const Shard& shard) {
   FileSystem& files = job_.files;
   const InputFile& input = *shard.input;
-  const std::optional<FileStatus> now = files.status(input.path);
-  if (!now || !now->same_file(input.status) || now->modified_ns != input.status.modified_ns) {
-    refuse_changing(input);
-  }
+  expect_in_place(input);
   const std::string& folder = consumption_.source.folder();
   const bool is_first = !job_.is_only_copy && deleted_.empty();
   if (is_first) {

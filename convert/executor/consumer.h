@@ -22,6 +22,8 @@ class Consumer {
   using Shard = Consumption::Shard;
 
   std::vector<const Shard*> finished_shards();
+  void lock_shards() const;
+  void expect_in_place(const InputFile& input) const;
   void save_remains() const;
   bool delete_shard(const Shard& shard);
   void read_back(std::span<const uint32_t> wanted, OutputSet* outputs);

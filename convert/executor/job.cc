@@ -128,12 +128,19 @@ class Job {
       if (replaces()) check_own_source(context_);
       return;
     }
-    demand_downloads(context_, state_);
+    // The old store stops working with its first new file, so a run that writes only some layers
+    // answers for the runs to come.
+    JobContext checked = context_;
+    if (context_.plan.is_in_place && state_.replaces &&
+        std::ranges::none_of(state_.digests, &std::optional<PieceDigest>::has_value)) {
+      checked.share.assign(checked.share.size(), true);
+    }
+    demand_downloads(checked, state_);
     if (options_.consumption != nullptr) {
       consumer_.emplace(context_, state_).prepare();
       warn_of_zeros();
     } else if (!state_.is_finished) {
-      check_source(context_, state_);
+      check_source(checked, state_);
       if (context_.plan.is_in_place) refuse_replacing_by_zeros();
     }
   }
@@ -254,17 +261,6 @@ void refuse_if_short(const Space& space, const std::string& artifact) {
       artifact, space.needed_bytes, space.folder, space.free_bytes);
 }
 
-// They may have been edited on purpose, which no hash can tell from damage.
-std::vector<std::string> edit_warnings(const PlanSource& source, const SourceHashes& hashes) {
-  std::vector<std::string> warnings;
-  for (const uint32_t input : hashes.edited_files()) {
-    warnings.push_back(fmt::format(
-        "{}: does not have the hash that it was published with; unless you edited it, run {}",
-        source.inputs()[input]->path, hashes.command_for({&input, 1})));
-  }
-  return warnings;
-}
-
 }  // namespace
 
 std::vector<JobReport> run_jobs(FileSystem& files, std::span<const Plan> plans,
@@ -289,7 +285,7 @@ std::vector<JobReport> run_jobs(FileSystem& files, std::span<const Plan> plans,
     refuse_if_short(space, plans.back().artifact);
     for (const Job& job : jobs) job.try_holes();
   }
-  const std::vector<std::string> edits = edit_warnings(source, downloads.hashes());
+  const std::vector<std::string> edits = downloads.hashes().edit_warnings();
   std::ranges::for_each(edits, warn);
   if (options.on_start) options.on_start();
   if (!options.is_dry_run) {

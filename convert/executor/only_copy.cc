@@ -46,6 +46,28 @@ std::vector<std::string> neighbours_of(FileSystem& files, const Plan& plan) {
   return artifacts;
 }
 
+// Such a file has no final name yet that would ask for --force, and its temporary would be cleared.
+bool has_begun_same_file(FileSystem& files, const std::string& neighbour, const Plan& plan) {
+  const std::optional<JournalHead> head = unfinished_head(files, manifest_path_for(neighbour));
+  return head && std::ranges::any_of(plan.files, [&](const PlannedFile& file) {
+           return std::ranges::count(head->files, file.path) != 0;
+         });
+}
+
+// Without its journal, an unfinished one could never be finished.
+void refuse_journal_of_only_copy(FileSystem& files, const Plan& plan, const JobOptions& options) {
+  const std::string manifest =
+      options.manifest.empty() ? manifest_path_for(plan.artifact) : options.manifest;
+  const std::optional<JournalHead> head = unfinished_head(files, manifest);
+  if (!head || head->artifact.empty()) return;
+  const std::string artifact = join_path(parent_path(manifest), head->artifact);
+  const std::string remains = remains_folder_for(files, artifact, manifest);
+  if (!same_place(artifact, plan.artifact) && read_consumer(files, remains)) {
+    refuse_only_copy(artifact, remains,
+                     fmt::format("leave {} to it and name another with --manifest", manifest));
+  }
+}
+
 // A run may have been stopped between its record and its first deletion.
 bool has_deleted_nothing(FileSystem& files, const Plan& plan, const std::string& remains) {
   const std::vector<const InputFile*> shards = plan.source.shards();
@@ -95,10 +117,12 @@ bool guard_only_copy(FileSystem& files, const Plan& plan, const JobOptions& opti
   if (consumer && (overrides || options.part)) {
     refuse_only_copy(plan.artifact, own, "resume it without --force, --replace-in or --part");
   }
+  if (!consumer) refuse_journal_of_only_copy(files, plan, options);
   for (const std::string& artifact :
-       overrides ? neighbours_of(files, plan) : std::vector<std::string>()) {
+       overrides || !plan.is_folder ? neighbours_of(files, plan) : std::vector<std::string>()) {
     const std::string other = remains_folder_for(files, artifact, "");
-    if (other != own && read_consumer(files, other)) {
+    if (other != own && read_consumer(files, other) &&
+        (overrides || has_begun_same_file(files, artifact, plan))) {
       refuse_only_copy(plan.artifact, other, "choose another output");
     }
   }

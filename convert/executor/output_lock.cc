@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "formats/io/path.h"
+#include "formats/store_location.h"
+#include "quant/error.h"
 
 namespace kconv {
 
@@ -28,7 +30,13 @@ OutputLock::OutputLock(FileSystem& files, const Plan& plan, Lock kind)
 }
 
 void OutputLock::take_the_rest() {
-  for (const std::string& folder : std::exchange(postponed_, {})) take(folder);
+  for (const std::string& folder : std::exchange(postponed_, {})) {
+    take(folder);
+    if (kind_ == Lock::kExclusive && holds_experts(files_, folder)) {
+      fail_resource("{}: was filled by another kconv while this one began; choose another folder",
+                    folder);
+    }
+  }
 }
 
 void OutputLock::take(const std::string& place) {

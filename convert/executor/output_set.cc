@@ -55,6 +55,7 @@ void OutputSet::restart_journal() {
       head.files.push_back(plan.files[i].path);
     }
   }
+  head.artifact = relative_path(plan.artifact, parent_path(job_.paths.manifest()));
   journal_.restart(head);
   for (size_t i = 0; i < state_.digests.size(); ++i) {
     if (const std::optional<PieceDigest>& digest = state_.digests[i]) {
@@ -128,8 +129,16 @@ void OutputSet::write(uint32_t file, uint32_t first_piece, Bytes data,
   commit();
 }
 
-void OutputSet::check_source_unchanged() const {
-  for (const InputFile* input : job_.plan.source.bulk_inputs()) {
+// A small file may be edited once it has been copied.
+void OutputSet::check_source_unchanged(std::span<const Written> written) const {
+  const Plan& plan = job_.plan;
+  std::vector<const InputFile*> inputs = plan.source.bulk_inputs();
+  for (const Written& one : written) {
+    const Piece& piece = plan.pieces[one.piece];
+    if (plan.sections[piece.section].is_tensor) continue;
+    for (const Extent& read : reads_of(plan, piece)) inputs.push_back(read.input);
+  }
+  for (const InputFile* input : inputs) {
     const FileStatus now = input->file->status();
     if (now.size_bytes != input->status.size_bytes ||
         now.modified_ns != input->status.modified_ns) {
@@ -172,7 +181,7 @@ void OutputSet::commit() {
   for (const auto& [index, file] : touched) file->sync();
   // Or a power cut could bring back an older temporary of the same name.
   for (const std::string& folder : folders) job_.files.sync_directory(folder);
-  check_source_unchanged();
+  check_source_unchanged(written);
   record_findings();
   for (const Written& piece : written) {
     journal_.add_piece(piece.piece, piece.digest);

@@ -41,7 +41,7 @@ class OutputSet {
   void restart_journal();
   void recall_files();
   std::shared_ptr<File> open(uint32_t file);
-  void check_source_unchanged() const;
+  void check_source_unchanged(std::span<const Written> written) const;
   void record_findings();
   void publish_whole_files();
   void withdraw_old_artifact();

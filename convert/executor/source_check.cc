@@ -36,13 +36,13 @@ void demand_downloads(const JobContext& job, const JobState& state) {
   // A shard falls to whoever writes the last file that is made from it.
   std::map<uint32_t, bool> is_ours;
   for (size_t i = 0; i < plan.files.size(); ++i) {
-    if (!plan.files[i].is_selected) continue;
+    if (!plan.files[i].is_selected && !job.share[i]) continue;
     for (const uint32_t input : inputs_of(plan, plan.pieces_of(plan.files[i]))) {
       is_ours[input] = job.share[i];
     }
   }
-  for (const InputFile* shard : plan.source.shards()) {
-    if (is_ours[shard->index]) job.downloads.demand(shard->index);
+  for (const InputFile* input : plan.source.bulk_inputs()) {
+    if (is_ours[input->index]) job.downloads.demand(input->index);
   }
   if (plan.source.imatrix == nullptr) return;
   // Its values are part of the plan, so no work is worth starting with a damaged one.

@@ -162,6 +162,27 @@ TEST_F(Downloaded, AnEditedConfigConvertsButIsNotConsumed) {
   EXPECT_TRUE(exists(path("k2/") + kShard));
 }
 
+TEST_F(Downloaded, AModulesWeightsAreNotTakenToBeEdited) {
+  const std::string source = copy_of("kimi-k2", "embedder");
+  write_file(source + "/modules.json", R"([{"path": "2_Dense"}])");
+  write_file(source + "/2_Dense/model.safetensors", "weights");
+  write_download_records(source);
+  succeeds("kconv dequant embedder good");
+  write_file(source + "/2_Dense/model.safetensors", "damaged");
+  expect_named("dequant embedder bad", "2_Dense/model.safetensors");
+}
+
+TEST_F(Downloaded, AnEditNamesDamageThatItWouldHide) {
+  succeeds("kconv quantize k2 splits/m.gguf --no-tensor-first-split --split-max-tensors 1000");
+  remove_path(path("splits/m.gguf.kconv"));
+  write_download_records(path("splits"));
+  const std::string first = "splits/m-00001-of-00002.gguf";
+  const std::string command = "kconv edit " + first + " --override-kv general.name=str:mine";
+  EXPECT_THAT(succeeds(command + " --dry-run").err, IsEmpty());
+  replace_in_file(path(first), "general.name", "general.nbme");
+  EXPECT_THAT(succeeds(command).err, HasSubstr("does not have the hash"));
+}
+
 TEST_F(Downloaded, ZerosThatAHashVouchesForAreNoConcern) {
   const std::string zeroed = copy_of("kimi-k2", "zeroed");
   patch_tensor(zeroed, "model.layers.2.mlp.experts.3.up_proj.weight_scale", std::string(4096, 0));

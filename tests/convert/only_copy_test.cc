@@ -45,6 +45,12 @@ class OnlyCopy : public CommandTest<> {
     };
   }
 
+  Planner to_store(const std::string& out, const ExtractOptions& options = {}) const {
+    return [=, this](const Checkpoint& from) {
+      return plan_store(system_files(), StoreSource(from), path(out), options);
+    };
+  }
+
   void expect_whole(const std::string& source) const {
     EXPECT_THAT(list_tree(path(source)), testing::IsSupersetOf(list_tree(data_path("kimi-k2"))));
   }
@@ -147,18 +153,19 @@ TEST_F(OnlyCopy, ALaterVersionFinishesInTheLayoutThatTheJobBeganWith) {
 }
 
 TEST_F(OnlyCopy, AStoreOfTheFirstVersionIsFinishedThoughItsSpineWouldGainKeys) {
-  consume_until_gone(
-      path("k2"), path("store"),
-      [&](const Checkpoint& from) {
-        return plan_store(system_files(), StoreSource(from), path("store"), {});
-      },
-      path("k2") + kFirst);
-  // That version saved no layout, and gave the second of these tokens no key.
-  remove_path(layout_path(path("store.kconv.consumed")));
-  write_file(path("k2/generation_config.json"), R"({"eos_token_id": [514, 100]})");
-  EXPECT_THAT(succeeds("kconv extract k2 store --consume-source").err,
-              HasSubstr("keeps the files, keys and types"));
-  succeeds("kconv verify store --source " + data_path("kimi-k2"));
+  for (const std::string name : {"sparse", "compact"}) {
+    const std::string source = copy_of("kimi-k2", name + "-source");
+    consume_until_gone(source, path(name), to_store(name, {.is_compact = name == "compact"}),
+                       source + kFirst);
+    // That version saved no layout, and gave the second of these tokens no key.
+    remove_path(layout_path(path(name + ".kconv.consumed")));
+    write_file(source + "/generation_config.json", R"({"eos_token_id": [514, 100]})");
+    EXPECT_THAT(succeeds(fmt::format("kconv extract {} {} --consume-source{}", source, name,
+                                     name == "compact" ? " --compact" : ""))
+                    .err,
+                HasSubstr("keeps the files, keys and types"));
+    succeeds(fmt::format("kconv verify {} --source {}", name, data_path("kimi-k2")));
+  }
 }
 
 TEST_F(OnlyCopy, AJobThatCannotBeFinishedNamesTheVersionThatCan) {
@@ -169,6 +176,50 @@ TEST_F(OnlyCopy, AJobThatCannotBeFinishedNamesTheVersionThatCan) {
   write_consumer(system_files(), remains, {{1, 2}, record.artifact, "7.7.7"});
   expect_refusal("kconv quantize k2 a.gguf --split-max-tensors 8 --consume-source", 2,
                  "repeat that command with kconv 7.7.7");
+  replace_in_file(path("k2/config.json"), "\"quant_method\"", R"("novel": 1, "quant_method")");
+  expect_refusal("kconv quantize k2 a.gguf --split-max-tensors 8 --consume-source", 3,
+                 "or finish the job with kconv 7.7.7");
+}
+
+TEST_F(OnlyCopy, NoOtherJobClearsAwayWhatAnUnfinishedOneHasBegun) {
+  const std::string other = data_path("kimi-k2");
+  consume_until_gone(path("k2"), path("store"), to_store("store"), path("k2") + kFirst);
+  expect_refusal("kconv spine --out store/spine.gguf --primary-experts x --src " + other, 2,
+                 "is the only copy");
+  expect_refusal(fmt::format("kconv dequant {} a --manifest store.kconv", other), 2,
+                 "store: is the only copy");
+  succeeds(fmt::format("kconv quantize {} store/mine.gguf", other));
+  succeeds("kconv extract k2 store --consume-source");
+}
+
+TEST_F(OnlyCopy, ASourceIsConsumedByOneJobAtATime) {
+  WatchedFiles files;
+  std::optional<Outcome> second;
+  files.before = [&](std::string_view operation, const std::string&) {
+    if (operation == "stream" && !second) second = typed("kconv dequant k2 b --consume-source");
+  };
+  EXPECT_EQ(consume(files, path("k2"), path("a.gguf"), to_gguf("a.gguf")).deleted_shards.size(), 3);
+  EXPECT_THAT(second.value_or(Outcome{}).err, HasSubstr("another kconv is consuming it"));
+}
+
+TEST_F(OnlyCopy, AFolderThatAnotherRunFillsFirstIsNotWrittenOver) {
+  const JobOptions job{
+      .on_start = [&] { succeeds("kconv extract k2 first --out-experts new/far"); }};
+  EXPECT_THAT(
+      failure_of(
+          ErrorKind::kResource,
+          [&] { extract(path("k2"), path("second"), {.placement = {{path("new/far")}}}, job); }),
+      HasSubstr("was filled by another kconv"));
+  succeeds("kconv verify first");
+}
+
+TEST_F(OnlyCopy, ASmallFileThatChangesBeforeItIsCopiedIsNotCutShort) {
+  write_file(path("k2/README.md"), "A model");
+  const JobOptions job{.on_start = [&] { patch_file(path("k2/README.md"), 2, "better model"); }};
+  EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { dequant(path("k2"), path("a"), {}, job); }),
+              HasSubstr("README.md: changed while it was being read"));
+  succeeds("kconv dequant k2 a --force");
+  EXPECT_EQ(read_file(path("a/README.md")), "A better model");
 }
 
 TEST_F(OnlyCopy, ASourceOnADiskStaysIfTheOutputIsInMemory) {
@@ -266,8 +317,10 @@ TEST_F(OnlyCopy, AStoreGivesWayOnlyToACheckedSource) {
   write_download_records(start_again());
   patch_tensor(path("new"), expert + "_packed", "damage");
   expect_no_replacement("run hf download OWNER/MODEL model-00003");
+  expect_no_replacement("run hf download OWNER/MODEL model-00003", " --layers 1-1");
   patch_tensor(start_again(), "lm_head.weight", "\xC0\x7F");
   expect_no_replacement("holds NaN");
+  expect_no_replacement("holds NaN", " --expert-range 0-1");
   patch_tensor(start_again(), expert + "_scale", "\xC0\x7F");
   expect_no_replacement("model-00003", " --out-meta meta");
   patch_tensor(start_again(), expert + "_scale", std::string(4096, '\0'));

@@ -29,6 +29,7 @@ class Edit final : public Command {
     options_.edits = keys_.edits;
     const EditReport report =
         edit_first_split(system_files(), locate_gguf(system_files(), model_), options_);
+    for (const std::string& warning : report.warnings) print_diagnostic("warning: " + warning);
     is_json_ ? print_json(report) : print_text(report);
     return 0;
   }
@@ -40,7 +41,7 @@ class Edit final : public Command {
     if (!report.manifest.empty()) document.member("manifest", report.manifest);
     document.member("untouched_splits", report.untouched_splits);
     document.member("dry_run", options_.is_dry_run).member("already_finished", report.was_finished);
-    print_document(document);
+    print_document(document.member("warnings", report.warnings));
   }
 
   void print_text(const EditReport& report) const {
