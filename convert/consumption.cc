@@ -153,6 +153,8 @@ Consumption::Consumption(FileSystem& files, ConsumableFiles& source_files, const
       shard.reason_to_keep.clear();
     } else if (shard.pieces.empty()) {
       shard.reason_to_keep = "nothing is made from it";
+    } else if (plan.source.checkpoint != nullptr && &input == plan.source.checkpoint->adapter()) {
+      shard.reason_to_keep = "it is an adapter, which cannot be taken out of the output again";
     } else if (!stays_inside(relative_path(parent_path(input.path), plan.source.folder()))) {
       shard.reason_to_keep = "its folder is a link to another place";
     } else if (!in_memory.empty() && !files.is_in_memory(input.path)) {

@@ -250,6 +250,13 @@ TEST_F(OnlyCopy, AShardStaysIfItHasWeightsThatTheOutputLacks) {
   EXPECT_FALSE(exists(path("k3") + kFirst));
 }
 
+TEST_F(OnlyCopy, AnAdapterOutlastsItsBase) {
+  const std::string source = copy_of("checkpoints/lora-beside-base/Saffron-Saffron-Chat", "tuned");
+  succeeds("kconv quantize tuned a.gguf --type Q8_0 --consume-source");
+  EXPECT_FALSE(exists(source + "/model.safetensors"));
+  EXPECT_TRUE(exists(source + "/adapter_model.safetensors"));
+}
+
 TEST_F(OnlyCopy, ASourceThatCannotBeDeletedMakesNoOnlyCopy) {
   OddFiles files;
   for (const std::string name : {"read-only", "sticky"}) {
