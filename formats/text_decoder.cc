@@ -12,18 +12,23 @@ namespace kconv {
 
 struct TextDecoder::Converters {
   // Takes any byte-order mark off `bytes`.
-  explicit Converters(std::string_view& bytes) {
+  Converters(std::string_view& bytes, TextMode mode) {
+    const bool is_file = mode != TextMode::kGenerated;
     int32_t mark_bytes = 0;
     const std::string start(bytes.substr(0, 8));
     const char* marked = ucnv_detectUnicodeSignature(
         start.data(), static_cast<int32_t>(start.size()), &mark_bytes, &status);
-    bytes.remove_prefix(static_cast<size_t>(mark_bytes));
-    if (marked != nullptr) encoding = marked;
+    // UTF-7's mark, "+/v8", is also how a plain text may start.
+    if (is_file && marked != nullptr && std::string_view(marked) != "UTF-7") {
+      encoding = marked;
+      bytes.remove_prefix(static_cast<size_t>(mark_bytes));
+    }
     status = U_ZERO_ERROR;
     from.adoptInstead(ucnv_open(encoding, &status));
     to.adoptInstead(ucnv_open("UTF-8", &status));
-    ucnv_setToUCallBack(from.getAlias(), UCNV_TO_U_CALLBACK_STOP, nullptr, nullptr, nullptr,
-                        &status);
+    ucnv_setToUCallBack(from.getAlias(),
+                        is_file ? UCNV_TO_U_CALLBACK_STOP : UCNV_TO_U_CALLBACK_SUBSTITUTE, nullptr,
+                        nullptr, nullptr, &status);
   }
 
   // As much as fits in `block`. `status` tells why it stopped.
@@ -54,7 +59,7 @@ TextDecoder::TextDecoder(std::string origin, TextMode mode)
 TextDecoder::~TextDecoder() = default;
 
 void TextDecoder::decode(std::string_view bytes, bool is_last, std::string& text) {
-  if (!converters_) converters_ = std::make_unique<Converters>(bytes);
+  if (!converters_) converters_ = std::make_unique<Converters>(bytes, mode_);
   do {
     append(converters_->convert(bytes, is_last), text);
   } while (converters_->status == U_BUFFER_OVERFLOW_ERROR);

@@ -10,8 +10,9 @@
 namespace kconv {
 
 enum class TextMode : uint8_t {
-  kPlain,     // CRLF and CR become LF, as in Python's text files, and a NUL is refused
-  kVerbatim,  // every character is kept
+  kPlain,      // CRLF and CR become LF, as in Python's text files, and a NUL is refused
+  kVerbatim,   // every character is kept
+  kGenerated,  // the same for a model's UTF-8: it has no mark, and bad bytes become U+FFFD
 };
 
 // Takes a file in parts, which may end within a character.

@@ -1,9 +1,10 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "formats/text_decoder.h"
 
 namespace kconv {
 
@@ -22,11 +23,10 @@ class TextStream {
   bool has_stopped() const { return has_stopped_; }
 
  private:
-  void decode(uint8_t byte);
   std::string release(bool is_last);
 
   std::vector<std::string> stop_texts_;
-  std::string character_;  // a valid start of one
+  TextDecoder decoder_{"the reply", TextMode::kGenerated};
   std::string text_;
   bool has_stopped_ = false;
 };

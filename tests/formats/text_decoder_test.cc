@@ -30,6 +30,7 @@ TEST(TextDecoder, GivesOneTextForEveryEncodingWhereverItsPartsEnd) {
     }
   }
   EXPECT_EQ(decode_text("", "file"), "");
+  EXPECT_EQ(decode_text("+/v8-a+b", "file"), "+/v8-a+b");  // UTF-7's mark
 }
 
 TEST(TextDecoder, RefusesWhatIsNotTextWithItsLine) {
