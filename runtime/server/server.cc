@@ -52,7 +52,8 @@ class HttpServer {
     http_.set_keep_alive_max_count(1);
     http_.set_tcp_nodelay(true);
     // The default is SO_REUSEPORT, with which a second server would take half of the requests.
-    http_.set_socket_options([](int socket) {
+    http_.set_socket_options([this](int socket) {
+      socket_ = socket;
       const int yes = 1;
       ::setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes));
     });
@@ -76,6 +77,8 @@ class HttpServer {
       fail_resource("--host: cannot listen on {}; give an address of this machine", host);
     }
     port_ = port;
+    // The library lets five clients wait to be accepted, and the others must try again later.
+    ::listen(socket_, SOMAXCONN);
     const bool is_ipv6 = host.find(':') != std::string::npos;
     return fmt::format("http://{}:{}/v1", is_ipv6 ? "[" + host + "]" : host, port);
   }
@@ -207,6 +210,7 @@ class HttpServer {
   Service& service_;
   const ServerOptions& options_;
   httplib::Server http_;
+  int socket_ = -1;
   int port_ = 0;
 };
 

@@ -314,6 +314,20 @@ TEST_F(Serving, AnswersOnlyThisMachinesPages) {
   }
 }
 
+TEST_F(Serving, LetsManyClientsConnectAtOnce) {
+  start();
+  const sockaddr_in address{AF_INET, htons(static_cast<uint16_t>(port_)), {htonl(INADDR_LOOPBACK)}};
+  const timeval patience{.tv_sec = 60};
+  server_->send(SIGSTOP);
+  for (int i = 0; i < 64 && !HasFailure(); ++i) {
+    const int socket = ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    ::setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+    EXPECT_EQ(::connect(socket, reinterpret_cast<const sockaddr*>(&address), sizeof address), 0);
+    ::close(socket);
+  }
+  server_->send(SIGCONT);
+}
+
 TEST_F(Serving, IsNotHeldUpByClientsThatSendSlowly) {
   start();
   const sockaddr_in address{AF_INET, htons(static_cast<uint16_t>(port_)), {htonl(INADDR_LOOPBACK)}};

@@ -1,3 +1,4 @@
+#include "convert/models/labels.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 #include "runtime/server/server.h"
@@ -68,13 +69,11 @@ class Serve final : public ModelCommand {
   }
 
  private:
-  // A checkpoint's origin is its config, in the hub's cache below models--OWNER--NAME/snapshots/ID.
+  // A checkpoint's origin is its config.
   static std::string name_of(const std::string& origin) {
-    if (file_name(origin) != "config.json") return file_name(origin);
-    const std::string folder = named_path(parent_path(origin));
-    const std::string cached = file_name(parent_path(parent_path(folder)));
-    return cached.starts_with("models--") ? cached.substr(cached.rfind("--") + 2)
-                                          : file_name(folder);
+    if (file_name(origin) != kConfigName) return file_name(origin);
+    const std::string name = model_name_of(parent_path(origin));
+    return name.empty() ? "model" : name;
   }
 
   ServerOptions options_;
