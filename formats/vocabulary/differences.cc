@@ -21,6 +21,7 @@ std::vector<std::string> differences_in_llama_cpp(const Vocabulary& vocabulary) 
           "adds a space after each special token, and before a text that starts with one");
   note_if(vocabulary.space_prefix == SpacePrefix::kEveryBarePart,
           "adds a space at the start and after each special token even where there is one");
+  note_if(!vocabulary.whole_pieces.empty(), "adds a space after each user-defined piece");
   note_if(vocabulary.splits_at_spaces, "does not start a word at each space");
   if (vocabulary.is_sentence_piece() && !vocabulary.merges.empty()) {
     notes.emplace_back(

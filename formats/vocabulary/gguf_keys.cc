@@ -28,6 +28,12 @@ constexpr std::string_view kComposesKey = "kconv.tokenizer.nfc";
 constexpr std::string_view kSchemeKey = "kconv.tokenizer.prepend_scheme";
 constexpr std::string_view kSplitKey = "kconv.tokenizer.split";
 constexpr std::string_view kPieceMergesKey = "kconv.tokenizer.merges";
+constexpr std::string_view kWholePiecesKey = "kconv.tokenizer.whole_piece_ids";
+
+constexpr std::array<std::pair<std::string_view, SpacePrefix>, 3> kSchemes{
+    {{"always", SpacePrefix::kEveryBarePart},
+     {"first", SpacePrefix::kFirstBarePart},
+     {"doubled", SpacePrefix::kDoubled}}};
 
 std::string rule_key(std::string_view rule) { return fmt::format("kconv.tokenizer.{}_ids", rule); }
 
@@ -38,6 +44,20 @@ std::string id_key(std::string_view kind) {
 std::vector<std::string> strings_at(const GgufMetadata& metadata, std::string_view key) {
   const std::vector<std::string_view> views = metadata.strings(key);
   return {views.begin(), views.end()};
+}
+
+// Less any beyond the `count` tokens, as in llama.cpp.
+std::set<uint32_t> ids_at(const GgufMetadata& metadata, std::string_view key, size_t count) {
+  std::set<uint32_t> ids;
+  if (!metadata.has(key)) return ids;
+  for (const uint32_t id : metadata.i32s(key)) {
+    if (id < count) ids.insert(id);
+  }
+  return ids;
+}
+
+void write_ids(std::string_view key, const std::set<uint32_t>& ids, GgufMetadata& metadata) {
+  if (!ids.empty()) metadata.set_i32s(key, std::vector<int32_t>(ids.begin(), ids.end()));
 }
 
 // Without the key all are 0, as in llama.cpp.
@@ -67,9 +87,11 @@ Vocabulary read_piece_keys(const GgufMetadata& metadata) {
   const std::string_view scheme = metadata.string(kSchemeKey, metadata.string(kStockSchemeKey, ""));
   if (metadata.flag(kSpacePrefixKey, true) && scheme != "never") {
     vocabulary.space_prefix = SpacePrefix::kEveryPart;
-    if (scheme == "always") vocabulary.space_prefix = SpacePrefix::kEveryBarePart;
-    if (scheme == "first") vocabulary.space_prefix = SpacePrefix::kFirstBarePart;
+    for (const auto& [name, prefix] : kSchemes) {
+      if (scheme == name) vocabulary.space_prefix = prefix;
+    }
   }
+  vocabulary.whole_pieces = ids_at(metadata, kWholePiecesKey, vocabulary.tokens.size());
   // llama.cpp's defaults.
   if (vocabulary.tokens.size() > 2) {
     vocabulary.special_ids = {{"unknown", 0}, {"bos", 1}, {"eos", 2}};
@@ -79,10 +101,11 @@ Vocabulary read_piece_keys(const GgufMetadata& metadata) {
 
 void write_piece_keys(const Vocabulary& vocabulary, GgufMetadata& metadata) {
   metadata.set_f32s(kScoresKey, vocabulary.scores);
-  const SpacePrefix prefix = vocabulary.space_prefix;
-  metadata.set_bool(kSpacePrefixKey, prefix != SpacePrefix::kNone);
-  if (prefix == SpacePrefix::kEveryBarePart) metadata.set_string(kSchemeKey, "always");
-  if (prefix == SpacePrefix::kFirstBarePart) metadata.set_string(kSchemeKey, "first");
+  metadata.set_bool(kSpacePrefixKey, vocabulary.space_prefix != SpacePrefix::kNone);
+  for (const auto& [name, prefix] : kSchemes) {
+    if (vocabulary.space_prefix == prefix) metadata.set_string(kSchemeKey, name);
+  }
+  write_ids(kWholePiecesKey, vocabulary.whole_pieces, metadata);
   if (vocabulary.splits_at_spaces) metadata.set_bool(kSplitKey, true);
   if (!vocabulary.merges.empty()) metadata.set_strings(kPieceMergesKey, vocabulary.merges);
 }
@@ -102,30 +125,17 @@ void read_rule_keys(const GgufMetadata& metadata, Vocabulary& vocabulary) {
 
 void write_rule_keys(const Vocabulary& vocabulary, GgufMetadata& metadata) {
   for (const auto& [name, rule] : kTokenRules) {
-    std::vector<int32_t> ids;
+    std::set<uint32_t> ids;
     for (const auto& [id, rules] : vocabulary.rules) {
-      if (rules.*rule) ids.push_back(static_cast<int32_t>(id));
+      if (rules.*rule) ids.insert(id);
     }
-    if (!ids.empty()) metadata.set_i32s(rule_key(name), ids);
+    write_ids(rule_key(name), ids, metadata);
   }
 }
 
 bool composes_by_default(const Vocabulary& vocabulary) {
   const PreTokenizer* known = pre_tokenizer_of(vocabulary);
   return known != nullptr && known->composes;
-}
-
-void read_suppressed_key(const GgufMetadata& metadata, Vocabulary& vocabulary) {
-  if (!metadata.has(kSuppressedKey)) return;
-  for (const uint32_t id : metadata.i32s(kSuppressedKey)) {
-    if (id < vocabulary.tokens.size()) vocabulary.suppressed_ids.insert(id);
-  }
-}
-
-void write_suppressed_key(const Vocabulary& vocabulary, GgufMetadata& metadata) {
-  const std::vector<int32_t> ids(vocabulary.suppressed_ids.begin(),
-                                 vocabulary.suppressed_ids.end());
-  if (!ids.empty()) metadata.set_i32s(kSuppressedKey, ids);
 }
 
 void refuse_unnamed_ends(const Vocabulary& vocabulary, const GgufMetadata& metadata) {
@@ -209,7 +219,7 @@ void write_ds4_special_ids(const Vocabulary& vocabulary, GgufMetadata& metadata)
   }
   if (vocabulary.adds_bos) metadata.set_bool(kAddsBosKey, true);
   if (vocabulary.adds_eos) metadata.set_bool(kAddsEosKey, true);
-  write_suppressed_key(vocabulary, metadata);
+  write_ids(kSuppressedKey, vocabulary.suppressed_ids, metadata);
 }
 
 void write_ds4_tokens(const Vocabulary& vocabulary, GgufMetadata& metadata) {
@@ -243,7 +253,7 @@ void write_vocabulary(const Vocabulary& vocabulary, GgufMetadata& metadata) {
   for (const auto& [kind, id] : vocabulary.special_ids) metadata.set_u32(id_key(kind), id);
   metadata.set_bool(kAddsBosKey, vocabulary.adds_bos);
   metadata.set_bool(kAddsEosKey, vocabulary.adds_eos);
-  write_suppressed_key(vocabulary, metadata);
+  write_ids(kSuppressedKey, vocabulary.suppressed_ids, metadata);
 
   std::vector<std::string> other_names;
   for (const auto& [name, text] : vocabulary.chat_templates) {
@@ -281,7 +291,7 @@ Vocabulary read_vocabulary(const GgufMetadata& metadata) {
   vocabulary.composes = metadata.flag(
       kComposesKey, metadata.flag(kStockComposesKey, composes_by_default(vocabulary)));
   read_rule_keys(metadata, vocabulary);
-  read_suppressed_key(metadata, vocabulary);
+  vocabulary.suppressed_ids = ids_at(metadata, kSuppressedKey, vocabulary.tokens.size());
   if (metadata.has("tokenizer.chat_template")) {
     vocabulary.chat_templates["default"] = metadata.string("tokenizer.chat_template");
   }

@@ -4,6 +4,7 @@
 
 #include "formats/limits.h"
 #include "formats/text_decoder.h"
+#include "formats/vocabulary/vocabulary.h"
 
 namespace kconv {
 namespace {
@@ -24,6 +25,8 @@ std::string replace_all(std::string_view text, std::string_view old, std::string
   }
   return replaced.append(text);
 }
+
+std::string with_spaces(std::string_view text) { return replace_all(text, kSpaceMark, " "); }
 
 std::string with_plain_line_ends(std::string_view text) {
   return replace_all(replace_all(text, "\r\n", "\n"), "\r", "\n");

@@ -9,6 +9,8 @@
 namespace kconv {
 
 std::string replace_all(std::string_view text, std::string_view old, std::string_view replacement);
+// SentencePiece's mark for a space becomes one.
+std::string with_spaces(std::string_view text);
 // CRLF and CR become LF, as they do in Python's text files and in Jinja.
 std::string with_plain_line_ends(std::string_view text);
 // A file as UTF-8, with such line ends.

@@ -12,12 +12,18 @@
 namespace kconv {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kEqualSpellings{
+constexpr std::array<std::pair<std::string_view, std::string_view>, 8> kEqualSpellings{
     {{"\r", R"(\r)"},
      {"\n", R"(\n)"},
      {R"(\p{N}{1}|)", R"(\p{N}|)"},
      {R"(\u200C)", "\u200C"},
-     {R"(\u200D)", "\u200D"}}};
+     {R"(\u200D)", "\u200D"},
+     // Kimi's, which the table has in PCRE2's dialect.
+     {R"([\p{Han}]+)", R"(\p{sc:Han}+)"},
+     {R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]])",
+      R"((?:(?!\p{sc:Han})[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]))"},
+     {R"([\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]])",
+      R"((?:(?!\p{sc:Han})[\p{Ll}\p{Lm}\p{Lo}\p{M}]))"}}};
 
 [[noreturn]] void refuse_steps(const std::string& origin, std::string_view cause) {
   fail_input(
@@ -120,9 +126,7 @@ std::string_view recognise_pre_tokenizer(const Json& tokenizer, const Json& sett
   const PreTokenizer* nearest = nullptr;
   for (const PreTokenizer& row : kPreTokenizers) {
     if (!std::ranges::equal(patterns, row.patterns)) continue;
-    if (row.merging == (whole_first ? Merging::kWholeThenListed : Merging::kListed)) {
-      return row.name;
-    }
+    if (whole_first == (row.merging != Merging::kListed)) return row.name;
     if (nearest == nullptr) nearest = &row;
   }
   if (nearest == nullptr) refuse_steps(origin, "splits text by a pattern that kconv does not know");

@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "formats/limits.h"
-#include "formats/vocabulary/plain_text.h"
 #include "formats/vocabulary/protobuf.h"
 #include "formats/vocabulary/token_files.h"
 #include "quant/error.h"
@@ -114,8 +113,8 @@ void set_pieces(Vocabulary& vocabulary, const std::string& origin,
                 const SentencePieceModel& model) {
   for (size_t id = 0; id < model.pieces.size(); ++id) {
     const auto& [text, score, type] = model.pieces[id];
-    set_token(vocabulary, origin, id,
-              type == kUserDefinedToken ? replace_all(text, kSpaceMark, " ") : text, type);
+    set_token(vocabulary, origin, id, text, type);
+    if (type == kUserDefinedToken) set_whole_piece(vocabulary, static_cast<uint32_t>(id));
     vocabulary.scores[id] = score;
   }
   for (const auto& [kind, id] : model.special_ids) {

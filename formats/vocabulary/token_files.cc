@@ -14,14 +14,6 @@
 namespace kconv {
 namespace {
 
-bool looks_like_control(std::string_view text) {
-  const auto between = [&](std::string_view start, std::string_view end) {
-    return text.starts_with(start) && text.ends_with(end);
-  };
-  return between("<|", "|>") || between("<\uFF5C", "\uFF5C>") || between("<unused", ">") ||
-         text == "<pad>" || text == "<mask>";
-}
-
 std::unordered_map<std::string, uint32_t> last_ranks_of(const std::vector<std::string>& merges) {
   std::unordered_map<std::string, uint32_t> ranks(merges.size());
   for (uint32_t rank = 0; rank < merges.size(); ++rank) ranks[merges[rank]] = rank;
@@ -108,28 +100,10 @@ bool merges_make_every_token(const Vocabulary& vocabulary) {
   return true;
 }
 
-void set_added_token(Vocabulary& vocabulary, const std::string& origin, std::optional<uint64_t> id,
-                     const std::string& text, const Json& entry) {
-  if (!id) {
-    fail_input("{}: added token \"{}\" has no id; download this file again", origin, text);
-  }
-  // Tokenizers often define a few tokens more than the embedding has. The model cannot use them.
-  if (*id >= vocabulary.tokens.size()) return;
-  const bool is_control = entry["special"].boolean() == true || looks_like_control(text);
-  std::string spelling = text;
-  if (vocabulary.is_sentence_piece()) {
-    if (!is_control) spelling = replace_all(text, kSpaceMark, " ");
-    if (vocabulary.tokens[*id] != text) {
-      vocabulary.scores[*id] = kAddedScore;
-    } else if (vocabulary.types[*id] == kByteToken || spelling != text) {
-      return;  // text reaches these through the pieces that they already are
-    }
-  }
-  set_token(vocabulary, origin, id, spelling, is_control ? kControlToken : kUserDefinedToken);
-
-  TokenRules rules;
-  for (const auto& [name, rule] : kTokenRules) rules.*rule = entry[name].boolean() == true;
-  vocabulary.rules[static_cast<uint32_t>(*id)] = rules;
+void set_whole_piece(Vocabulary& vocabulary, uint32_t id) {
+  vocabulary.tokens[id] = with_spaces(vocabulary.tokens[id]);
+  vocabulary.types[id] = kUserDefinedToken;
+  vocabulary.whole_pieces.insert(id);
 }
 
 void start_sentence_piece(Vocabulary& vocabulary, const std::string& origin) {

@@ -23,10 +23,13 @@ Framing read_tokenizer_json(const Checkpoint& checkpoint, const InputFile& input
 void read_vocab_and_merges(const Checkpoint& checkpoint, const InputFile& input,
                            const Json& settings, Vocabulary& vocabulary);
 
+// tokenizer.json's list.
+void read_added_tokens(const Json& list, const std::string& origin, Vocabulary& vocabulary);
+// Beside a tokenizer.json these two leave no gaps between ids, as in transformers.
 void read_added_tokens_decoder(const Checkpoint& checkpoint, const Json& settings,
-                               Vocabulary& vocabulary);
-// The special tokens that the settings only name and, if `takes_older_file`, added_tokens.json.
-void read_loose_tokens(const Checkpoint& checkpoint, const Json& settings, bool takes_older_file,
+                               bool has_tokenizer_json, Vocabulary& vocabulary);
+// added_tokens.json, and the special tokens that the settings only name.
+void read_loose_tokens(const Checkpoint& checkpoint, const Json& settings, bool has_tokenizer_json,
                        Vocabulary& vocabulary);
 // The config's numbers count before the settings' names only if `config_first`.
 void choose_special_ids(const Checkpoint& checkpoint, const Json& settings, bool config_first,
@@ -52,9 +55,8 @@ void check_merges(const Vocabulary& vocabulary, const std::string& origin);
 void drop_repeated_merges(Vocabulary& vocabulary);
 // If so, looking a word up whole before merging changes nothing.
 bool merges_make_every_token(const Vocabulary& vocabulary);
-// `entry` has "special" and the token's rules, or is null.
-void set_added_token(Vocabulary& vocabulary, const std::string& origin, std::optional<uint64_t> id,
-                     const std::string& text, const Json& entry);
+// Makes a token one of SentencePiece's user-defined pieces.
+void set_whole_piece(Vocabulary& vocabulary, uint32_t id);
 // Makes it a SentencePiece vocabulary, with the score of an unused token throughout.
 void start_sentence_piece(Vocabulary& vocabulary, const std::string& origin);
 

@@ -2,7 +2,10 @@
 #include "formats/vocabulary/tokenizer_json.h"
 
 #include <algorithm>
+#include <cctype>
+#include <set>
 #include <unordered_map>
+#include <utility>
 
 #include "formats/limits.h"
 #include "formats/vocabulary/plain_text.h"
@@ -25,21 +28,53 @@ bool has_step(const std::vector<const Json*>& steps, std::string_view type) {
       origin, what);
 }
 
+// transformers lists SentencePiece's user-defined pieces as the alternatives of a pattern. False
+// for any other step.
+bool read_whole_pieces(const Json& step, Vocabulary& vocabulary) {
+  const std::string& pattern = step["pattern"]["Regex"].text();
+  if (step["type"].text() != "Split" || step["behavior"].text() != "Isolated") return false;
+  std::set<std::string> pieces;
+  std::string piece;
+  for (size_t at = 0; at < pattern.size(); ++at) {
+    if (pattern[at] == '|') {
+      pieces.insert(with_spaces(std::exchange(piece, {})));
+      continue;
+    }
+    if (std::string_view("$()*+.?[^{").find(pattern[at]) != std::string_view::npos) return false;
+    if (pattern[at] == '\\' && std::isalnum(static_cast<uint8_t>(pattern[++at])) != 0) return false;
+    piece += pattern[at];
+  }
+  pieces.insert(with_spaces(piece));
+  for (uint32_t id = 0; id < vocabulary.tokens.size(); ++id) {
+    if (pieces.erase(with_spaces(vocabulary.tokens[id])) != 0) {
+      set_whole_piece(vocabulary, id);
+    }
+  }
+  return pieces.empty();
+}
+
 // Spaces are marked either by normalizers or, in later files, by a pre-tokenizer.
 void read_piece_steps(const Json& tokenizer, const std::string& origin, Vocabulary& vocabulary) {
   bool marks_spaces = false;
+  bool doubles_space = false;
   for (const Json* step : steps_of(tokenizer["normalizer"], "normalizers")) {
     const std::string& type = (*step)["type"].text();
+    const Json& pattern = (*step)["pattern"];
+    const std::string& content = (*step)["content"].text();
     if (type == "Prepend" && (*step)["prepend"].text() == kSpaceMark) {
       vocabulary.space_prefix = SpacePrefix::kEveryPart;
-    } else if (type == "Replace" && (*step)["pattern"]["String"].text() == " " &&
-               (*step)["content"].text() == kSpaceMark) {
+    } else if (type == "Replace" && pattern["String"].text() == " " && content == kSpaceMark) {
       marks_spaces = true;
+    } else if (marks_spaces && pattern["Regex"].text() == "\\A\u2581" &&
+               content == "\u2581\u2581") {
+      doubles_space = true;
     } else {
       refuse_kind(origin, fmt::format("has byte fallback with a {} normalizer", type));
     }
   }
-  for (const Json* step : steps_of(tokenizer["pre_tokenizer"], "pretokenizers")) {
+  std::vector<const Json*> steps = steps_of(tokenizer["pre_tokenizer"], "pretokenizers");
+  if (!steps.empty() && read_whole_pieces(*steps.back(), vocabulary)) steps.pop_back();
+  for (const Json* step : steps) {
     const std::string& type = (*step)["type"].text();
     if (type != "Metaspace" || (*step)["replacement"].text() != kSpaceMark) {
       refuse_kind(origin, fmt::format("has byte fallback with a {} pre-tokenizer", type));
@@ -54,6 +89,11 @@ void read_piece_steps(const Json& tokenizer, const std::string& origin, Vocabula
     }
   }
   if (!marks_spaces) refuse_kind(origin, "has byte fallback without a mark for spaces");
+  if (!doubles_space) return;
+  if (vocabulary.space_prefix != SpacePrefix::kEveryBarePart) {
+    refuse_kind(origin, "has byte fallback with a Replace normalizer");
+  }
+  vocabulary.space_prefix = SpacePrefix::kDoubled;
 }
 
 // Only Llama's class lets the settings overrule the steps.
@@ -130,13 +170,14 @@ bool follows_scores(const std::vector<std::string>& merges, const SentencePieceM
 
 void read_pieces(const Json& model, const std::string& origin, const InputFile* pieces,
                  Vocabulary& vocabulary) {
-  if (model["ignore_merges"].boolean() == true) {
-    refuse_kind(origin, "has byte fallback with ignore_merges");
-  }
   read_listed_tokens(model, origin, vocabulary);
   if (pieces != nullptr) {
-    const SentencePieceModel original = parse_sentence_piece(*pieces);
+    SentencePieceModel original = parse_sentence_piece(*pieces);
     if (has_same_pieces(model["vocab"], original) && follows_scores(vocabulary.merges, original)) {
+      // Fine-tunes rename reserved pieces in tokenizer.json alone.
+      for (size_t id = 0; id < original.pieces.size(); ++id) {
+        original.pieces[id].text = vocabulary.tokens[id];
+      }
       vocabulary.merges.clear();
       set_pieces(vocabulary, pieces->path, original);
       return;
@@ -230,15 +271,16 @@ Framing read_tokenizer_json(const Checkpoint& checkpoint, const InputFile& input
     read_listed_tokens(model, input.path, vocabulary);
   } else if (model["byte_fallback"].boolean() == true) {
     start_sentence_piece(vocabulary, input.path);
+    read_pieces(model, input.path, checkpoint.companion("tokenizer.model"), vocabulary);
     read_piece_steps(tokenizer, input.path, vocabulary);
     read_prefix_setting(settings, checkpoint.config(), vocabulary);
-    read_pieces(model, input.path, checkpoint.companion("tokenizer.model"), vocabulary);
   } else {
     refuse_kind(input.path, "has neither a ByteLevel step nor byte fallback");
   }
-  for (const Json& added : tokenizer["added_tokens"].items()) {
-    set_added_token(vocabulary, input.path, token_id_of(added["id"]), added["content"].text(),
-                    added);
+  read_added_tokens(tokenizer["added_tokens"], input.path, vocabulary);
+  if (!vocabulary.merges.empty() && vocabulary.is_sentence_piece() &&
+      model["ignore_merges"].boolean() == true && !merges_make_every_token(vocabulary)) {
+    refuse_kind(input.path, "has byte fallback with ignore_merges");
   }
   if (vocabulary.pre_tokenizer.empty()) {
     vocabulary.pre_tokenizer =

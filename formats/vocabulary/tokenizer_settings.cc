@@ -9,10 +9,17 @@ namespace kconv {
 Json read_tokenizer_settings(const Checkpoint& checkpoint) {
   Json settings = checkpoint.companion_json(kTokenizerSettingsName);
   if (!settings.is_object()) settings = Json(Json::Kind::kObject, "");
+  const std::string path = join_path(checkpoint.folder(), kTokenizerSettingsName);
+  // Python takes even "false" for true.
+  for (const char* key : {"add_bos_token", "add_eos_token", "add_prefix_space", "fix_mistral_regex",
+                          "legacy", "split_special_tokens"}) {
+    if (settings[key].is_null() || settings[key].boolean().has_value()) continue;
+    fail_input("{}: {} is neither true nor false; write one of those, without quotes", path, key);
+  }
   for (const char* key : {"split_special_tokens", "fast_tokenizer_files"}) {
     if (settings[key].boolean() != true && settings[key].items().empty()) continue;
-    fail_input("{}: sets {}, which is not supported; remove it if the model works without",
-               join_path(checkpoint.folder(), kTokenizerSettingsName), key);
+    fail_input("{}: sets {}, which is not supported; remove it if the model works without", path,
+               key);
   }
 
   const Json older = checkpoint.companion_json("special_tokens_map.json");
@@ -32,6 +39,10 @@ Json read_tokenizer_settings(const Checkpoint& checkpoint) {
 
 bool lists_added_tokens(const Json& settings) {
   return settings["added_tokens_decoder"].is_object();
+}
+
+const std::string& spelling_of(const Json& token) {
+  return token.is_object() ? token["content"].text() : token.text();
 }
 
 std::string_view tokenizer_class(const Json& settings, const Json& config) {

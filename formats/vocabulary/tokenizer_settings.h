@@ -15,6 +15,9 @@ Json read_tokenizer_settings(const Checkpoint& checkpoint);
 // Whether the settings list the added tokens themselves, which makes the older files idle.
 bool lists_added_tokens(const Json& settings);
 
+// Of a token that the settings name by its spelling, or by an object with one.
+const std::string& spelling_of(const Json& token);
+
 // The class that transformers loads the tokenizer with, less any "Fast". Empty for the plain one,
 // which adds nothing to the files.
 std::string_view tokenizer_class(const Json& settings, const Json& config);

@@ -35,8 +35,8 @@ const InputFile& choose_token_file(const Checkpoint& checkpoint, const Json& set
   if (!has_pre_tokenizer) {
     fail_input(
         "{}: does not say how text is split, and the tokenizer_class {} is not Kimi's; download "
-        "the "
-        "model's tokenizer.json, or give llama.cpp's name with \"kconv quantize --pre-tokenizer\"",
+        "the model's tokenizer.json, or give llama.cpp's name with \"kconv quantize "
+        "--pre-tokenizer\"",
         ranks->path, settings["tokenizer_class"].text());
   }
   return *ranks;
@@ -96,11 +96,18 @@ void refuse_repeats(const Vocabulary& vocabulary, const std::string& origin) {
 
 // "normalized" means nothing without a normalizer. Only in tokenizer.json is the space prefix one.
 void drop_idle_rules(Vocabulary& vocabulary, const InputFile& source) {
+  SpacePrefix& prefix = vocabulary.space_prefix;
   const bool has_normalizer =
-      vocabulary.composes ||
-      (vocabulary.space_prefix == SpacePrefix::kEveryPart && source.name == "tokenizer.json");
-  for (auto& [id, rules] : vocabulary.rules) rules.normalized &= has_normalizer;
+      vocabulary.composes || prefix == SpacePrefix::kDoubled ||
+      (prefix == SpacePrefix::kEveryPart && source.name == "tokenizer.json");
+  bool has_normalized = false;
+  for (auto& [id, rules] : vocabulary.rules) {
+    rules.normalized &= has_normalizer;
+    has_normalized |= rules.normalized;
+  }
   std::erase_if(vocabulary.rules, [](const auto& entry) { return entry.second == TokenRules{}; });
+  if (prefix == SpacePrefix::kDoubled && !has_normalized) prefix = SpacePrefix::kEveryPart;
+  if (prefix == SpacePrefix::kNone) vocabulary.whole_pieces.clear();
 }
 
 }  // namespace
@@ -118,10 +125,8 @@ Vocabulary read_vocabulary(const Checkpoint& checkpoint, uint64_t token_count,
   const InputFile& source = choose_token_file(checkpoint, settings, !pre_tokenizer.empty());
   const bool is_tiktoken = source.name == "tiktoken.model";
   const std::optional<Framing> framing = read_token_file(checkpoint, source, settings, vocabulary);
-  read_added_tokens_decoder(checkpoint, settings, vocabulary);
-  if (!is_tiktoken) {
-    read_loose_tokens(checkpoint, settings, !framing || !lists_added_tokens(settings), vocabulary);
-  }
+  read_added_tokens_decoder(checkpoint, settings, framing.has_value(), vocabulary);
+  if (!is_tiktoken) read_loose_tokens(checkpoint, settings, framing.has_value(), vocabulary);
   refuse_repeats(vocabulary, source.path);
   drop_idle_rules(vocabulary, source);
   vocabulary.chat_templates = read_chat_templates(checkpoint, settings);

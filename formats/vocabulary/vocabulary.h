@@ -38,6 +38,9 @@ enum class SpacePrefix : uint8_t {
   // The tokenizers library's Metaspace, which adds none to a part that starts with one.
   kEveryBarePart,
   kFirstBarePart,
+  // kEveryBarePart, after a normalizer that doubles a space at the start. It equals kEveryPart
+  // except at normalized tokens.
+  kDoubled,
 };
 
 // How an added token is found in text, in the terms of the tokenizers library.
@@ -65,7 +68,9 @@ struct Vocabulary {
   std::vector<std::string> merges;
   std::vector<float> scores;             // by id, and only in SentencePiece
   std::map<uint32_t, TokenRules> rules;  // of the added tokens that have any
-  bool composes = false;                 // text is put in Unicode's form NFC first
+  // User-defined pieces of SentencePiece. Unlike added tokens, they do not start a new part.
+  std::set<uint32_t> whole_pieces;
+  bool composes = false;  // text is put in Unicode's form NFC first
   SpacePrefix space_prefix = SpacePrefix::kNone;
   bool splits_at_spaces = false;  // in SentencePiece: each space starts a word
   // By GGUF's names: "bos", "eos", "unknown", "padding", and the others of kEndKinds.

@@ -63,7 +63,9 @@ Tokenizer::Tokenizer(Vocabulary vocabulary, std::string origin)
     added_ids_.emplace(text, id);
     const TokenRules rules =
         vocabulary_.rules.contains(id) ? vocabulary_.rules.at(id) : TokenRules{};
-    if (rules.normalized) {
+    if (vocabulary_.whole_pieces.contains(id)) {
+      whole_pieces_.add(id, text, rules);
+    } else if (rules.normalized) {
       added_normalized_.add(id, normalized(text, true), rules);
     } else {
       added_as_written_.add(id, text, rules);
@@ -85,9 +87,11 @@ std::optional<Token> Tokenizer::find_special(std::string_view kind) const {
 std::string Tokenizer::normalized(std::string_view text, bool takes_prefix) const {
   std::string composed = vocabulary_.composes ? to_nfc(text) : std::string(text);
   if (!vocabulary_.is_sentence_piece()) return composed;
-  const bool has_prefix =
-      takes_prefix && !text.empty() && vocabulary_.space_prefix == SpacePrefix::kEveryPart;
-  return (has_prefix ? " " : "") + replace_all(composed, kSpaceMark, " ");
+  const std::string spaced = with_spaces(composed);
+  const SpacePrefix prefix = vocabulary_.space_prefix;
+  const bool wants_prefix = (prefix == SpacePrefix::kEveryPart && !spaced.empty()) ||
+                            (prefix == SpacePrefix::kDoubled && spaced.starts_with(' '));
+  return (takes_prefix && wants_prefix ? " " : "") + spaced;
 }
 
 void Tokenizer::encode_words(std::string_view text, std::vector<Token>& tokens) const {
@@ -100,22 +104,25 @@ void Tokenizer::encode_words(std::string_view text, std::vector<Token>& tokens) 
   for (const std::string_view word : words) words_.encode(word, tokens);
 }
 
-void Tokenizer::encode_pieces(std::string_view text, TextPlace place,
+void Tokenizer::encode_pieces(std::string_view text, const TokenFilter& accepts, TextPlace place,
                               std::vector<Token>& tokens) const {
   const SpacePrefix prefix = vocabulary_.space_prefix;
-  const bool wants_prefix =
-      (prefix == SpacePrefix::kEveryBarePart && place != TextPlace::kAfterText) ||
-      (prefix == SpacePrefix::kFirstBarePart && place == TextPlace::kFirst);
+  const bool is_for_all = prefix == SpacePrefix::kEveryBarePart || prefix == SpacePrefix::kDoubled;
+  const bool wants_prefix = (is_for_all && place != TextPlace::kAfterText) ||
+                            (prefix == SpacePrefix::kFirstBarePart && place == TextPlace::kFirst);
   std::string prefixed;
   if (wants_prefix && !text.empty() && !text.starts_with(' ')) {
     prefixed = " " + std::string(text);
     text = prefixed;
   }
-  while (!text.empty()) {
-    const std::string_view word =
-        vocabulary_.splits_at_spaces ? text.substr(0, text.find(' ', 1)) : text;
-    words_.encode(word, tokens);
-    text.remove_prefix(word.size());
+  for (const AddedTokens::Part& part : whole_pieces_.split(text, accepts)) {
+    for (std::string_view rest = part.text; !rest.empty();) {
+      const std::string_view word =
+          vocabulary_.splits_at_spaces ? rest.substr(0, rest.find(' ', 1)) : rest;
+      words_.encode(word, tokens);
+      rest.remove_prefix(word.size());
+    }
+    if (part.token) tokens.push_back(*part.token);
   }
 }
 
@@ -127,7 +134,7 @@ std::vector<Token> Tokenizer::encode(std::string_view text, const TokenFilter& a
     const std::string normal = normalized(written.text, place != TextPlace::kAfterText);
     for (const AddedTokens::Part& part : added_normalized_.split(normal, accepts)) {
       if (vocabulary_.is_sentence_piece()) {
-        encode_pieces(part.text, place, tokens);
+        encode_pieces(part.text, accepts, place, tokens);
       } else {
         encode_words(part.text, tokens);
       }

@@ -48,7 +48,8 @@ class Tokenizer {
  private:
   std::string normalized(std::string_view text, bool takes_prefix) const;
   void encode_words(std::string_view text, std::vector<Token>& tokens) const;
-  void encode_pieces(std::string_view text, TextPlace place, std::vector<Token>& tokens) const;
+  void encode_pieces(std::string_view text, const TokenFilter& accepts, TextPlace place,
+                     std::vector<Token>& tokens) const;
 
   std::set<Token> end_tokens_;
   Vocabulary vocabulary_;
@@ -58,6 +59,7 @@ class Tokenizer {
   std::unordered_map<std::string_view, Token> added_ids_;
   AddedTokens added_as_written_;
   AddedTokens added_normalized_;
+  AddedTokens whole_pieces_;
 };
 
 }  // namespace kconv

@@ -29,7 +29,7 @@ bool is_still_a_piece(const Vocabulary& vocabulary, Token id) {
 }  // namespace
 
 std::string plain_bytes(const Vocabulary& vocabulary, std::string_view spelling) {
-  if (vocabulary.is_sentence_piece()) return replace_all(spelling, kSpaceMark, " ");
+  if (vocabulary.is_sentence_piece()) return with_spaces(spelling);
   return unspell_bytes(spelling).value_or(std::string(spelling));
 }
 

@@ -280,11 +280,36 @@ def test_settings_as_transformers_takes_them(tmp_path):
     assert run_json(KRUN, "-m", folder, "-p", text, "-n", 1)["prompt_ids"] == expected
 
 
-@pytest.mark.parametrize("name", ["tokenizer.model.v1", vocabularies.MISTRAL_V3])
-def test_tokenizer_model(name, tmp_path):
+USER_DEFINED = "[REFERENCE_DOC_1]a [REFERENCE_DOC_12] b[REFERENCE_DOC_1]"
+
+
+@pytest.mark.parametrize(
+    ("name", "noted"), [("tokenizer.model.v1", []), (vocabularies.MISTRAL_V3, ["user-defined"])]
+)
+def test_tokenizer_model(name, noted, tmp_path):
     folder = mistral(tmp_path / "model", name)
     pieces = SentencePieceProcessor(str(folder / "tokenizer.model"))
-    expect_tokens(folder, pieces.encode, [*STARTS[:6], HARD])
+    expect_tokens(folder, pieces.encode, [*STARTS[:6], USER_DEFINED + HARD], *noted)
+
+
+def with_trained_pieces(folder, **options):
+    """A checkpoint with a small tokenizer.model, by default of Llama 2's kind."""
+    usual = {"model_type": "bpe", "normalization_rule_name": "identity", "byte_fallback": True}
+    usual |= {"remove_extra_whitespaces": False, "vocab_size": 400, "hard_vocab_limit": False}
+    with open(carrier(folder, 512) / "tokenizer.model", "wb") as file:
+        lines = iter(PLAIN.splitlines())
+        SentencePieceTrainer.train(sentence_iterator=lines, model_writer=file, **usual | options)
+    return folder
+
+
+def test_tokenizer_model_that_transformers_saved_again(tmp_path):
+    folder = with_trained_pieces(tmp_path / "model", user_defined_symbols=["[u|v]", "▁w▁"])
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer.add_tokens(["<tool>"])
+    (folder / "tokenizer.model").unlink()
+    tokenizer.save_pretrained(folder)
+    texts = [STARTS[-1], " <tool>a <tool> b[u|v]c w d</s>[u|v] " + WORDS]
+    expect_tokens(folder, encoder(tokenizer), texts, "user-defined", "normalized")
 
 
 def test_tokenizer_model_with_added_tokens(tmp_path):
@@ -355,10 +380,5 @@ def test_rules_of_added_tokens_beside_a_tokenizer_model(mistral_json, tmp_path):
     ],
 )
 def test_what_llama_cpp_cannot_follow_is_refused(options, cause, tmp_path):
-    folder = carrier(tmp_path / "model", 512)
-    usual = {"model_type": "bpe", "normalization_rule_name": "identity", "byte_fallback": True}
-    usual |= {"remove_extra_whitespaces": False, "vocab_size": 400, "hard_vocab_limit": False}
-    with open(folder / "tokenizer.model", "wb") as file:
-        lines = iter(PLAIN.splitlines())
-        SentencePieceTrainer.train(sentence_iterator=lines, model_writer=file, **usual | options)
+    folder = with_trained_pieces(tmp_path / "model", **options)
     assert cause in run(KCONV, "quantize", folder, tmp_path / "a.gguf", status=3).stderr

@@ -107,6 +107,17 @@ TEST_F(TokenizerSettings, SuppressedTokensReachTheKeys) {
   put("generation_config.json", R"({"suppress_tokens": [7, 900], "bad_words_ids": [[8], [260]]})");
   EXPECT_THAT(read_vocabulary(keys()).suppressed_ids, ElementsAre(7, 8));
   expect_refusal("generation_config.json", R"({"bad_words_ids": [[8, 9]]})", "bad_words_ids");
+  expect_refusal("generation_config.json", R"({"sequence_bias": [[[8], -9.0]]})", "sequence_bias");
+  expect_refusal("generation_config.json", R"({"begin_suppress_tokens": [8]})", "begin_suppress");
+}
+
+TEST_F(TokenizerSettings, TheConfigStandsInForAMissingGenerationConfig) {
+  put_tokenizer({});
+  put("config.json", R"({"bad_words_ids": [[8]], "sequence_bias": null, "eos_token_id": "2"})");
+  EXPECT_THAT(read().suppressed_ids, ElementsAre(8));
+  EXPECT_THAT(ends(), ElementsAre(2));
+  put("generation_config.json", "{}");
+  EXPECT_THAT(read().suppressed_ids, IsEmpty());
 }
 
 TEST_F(TokenizerSettings, ThePostProcessorDecidesWhatGoesAroundAText) {
@@ -150,6 +161,37 @@ TEST_F(TokenizerSettings, TokensThatAreOnlyNamedGetTheNextIds) {
   put("tokenizer_config.json", R"({"added_tokens_decoder": {}, "eos_token": "<a>"})");
   EXPECT_EQ(cut("<new>"), "<|n|e|w|>");
   EXPECT_EQ(read().special_ids.at("eos"), 260);
+}
+
+TEST_F(TokenizerSettings, AddedTokensGetTheIdsThatTheTokenizersLibraryGives) {
+  put("tokenizer.json", byte_json(kPreTokenizers[0], R"(, "added_tokens": [
+      {"id": 262, "content": "<a>"}, {"id": 263, "content": "aB"}])"));
+  put("added_tokens.json", R"({"<c>": 270, "<b>": 268})");
+  EXPECT_THAT(prompt("<a><b><c>aB"), ElementsAre(260, 261, 262, 258));
+  put("tokenizer_config.json", R"({"model_specific_special_tokens": {"image_token": "<d>"},
+      "added_tokens_decoder": {"1000": {"content": "<c>"}, "262": {"content": "<a>"},
+      "269": {"content": "<b>"}}})");
+  put("special_tokens_map.json", R"({"pad_token": "<>"})");
+  EXPECT_THAT(prompt("<a><b><c><d><>"), ElementsAre(260, 261, 262, 263, '<', '>'));
+}
+
+TEST_F(TokenizerSettings, RefusesTwoNamesForAnId) {
+  put_tokenizer({"<renamed>"});
+  expect_refusal("tokenizer_config.json",
+                 R"({"added_tokens_decoder": {"260": {"content": "<reserved>"}}})",
+                 R"("<reserved>" the id 260, which in tokenizer.json is "<renamed>")");
+  expect_refusal(
+      "tokenizer.json",
+      byte_json(kPreTokenizers[0], R"(, "added_tokens": [{"id": 258, "content": "<a>"}])"),
+      "the id 258");
+}
+
+TEST_F(TokenizerSettings, TokenizerJsonRenamesThePiecesOfAnOlderTokenizerModel) {
+  put("tokenizer.model", piece_model());
+  const std::string json = replace_all(piece_json(kPrependSteps), "<s>", "<new>");
+  put("tokenizer.json", replace_all(json, R"(["a", "b"], "b c")", R"("b c", ["a", "b"])"));
+  EXPECT_THAT(read().merges, IsEmpty());
+  EXPECT_THAT(prompt("<new>"), ElementsAre(1));
 }
 
 TEST_F(TokenizerSettings, AnAddedTokenStillTakesPartInMerges) {
@@ -200,15 +242,34 @@ TEST_F(TokenizerSettings, RefusesStepsThatAVocabularyCannotHold) {
       "tokenizer.json",
       replace_all(piece_json(kPrependSteps), "\"merges\"", R"("ignore_merges": true, "merges")"),
       "ignore_merges");
+  for (const char* pattern : {"a+", R"(\\b)", "a|none", ""}) {
+    const std::string split = fmt::format(
+        R"(, "pre_tokenizer": {{"type": "Split", "behavior": "Isolated", "pattern": {{"Regex": "{}"}}}})",
+        pattern);
+    expect_refusal("tokenizer.json", piece_json(kPrependSteps + split), "Split pre-tokenizer");
+  }
 }
 
 TEST_F(TokenizerSettings, RefusesSettingsThatAVocabularyCannotHold) {
   const std::string name = "tokenizer_config.json";
   put_tokenizer({});
+  expect_refusal(name, R"({"add_eos_token": "true"})", "add_eos_token");
   expect_refusal(name, R"({"split_special_tokens": true})", "split_special_tokens");
   expect_refusal(name, R"({"fast_tokenizer_files": ["a.json"]})", "fast_tokenizer_files");
   put(name, R"({"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": true})");
   expect_refusal("tokenizer.json", byte_json(kPreTokenizers[0]), "add_prefix_space");
+}
+
+TEST_F(TokenizerSettings, KimisPatternIsKnownAsMoonshotSpellsIt) {
+  const std::string upper = R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]])";
+  const std::string lower = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]])";
+  const std::string start = R"(|[^\r\n\p{L}\p{N}]?)";
+  const std::string end = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?";
+  const std::string pattern = R"([\p{Han}]+)" + start + upper + "*" + lower + "+" + end + start +
+                              upper + "+" + lower + "*" + end +
+                              R"(|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+  put("tokenizer.json", byte_json({"", {pattern}, Merging::kWholeThenListed}));
+  EXPECT_EQ(read().pre_tokenizer, "kimi-k2");
 }
 
 TEST_F(TokenizerSettings, OnlyKimisRanksGetKimisPattern) {

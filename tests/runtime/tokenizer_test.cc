@@ -67,7 +67,7 @@ TEST_F(TokenFiles, AddedTokensOverlayATokenizerModel) {
   put("tokenizer.model", piece_model());
   put("added_tokens.json", R"({"[b]": 269.0, "</s>": 2, "x▁y": 268, "[c]": 270, "[far]": 900})");
   put("special_tokens_map.json", R"({"pad_token": {"content": "[c]"}})");
-  put("tokenizer_config.json", R"({"added_tokens_decoder": {
+  put("tokenizer_config.json", R"({"additional_special_tokens": ["[c]"], "added_tokens_decoder": {
       "271": {"content": "<end>", "special": true, "normalized": true}}, "eos_token": "<end>"})");
   const Vocabulary vocabulary = read();
   EXPECT_THAT(std::vector(vocabulary.types.begin() + 268, vocabulary.types.end()),
