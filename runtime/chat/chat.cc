@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "quant/error.h"
+#include "runtime/chat/template_text.h"
 
 namespace kconv {
 namespace {
@@ -29,6 +30,19 @@ std::optional<std::string_view> missing_marker(const ChatFormat& format,
   return std::nullopt;
 }
 
+// A fine-tune's template may add words in a way that the format does not read.
+bool writes_all_prose(const ChatFormat& format, const Tokenizer& tokenizer) {
+  const std::string_view source = template_of(tokenizer);
+  const std::array<Message, 1> messages{{{kUserRole}}};
+  PromptWriter out(tokenizer, format.markers);
+  format.write({messages, source}, out);
+  std::string prompt;
+  for (const Token token : out.finish().tokens) prompt += tokenizer.bytes_of(token);
+  return std::ranges::all_of(find_prose(source), [&](const std::string& words) {
+    return prompt.find(words) != std::string::npos;
+  });
+}
+
 }  // namespace
 
 std::string chat_format_names() {
@@ -52,7 +66,7 @@ const ChatFormat* recognise_chat_format(const Tokenizer& tokenizer) {
   for (const ChatFormat* format : kChatFormats) {
     if (!source.empty() && !is_written_in(*format, source)) continue;
     if (source.empty() && !format->sign.empty() && !tokenizer.find_added(format->sign)) continue;
-    if (!missing_marker(*format, tokenizer)) return format;
+    if (!missing_marker(*format, tokenizer) && writes_all_prose(*format, tokenizer)) return format;
   }
   return nullptr;
 }

@@ -12,6 +12,8 @@ constexpr std::string_view kAssistant = "<｜Assistant｜>";
 constexpr std::string_view kBegin = "<｜begin▁of▁sentence｜>";
 constexpr std::string_view kEnd = "<｜end▁of▁sentence｜>";
 constexpr std::array kMarkers{kUser, kAssistant, kBegin, kEnd};
+// V4.1, which has a turn for the system.
+constexpr std::array<std::string_view, 1> kSignsOfOthers{"<｜System｜>"};
 
 bool is_hybrid(std::string_view source) {
   return source.find("not thinking is defined") != std::string_view::npos;
@@ -60,7 +62,11 @@ void write(const Conversation& conversation, PromptWriter& out) {
 }  // namespace
 }  // namespace deepseek
 
-constinit const ChatFormat kDeepSeekFormat{"deepseek3", deepseek::kMarkers, deepseek::kEnd,
-                                           deepseek::write, deepseek::is_hybrid};
+constinit const ChatFormat kDeepSeekFormat{.name = "deepseek3",
+                                           .markers = deepseek::kMarkers,
+                                           .end_of_turn = deepseek::kEnd,
+                                           .write = deepseek::write,
+                                           .has_thinking_switch = deepseek::is_hybrid,
+                                           .signs_of_others = deepseek::kSignsOfOthers};
 
 }  // namespace kconv

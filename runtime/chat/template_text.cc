@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/vocabulary/plain_text.h"
 #include "runtime/chat/conversation.h"
+#include "runtime/tokenizer/pattern.h"
 
 namespace kconv {
 namespace {
@@ -39,7 +41,49 @@ bool has_code(std::string_view text) {
                              [&](const char* tag) { return text.find(tag) != kNowhere; });
 }
 
+bool names_option(std::string_view code) {
+  return std::ranges::any_of(std::array{"tool", "effort", "response_format"},
+                             [&](const char* name) { return code.find(name) != kNowhere; });
+}
+
+// The comments, statements and expressions, and the text between them.
+std::vector<std::string_view> tags_and_text(std::string_view source) {
+  std::vector<std::string_view> parts;
+  Pattern(R"((?s)\{#.*?#\}|\{%.*?%\}|\{\{.*?\}\})").split(source, parts);
+  return parts;
+}
+
 }  // namespace
+
+std::vector<std::string> find_prose(std::string_view source) {
+  const Pattern keyword(R"(^\{%[-+]?\s*\K\w+)");
+  const Pattern literal(R"re((?s)"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')re");
+  const Pattern words(R"(\p{L}++(?:,? \p{L}++){2}|\p{Han}{4})");
+  std::vector<std::string> found;
+  std::vector<bool> needs_option{false};  // for each open block
+  for (const std::string_view part : tags_and_text(source)) {
+    const std::vector<std::string_view> keywords = keyword.matches(part);
+    const std::string_view statement = keywords.empty() ? "" : keywords.front();
+    if (needs_option.size() > 1 && has_word("elif else endif endfor endmacro", statement)) {
+      needs_option.pop_back();
+    }
+    if (has_word("elif else if for macro", statement)) {
+      needs_option.push_back(needs_option.back() || names_option(part));
+    }
+    const bool sets_text = statement == "set" && !names_option(part.substr(0, part.find('=')));
+    if (needs_option.back() || (!statement.empty() && !sets_text) || part.starts_with("{#") ||
+        part.find("raise_exception") != kNowhere) {
+      continue;
+    }
+    const bool is_code = sets_text || part.starts_with("{{");
+    for (const std::string_view written : is_code ? literal.matches(part) : std::vector{part}) {
+      const std::string text = unescape(written);
+      const std::vector<std::string_view> runs = words.matches(text);
+      if (!runs.empty()) found.emplace_back(runs.front());
+    }
+  }
+  return found;
+}
 
 std::optional<std::string> find_literal(std::string_view source, std::string_view start,
                                         std::string_view end) {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace kconv {
 
@@ -11,6 +12,10 @@ namespace kconv {
 // A line break in it, or in `start`, may be written as \n.
 std::optional<std::string> find_literal(std::string_view source, std::string_view start,
                                         std::string_view end);
+
+// The first words of each piece of prose that the template may write unasked, such as a default
+// system prompt. Errors do not count, nor what depends on tools or another option of a request.
+std::vector<std::string> find_prose(std::string_view source);
 
 // The filter of that name, which removes what Python calls white space.
 std::string_view trim(std::string_view text);

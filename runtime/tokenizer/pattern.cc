@@ -26,7 +26,14 @@ Pattern::Pattern(std::string_view written) {
   pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE);  // the interpreter serves where this fails
 }
 
-void Pattern::split(std::string_view text, std::vector<std::string_view>& pieces) const {
+std::vector<std::string_view> Pattern::matches(std::string_view text) const {
+  std::vector<std::string_view> found;
+  cut(text, false, found);
+  return found;
+}
+
+void Pattern::cut(std::string_view text, bool keeps_gaps,
+                  std::vector<std::string_view>& pieces) const {
   const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match(
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
   size_t at = 0;
@@ -41,11 +48,11 @@ void Pattern::split(std::string_view text, std::vector<std::string_view>& pieces
     if (result == PCRE2_ERROR_NOMATCH) break;
     if (result < 0) fail_input("the text has a word too long to tokenize; break it with spaces");
     const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(match.get());
-    if (bounds[0] > at) pieces.push_back(text.substr(at, bounds[0] - at));
+    if (keeps_gaps && bounds[0] > at) pieces.push_back(text.substr(at, bounds[0] - at));
     pieces.push_back(text.substr(bounds[0], bounds[1] - bounds[0]));
     at = bounds[1];
   }
-  if (at < text.size()) pieces.push_back(text.substr(at));
+  if (keeps_gaps && at < text.size()) pieces.push_back(text.substr(at));
 }
 
 }  // namespace kconv

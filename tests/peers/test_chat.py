@@ -157,8 +157,8 @@ def test_mistral(name, pieces, legacy, tmp_path):
     expect_template(template_path(name), model, tokenizer, conversations=taken)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_6", "Qwen-QwQ-32B"])
-def test_relatives_of_qwen3_are_refused(name, qwen):
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_6", "Qwen-QwQ-32B", "olmo3_instruct_v3"])
+def test_relatives_of_qwens_formats_are_refused(name, qwen):
     shutil.copyfile(template_path(name), qwen[0] / "chat_template.jinja")
     assert "no known format" in run(KRUN, "-m", qwen[0], "--chat", "-p", "Hi", status=3).stderr
 

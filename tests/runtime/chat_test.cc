@@ -51,6 +51,23 @@ std::string prompt_of(const ChatFormat& format, const std::string& source,
   return text;
 }
 
+TEST(Chat, KnowsNoFormatThatWouldLeaveOutATemplatesOwnWords) {
+  const auto format_with = [](const std::string& more) {
+    return recognise_chat_format(
+        Tokenizer(vocabulary_of({&kChatMlFormat}, "<|im_start|>" + more), "model"));
+  };
+  for (const char* more : {"{% set system = 'You are Ann.' %}", "{{ '你是一个助手' + rest }}",
+                           "{% if tools %}{% else %}Think it over.{% endif %}"}) {
+    EXPECT_EQ(format_with(more), nullptr) << more;
+  }
+  for (const char* more :
+       {"system\nYou are Ann.<|im_end|>", "{# This is a comment. #}{{ a if b is none }}",
+        "{{ raise_exception('Roles must take turns') }}", "{% set tool_header = 'You may call' %}",
+        "{% if tools %}{% if a %}{% else %}You may call{% endif %}these as well{% endif %}"}) {
+    EXPECT_EQ(format_with(more), &kChatMlFormat) << more;
+  }
+}
+
 TEST(Chat, WritesChatMlWithTheTemplatesOwnSystemPrompt) {
   EXPECT_EQ(prompt_of(kChatMlFormat, ""),
             "<|im_start|>user\n Hi\n<|im_end|>\n<|im_start|>assistant\nYes?<|im_end|>\n"
@@ -136,8 +153,8 @@ TEST(Chat, WritesMistralWithTheTemplatesOwnSpaces) {
       {kSystemRole, "A"}, {kUserRole, "Hi"}, {kAssistantRole, "Yes? "}, {kUserRole, "Bye"}};
   EXPECT_EQ(prompt_of(kMistralFormat, "' [INST] ' ' [/INST]' ' ' + message['content']", messages),
             "<s> [INST] A\n\nHi [/INST] Yes? </s> [INST] Bye [/INST]");
-  const std::string v3 = R"(loop.last and system_message "[INST] " "[/INST]" )"
-                         R"(" " + message["content"]|trim + eos_token)";
+  const std::string v3 = R"({{ loop.last and system_message "[INST] " "[/INST]" )"
+                         R"(" " + message["content"]|trim + eos_token }})";
   EXPECT_EQ(prompt_of(kMistralFormat, v3, messages),
             "<s>[INST] Hi[/INST] Yes?</s>[INST] A\n\nBye[/INST]");
   EXPECT_EQ(recognise_chat_format(Tokenizer(vocabulary_of({&kMistralFormat}), "model")), nullptr);
