@@ -29,6 +29,11 @@ OutputLock::OutputLock(FileSystem& files, const Plan& plan, Lock kind)
   }
 }
 
+OutputLock::OutputLock(FileSystem& files, const std::string& path)
+    : files_(files), kind_(Lock::kExclusive) {
+  take(SplitName::parse(path).value_or(SplitName::of(path, 1, 1)).whole());
+}
+
 void OutputLock::take_the_rest() {
   for (const std::string& folder : std::exchange(postponed_, {})) {
     take(folder);

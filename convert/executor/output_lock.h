@@ -13,6 +13,8 @@ class OutputLock {
  public:
   // A resource error if another process is in the way.
   OutputLock(FileSystem& files, const Plan& plan, Lock kind);
+  // For one file that is written without a plan, and could have the name of a job's.
+  OutputLock(FileSystem& files, const std::string& path);
 
   // Takes the locks that wait for a folder to be made, which a job that is refused must not leave.
   void take_the_rest();

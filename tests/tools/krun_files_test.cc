@@ -1,9 +1,12 @@
 // What krun reads besides a model, what it may write over, and how it checks a download.
 #include <filesystem>
+#include <mutex>
 
 #include "runtime/eval/bundled_text.h"
 #include "tests/support/commands.h"
 #include "tests/support/downloads.h"
+#include "tests/support/jobs.h"
+#include "tests/support/watched_files.h"
 
 namespace kconv {
 namespace {
@@ -68,6 +71,23 @@ TEST_F(KrunFiles, NoOutputReplacesAnyPartOfAModel) {
     expect_refusal(fmt::format("{} only.gguf", kWriters[i]), 2, "is the only copy");
     expect_refusal(fmt::format("{} {}", kWriters[i], parts[i]), 2, "part of a model");
   }
+}
+
+TEST_F(KrunFiles, NoOutputTakesANameThatAJobIsWriting) {
+  WatchedFiles files;
+  std::once_flag once;
+  std::vector<int> statuses;
+  files.before = [&](std::string_view operation, const std::string&) {
+    if (operation != "stream") return;
+    std::call_once(once, [&] {
+      for (const std::string_view writer : kWriters) {
+        statuses.push_back(typed(fmt::format("{} m.gguf", writer)).status);
+      }
+    });
+  };
+  quantize(path("scribe"), path("m.gguf"), {}, {}, files);
+  EXPECT_THAT(statuses, testing::ElementsAre(4, 4, 4, 4));
+  succeeds("kconv verify m.gguf --checksums");
 }
 
 TEST_F(KrunFiles, ForceReplacesAnEarlierResult) {

@@ -125,9 +125,10 @@ class Compare final : public TextCommand {
     if (cuts.back().tokens != chunks.tokens) return refuse_vocabulary(side);
     compare_endings(side, endings_of(base.tokenizer), file_name(base.origin()) == "config.json");
     const std::array models{&side.loaded, &base.loaded};
+    std::unique_ptr<OutputLock> lock;
     std::unique_ptr<Predictions> predictions = predict_with(base.loaded, backend, chunks);
     if (!saved_.empty()) {
-      prepare_output(saved_, is_forced(), models, text_path());
+      lock = prepare_output(saved_, is_forced(), models, text_path());
       predictions = saving(std::move(predictions), system_files(), saved_, chunks, base.tokenizer);
     }
     return judge(side, models, backend, *predictions, chunks);

@@ -56,7 +56,8 @@ class MakeImatrix final : public TextCommand {
     const std::unique_ptr<Backend> backend = open_streaming_backend();
     const LoadedModel loaded = open_model();
     remove_stale_progress(system_files(), output_.path);
-    prepare_output(output_.path, is_forced(), std::array{&loaded}, text_path());
+    const std::unique_ptr<OutputLock> lock =
+        prepare_output(output_.path, is_forced(), std::array{&loaded}, text_path());
     const Chunks chunks = cut_text(loaded, Tokenizer(loaded.vocabulary(), loaded.origin()));
     output_.dataset = file_name(text_name());
     if (output_.has_covariances || probed_chunks_) output_.probed_chunks = probed_chunks_;

@@ -40,7 +40,8 @@ class Logits final : public ModelCommand {
     const std::unique_ptr<Backend> backend = open_backend();
     const LoadedModel loaded = open_model();
     // Earlier logits are cheap to make again, so only they are replaced without --force.
-    prepare_output(output_, force_ || holds_only_logits(output_), std::array{&loaded});
+    const std::unique_ptr<OutputLock> lock =
+        prepare_output(output_, force_ || holds_only_logits(output_), std::array{&loaded});
     const DownloadWatch watch(system_files(), std::array{&loaded});
     Sequence sequence(loaded, *backend, tokens_.size());
     std::vector<float> logits = sequence.feed(tokens_, Sequence::Logits::kAll);

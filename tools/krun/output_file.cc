@@ -45,8 +45,9 @@ bool holds_only_logits(const std::string& path) {
   });
 }
 
-void prepare_output(const std::string& path, bool may_replace,
-                    std::span<const LoadedModel* const> models, const std::string& text_path) {
+std::unique_ptr<OutputLock> prepare_output(const std::string& path, bool may_replace,
+                                           std::span<const LoadedModel* const> models,
+                                           const std::string& text_path) {
   if (path.ends_with('/')) fail_usage("{}: names a folder; give a file's name", path);
   if (path.ends_with(kManifestEnding) || starts_like_expert(file_name(path))) {
     fail_usage("{}: has the name of a manifest or an expert file; choose another output", path);
@@ -55,6 +56,7 @@ void prepare_output(const std::string& path, bool may_replace,
   check_creatable(files, path);
   // First, since "new/../model.gguf" names no file until "new" exists.
   files.make_directories(parent_path(path));
+  auto lock = std::make_unique<OutputLock>(files, path);
   for (const std::string& name : {path, temporary_beside(path)}) {
     const std::optional<FileStatus> existing = files.status(name);
     const auto refuse_same = [&](const std::string& input,
@@ -72,11 +74,12 @@ void prepare_output(const std::string& path, bool may_replace,
     fail_usage("{}: exists and is not an ordinary file; choose another output", path);
   }
   refuse_if_only_copy(files, path);
-  if (!existing || existing->size_bytes == 0) return;
+  if (!existing || existing->size_bytes == 0) return lock;
   if (!is_earlier_result(files, path)) refuse_if_part_of_model(path);
   if (!may_replace) {
     fail_usage("{}: already exists; add --force to replace it, or choose another output", path);
   }
+  return lock;
 }
 
 }  // namespace kconv

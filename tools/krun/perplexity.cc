@@ -26,9 +26,10 @@ class MeasurePerplexity final : public TextCommand {
     const LoadedModel loaded = open_model();
     const Tokenizer tokenizer(loaded.vocabulary(), loaded.origin());
     const Chunks chunks = cut_text(loaded, tokenizer);
+    std::unique_ptr<OutputLock> lock;
     std::unique_ptr<Predictions> model = predict_with(loaded, *backend, chunks);
     if (!saved_.empty()) {
-      prepare_output(saved_, is_forced(), std::array{&loaded}, text_path());
+      lock = prepare_output(saved_, is_forced(), std::array{&loaded}, text_path());
       model = saving(std::move(model), system_files(), saved_, chunks, tokenizer);
     }
     const auto [loss, batches] =
