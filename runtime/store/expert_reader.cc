@@ -26,7 +26,18 @@ struct ExpertReader::Transfer {
 
 ExpertReader::ExpertReader(FileSystem& files, const ExpertGeometry& geometry,
                            std::vector<std::string> homes)
-    : files_(files), geometry_(geometry), homes_(std::move(homes)) {}
+    : files_(files), geometry_(geometry), homes_(std::move(homes)) {
+  for (const std::string& home : homes_) {
+    if (!is_folder(files, home)) continue;
+    const std::unique_ptr<Directory> directory = files.open_directory(home);
+    for (const std::string& name : directory->names()) {
+      const std::optional<ExpertId> id = ExpertId::parse(name);
+      if (!id) continue;
+      first_modified_ns_.emplace(
+          *id, directory->status(name.c_str()).value_or(FileStatus{}).modified_ns);
+    }
+  }
+}
 
 ExpertReader::~ExpertReader() {
   const std::lock_guard lock(mutex_);
@@ -64,10 +75,17 @@ void ExpertReader::open(Transfer& transfer) const {
   }
   transfer.path = join_path(*home, name);
   std::unique_ptr<File> file = files_.open(transfer.path, Access::kRead);
-  transfer.size_bytes = file->status().size_bytes;
+  const FileStatus status = file->status();
+  transfer.size_bytes = status.size_bytes;
   if (!geometry_.accepts_size(transfer.size_bytes)) {
     fail_input("{}: has {} bytes, expected {}; delete it and extract it again", transfer.path,
                transfer.size_bytes, geometry_.file_bytes);
+  }
+  if (!first_modified_ns_.contains({transfer.id, status.modified_ns})) {
+    fail_input(
+        "{}: has been written since the store was opened, and so may be another checkpoint's; "
+        "start krun again",
+        transfer.path);
   }
   transfer.file = std::move(file);
   transfer.into.assign(transfer.id, transfer.path);

@@ -5,6 +5,7 @@
 #include <deque>
 #include <future>
 #include <mutex>
+#include <set>
 #include <thread>
 
 #include "runtime/store/loaded_expert.h"
@@ -20,7 +21,8 @@ class ExpertReader {
     std::chrono::duration<double> busy_time{};  // while any read was waiting or under way
   };
 
-  // A file is taken from the first of `homes` that has it.
+  // A file is taken from the first of `homes` that has it. One that is written after this is
+  // refused, since it may be another checkpoint's.
   ExpertReader(FileSystem& files, const ExpertGeometry& geometry, std::vector<std::string> homes);
   ExpertReader(const ExpertReader&) = delete;
   ExpertReader& operator=(const ExpertReader&) = delete;
@@ -45,6 +47,7 @@ class ExpertReader {
   FileSystem& files_;
   ExpertGeometry geometry_;
   std::vector<std::string> homes_;
+  std::set<std::pair<ExpertId, int64_t>> first_modified_ns_;  // of every copy
 
   mutable std::mutex mutex_;
   std::condition_variable has_work_;

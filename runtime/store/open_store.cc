@@ -81,15 +81,16 @@ std::unique_ptr<ExpertCache> open_experts(FileSystem& files, const GgufModel& sp
       fail_input("{}: is not a folder; give --experts the folder of expert files", home);
     }
   }
-  std::vector<std::string> homes = options.homes.empty()
-                                       ? find_homes(files, spine.inputs.front()->path, layout.keys)
-                                       : options.homes;
+  const std::vector<std::string> homes =
+      options.homes.empty() ? find_homes(files, spine.inputs.front()->path, layout.keys)
+                            : options.homes;
+  // First, so that a replacement which begins after the checks is noticed too.
+  auto cache = std::make_unique<ExpertCache>(files, std::move(layout), homes, options.cache_bytes);
   for (const std::string& home : homes) {
     refuse_if_in_transition(files, home, spine.inputs.front()->path);
   }
   check_common_origin(files, homes, spine.inputs.front()->path);
-  return std::make_unique<ExpertCache>(files, std::move(layout), std::move(homes),
-                                       options.cache_bytes);
+  return cache;
 }
 
 std::vector<IndexerTensor> attach_indexer(FileSystem& files, const Spine& spine,
