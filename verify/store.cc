@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include "convert/executor/only_copy.h"
 #include "convert/executor/zero_report.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
@@ -100,6 +101,7 @@ class StoreCheck {
       fail_usage("{}: is in a folder that may hold only experts; choose another place", path);
     }
     const std::optional<FileStatus> existing = files_.status(path);
+    if (!existing) refuse_if_only_copy(files_, path);
     if (existing &&
         !(existing->is_regular && CrcTable::starts_as_table(*files_.open(path, Access::kRead)))) {
       fail_usage("{}: exists and is not a checksum table; choose another name", path);

@@ -356,6 +356,21 @@ TEST_F(OnlyCopy, NoReportOrRecipeReplacesPartOfAModel) {
   EXPECT_THAT(read_file(path("notes")), testing::StartsWith("^"));
 }
 
+TEST_F(OnlyCopy, NoSideFileTakesTheNameOfAnUnfinishedOne) {
+  const std::string k3 = data_path("kimi-k3");
+  succeeds("kconv extract " + k3 + " store");
+  consume_until_gone(path("k2"), path("a"), to_gguf("a"), path("k2") + kFirst);
+  ASSERT_FALSE(exists(path("a")));
+  for (const std::string& line : {"quantize " + k3 + " b.gguf --dry-run --report",
+                                  "quantize " + k3 + " b.gguf --dry-run --save-recipe",
+                                  "extract " + k3 + " store --replace-in store/experts --done-file",
+                                  std::string("verify store --write-crc-table")}) {
+    expect_refusal("kconv " + line + " a", 2, "is the only copy");
+  }
+  consume(system_files(), path("k2"), path("a"), to_gguf("a"));
+  succeeds("kconv verify a --checksums");
+}
+
 TEST_F(OnlyCopy, TheCheckCoversScalesThatAreCopiedAsBytes) {
   succeeds("kconv extract " + data_path("kimi-k3") + " store");
   patch_tensor(copy_of("kimi-k3", "new"),

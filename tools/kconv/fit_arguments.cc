@@ -55,7 +55,10 @@ void check_side_file(const std::string& path, bool is_forced, std::string_view k
   }
   check_creatable(files, path);
   const std::optional<FileStatus> existing = files.status(path);
-  if (!existing) return;
+  if (!existing) {
+    refuse_if_only_copy(files, path);
+    return;
+  }
   if (!existing->is_regular) {
     fail_usage("{}: exists and is not an ordinary file; choose another name", path);
   }

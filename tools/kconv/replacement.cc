@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "convert/executor/only_copy.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 
@@ -48,6 +49,7 @@ void check_done_file(const std::string& path, const Plan& plan) {
                path);
   }
   const std::optional<FileStatus> existing = files.status(path);
+  if (!existing) refuse_if_only_copy(files, path);
   const bool is_list =
       existing && existing->is_regular && existing->size_bytes < 64 * kMiB &&
       read_whole(files, path).find_first_not_of("LE-0123456789\r\n") == std::string::npos;
