@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "convert/text.h"
 #include "formats/io/path.h"
+#include "formats/vocabulary/plain_text.h"
 #include "quant/error.h"
 #include "verify/meaning.h"
 #include "verify/values.h"
@@ -23,18 +25,18 @@ constexpr auto kTokenizerFiles = std::to_array<std::string_view>(
 constexpr auto kChoiceFiles =
     std::to_array<std::string_view>({"chat_template", "generation_config", "special_tokens_map"});
 
-// A checkpoint's config and tokenizer as GGUF keys, as far as kconv can read them.
+// A checkpoint in GGUF's terms, as far as kconv can read it.
 struct Description {
-  std::optional<GgufMetadata> keys;
+  std::optional<Model> model;
+  Vocabulary vocabulary;
   bool has_vocabulary = false;
   std::string failure;
 
   explicit Description(const Weights& weights) {
     try {
-      Model model = build_model(weights);
-      GgufMetadata& metadata = keys.emplace(std::move(model.metadata));
-      write_vocabulary(
-          read_vocabulary(weights.checkpoint(), model.find("token_embd.weight")->rows()), metadata);
+      Model& built = model.emplace(build_model(weights));
+      vocabulary = read_vocabulary(weights.checkpoint(), built.find("token_embd.weight")->rows());
+      write_vocabulary(vocabulary, built.metadata);
       has_vocabulary = true;
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kInput) throw;
@@ -42,6 +44,43 @@ struct Description {
     }
   }
 };
+
+// Whether the merges of `listed` are every way to make a piece of `scored`, in the order of its
+// scores. transformers saves a tokenizer.model so.
+bool spells_out(const Vocabulary& listed, const Vocabulary& scored) {
+  if (!listed.is_sentence_piece() || listed.merges.empty() || !scored.is_sentence_piece() ||
+      !scored.merges.empty()) {
+    return false;
+  }
+  std::map<std::string_view, float> scores;
+  for (size_t id = 0; id < scored.tokens.size(); ++id) {
+    if (scored.types[id] == kNormalToken) scores.emplace(scored.tokens[id], scored.scores[id]);
+  }
+  std::vector<float> order;
+  for (const std::string& merge : listed.merges) {
+    const auto made = scores.find(replace_all(merge, " ", ""));
+    if (made != scores.end()) order.push_back(made->second);
+  }
+  const std::set<std::string_view> merges(listed.merges.begin(), listed.merges.end());
+  for (const auto& [piece, score] : scores) {
+    for (size_t cut = 1; cut < piece.size(); ++cut) {
+      const std::string_view left = piece.substr(0, cut);
+      const std::string_view right = piece.substr(cut);
+      if (scores.contains(left) && scores.contains(right) &&
+          !merges.contains(fmt::format("{} {}", left, right))) {
+        return false;
+      }
+    }
+  }
+  return std::ranges::is_sorted(order, std::greater());
+}
+
+GgufMetadata without_ranks(GgufMetadata keys) {
+  keys.remove_if([](std::string_view key) {
+    return key == "tokenizer.ggml.scores" || key == "kconv.tokenizer.merges";
+  });
+  return keys;
+}
 
 bool is_same_json(const Json& a, const Json& b) {
   if (a.number() && b.number()) return a.number() == b.number();
@@ -97,22 +136,26 @@ void compare_companions(const Checkpoint& checkpoint, const Checkpoint& source, 
   }
 }
 
-void compare_descriptions(const Weights& found, const Weights& given, Choices choices,
+void compare_descriptions(const Checkpoint& checkpoint, const Description& own,
+                          const Checkpoint& source, const Description& expected, Choices choices,
                           Verdict& verdict) {
-  const Checkpoint& checkpoint = found.checkpoint();
-  const Description own(found);
-  const Description expected(given);
-  if ((expected.keys && !own.keys) || (expected.has_vocabulary && !own.has_vocabulary)) {
+  if ((expected.model && !own.model) || (expected.has_vocabulary && !own.has_vocabulary)) {
     verdict.problems.push_back({ProblemKind::kMalformed, checkpoint.folder(), own.failure});
     return;
   }
-  if (own.keys && expected.keys && own.has_vocabulary == expected.has_vocabulary) {
-    compare_keys(*own.keys, *expected.keys, choices, verdict);
+  if (own.model && expected.model && own.has_vocabulary == expected.has_vocabulary) {
+    const bool ranks_alike = spells_out(own.vocabulary, expected.vocabulary) ||
+                             spells_out(expected.vocabulary, own.vocabulary);
+    const auto keys_of = [&](const Model& model) {
+      return ranks_alike ? without_ranks(model.metadata) : model.metadata;
+    };
+    compare_keys(keys_of(*own.model), keys_of(*expected.model), KeysOf::kCheckpoint, choices,
+                 verdict);
   } else {
-    compare_configs(checkpoint.config(), given.checkpoint().config(), "",
+    compare_configs(checkpoint.config(), source.config(), "",
                     join_path(checkpoint.folder(), kConfigName), verdict);
   }
-  if (!expected.has_vocabulary) compare_companions(checkpoint, given.checkpoint(), verdict);
+  if (!expected.has_vocabulary) compare_companions(checkpoint, source, verdict);
 }
 
 // Exporters add and drop these: RoPE's frequencies, attention masks, and biases of zeros.
@@ -135,36 +178,154 @@ const Weight* embedding_for(const Weight& head, const Weights& others) {
   return found == others.all().end() ? nullptr : &*found;
 }
 
+// A model with a head gives its body a name, and transformers loads a checkpoint with or without.
+const Weight* namesake_of(const Weight& weight, const Weights& own, const Weights& others) {
+  if (const Weight* same = others.find(weight.name)) return same;
+  for (const std::string& body : {std::string("model."), std::string("transformer."),
+                                  own.checkpoint().config()["model_type"].text() + '.'}) {
+    const std::string name =
+        weight.name.starts_with(body) ? weight.name.substr(body.size()) : body + weight.name;
+    if (own.find(name) == nullptr && others.find(name) != nullptr) return others.find(name);
+  }
+  return nullptr;
+}
+
+// Some of a checkpoint's weights, and which of them a model's tensors are made of.
+class WeightSet {
+ public:
+  void add(const Weight& weight) {
+    const Extent& data = weight.stored->data;
+    places_.emplace(std::pair(data.input, data.end_bytes()), weights_.size());
+    weights_.emplace_back(&weight, false);
+  }
+  bool empty() const { return weights_.empty(); }
+
+  // Gives one of those that `tensor` is made of, or null. All of them count as used.
+  const Weight* use(const Tensor& tensor) {
+    std::vector<Extent> reads;
+    tensor.list_reads(tensor.whole(), reads);
+    const Weight* first = nullptr;
+    for (const Extent& read : reads) {
+      const auto place = places_.upper_bound({read.input, read.offset_bytes});
+      if (place == places_.end()) continue;
+      auto& [weight, is_used] = weights_[place->second];
+      const Extent& data = weight->stored->data;
+      if (data.input != read.input || data.offset_bytes > read.offset_bytes) continue;
+      is_used = true;
+      if (first == nullptr) first = weight;
+    }
+    return first;
+  }
+
+  std::vector<const Weight*> unused() const {
+    std::vector<const Weight*> unused;
+    for (const auto& [weight, is_used] : weights_) {
+      if (!is_used) unused.push_back(weight);
+    }
+    return unused;
+  }
+
+ private:
+  std::vector<std::pair<const Weight*, bool>> weights_;             // and whether each is used
+  std::map<std::pair<const InputFile*, uint64_t>, size_t> places_;  // by where their bytes end
+};
+
+// Pairs by their places in the model the weights that are stored otherwise, as fused experts are.
+void pair_by_role(const Weights& found, const Model& model, const Model& expected,
+                  WeightSet& strays, WeightSet& missing, std::vector<TensorPair>& pairs,
+                  Verdict& verdict) {
+  WeightSet all;
+  for (const Weight& weight : found.all()) all.add(weight);
+  for (const auto& [name, tensor] : model.tensors) {
+    const TensorPtr counterpart = expected.find(name);
+    const Weight* own = strays.use(*tensor);
+    if (counterpart && missing.use(*counterpart) != nullptr && own == nullptr) {
+      own = all.use(*tensor);
+    }
+    if (own == nullptr) continue;
+    const std::string& path = own->stored->data.input->path;
+    if (counterpart) {
+      pairs.push_back({name, path, tensor, counterpart, Tolerance::of(*own, *counterpart)});
+    } else {
+      verdict.problems.push_back(stray_tensor(path, own->name));
+    }
+  }
+  for (const auto& [name, tensor] : expected.tensors) {
+    if (const Weight* given = model.find(name) ? nullptr : missing.use(*tensor)) {
+      verdict.problems.push_back(missing_tensor(found.checkpoint().folder(), given->name));
+    }
+  }
+}
+
+bool is_for_vision(std::string_view name) {
+  return contains(name, "vision_tower.") || contains(name, "mm_projector.");
+}
+
+// A known model does without a value head, or layers for multi-token prediction, and transformers
+// drops them. A vision tower is outside what kconv builds, but is part of the model.
+void report_unused(const WeightSet& side, bool allows_spares,
+                   const std::function<Problem(const Weight&)>& problem_for, Verdict& verdict) {
+  std::vector<const Weight*> spare;
+  for (const Weight* weight : side.unused()) {
+    if (allows_spares && !is_for_vision(weight->name)) {
+      spare.push_back(weight);
+    } else {
+      verdict.problems.push_back(problem_for(*weight));
+    }
+  }
+  if (spare.empty()) return;
+  verdict.warnings.push_back(fmt::format("{} ({} such in all), and the logits do not depend on it",
+                                         problem_for(*spare.front()).message, spare.size()));
+}
+
 }  // namespace
 
 void compare_checkpoint(const Checkpoint& checkpoint, const Checkpoint& source, const Scope& scope,
                         const VerifyOptions& options, Verdict& verdict) {
   const Weights found(checkpoint);
   const Weights given(source);
-  compare_descriptions(found, given, scope.choices, verdict);
+  const Description own(found);
+  const Description expected(given);
+  compare_descriptions(checkpoint, own, source, expected, scope.choices, verdict);
 
   std::vector<TensorPair> pairs;
-  const auto add_pair = [&](const std::string& name, const Weight& own, const Weight& expected) {
-    pairs.push_back({name, own.stored->data.input->path, own.tensor, expected.tensor,
-                     Tolerance::of(own, *expected.tensor)});
+  const auto add_pair = [&](const std::string& name, const Weight& weight, const Weight& other) {
+    pairs.push_back({name, weight.stored->data.input->path, weight.tensor, other.tensor,
+                     Tolerance::of(weight, *other.tensor)});
   };
+  WeightSet strays;
   for (const Weight& weight : found.all()) {
-    if (const Weight* counterpart = given.find(weight.name)) {
+    if (const Weight* counterpart = namesake_of(weight, found, given)) {
       if (scope.covers(weight.name)) add_pair(weight.name, weight, *counterpart);
     } else if (const Weight* embedding = embedding_for(weight, given)) {
       add_pair(weight.name, weight, *embedding);
     } else if (!is_idle(weight)) {
-      verdict.problems.push_back(stray_tensor(weight.stored->data.input->path, weight.name));
+      strays.add(weight);
     }
   }
+  WeightSet missing;
   for (const Weight& weight : given.all()) {
-    if (found.find(weight.name) != nullptr || is_idle(weight)) continue;
+    if (namesake_of(weight, given, found) != nullptr || is_idle(weight)) continue;
     if (const Weight* embedding = embedding_for(weight, found)) {
       add_pair(weight.name, *embedding, weight);
     } else {
-      verdict.problems.push_back(missing_tensor(checkpoint.folder(), weight.name));
+      missing.add(weight);
     }
   }
+  if (own.model && expected.model && !(strays.empty() && missing.empty())) {
+    pair_by_role(found, *own.model, *expected.model, strays, missing, pairs, verdict);
+  }
+  const bool allows_spares = own.model && expected.model && scope.choices == Choices::kFree;
+  report_unused(
+      strays, allows_spares,
+      [](const Weight& weight) {
+        return stray_tensor(weight.stored->data.input->path, weight.name);
+      },
+      verdict);
+  report_unused(
+      missing, allows_spares,
+      [&](const Weight& weight) { return missing_tensor(checkpoint.folder(), weight.name); },
+      verdict);
   compare_values(std::move(pairs), options, verdict);
 }
 

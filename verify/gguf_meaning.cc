@@ -65,7 +65,7 @@ Model planned_model(const Plan& plan, std::span<const PlannedFile> files) {
 
 void compare_gguf(const GgufModel& gguf, Model expected, const Scope& scope,
                   const VerifyOptions& options, Verdict& verdict) {
-  compare_keys(gguf.metadata, expected.metadata, scope.choices, verdict);
+  compare_keys(gguf.metadata, expected.metadata, KeysOf::kGguf, scope.choices, verdict);
   Model model{gguf.metadata};
   const bool lacks_experts = is_spine(gguf.metadata);
   for (const GgufTensor& tensor : gguf.tensors) {

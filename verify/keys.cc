@@ -64,13 +64,14 @@ std::string summary_of(const Setting* setting) {
 
 class KeyComparison {
  public:
-  KeyComparison(const GgufMetadata& found, const GgufMetadata& expected, Choices choices,
-                Verdict& verdict)
+  KeyComparison(const GgufMetadata& found, const GgufMetadata& expected, KeysOf owner,
+                Choices choices, Verdict& verdict)
       : path_(found.origin()),
         found_(settings_of(found)),
         expected_(settings_of(expected)),
         has_known_defaults_(has_known_defaults(expected)),
         is_sentencepiece_(expected.string("tokenizer.ggml.model", "") == "llama"),
+        owner_(owner),
         choices_(choices),
         verdict_(verdict) {}
 
@@ -97,6 +98,7 @@ class KeyComparison {
 
   // llama.cpp does not act on these, and its converter leaves them out.
   bool is_for_krun(std::string_view key) const {
+    if (owner_ == KeysOf::kCheckpoint) return key.starts_with("kconv.tokenizer.");
     return key.starts_with("kconv.") ||
            (has_known_defaults_ && key.ends_with(".attention.sliding_window"));
   }
@@ -187,15 +189,16 @@ class KeyComparison {
   Settings expected_;
   bool has_known_defaults_;
   bool is_sentencepiece_;
+  KeysOf owner_;
   Choices choices_;
   Verdict& verdict_;
 };
 
 }  // namespace
 
-void compare_keys(const GgufMetadata& found, const GgufMetadata& expected, Choices choices,
-                  Verdict& verdict) {
-  KeyComparison(found, expected, choices, verdict).run();
+void compare_keys(const GgufMetadata& found, const GgufMetadata& expected, KeysOf owner,
+                  Choices choices, Verdict& verdict) {
+  KeyComparison(found, expected, owner, choices, verdict).run();
 }
 
 }  // namespace kconv

@@ -13,8 +13,11 @@ enum class Choices : uint8_t {
   kKept,  // a value that has changed; an earlier kconv may only have left a key out
 };
 
+// llama.cpp's converter leaves a sliding window out of a GGUF. A config has no such excuse.
+enum class KeysOf : uint8_t { kGguf, kCheckpoint };
+
 // A key that changes what the model computes, or how a text is cut into tokens, is a problem.
-void compare_keys(const GgufMetadata& found, const GgufMetadata& expected, Choices choices,
-                  Verdict& verdict);
+void compare_keys(const GgufMetadata& found, const GgufMetadata& expected, KeysOf owner,
+                  Choices choices, Verdict& verdict);
 
 }  // namespace kconv

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
+from transformers import LlamaTokenizer
 
+import vocabularies
 from ggufs import llama_imatrix, llama_quantize
 from judges import gguf_tensors, quantize
 from programs import KCONV, PEER_FILES, PEERS, run, run_json
@@ -75,6 +77,19 @@ def test_the_keys_and_tensors_of_llama_cpps_converter_pass(tmp_path):
         keys = [key for key in keys if "tokenizer." not in key and "vocab_size" not in key]
         # transformers saves no scoring_func, and the converter then leaves V3 a softmax.
         assert keys == (["deepseek2.expert_gating_func"] if source.parent.name == "groups" else [])
+
+
+def test_a_sentencepiece_model_may_be_saved_as_its_merges(tmp_path):
+    source = vocabularies.mistral(tmp_path / "source", legacy=False)
+    by_score = vocabularies.from_pieces(source, legacy=False, add_bos_token=True)
+    # This one ranks Mistral's runs of spaces first, and so cuts texts otherwise.
+    by_id = LlamaTokenizer.from_pretrained(source, add_bos_token=True)
+    for name, tokenizer, status in (("by-score", by_score, 0), ("by-id", by_id, 1)):
+        saved = vocabularies.carrier(tmp_path / name, 32832)
+        tokenizer.save_pretrained(saved)
+        verdict = run_json(KCONV, "verify", saved, "--source", source, "--sample", 1, status=status)
+        keys = [problem["key"] for problem in verdict["problems"]]
+        assert ("tokenizer.ggml.scores" in keys) == (status == 1)
 
 
 def test_llama_cpps_converter_passes_on_a_real_model(smollm, tmp_path):

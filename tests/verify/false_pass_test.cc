@@ -193,6 +193,97 @@ TEST_F(FalsePass, AnotherToolsCheckpointIsJudgedByItsConfigAndEveryTensor) {
               ElementsAre(HasSubstr("generation_config.json")));
 }
 
+class ASavedAgainCheckpoint : public FalsePass {
+ protected:
+  // Makes "a", in which each name is what `rename` gives. An empty one drops the tensor.
+  void save_again(const std::string& source,
+                  const std::function<std::string(const std::string&)>& rename) const {
+    dequant(source, path("a"));
+    remove_path(path("a.kconv"));
+    edit_tensors(path("a"), [&](RawTensors& tensors) {
+      for (const auto& [name, tensor] : std::exchange(tensors, {})) {
+        if (!rename(name).empty()) tensors[rename(name)] = tensor;
+      }
+    });
+  }
+};
+
+// The names in these are those that transformers 5.27 saves.
+TEST_F(ASavedAgainCheckpoint, MayNameItsBody) {
+  write_tensors(path("b/model.safetensors"), {{"h.0.weight", noise_tensor({32})}});
+  write_tensors(path("c/model.safetensors"), {{"transformer.h.0.weight", noise_tensor({32})}});
+  write_tensors(path("d/model.safetensors"), {{"_orig_mod.h.0.weight", noise_tensor({32})}});
+  for (const std::string name : {"b", "c", "d"}) write_file(path(name + "/config.json"), "{}");
+  EXPECT_THAT(problems("c", {.source = path("b")}), IsEmpty());
+  EXPECT_THAT(problems("b", {.source = path("c")}), IsEmpty());
+  EXPECT_THAT(problems("d", {.source = path("b")}),
+              ElementsAre("stray _orig_mod.h.0.weight", "missing h.0.weight"));
+}
+
+TEST_F(ASavedAgainCheckpoint, MayHaveATiedPairUnderTheOtherName) {
+  const std::string source = case_model("tied-head-only");
+  const std::string embedding = "model.embed_tokens.weight";
+  save_again(source,
+             [&](const std::string& name) { return name == "lm_head.weight" ? embedding : name; });
+  EXPECT_THAT(problems("a", {.source = source}), IsEmpty());
+  patch_tensor(path("a"), embedding, std::string(64, '\0'));
+  EXPECT_THAT(problems("a", {.source = source}),
+              testing::Contains("large_error token_embd.weight"));
+}
+
+TEST_F(ASavedAgainCheckpoint, MayLackAValueHead) {
+  const std::string source = case_model("value-head");
+  save_again(source,
+             [](const std::string& name) { return name.starts_with("v_head") ? "" : name; });
+  const Verdict found = verdict("a", {.source = source});
+  EXPECT_THAT(found.problems, IsEmpty());
+  EXPECT_THAT(found.warnings, ElementsAre(HasSubstr("v_head")));
+}
+
+TEST_F(ASavedAgainCheckpoint, MayHaveFusedExperts) {
+  const std::string source = data_path("kimi-k2");
+  const std::string experts = "model.layers.1.mlp.experts.";
+  const auto fuse = [&](const char* first, const char* second) {
+    remove_path(path("a"));
+    save_again(source, [](const std::string& name) { return name; });
+    edit_tensors(path("a"), [&](RawTensors& tensors) {
+      RawTensor gate_up = tensors.at(experts + "0.gate_proj.weight");
+      RawTensor down = tensors.at(experts + "0.down_proj.weight");
+      gate_up.bytes = down.bytes = "";
+      uint64_t count = 0;
+      const auto take = [&](const char* role) {
+        return tensors.extract(fmt::format("{}{}.{}_proj.weight", experts, count, role))
+            .mapped()
+            .bytes;
+      };
+      for (; tensors.contains(fmt::format("{}{}.up_proj.weight", experts, count)); ++count) {
+        gate_up.bytes += take(first);
+        gate_up.bytes += take(second);
+        down.bytes += take("down");
+      }
+      gate_up.shape = {count, 2 * gate_up.shape[0], gate_up.shape[1]};
+      down.shape = {count, down.shape[0], down.shape[1]};
+      tensors[experts + "gate_up_proj"] = gate_up;
+      tensors[experts + "down_proj"] = down;
+    });
+    return problems("a", {.source = source});
+  };
+  EXPECT_THAT(fuse("gate", "up"), IsEmpty());
+  EXPECT_THAT(fuse("up", "gate"), ElementsAre("large_error blk.1.ffn_gate_exps.weight",
+                                              "large_error blk.1.ffn_up_exps.weight"));
+}
+
+TEST_F(ASavedAgainCheckpoint, FailsWithoutItsSlidingWindow) {
+  const std::string source = copy_of("checkpoints/yarn-context/Cedar-Cedar-Instruct", "source");
+  save_again(source, [](const std::string& name) { return name; });
+  const std::string config = read_file(source + "/config.json");
+  const size_t end = config.rfind('}');
+  write_file(source + "/config.json", config.substr(0, end) + R"(, "use_sliding_window": true,
+      "sliding_window": 8, "max_window_layers": 0})");
+  EXPECT_THAT(problems("a", {.source = source}),
+              ElementsAre("differs qwen2.attention.sliding_window"));
+}
+
 TEST_F(FalsePass, ADamagedDownloadIsNamedAndMendsNothing) {
   const std::string source = copy_of("kimi-k2");
   quantize(source, path("a.gguf"));
