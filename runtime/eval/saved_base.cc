@@ -40,6 +40,8 @@ GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const End
                     std::vector<int32_t>(chunks.tokens.begin(), chunks.tokens.end()));
   metadata.set_i32s("base.end_tokens",
                     std::vector<int32_t>(endings.all.begin(), endings.all.end()));
+  metadata.set_bool("base.has_all_end_tokens", endings.has_all);
+  metadata.set_bool("base.add_eos_token", endings.adds_eos);
   if (endings.eos) metadata.set_u32("base.eos_token", *endings.eos);
   return metadata;
 }
@@ -180,7 +182,9 @@ class Saved final : public Predictions {
 std::optional<Endings> read_endings(const GgufMetadata& metadata) {
   if (!metadata.has("base.end_tokens")) return std::nullopt;
   const std::vector<int32_t> tokens = metadata.i32s("base.end_tokens");
-  Endings endings{.all = {tokens.begin(), tokens.end()}};
+  Endings endings{.all = {tokens.begin(), tokens.end()},
+                  .adds_eos = metadata.flag("base.add_eos_token", false),
+                  .has_all = metadata.flag("base.has_all_end_tokens", false)};
   if (metadata.has("base.eos_token")) {
     endings.eos = static_cast<Token>(metadata.count("base.eos_token"));
   }

@@ -129,8 +129,20 @@ TEST_F(Evaluating, GateFailsOnOtherEndTokens) {
   write_variant(
       [](GgufMetadata& keys, RawTensors&) { keys.set_u32("tokenizer.ggml.eot_token_id", 1900); });
   EXPECT_EQ(typed("krun compare -c 4 --chunks 1 -m variant.gguf --base scribe").status, 1);
+  EXPECT_EQ(typed("krun compare -m variant.gguf --base saved").status, 1);
   EXPECT_THAT(succeeds("krun compare -c 4 --chunks 1 -m variant.gguf --base native.gguf").err,
               HasSubstr("its replies end at"));
+}
+
+TEST_F(Evaluating, GateFailsOnAnEosAfterEveryPrompt) {
+  write_variant(
+      [](GgufMetadata& keys, RawTensors&) { keys.set_bool("tokenizer.ggml.add_eos_token", true); });
+  const std::string line = "krun compare -c 4 --chunks 1 -m ";
+  const Outcome outcome = typed(line + "scribe --base variant.gguf --save-base saved");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("adds no EOS"));
+  EXPECT_EQ(typed(line + "scribe --base saved").status, 1);
+  succeeds(line + "variant.gguf --base saved");
 }
 
 TEST_F(Evaluating, GateFailsOnAFileThatLacksAnEndToken) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "convert/models/kimi_k3.h"
-#include "formats/io/path.h"
 #include "formats/model_location.h"
 #include "quant/error.h"
 #include "runtime/eval/saved_base.h"
@@ -100,7 +99,7 @@ class Compare final : public TextCommand {
       fail_usage("{}: is not the text that {} was saved with; leave it out", text_name(), base_);
     }
     if (base.endings) {
-      compare_endings(side, *base.endings, false);
+      compare_endings(side, *base.endings);
     } else {
       print_notes({base_ + " was saved without its end tokens, so those are not compared"});
     }
@@ -123,7 +122,7 @@ class Compare final : public TextCommand {
     const Chunks& chunks = cuts.front();
     refuse_if_empty(chunks);
     if (cuts.back().tokens != chunks.tokens) return refuse_vocabulary(side);
-    compare_endings(side, endings_of(base.tokenizer), file_name(base.origin()) == "config.json");
+    compare_endings(side, endings_of(base.tokenizer));
     const std::array models{&side.loaded, &base.loaded};
     std::unique_ptr<OutputLock> lock;
     std::unique_ptr<Predictions> predictions = predict_with(base.loaded, backend, chunks);
@@ -134,12 +133,17 @@ class Compare final : public TextCommand {
     return judge(side, models, backend, *predictions, chunks);
   }
 
-  // A GGUF may name fewer end tokens than its checkpoint, so only a checkpoint is sure to have all.
-  void compare_endings(const Side& side, const Endings& base, bool base_has_all) {
+  void compare_endings(const Side& side, const Endings& base) {
     const Endings own = endings_of(side.tokenizer);
     const auto spell = [](const std::optional<Token>& token) {
       return token ? std::to_string(*token) : "none";
     };
+    if (own.adds_eos != base.adds_eos) {
+      failures_.push_back(
+          fmt::format("{}: adds {} EOS to every prompt, unlike {}; convert it again from the same "
+                      "checkpoint",
+                      side.origin(), own.adds_eos ? "an" : "no", base_));
+    }
     if (own.eos != base.eos) {
       failures_.push_back(
           fmt::format("{}: its EOS token is {}, but that of {} is {}; convert it again from the "
@@ -149,7 +153,7 @@ class Compare final : public TextCommand {
       const std::string difference =
           fmt::format("{}: its replies end at the tokens {}, but those of {} at {}", side.origin(),
                       fmt::join(own.all, ", "), base_, fmt::join(base.all, ", "));
-      if (!base_has_all && std::ranges::includes(own.all, base.all)) {
+      if (!base.has_all && std::ranges::includes(own.all, base.all)) {
         print_notes({difference});
       } else {
         failures_.push_back(difference + "; convert it again from the same checkpoint");
