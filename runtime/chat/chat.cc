@@ -31,16 +31,36 @@ std::optional<std::string_view> missing_marker(const ChatFormat& format,
 }
 
 // A fine-tune's template may add words in a way that the format does not read.
-bool writes_all_prose(const ChatFormat& format, const Tokenizer& tokenizer) {
+std::optional<std::string> words_left_out(const ChatFormat& format, const Tokenizer& tokenizer) {
   const std::string_view source = template_of(tokenizer);
   const std::array<Message, 1> messages{{{kUserRole}}};
   PromptWriter out(tokenizer, format.markers);
   format.write({messages, source}, out);
   std::string prompt;
   for (const Token token : out.finish().tokens) prompt += tokenizer.bytes_of(token);
-  return std::ranges::all_of(find_prose(source), [&](const std::string& words) {
-    return prompt.find(words) != std::string::npos;
-  });
+  for (const std::string& words : find_prose(source)) {
+    if (prompt.find(words) == std::string::npos) return words;
+  }
+  return std::nullopt;
+}
+
+bool has_markup_of(const ChatFormat& format, const Tokenizer& tokenizer) {
+  const std::string_view source = template_of(tokenizer);
+  const bool has_sign = source.empty() ? format.sign.empty() || tokenizer.find_added(format.sign)
+                                       : is_written_in(format, source);
+  return has_sign && !missing_marker(format, tokenizer);
+}
+
+void refuse_words_left_out(const Tokenizer& tokenizer) {
+  for (const ChatFormat* format : kChatFormats) {
+    if (!has_markup_of(*format, tokenizer)) continue;
+    if (const std::optional<std::string> words = words_left_out(*format, tokenizer)) {
+      fail_input(
+          "{}: its chat template is of no known format, since it adds words such as \"{}\"; give "
+          "them with --system, and --chat-template {}",
+          tokenizer.origin(), *words, format->name);
+    }
+  }
 }
 
 }  // namespace
@@ -62,11 +82,8 @@ const ChatFormat& find_chat_format(std::string_view name) {
 }
 
 const ChatFormat* recognise_chat_format(const Tokenizer& tokenizer) {
-  const std::string_view source = template_of(tokenizer);
   for (const ChatFormat* format : kChatFormats) {
-    if (!source.empty() && !is_written_in(*format, source)) continue;
-    if (source.empty() && !format->sign.empty() && !tokenizer.find_added(format->sign)) continue;
-    if (!missing_marker(*format, tokenizer) && writes_all_prose(*format, tokenizer)) return format;
+    if (has_markup_of(*format, tokenizer) && !words_left_out(*format, tokenizer)) return format;
   }
   return nullptr;
 }
@@ -77,6 +94,7 @@ Chat::Chat(const Tokenizer& tokenizer, const ChatOptions& options)
       source_(template_of(tokenizer)),
       thinks_(options.thinks) {
   if (format_ == nullptr) {
+    refuse_words_left_out(tokenizer);
     fail_input("{}: {}; write the prompt out without --chat, or give --chat-template {}",
                tokenizer.origin(),
                source_.empty() ? "has no chat template, nor the tokens of a known chat format"

@@ -58,7 +58,8 @@ std::vector<std::string_view> tags_and_text(std::string_view source) {
 std::vector<std::string> find_prose(std::string_view source) {
   const Pattern keyword(R"(^\{%[-+]?\s*\K\w+)");
   const Pattern literal(R"re((?s)"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')re");
-  const Pattern words(R"(\p{L}++(?:,? \p{L}++){2}|\p{Han}{4})");
+  // Three words or, since many scripts have no spaces, four letters beyond ASCII.
+  const Pattern words(R"(\p{L}++(?:,? \p{L}++){2}|(?:[^\P{L}A-Za-z]\p{M}*+){4})");
   std::vector<std::string> found;
   std::vector<bool> needs_option{false};  // for each open block
   for (const std::string_view part : tags_and_text(source)) {

@@ -56,12 +56,18 @@ TEST(Chat, KnowsNoFormatThatWouldLeaveOutATemplatesOwnWords) {
     return recognise_chat_format(
         Tokenizer(vocabulary_of({&kChatMlFormat}, "<|im_start|>" + more), "model"));
   };
-  for (const char* more : {"{% set system = 'You are Ann.' %}", "{{ '你是一个助手' + rest }}",
-                           "{% if tools %}{% else %}Think it over.{% endif %}"}) {
+  for (const char* more :
+       {"{% set system = 'You are Ann.' %}", "{{ '你是一个助手' + rest }}",
+        "{% if tools %}{% else %}Think it over.{% endif %}",
+        "{% set system = 'あなたは誠実な助手です。' %}", "{% set system = 'คุณคือผู้ช่วย' %}"}) {
     EXPECT_EQ(format_with(more), nullptr) << more;
   }
+  const Tokenizer wordy(vocabulary_of({&kChatMlFormat}, "<|im_start|>You are Ann."), "model");
+  EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { const Chat chat(wordy, {}); }),
+              testing::HasSubstr(R"("You are Ann"; give them with --system)"));
   for (const char* more :
-       {"system\nYou are Ann.<|im_end|>", "{# This is a comment. #}{{ a if b is none }}",
+       {"system\nYou are Ann.<|im_end|>", "system\nあなたは誠実な助手です。<|im_end|>",
+        "{# This is a comment. #}{{ a if b is none }}",
         "{{ raise_exception('Roles must take turns') }}", "{% set tool_header = 'You may call' %}",
         "{% if tools %}{% if a %}{% else %}You may call{% endif %}these as well{% endif %}"}) {
     EXPECT_EQ(format_with(more), &kChatMlFormat) << more;
