@@ -243,28 +243,41 @@ Plan layout_of_first_version(const Plan& now, const JournalHead& job, const Tens
   return std::move(begun.plan());
 }
 
-// Nor did it write the header of a GGUF or a spine until the end. That is today's, less some of
-// these keys, and only the identity can tell which.
+// The keys that the first version may have left out or, if they are switches, set the other way.
+constexpr std::array<std::string_view, 11> kChangedKeys{
+    "tokenizer.ggml.eos_token_id",     "tokenizer.ggml.eot_token_id",
+    "tokenizer.ggml.eom_token_id",     "tokenizer.ggml.fim_pad_token_id",
+    "tokenizer.ggml.fim_rep_token_id", "tokenizer.ggml.fim_sep_token_id",
+    "tokenizer.ggml.suppress_tokens",  "tokenizer.ggml.add_bos_token",
+    "tokenizer.ggml.add_eos_token",    "kconv.tokenizer.whole_piece_ids",
+    "kconv.tokenizer.normalized_ids"};
+
+// Nor did it write the header of a GGUF or a spine until the end. That is today's but for some of
+// those keys, and only the identity can tell which.
 Plan find_layout_of_first_version(const Plan& now, const JournalHead& job, const Hash& identity) {
   Plan begun = layout_of_first_version(now, job, nullptr);
   if (now.is_folder && now.stage != "extract") return begun;
   const Tensor& first = *now.sections.front().tensor;
   const std::string header = bytes_within(first, 0, first.columns());
   const GgufMetadata keys = read_gguf_keys(bytes_of(header), now.artifact);
-  std::vector<std::string> later_keys;
-  for (const char* name : {"eos_token_id", "eot_token_id", "eom_token_id", "fim_pad_token_id",
-                           "fim_rep_token_id", "fim_sep_token_id", "suppress_tokens"}) {
-    std::string key = fmt::format("tokenizer.ggml.{}", name);
-    if (keys.has(key)) later_keys.push_back(std::move(key));
+  std::vector<const GgufMetadata::Entry*> doubtful;
+  for (const GgufMetadata::Entry& entry : keys.entries()) {
+    if (std::ranges::count(kChangedKeys, entry.key) != 0) doubtful.push_back(&entry);
   }
-  for (size_t absent = (size_t{1} << later_keys.size()) - 1;
-       absent != 0 && plan_identity(begun) != identity; --absent) {
-    GgufMetadata fewer = keys;
-    fewer.remove_if([&](std::string_view key) {
-      return (absent >> (std::ranges::find(later_keys, key) - later_keys.begin()) & 1) != 0;
-    });
+  for (size_t changed = 1; changed >> doubtful.size() == 0 && plan_identity(begun) != identity;
+       ++changed) {
+    GgufMetadata older = keys;
+    for (size_t i = 0; i < doubtful.size(); ++i) {
+      if ((changed >> i & 1) == 0) continue;
+      const std::string& key = doubtful[i]->key;
+      if (doubtful[i]->type == GgufType::kBool) {
+        older.set_bool(key, !keys.flag(key));
+      } else {
+        older.remove_if([&](std::string_view each) { return each == key; });
+      }
+    }
     begun =
-        layout_of_first_version(now, job, literal_bytes(with_gguf_keys(bytes_of(header), fewer)));
+        layout_of_first_version(now, job, literal_bytes(with_gguf_keys(bytes_of(header), older)));
   }
   return begun;
 }

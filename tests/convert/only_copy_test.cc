@@ -7,6 +7,7 @@
 #include "convert/stages/extract.h"
 #include "convert/version.h"
 #include "formats/io/path.h"
+#include "tests/runtime/token_files.h"
 #include "tests/support/commands.h"
 #include "tests/support/consuming.h"
 #include "tests/support/downloads.h"
@@ -166,6 +167,23 @@ TEST_F(OnlyCopy, AStoreOfTheFirstVersionIsFinishedThoughItsSpineWouldGainKeys) {
                 HasSubstr("keeps the files, keys and types"));
     succeeds(fmt::format("kconv verify {} --source {}", name, data_path("kimi-k2")));
   }
+}
+
+TEST_F(OnlyCopy, AGgufOfTheFirstVersionIsFinishedThoughItsTokenizerIsReadOtherwise) {
+  remove_path(path("k2/tiktoken.model"));
+  write_file(path("k2/tokenizer.model"), piece_model() + piece_field("[u]", 0, kUserDefinedToken));
+  // These settings give that version's keys: no whole pieces, and other tokens around a text.
+  write_file(path("k2/tokenizer_config.json"), R"({"add_bos_token": false, "add_eos_token": true,
+      "added_tokens_decoder": {"268": {"content": "[u]"}}})");
+  succeeds("kconv quantize k2 usual/m.gguf --split-max-tensors 8");
+  consume_until_gone(path("k2"), path("a/m.gguf"), to_gguf("a/m.gguf"), path("k2") + kFirst);
+  remove_path(layout_path(path("a/m.gguf.kconv.consumed")));
+  write_file(path("k2/tokenizer_config.json"), "{}");
+  EXPECT_THAT(succeeds("kconv quantize k2 a/m.gguf --split-max-tensors 8 --consume-source").err,
+              HasSubstr("keeps the files, keys and types"));
+  Hashes expected = hash_tree(path("usual"));
+  expected.erase("m.gguf.kconv");
+  EXPECT_THAT(hash_tree(path("a")), testing::IsSupersetOf(expected));
 }
 
 TEST_F(OnlyCopy, AJobThatCannotBeFinishedNamesTheVersionThatCan) {
