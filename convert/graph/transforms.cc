@@ -221,6 +221,8 @@ class Transposed final : public Tensor {
   explicit Transposed(TensorPtr source)
       : Tensor(swap_last_two(source->shape())), source_(std::move(source)) {}
 
+  const TensorPtr& source() const { return source_; }
+
   const Codec& exact_codec() const override {
     return source_->exact_codec().is_float() ? source_->exact_codec() : kF32;
   }
@@ -310,6 +312,8 @@ TensorPtr slice_rows(TensorPtr source, uint64_t first, uint64_t count) {
 }
 
 TensorPtr transpose(TensorPtr source) {
+  // Undoing one gives back blocks that can be repacked.
+  if (const auto* earlier = dynamic_cast<const Transposed*>(source.get())) return earlier->source();
   if (kColumnStep % source->exact_codec().block_weights != 0) {
     source = std::make_shared<DecodedRows>(std::move(source));
   }

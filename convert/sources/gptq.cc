@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "convert/graph/folded.h"
+#include "convert/graph/transforms.h"
 #include "convert/sources/encoding.h"
 #include "convert/text.h"
 #include "formats/letter_case.h"
@@ -12,6 +13,14 @@
 
 namespace kconv {
 namespace {
+
+// Such a layer's weight is [inputs, outputs], but quantizers pack it as they pack a linear one.
+bool replaces_conv1d(const Json& config, const std::string& name) {
+  const std::string module = name.substr(0, name.rfind(".base_layer"));
+  return is_among(config["model_type"].text(),
+                  "decision_transformer gpt-sw3 gpt2 imagegpt openai-gpt") &&
+         is_among(module.substr(module.rfind('.') + 1), "c_attn c_fc c_proj q_attn");
+}
 
 // A module's three matrices, and then the same as a weight has its rows and columns.
 struct ColumnModule {
@@ -35,6 +44,9 @@ struct ColumnModule {
     coding.zeros.words = transposed(zeros);
     coding.scales = transposed(scales);
     claims.add(name + ".weight", codes, std::move(coding));
+    if (replaces_conv1d(claims.checkpoint.config(), name)) {
+      claims.packed.back().tensor = transpose(claims.packed.back().tensor);
+    }
   }
 
   const StoredTensor& codes;

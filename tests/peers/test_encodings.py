@@ -149,6 +149,30 @@ def test_packed_models_run_and_convert(case, name, native, tmp_path):
     assert relative(judges.llama_cpp_last_logits(converted, PROMPT), expected[-1]) < 0.1
 
 
+@pytest.mark.parametrize(("name", "native"), [("gptq", "Q4_0"), ("awq", "Q5_0")])
+def test_gpt2_is_packed_as_if_its_layers_were_linear(name, native, tmp_path):
+    plain = write_random_model(tmp_path / "plain", "gpt2", {"hidden_size": 128})
+    source = shutil.copytree(plain, tmp_path / "source")
+    config = json.loads((plain / "config.json").read_text())
+    settings, pack = PACKINGS[name]
+    floats = load_file(plain / "model.safetensors")
+    packed = dict(floats)
+    for weight in [key for key in floats if re.search(r"\.c_\w+\.weight", key)]:
+        parts, make = pack(*packed.pop(weight).T.shape)
+        floats[weight] = make().T
+        packed |= {weight.removesuffix("weight") + key: part for key, part in parts.items()}
+    save(source, config | {"quantization_config": settings}, packed)
+    found = dequantized(source, "--dtype", "f32")
+    assert [key for key in floats if not torch.equal(found[key], floats[key])] == []
+
+    converted = judges.quantize(source, tmp_path / "native.gguf", "native")
+    assert judges.gguf_tensors(converted)["blk.0.attn_output.weight"].tensor_type.name == native
+    ids = judges.krun_tokens(source, PROMPT)
+    expected = judges.transformers_logits(save(plain, config, floats), ids)
+    for model in (source, converted):
+        assert np.abs(judges.krun_logits(model, ids) - expected).max() < 1e-3
+
+
 @pytest.mark.parametrize(("case", "name"), [("mixtral", "nvfp4"), ("qwen3-moe", "awq")])
 def test_a_wider_mix_keeps_packed_weights_as_they_are(case, name, tmp_path):
     source, _ = packed_model(tmp_path, case, PACKINGS[name])
