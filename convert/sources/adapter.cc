@@ -147,6 +147,10 @@ class AdapterMerger {
       count_dropped(dropped_, "copies in the adapter that peft does not use");
       return;
     }
+    if (contains(weight.name, ".lora_velora_embed")) {
+      count_dropped(dropped_, "VeLoRA's projections, which only training uses");
+      return;
+    }
     if (!name.adapter.empty()) adapter_names_.insert(name.adapter);
     ByName& place = name.is_lora()             ? modules_[name.plain]
                     : is_trained || is_in_file ? saved_
@@ -178,6 +182,13 @@ class AdapterMerger {
            });
   }
 
+  // peft ignores the flag unless the adapter has the head, or an embedding of the usual name.
+  bool keeps_tie(const std::string& embedding) {
+    return config_.flag("ensure_weight_tying") &&
+           (embedding.ends_with("embed_tokens.weight") || changes(kHeadWeight) ||
+            saved_.contains(kHeadWeight));
+  }
+
   // A checkpoint may store a tied pair as its head alone.
   void restore_embedding() {
     const Json& config = checkpoint_.config();
@@ -193,7 +204,7 @@ class AdapterMerger {
       return;
     }
     base_.emplace(name, base_.at(kHeadWeight));
-    if (config_.flag("ensure_weight_tying")) base_.erase(kHeadWeight);
+    if (keeps_tie(name)) base_.erase(kHeadWeight);
   }
 
   // Where the embedding cannot be told by its name, any matrix with a row for each token may be it.
@@ -221,7 +232,7 @@ class AdapterMerger {
     }
     const bool changes_head = changes(kHeadWeight);
     const bool changes_embedding = changes(embedding->first);
-    if (changes_head != changes_embedding && config_.flag("ensure_weight_tying")) {
+    if (changes_head != changes_embedding && keeps_tie(embedding->first)) {
       // The head then follows the embedding, which a stale copy of it would not.
       if (changes_embedding && (saved_.contains(kHeadWeight) || !base_.contains(kHeadWeight))) {
         return;
@@ -249,6 +260,7 @@ class AdapterMerger {
   void replace(const std::string& name, const Weight& saved) {
     const auto base = find_base(name);
     if (base == base_.end()) {
+      if (replace_experts(name, saved)) return;
       // A tied head is saved along with its embedding.
       if (name != kHeadWeight) refuse_adapter_part(saved, "replaces no tensor of the base model");
       base_.emplace(name, saved);
@@ -256,6 +268,24 @@ class AdapterMerger {
     }
     count_dropped(dropped_, "tensors that the adapter replaces");
     base->second = saved;
+  }
+
+  // False unless this is a stack of experts whose matrices the base stores one by one.
+  bool replace_experts(const std::string& name, const Weight& saved) {
+    for (const ExpertParameter& parameter : kExpertParameters) {
+      const std::string module = stem_of(name, fmt::format(".{}", parameter.name));
+      const std::optional<ExpertStack> experts = find_stack(module, parameter);
+      if (!experts || !has_floats(saved, 3) || experts->shape != saved.shape()) continue;
+      const uint64_t rows = experts->weights[0]->shape()[0];
+      for (size_t i = 0; i < experts->weights.size(); ++i) {
+        Weight& weight = *experts->weights[i];
+        weight.tensor = slice_rows(saved.tensor, i * rows, rows);
+        weight.scales = nullptr;
+      }
+      count_dropped(dropped_, "tensors that the adapter replaces", experts->weights.size());
+      return true;
+    }
+    return false;
   }
 
   // GPT-2's Conv1D stores [inputs, outputs]. peft goes by the layer's class, whatever the flag
@@ -281,7 +311,8 @@ class AdapterMerger {
     const Weight first = parts.begin()->second;
     std::vector<ExpertStack> stacks;
     for (const ExpertParameter& parameter : kExpertParameters) {
-      if (std::optional<ExpertStack> experts = find_target_stack(module, parameter)) {
+      if (!config_.targets_parameter(fmt::format("{}.{}", module, parameter.name))) continue;
+      if (std::optional<ExpertStack> experts = find_stack(module, parameter)) {
         stacks.push_back(std::move(*experts));
       }
     }
@@ -329,10 +360,9 @@ class AdapterMerger {
     }
   }
 
-  std::optional<ExpertStack> find_target_stack(const std::string& module,
-                                               const ExpertParameter& parameter) {
+  std::optional<ExpertStack> find_stack(const std::string& module,
+                                        const ExpertParameter& parameter) {
     const std::string name = fmt::format("{}.{}", module, parameter.name);
-    if (!config_.targets_parameter(name)) return std::nullopt;
     if (const auto found = find_base(name); found != base_.end() && has_floats(found->second, 3)) {
       return ExpertStack{name, {&found->second}, found->second.shape()};
     }

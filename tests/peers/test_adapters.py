@@ -26,6 +26,13 @@ ADAPTERS = {
     "saved-head": (TIED, {"modules_to_save": ["lm_head"]}),
     "kept-tied": (TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "shared": (TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "unheeded-tie": (("gpt2", {}), {"target_modules": ["wte"], "ensure_weight_tying": True}),
+    "unheeded-copy": (("gpt2", {}), {"modules_to_save": ["wte"], "ensure_weight_tying": True}),
+    "velora": (UNTIED, {"velora_config": {"num_groups": 4}}),
+    "saved-experts": (
+        CASES["mixtral"],
+        {"target_modules": ["q_proj"], "modules_to_save": ["experts"]},
+    ),
     "experts": (CASES["qwen3-moe"], {"target_modules": "all-linear"}),
     "fused-experts": ((*CASES["qwen3-moe"], True), {"target_parameters": ["gate_up_proj"]}),
     "renamed-experts": (CASES["mixtral"], {"target_modules": ["gate", "w1", "w2", "w3"]}),
