@@ -42,4 +42,17 @@ void keep_earlier_choices(FileSystem& files, const std::string& output, const Jo
   options.types.uses_mixes_of_0_1 = !options.has_labels;
 }
 
+void keep_earlier_choices(FileSystem& files, const std::string& output, const JobOptions& job,
+                          CompressOptions& options) {
+  const std::string manifest = job.manifest.empty() ? manifest_path_for(output) : job.manifest;
+  if (job.force && !is_unfinished(files, manifest)) return;
+  const std::optional<JournalHead> head = latest_head(files, manifest);
+  if (!head || head->stage != "quantize" || !is_folder(files, output) ||
+      sorted_names(files, output).empty()) {
+    return;
+  }
+  options.repacks = std::ranges::any_of(
+      head->options, [](const auto& option) { return option.first == "repack"; });
+}
+
 }  // namespace kconv

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "convert/executor/job.h"
+#include "convert/stages/compress.h"
 #include "convert/stages/quantize.h"
 
 namespace kconv {
@@ -11,5 +12,8 @@ namespace kconv {
 // refused as incompatible once some of the source is gone. --force chooses afresh.
 void keep_earlier_choices(FileSystem& files, const std::string& output, const JobOptions& job,
                           bool is_from_gguf, QuantizeOptions& options);
+// Likewise, a variant that the first version began goes on rounding packed weights again.
+void keep_earlier_choices(FileSystem& files, const std::string& output, const JobOptions& job,
+                          CompressOptions& options);
 
 }  // namespace kconv

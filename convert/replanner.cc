@@ -149,6 +149,7 @@ Plan Replanner::replan_quantize(const ManifestHead& head, const std::string& art
                             GroupType::parse(head.option("output-tensor-type")),
                             number_or(head.option("max-shard-size"), kUsualShardBytes)};
     options.is_recorded = true;
+    options.repacks = is_set(head, "repack");
     return plan_compress(Weights(checkpoint()), artifact, options);
   }
   QuantizeOptions options = recorded_quantizing(head);

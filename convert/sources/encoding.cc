@@ -44,15 +44,19 @@ const StoredTensor& Claims::get(const StoredTensor& codes, const std::string& na
 void Claims::add(std::string name, const StoredTensor& codes, Coding coding) {
   Weight weight{std::move(name), nullptr, &codes, label_of(coding), 0, true};
   for (const StoredTensor* part : coding.parts()) weight.stored_bytes += part->data.size_bytes;
+  weight.group_weights = static_cast<uint32_t>(coding.block_columns);
+  weight.has_bf16_scales = coding.scales->dtype->name == "BF16";
   weight.tensor = coded_tensor(std::move(coding));
   add_weight(std::move(weight));
 }
 
 void Claims::add_planar(std::string name, const StoredTensor& codes, const StoredTensor& scales,
                         TensorPtr tensor) {
+  const auto group_weights = static_cast<uint32_t>(tensor->columns() / scales.shape.back());
   add_weight({std::move(name), std::move(tensor), &codes,
               scales.dtype->codec != nullptr ? "INT4" : "MXFP4",
-              codes.data.size_bytes + scales.data.size_bytes, true, &scales});
+              codes.data.size_bytes + scales.data.size_bytes, true, &scales, group_weights,
+              scales.dtype->name == "BF16"});
 }
 
 void Claims::add_weight(Weight weight) {

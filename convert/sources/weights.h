@@ -18,6 +18,9 @@ struct Weight {
   uint64_t stored_bytes;
   bool is_packed = false;
   const StoredTensor* scales = nullptr;  // if it is packed as expert files are
+  // If it is packed: how many weights of a row share a scale, and whether the scales are BF16.
+  uint32_t group_weights = 0;
+  bool has_bf16_scales = false;
 
   static Weight plain(const StoredTensor& tensor);
   const Shape& shape() const { return is_packed ? tensor->shape() : stored->shape; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "convert/graph/kept_groups.h"
 #include "convert/graph/leaves.h"
 #include "convert/lanes.h"
 #include "convert/models/architecture.h"
@@ -200,15 +201,29 @@ class Targets {
   uint64_t fused_count_ = 0;
 };
 
+bool has_codes_of(const Weight& weight, const GroupType& type) {
+  const Codec& own = weight.tensor->exact_codec();
+  return (own == kQ4_0 || (type.bits == 8 && (own == kQ5_0 || own == kQ8_0))) &&
+         weight.group_weights % type.group_weights == 0;
+}
+
+// transformers casts scales to the model's dtype as it loads them, so new ones are made in it.
+const Codec& scale_type_of(const Weight& weight, bool keeps_codes) {
+  if (keeps_codes && !weight.has_bf16_scales) return kF16;
+  return weight.is_packed ? kBF16 : weight.tensor->native_codec();
+}
+
 // The tensors that one weight becomes.
 class ModuleParts {
  public:
-  // transformers casts scales to the model's dtype as it loads them, so they are made in it.
-  ModuleParts(const Weight& weight, const GroupType& type, std::vector<Section>& sections,
-              Plan& plan)
+  ModuleParts(const Weight& weight, const GroupType& type, bool keeps_codes,
+              std::vector<Section>& sections, Plan& plan)
       : weight_(weight),
         type_(type),
-        scale_type_(weight.is_packed ? kBF16 : weight.tensor->native_codec()),
+        scale_type_(scale_type_of(weight, keeps_codes)),
+        tensor_(keeps_codes
+                    ? kept_groups(weight.tensor, type.form(), type.group_weights, scale_type_)
+                    : weight.tensor),
         codecs_(group_codecs(type.form(), type.group_weights, scale_type_)),
         sections_(sections),
         plan_(plan) {}
@@ -216,12 +231,12 @@ class ModuleParts {
   void add_all() {
     Shape shape = weight_.shape();
     if (type_.is_packed) {
-      add(weight_.name + "_packed", "I32", {shape[0], shape[1] * type_.bits / 32}, weight_.tensor,
+      add(weight_.name + "_packed", "I32", {shape[0], shape[1] * type_.bits / 32}, tensor_,
           codecs_.codes);
       add(weight_.name + "_shape", "I64", {2},
           literal_bytes(std::string(text_of(writable_bytes(std::span(shape))))), kRawBytes);
     } else {
-      add(weight_.name, "I8", shape, weight_.tensor, codecs_.codes);
+      add(weight_.name, "I8", shape, tensor_, codecs_.codes);
     }
     add_scales(weight_.name);
     plan_.totals.add(type_.bits == 4 ? "INT4" : "INT8", shape, size_bytes_);
@@ -230,7 +245,7 @@ class ModuleParts {
   void add_scales(const std::string& weight_name) {
     const Shape& shape = weight_.shape();
     add(weight_name + "_scale", scale_type_.name, {shape[0], shape[1] / type_.group_weights},
-        weight_.tensor, codecs_.scales);
+        tensor_, codecs_.scales);
   }
 
  private:
@@ -245,6 +260,7 @@ class ModuleParts {
   const Weight& weight_;
   GroupType type_;
   const Codec& scale_type_;
+  TensorPtr tensor_;
   GroupCodecs codecs_;
   std::vector<Section>& sections_;
   Plan& plan_;
@@ -270,9 +286,15 @@ Plan plan_compress(const Weights& weights, const std::string& folder,
   std::vector<Section> sections;
   sections.reserve(3 * weights.all().size() + 1);
   const Weight* embedding = nullptr;
+  bool has_repacked = false;
+  const auto parts_of = [&](const Weight& weight, const GroupType& type) {
+    const bool keeps_codes = options.repacks && has_codes_of(weight, type);
+    has_repacked = has_repacked || keeps_codes;
+    return ModuleParts(weight, type, keeps_codes, sections, plan);
+  };
   for (const Weight& weight : weights.all()) {
     if (const std::optional<GroupType> type = targets.choose(weight)) {
-      ModuleParts(weight, *type, sections, plan).add_all();
+      parts_of(weight, *type).add_all();
       if (kind_of(stem_of(weight.name, ".weight")) == ModuleKind::kEmbedding) embedding = &weight;
       continue;
     }
@@ -281,8 +303,9 @@ Plan plan_compress(const Weights& weights, const std::string& folder,
   }
   if (const std::optional<GroupType> type = targets.choose_for_tied_head(source);
       type && embedding != nullptr) {
-    ModuleParts(*embedding, *type, sections, plan).add_scales(fmt::format("{}.weight", kHeadName));
+    parts_of(*embedding, *type).add_scales(fmt::format("{}.weight", kHeadName));
   }
+  if (has_repacked) plan.options.emplace_back("repack", "true");
   targets.account(weights.checkpoint().folder(), plan.notes);
 
   Json config = plain_config(weights, nullptr, plan);

@@ -14,6 +14,7 @@ struct CompressOptions {
   uint64_t max_memory_bytes = UINT64_MAX;  // the job's, which the plan alone could exceed
   // The plan is that of an artifact that exists, so whether it would load is not asked again.
   bool is_recorded = false;
+  bool repacks = true;  // weights whose own codes fit the type keep them; 0.1.0 rounded them again
 };
 
 // A compressed-tensors checkpoint. Refuses a model_type that transformers has not been seen to load

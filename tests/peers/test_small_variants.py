@@ -13,9 +13,10 @@ from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 
 import judges
 import synthetic
+from packers import PACKINGS
 from programs import KCONV, KRUN, measure, run, run_json
 from test_architectures import CASES, PROMPT, config_for, save_random, write_random_model
-from test_encodings import WIDE, dequantized
+from test_encodings import WIDE, dequantized, packed_model
 
 ENDS = ("--token-embedding-type", "int8-g32", "--output-tensor-type", "int8-g64")
 OTHER_TYPES = [
@@ -154,3 +155,15 @@ def test_a_real_model_passes_the_gate_with_less_error_than_the_library_gives(
         theirs = fake_quantize(weight, scale.bfloat16().float(), zero, settings)
         errors.append(torch.dist(ours[name], weight) / torch.dist(theirs, weight))
     assert len(errors) == 7 and max(errors) < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("gptq", "int4-g32"), ("gptq-8", "int8-g64"), ("awq", "int8-g32")]
+)
+def test_packed_weights_keep_their_codes_where_those_fit(name, kind, tmp_path):
+    source, plain = packed_model(tmp_path, "mistral", PACKINGS[name])
+    run(KCONV, "quantize", source, tmp_path / "variant", "--type", kind)
+    run(KCONV, "verify", tmp_path / "variant", "--source", source)
+    found = dequantized(tmp_path / "variant", "--dtype", "f32")
+    expected = load_file(plain / "model.safetensors")
+    assert [key for key in expected if not torch.equal(found[key], expected[key])] == []

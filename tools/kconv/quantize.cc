@@ -281,6 +281,7 @@ class Quantize final : public WritingCommand {
     compress_.type = type;
     compress_.max_memory_bytes = job().max_memory_bytes;
     const std::unique_ptr<Checkpoint> source = open_checkpoint(source_);
+    keep_earlier_choices(system_files(), output_folder(output_), job(), compress_);
     const Plan plan = plan_compress(Weights(*source), output_folder(output_), compress_);
     return write(plan);
   }
