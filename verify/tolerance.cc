@@ -140,6 +140,10 @@ Tolerance Tolerance::of(const Weight& weight, const Tensor& source) {
   if (weight.encoding.ends_with("FP8")) {
     return quantized_tolerance(weight.encoding, kFloat8Bits, false);
   }
+  // Floats that are rounded as they are read take more bytes than the width that ends their name.
+  if (weight.stored->dtype->codec != nullptr) {
+    return quantized_tolerance(weight.encoding, weight.encoding.back() - '0' - 0.5, true);
+  }
   const double bits = 8.0 * static_cast<double>(weight.stored_bytes) /
                       static_cast<double>(std::max<uint64_t>(1, element_count(weight.shape())));
   return quantized_tolerance(weight.encoding, bits - 0.5, true);

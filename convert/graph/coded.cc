@@ -6,6 +6,7 @@
 
 #include "convert/graph/computed.h"
 #include "convert/graph/leaves.h"
+#include "convert/graph/nearest_code.h"
 #include "convert/graph/scratch.h"
 #include "quant/error.h"
 #include "quant/nibble_planes.h"
@@ -18,6 +19,8 @@ std::string origin_of(const StoredTensor& tensor) { return origin_of(tensor.name
 bool holds_exponents(const StoredTensor& scales) {
   return scales.dtype->name == "U8" || scales.dtype->name == "F8_E8M0";
 }
+
+bool is_unrounded(const Coding& coding) { return coding.codes.words->dtype->codec != nullptr; }
 
 void widen(const StoredTensor& tensor, Bytes stored, std::span<float> out) {
   if (tensor.dtype->codec != nullptr) {
@@ -103,7 +106,8 @@ struct Planes {
                                                         : c.shape[c.shape.size() - 2]),
         block_rows(c.block_rows),
         group_count(divide_up(c.shape.back(), c.block_columns)),
-        codes(c.codes, c.shape.back(), tile.first_row, tile.end_row()),
+        codes(is_unrounded(c) ? plain(*c.codes.words) : c.codes, c.shape.back(), tile.first_row,
+              tile.end_row()),
         scales(of_blocks(plain(*c.scales), tile)) {
     if (const StoredTensor* stored = c.zeros.words) {
       zeros = of_blocks(stored->dtype->name == "I32" ? c.zeros : plain(*stored), tile);
@@ -151,7 +155,8 @@ class RowReader {
   Bytes stored_scales(uint64_t row) const { return planes_.scales.line(planes_.block_row(row)); }
 
   // Lasts until the next call of this or of scaling().
-  Bytes codes(uint64_t row) const {
+  Bytes codes(uint64_t row) {
+    if (is_unrounded(coding_)) return rounded_codes(row);
     return planes_.codes.unpack(row, tile_.first_column, field_space().first(tile_.column_count));
   }
 
@@ -177,6 +182,41 @@ class RowReader {
  private:
   uint64_t padded_groups() const { return round_up(planes_.group_count, 16); }
   MutableBytes field_space() const { return space_.bytes().subspan(8 * padded_groups()); }
+
+  // The packing library divides and adds in the weights' type, unless the scales are of another.
+  Bytes rounded_codes(uint64_t row) {
+    const StoredTensor& weights = *coding_.codes.words;
+    const Codec& type = *weights.dtype->codec;
+    const Scaling& by_group = scaling(row);
+    const Scratch space(tile_.column_count);
+    const Scratch narrowed(tile_.column_count);
+    const std::span<float> values = space.floats();
+    const Bytes stored = planes_.codes.line(row).subspan(type.bytes_for(tile_.first_column),
+                                                         type.bytes_for(values.size()));
+    if (find_non_finite(type, stored)) {
+      fail_input("{} holds NaN or infinity in row {}; download this file again", origin_of(weights),
+                 row);
+    }
+    type.decode(stored, values);
+    const auto apply = [&](auto step) {
+      for (size_t i = 0; i < values.size(); ++i) {
+        values[i] = step(values[i], (by_group.first_column + i) / by_group.group_weights);
+      }
+      if (coding_.factor != nullptr || coding_.scales->dtype != weights.dtype) return;
+      const MutableBytes bytes = narrowed.bytes().first(stored.size());
+      type.encode(values, bytes);
+      type.decode(bytes, values);
+    };
+    apply([&](float value, size_t group) {
+      return by_group.scales[group] != 0 ? value / by_group.scales[group] : 0;
+    });
+    apply([&](float value, size_t group) { return value + by_group.zeros[group]; });
+    const MutableBytes codes = field_space().first(values.size());
+    for (size_t i = 0; i < values.size(); ++i) {
+      codes[i] = nearest_code(coding_.kind, coding_.codes.bits, values[i]);
+    }
+    return codes;
+  }
 
   void read_groups(Bytes numbers) {
     const GroupSurvey survey = survey_groups(numbers, coding_.block_columns);

@@ -31,7 +31,7 @@ struct Fields {
 struct Coding {
   Shape shape;
   CodeKind kind = CodeKind::kUnsigned;
-  Fields codes;
+  Fields codes;  // or the weights as floats, which are rounded to signed codes or small floats
   unsigned value_bits = 0;  // of an integer, if fewer than it is stored in
 
   // Floats, E4M3, or E8M0 by either name: one for each block of each matrix, short at the edges.

@@ -1,6 +1,7 @@
 // The modules that the compressed-tensors library writes. See docs/encodings.md.
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <utility>
 
 #include "convert/graph/packed.h"
@@ -44,7 +45,7 @@ class Module {
         zeros_(claims.find(name_ + "_zero_point")),
         groups_(claims.find(name_ + "_g_idx")),
         stated_shape_(claims.find(name_ + "_shape")) {
-    expect_matrix(codes, name_ == codes.name ? "I8 F8_E4M3" : "I32 U8");
+    expect_matrix(codes, name_ == codes.name ? "I8 F8_E4M3 float" : "I32 U8");
     if (stated_shape_ != nullptr) expect_tensor(*stated_shape_, "I32 I64", {2});
   }
 
@@ -72,6 +73,7 @@ class Module {
 
  private:
   bool is_in_words() const { return has_dtype(codes_, "I32"); }
+  bool is_unrounded() const { return has_dtype(codes_, "float"); }
   uint64_t rows() const { return codes_.shape[0]; }
 
   bool is_planar(const Scheme& scheme) const {
@@ -121,7 +123,7 @@ class Module {
       refuse_tensor(codes_, "has no weight_shape");
     }
     const std::string_view float_type = scheme.bits == 4 ? "U8" : "F8_E4M3";
-    return has_dtype(codes_, scheme.is_float ? float_type : "I32 I8") &&
+    return (is_unrounded() || has_dtype(codes_, scheme.is_float ? float_type : "I32 I8")) &&
            has_dtype(scales_, scheme.is_float ? kAnyScale : "float") &&
            has_shape(scales_, grid(scheme)) &&
            (!is_in_words() || fits_words(scheme, true) || fits_words(scheme, false));
@@ -154,9 +156,10 @@ class Module {
       result.kind = scheme.bits == 4 ? CodeKind::kE2M1 : CodeKind::kE4M3;
     } else {
       result.kind = CodeKind::kSigned;
-      result.value_bits = std::exchange(result.codes.bits, 8);
+      if (!is_unrounded()) result.value_bits = std::exchange(result.codes.bits, 8);
     }
-    if (has_dtype(scales_, "F8_E4M3")) {
+    if (has_dtype(scales_, "F8_E4M3") ||
+        (is_unrounded() && claims_.find(name_ + "_global_scale") != nullptr)) {
       result.factor = &claims_.get(codes_, name_ + "_global_scale");
       result.divides = true;
       expect_scalar(*result.factor, "float");
@@ -166,6 +169,7 @@ class Module {
     if (zeros_ == nullptr && !scheme.is_symmetric) {
       refuse_tensor(codes_, "has no weight_zero_point");
     }
+    if (is_unrounded() && scheme.is_symmetric) return result;
     result.zeros = {zeros_, scheme.bits, Fields::Order::kDownColumns, result.codes.straddles};
     if (zeros_ != nullptr) check_zeros(result.zeros, scheme);
     return result;
@@ -204,21 +208,62 @@ void drop_tied_scales(Claims& claims) {
   if (is_tied) claims.drop(*scales, "scales of a tied head");
 }
 
+bool is_float_beside_scales(const StoredTensor& tensor, const Checkpoint& checkpoint) {
+  return tensor.name.ends_with(".weight") && has_dtype(tensor, "float") &&
+         checkpoint.find(tensor.name + "_scale") != nullptr;
+}
+
+// transformers rounds a frozen model's floats as it runs. Some quantizers, such as GPTQ, have
+// rounded them already, and one row of a module shows that. A layer's experts are all alike.
+bool has_unrounded_weights(const Schemes& schemes, const ModelConfig& settings,
+                           const Checkpoint& checkpoint) {
+  const auto is_same = [](float a, float b) { return std::abs(a - b) <= std::abs(a) / 128; };
+  Claims trial(checkpoint);
+  for (const StoredTensor& tensor : checkpoint.tensors()) {
+    if (!is_float_beside_scales(tensor, checkpoint) || !checkpoint.has_data(tensor.data) ||
+        (contains(tensor.name, ".experts.") && !contains(tensor.name, ".experts.0."))) {
+      continue;
+    }
+    Module(tensor, tensor.name, trial).claim(schemes, settings);
+    const Tensor& rounded = *trial.packed.back().tensor;
+    const Tile row = rounded.whole().with_rows(rounded.rows() / 2, 1);
+    try {
+      if (!std::ranges::equal(fetch_values(*Weight::plain(tensor).tensor, row),
+                              fetch_values(rounded, row), is_same)) {
+        return true;
+      }
+    } catch (const Error&) {
+      // The job that deleted a shard without keeping these took the floats as they are.
+      const auto is_consumed = [](const InputFile* shard) { return shard->status.is_consumed; };
+      if (std::ranges::any_of(checkpoint.shards(), is_consumed)) return false;
+      throw;
+    }
+  }
+  return false;
+}
+
 void claim_compressed(const ModelConfig& settings, Claims& claims) {
   const Schemes schemes(settings);
+  const std::string status = lower_case(settings.text("quantization_status", ""));
+  const bool rounds =
+      status == "frozen" && has_unrounded_weights(schemes, settings, claims.checkpoint);
   // Otherwise a float weight beside a scale is codes that were cast without being scaled.
-  const bool may_be_plain = lower_case(settings.text("format", "")) == "dense" ||
-                            lower_case(settings.text("quantization_status", "")) == "frozen";
+  const bool may_be_plain =
+      lower_case(settings.text("format", "")) == "dense" || is_among(status, "frozen decompressed");
   for (const StoredTensor& tensor : claims.checkpoint.tensors()) {
     if (tensor.name.ends_with(".weight_packed")) {
       Module(tensor, stem_of(tensor.name, "_packed"), claims).claim(schemes, settings);
-    } else if (tensor.name.ends_with(".weight") && has_dtype(tensor, "I8 F8_E4M3")) {
+    } else if ((tensor.name.ends_with(".weight") && has_dtype(tensor, "I8 F8_E4M3")) ||
+               (rounds && is_float_beside_scales(tensor, claims.checkpoint))) {
       Module(tensor, tensor.name, claims).claim(schemes, settings);
     } else if (tensor.name.ends_with(".weight") && may_be_plain && has_dtype(tensor, "float")) {
       for (const char* ending : {"_scale", "_zero_point", "_g_idx", "_global_scale"}) {
         const StoredTensor* unused = claims.checkpoint.find(tensor.name + ending);
         if (unused != nullptr) claims.drop(*unused, "scales of weights that are stored as floats");
       }
+      const StoredTensor* shape = claims.checkpoint.find(tensor.name + "_shape");
+      if (shape != nullptr && status == "decompressed")
+        claims.drop(*shape, "shapes of unpacked weights");
     }
   }
   drop_tied_scales(claims);

@@ -285,9 +285,24 @@ TEST_F(Encodings, ScalesBesideFloatsAreDroppedOnlyIfTheConfigExpectsThem) {
   write_tensors(source + "/model.safetensors",
                 {{"m.weight", noise_tensor({4, 32})}, {"m.weight_scale", noise_tensor({1})}});
   EXPECT_THAT(refusal(), HasSubstr("part of a quantized module"));
-  edit_config("\"compressed\"", "\"frozen\"");
+  edit_config("\"compressed\"", "\"decompressed\"");
   dequant(source, path("out"));
   EXPECT_TRUE(read_tensors(path("out")) == (RawTensors{{"m.weight", noise_tensor({4, 32})}}));
+}
+
+// E4M3 has steps of 2 from 16 up, and ends at 448.
+TEST_F(Encodings, FrozenFloatsAreRoundedUnlessTheyAreAlready) {
+  const std::string source = fresh("ct-fp8-tensor");
+  edit_config("\"compressed\"", "\"frozen\"");
+  const auto unpacked = [&](const std::vector<float>& weights) {
+    write_tensors(source + "/model.safetensors",
+                  {{"m.weight", float_tensor(kF32, {1, 4}, weights)},
+                   {"m.weight_scale", float_tensor(kF32, {1}, std::array{2.F})}});
+    dequant(source, path("out"), {.dtype = &kF32}, {.force = true});
+    return read_tensors(path("out")).at("m.weight").as<float>();
+  };
+  EXPECT_THAT(unpacked({34, -38, 35, 1000}), ElementsAre(32, -40, 36, 896));
+  EXPECT_THAT(unpacked({32.125, -40, 36, 896}), ElementsAre(32.125, -40, 36, 896));
 }
 
 TEST_F(Encodings, AnInt8VariantNeedsOnePlainScale) {

@@ -8,7 +8,12 @@ import numpy as np
 import pytest
 import torch
 from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+from compressed_tensors.quantization import (
+    QuantizationArgs,
+    QuantizationScheme,
+    fake_quantize,
+    preset_name_to_scheme,
+)
 from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -73,6 +78,27 @@ def test_random_schemes_match_compressed_tensors(bits, tmp_path):
     found = dequantized(save(tmp_path / "source", {"quantization_config": config}, tensors))
     assert found.keys() == expected.keys()
     assert [name for name in found if not same_bits(found[name], expected[name])] == []
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "W8A8", "FP8", "NVFP4A16", "MXFP4A16"])
+def test_frozen_floats_are_rounded_as_compressed_tensors_runs_them(preset, dtype, tmp_path):
+    torch.manual_seed(1)
+    settings = preset_name_to_scheme(preset, ["Linear"]).weights
+    grid = (1,) if preset == "FP8" else (40, 256 // (settings.group_size or 256))
+    weight = torch.randn(40, 256).to(dtype)
+    scales = scales_near(4 / 2**settings.num_bits, *grid).to(dtype)
+    zeros = torch.randint(-8, 8, grid, dtype=torch.int8) * (not settings.symmetric)
+    tensors = {"m.weight": weight, "m.weight_scale": scales, "m.weight_zero_point": zeros}
+    factor = None
+    if preset == "NVFP4A16":
+        factor = tensors["m.weight_global_scale"] = scales_near(1, 1)
+    group = {"targets": ["Linear"], "weights": settings.model_dump(mode="json")}
+    config = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+    config |= {"format": "dense", "quantization_status": "frozen"}
+    found = dequantized(save(tmp_path / "source", {"quantization_config": config}, tensors))
+    expected = fake_quantize(weight, scales, zeros, settings, global_scale=factor)
+    assert torch.equal(found["m.weight"], expected.bfloat16())
 
 
 def test_gpt_oss_experts_match_transformers_at_their_true_size(tmp_path):
