@@ -8,6 +8,7 @@
 #include "convert/graph/leaves.h"
 #include "convert/graph/nearest_code.h"
 #include "convert/graph/scratch.h"
+#include "convert/graph/transforms.h"
 #include "quant/error.h"
 #include "quant/nibble_planes.h"
 
@@ -321,11 +322,15 @@ class Coded final : public Tensor {
 
   std::optional<Factored> factored() const override {
     const StoredTensor* factor = coding_.factor;
-    if (factor == nullptr || shape().size() != 2 || !suits_nvfp4(coding_)) return std::nullopt;
+    if (factor == nullptr || !suits_nvfp4(coding_)) return std::nullopt;
     Coding blocks = coding_;
     blocks.factor = nullptr;
     const TensorPtr stored = stored_tensor(factor->name, *factor->dtype->codec, {1}, factor->data);
-    return Factored{coded_tensor(std::move(blocks)), coding_.divides ? reciprocal(stored) : stored};
+    TensorPtr factors = coding_.divides ? reciprocal(stored) : stored;
+    if (shape().size() == 3) {
+      factors = as_row(pick_rows(factors, 1, std::vector<uint64_t>(shape()[0]), {shape()[0], 1}));
+    }
+    return Factored{coded_tensor(std::move(blocks)), std::move(factors)};
   }
 
   void list_reads(const Tile& tile, std::vector<Extent>& reads) const override {

@@ -85,7 +85,10 @@ class PickedRows final : public RowView {
   const Codec& native_codec() const override { return source_->native_codec(); }
   bool yields(const Codec& codec) const override { return source_->yields(codec); }
   std::optional<Factored> factored() const override {
-    std::optional<Factored> parts = shape().size() == 2 ? source_->factored() : std::nullopt;
+    const Shape& from = source_->shape();
+    const bool keeps_matrices = shape().size() == from.size() &&
+                                (from.size() == 2 || (from.size() == 3 && group_rows_ == from[1]));
+    std::optional<Factored> parts = keeps_matrices ? source_->factored() : std::nullopt;
     if (parts) parts->blocks = pick_rows(parts->blocks, group_rows_, picks_, shape());
     return parts;
   }

@@ -209,3 +209,31 @@ def test_a_wider_mix_keeps_packed_weights_as_they_are(case, name, tmp_path):
     assert native.keys() == mixed.keys()
     packed = [n for n, tensor in native.items() if tensor.tensor_type.name in ("NVFP4", "Q5_0")]
     assert packed and all(np.array_equal(mixed[n].data, native[n].data) for n in packed)
+
+
+def test_stacks_of_nvfp4_experts_are_repacked(tmp_path):
+    kind, settings = CASES["qwen3-moe"]
+    plain = write_random_model(tmp_path / "plain", kind, settings | WIDE, fused=True)
+    source = shutil.copytree(plain, tmp_path / "source")
+    config = json.loads((plain / "config.json").read_text())
+    packing, pack = PACKINGS["nvfp4"]
+    floats = load_file(plain / "model.safetensors")
+    packed = dict(floats)
+    for name in [key for key in floats if ".experts." in key]:
+        experts, rows, columns = floats[name].shape
+        parts, make = pack(experts * rows, columns)
+        floats[name] = make().view(experts, rows, -1)
+        packed[name] = parts["weight"].view(experts, rows, -1)
+        packed[name + "_weight_scale"] = parts["weight_scale"].view(experts, rows, -1)
+        packed[name + "_weight_scale_2"] = parts["weight_scale_2"]
+    save(source, config | {"quantization_config": packing}, packed)
+    ids = judges.krun_tokens(source, PROMPT)
+    expected = judges.transformers_logits(save(plain, config, floats), ids)
+    for mix in ("Q8_0", "native"):
+        converted = judges.quantize(source, tmp_path / f"{mix}.gguf", mix)
+        run(KCONV, "verify", converted, "--source", source)
+        tensors = judges.gguf_tensors(converted)
+        for role in ("gate", "up", "down"):
+            assert tensors[f"blk.0.ffn_{role}_exps.weight"].tensor_type.name == "NVFP4"
+    for model in (source, converted):
+        assert np.abs(judges.krun_logits(model, ids) - expected).max() < 1e-3
