@@ -4,6 +4,7 @@
 #include <map>
 
 #include "convert/source_hashes.h"
+#include "convert/sources/weights.h"
 #include "convert/text.h"
 #include "formats/checkpoint_entry.h"
 #include "formats/io/path.h"
@@ -67,6 +68,9 @@ std::string volatile_place(FileSystem& files, const Plan& plan, const std::strin
 // Why the output may not be the model that the user wants to be left with, if it may not.
 std::string doubt_about(const Plan& plan, const SourceHashes& hashes) {
   if (!plan.warnings.empty()) return "the output may be a poor copy, as the warning says";
+  if (plan.source.checkpoint != nullptr && is_int8_variant(*plan.source.checkpoint)) {
+    return "no config describes its INT8 weights, so they may have been misread";
+  }
   const std::vector<uint32_t> edited = hashes.edited_files();
   return edited.empty() ? ""
                         : plan.source.inputs()[edited.front()]->path +

@@ -182,13 +182,17 @@ void refuse_left_over(const Claims& claims, bool is_described) {
 
 std::span<const SourceEncoding* const> all_source_encodings() { return kSourceEncodings; }
 
+bool is_int8_variant(const Checkpoint& checkpoint) {
+  const auto is_so_named = [](const InputFile* shard) { return contains(shard->name, ".int8"); };
+  return std::ranges::any_of(checkpoint.shards(), is_so_named) && all_settings(checkpoint).empty();
+}
+
 void claim_quantized(Claims& claims) {
   std::vector<QuantizationSettings> all = all_settings(claims.checkpoint);
   const bool is_described = !all.empty();
-  const auto is_of_variant = [](const InputFile* shard) { return contains(shard->name, ".int8"); };
   if (is_described) {
     claim_described(std::move(all), claims);
-  } else if (std::ranges::any_of(claims.checkpoint.shards(), is_of_variant)) {
+  } else if (is_int8_variant(claims.checkpoint)) {
     claim_int8_variant(claims);
   }
   refuse_left_over(claims, is_described);

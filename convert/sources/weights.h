@@ -55,6 +55,9 @@ class Weights {
   std::vector<std::string> notes_;
 };
 
+// Whether only its files' names say how it is quantized.
+bool is_int8_variant(const Checkpoint& checkpoint);
+
 // Null if the model is not quantized.
 const Json& quantization_config(const Json& config);
 

@@ -260,6 +260,15 @@ TEST_F(OnlyCopy, ASourceStaysIfThePlanHasAWarning) {
   expect_whole("k2");
 }
 
+TEST_F(OnlyCopy, Int8WeightsThatNoConfigDescribesStay) {
+  const std::string file = path("model.int8.safetensors");
+  write_tensors(file, {{"m.weight", {"I8", {1, 64}, std::string(64, '\x03')}},
+                       {"m.scales", float_tensor(kF32, {1, 1}, std::vector<float>{2})}});
+  EXPECT_THAT(succeeds("kconv dequant model.int8.safetensors a --consume-source").err,
+              HasSubstr("may have been misread"));
+  EXPECT_TRUE(exists(file));
+}
+
 TEST_F(OnlyCopy, AShardStaysIfItHasWeightsThatTheOutputLacks) {
   copy_of("kimi-k3", "k3");
   EXPECT_THAT(succeeds("kconv extract k3 a --consume-source").err,
