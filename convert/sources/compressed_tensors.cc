@@ -213,8 +213,13 @@ bool is_float_beside_scales(const StoredTensor& tensor, const Checkpoint& checkp
          checkpoint.find(tensor.name + "_scale") != nullptr;
 }
 
-// transformers rounds a frozen model's floats as it runs. Some quantizers, such as GPTQ, have
-// rounded them already, and one row of a module shows that. A layer's experts are all alike.
+bool is_partly_consumed(const Checkpoint& checkpoint) {
+  return std::ranges::any_of(checkpoint.shards(),
+                             [](const InputFile* shard) { return shard->status.is_consumed; });
+}
+
+// Some quantizers, such as GPTQ, leave floats that are rounded already, and one row of a module
+// shows that. A layer's experts are all alike.
 bool has_unrounded_weights(const Schemes& schemes, const ModelConfig& settings,
                            const Checkpoint& checkpoint) {
   const auto is_same = [](float a, float b) { return std::abs(a - b) <= std::abs(a) / 128; };
@@ -234,8 +239,7 @@ bool has_unrounded_weights(const Schemes& schemes, const ModelConfig& settings,
       }
     } catch (const Error&) {
       // The job that deleted a shard without keeping these took the floats as they are.
-      const auto is_consumed = [](const InputFile* shard) { return shard->status.is_consumed; };
-      if (std::ranges::any_of(checkpoint.shards(), is_consumed)) return false;
+      if (is_partly_consumed(checkpoint)) return false;
       throw;
     }
   }
@@ -244,12 +248,21 @@ bool has_unrounded_weights(const Schemes& schemes, const ModelConfig& settings,
 
 void claim_compressed(const ModelConfig& settings, Claims& claims) {
   const Schemes schemes(settings);
-  const std::string status = lower_case(settings.text("quantization_status", ""));
-  const bool rounds =
-      status == "frozen" && has_unrounded_weights(schemes, settings, claims.checkpoint);
+  const std::string status = lower_case(settings.text("quantization_status", "initialized"));
   // Otherwise a float weight beside a scale is codes that were cast without being scaled.
-  const bool may_be_plain =
-      lower_case(settings.text("format", "")) == "dense" || is_among(status, "frozen decompressed");
+  const bool may_be_plain = lower_case(settings.text("format", "")) == "dense" ||
+                            is_among(status, "calibration frozen decompressed");
+  // Until a model is compressed, transformers rounds its floats as it runs.
+  const bool rounds = is_among(status, "calibration frozen") &&
+                      has_unrounded_weights(schemes, settings, claims.checkpoint);
+  if (status == "initialized" && may_be_plain && !is_partly_consumed(claims.checkpoint) &&
+      has_unrounded_weights(schemes, settings, claims.checkpoint)) {
+    fail_input(
+        "{}: \"quantization_status\" does not say that the weights' scales were ever set; write "
+        "\"frozen\" there to round the weights by them, as transformers does, or \"decompressed\" "
+        "to keep the floats",
+        settings.origin());
+  }
   for (const StoredTensor& tensor : claims.checkpoint.tensors()) {
     if (tensor.name.ends_with(".weight_packed")) {
       Module(tensor, stem_of(tensor.name, "_packed"), claims).claim(schemes, settings);

@@ -303,6 +303,21 @@ TEST_F(Encodings, FrozenFloatsAreRoundedUnlessTheyAreAlready) {
   };
   EXPECT_THAT(unpacked({34, -38, 35, 1000}), ElementsAre(32, -40, 36, 896));
   EXPECT_THAT(unpacked({32.125, -40, 36, 896}), ElementsAre(32.125, -40, 36, 896));
+
+  edit_config("\"frozen\"", "\"calibration\"");
+  EXPECT_THAT(unpacked({34, -38, 35, 1000}), ElementsAre(32, -40, 36, 896));
+}
+
+TEST_F(Encodings, FloatsAreNotRoundedByScalesThatMayBeUnset) {
+  const std::string source = fresh("ct-fp8-tensor");
+  write_tensors(source + "/model.safetensors",
+                {{"m.weight", float_tensor(kF32, {1, 2}, std::array{34.F, 35.F})},
+                 {"m.weight_scale", float_tensor(kF32, {1}, std::array{2.F})}});
+  for (const std::string status : {"", R"("quantization_status": "initialized",)"}) {
+    set_quantization("{" + status + R"("quant_method": "compressed-tensors", "format": "dense",
+        "config_groups": {"FP8": ["Linear"]}})");
+    EXPECT_THAT(refusal(), HasSubstr("\"quantization_status\" does not say"));
+  }
 }
 
 TEST_F(Encodings, AnInt8VariantNeedsOnePlainScale) {
