@@ -9,6 +9,7 @@
 #include "convert/graph/folded.h"
 #include "convert/graph/leaves.h"
 #include "convert/graph/transforms.h"
+#include "convert/sources/conv1d.h"
 #include "convert/sources/lora_config.h"
 #include "convert/sources/peft_names.h"
 #include "convert/sources/settings_keys.h"
@@ -288,11 +289,10 @@ class AdapterMerger {
     return false;
   }
 
-  // GPT-2's Conv1D stores [inputs, outputs]. peft goes by the layer's class, whatever the flag
-  // says.
+  // peft goes by the layer's class, whatever the flag says.
   bool is_conv1d(const std::string& module) const {
-    return is_among(module.substr(module.rfind('.') + 1), "c_attn c_proj c_fc q_attn") &&
-           (config_.flag("fan_in_fan_out") || checkpoint_.config()["model_type"].text() == "gpt2");
+    return has_conv1d_name(module) &&
+           (config_.flag("fan_in_fan_out") || uses_conv1d(checkpoint_.config()));
   }
 
   static Weight take_part(ByName& parts, const std::string& key, const Shape& shape,

@@ -6,6 +6,7 @@
 
 #include "convert/graph/folded.h"
 #include "convert/graph/transforms.h"
+#include "convert/sources/conv1d.h"
 #include "convert/sources/encoding.h"
 #include "convert/text.h"
 #include "formats/letter_case.h"
@@ -13,14 +14,6 @@
 
 namespace kconv {
 namespace {
-
-// Such a layer's weight is [inputs, outputs], but quantizers pack it as they pack a linear one.
-bool replaces_conv1d(const Json& config, const std::string& name) {
-  const std::string module = name.substr(0, name.rfind(".base_layer"));
-  return is_among(config["model_type"].text(),
-                  "decision_transformer gpt-sw3 gpt2 imagegpt openai-gpt") &&
-         is_among(module.substr(module.rfind('.') + 1), "c_attn c_fc c_proj q_attn");
-}
 
 // A module's three matrices, and then the same as a weight has its rows and columns.
 struct ColumnModule {
@@ -44,7 +37,9 @@ struct ColumnModule {
     coding.zeros.words = transposed(zeros);
     coding.scales = transposed(scales);
     claims.add(name + ".weight", codes, std::move(coding));
-    if (replaces_conv1d(claims.checkpoint.config(), name)) {
+    // Quantizers pack a Conv1D as they pack a linear layer.
+    if (uses_conv1d(claims.checkpoint.config()) &&
+        has_conv1d_name(name.substr(0, name.rfind(".base_layer")))) {
       claims.packed.back().tensor = transpose(claims.packed.back().tensor);
     }
   }

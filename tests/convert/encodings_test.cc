@@ -320,6 +320,23 @@ TEST_F(Encodings, FloatsAreNotRoundedByScalesThatMayBeUnset) {
   }
 }
 
+// llama.cpp's converter transposes these four of JAIS, as it does GPT-2's.
+TEST_F(Encodings, PackedConv1dLayersComeBackWithTheirInputsFirst) {
+  const std::string source = fresh("gptq-v1-int4");
+  edit_config("\"fixture\"", "\"jais\"");
+  RawTensors packed;
+  for (const std::string module : {"c_attn", "c_fc", "c_fc2", "c_proj", "lm_head"}) {
+    packed[module + ".qweight"] = {"I32", {8, 8}, std::string(256, '\x99')};
+    packed[module + ".qzeros"] = {"I32", {1, 1}, std::string(4, '\x77')};
+    packed[module + ".scales"] = float_tensor(kF32, {1, 8}, std::vector<float>(8, 1));
+  }
+  write_tensors(source + "/model.safetensors", packed);
+  dequant(source, path("out"));
+  for (const auto& [name, tensor] : read_tensors(path("out"))) {
+    EXPECT_EQ(tensor.shape, (name == "lm_head.weight" ? Shape{8, 64} : Shape{64, 8})) << name;
+  }
+}
+
 TEST_F(Encodings, AnInt8VariantNeedsOnePlainScale) {
   const std::string file = path("model.int8.safetensors");
   const std::vector<float> scales{1, 2, 4, 8};
