@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "convert/text.h"
 #include "formats/io/path.h"
 #include "formats/remains.h"
 
@@ -19,7 +20,24 @@ bool has_files_left(FileSystem& files, const std::string& folder, const JournalH
   });
 }
 
+// Such a job cannot start over, or the first version's own --force may be what is repeated. Only
+// that version's journals name no artifact.
+bool outlasts_force(FileSystem& files, const std::string& manifest, const JournalHead& head) {
+  if (!is_unfinished(files, manifest)) return false;
+  const std::string remains =
+      remains_folder_for(files, stem_of(manifest, kManifestEnding), manifest);
+  return head.is_in_place || read_consumer(files, remains) ||
+         (head.may_replace && head.artifact.empty());
+}
+
 }  // namespace
+
+bool may_repack(FileSystem& files, const std::string& manifest, bool force) {
+  const std::optional<JournalHead> head = latest_head(files, manifest);
+  return !head || (force && !outlasts_force(files, manifest, *head)) ||
+         std::ranges::any_of(head->options,
+                             [](const auto& option) { return option.first == "repack"; });
+}
 
 void keep_earlier_choices(FileSystem& files, const std::string& output, const JobOptions& job,
                           bool is_from_gguf, QuantizeOptions& options) {
@@ -44,15 +62,9 @@ void keep_earlier_choices(FileSystem& files, const std::string& output, const Jo
 
 void keep_earlier_choices(FileSystem& files, const std::string& output, const JobOptions& job,
                           CompressOptions& options) {
-  const std::string manifest = job.manifest.empty() ? manifest_path_for(output) : job.manifest;
-  if (job.force && !is_unfinished(files, manifest)) return;
-  const std::optional<JournalHead> head = latest_head(files, manifest);
-  if (!head || head->stage != "quantize" || !is_folder(files, output) ||
-      sorted_names(files, output).empty()) {
-    return;
-  }
-  options.repacks = std::ranges::any_of(
-      head->options, [](const auto& option) { return option.first == "repack"; });
+  if (!is_folder(files, output) || sorted_names(files, output).empty()) return;
+  options.repacks =
+      may_repack(files, job.manifest.empty() ? manifest_path_for(output) : job.manifest, job.force);
 }
 
 }  // namespace kconv

@@ -6,6 +6,9 @@
 
 namespace kconv {
 
+// False while a variant or a spine that was begun without repacks is to stay so.
+bool may_repack(FileSystem& files, const std::string& manifest, bool force);
+
 // A GGUF that has been begun keeps what its command left to kconv: the name that the source's
 // folder gave it and, if the first version began it, that version's keys and mixes. Without this, a
 // renamed source or an upgrade would make the same command another plan. Nor is its model

@@ -221,7 +221,8 @@ Plan plan_store(FileSystem& files, const StoreSource& source, const std::string&
   if (!options.placement.force && !plan.is_in_place) {
     keep_recorded_folders(files, plan, manifest, spine);
   }
-  keep_earlier_types(files, manifest, options.placement.force, spine);
+  if (files.status(plan.artifact))
+    keep_earlier_types(files, manifest, options.placement.force, spine);
   add_spine(plan, source, std::string(kSpineName), spine, is_whole);
   if (has_indexer(source)) add_indexer(plan, source, std::string(kIndexerPrefix), is_whole);
   add_experts(plan, source, placement, selection);

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "convert/earlier_choices.h"
 #include "convert/graph/leaves.h"
 #include "convert/recipes/roles.h"
 #include "formats/io/path.h"
-#include "formats/journal.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -65,11 +65,7 @@ const Codec& type_for(const NamedTensor& named, bool repacks) {
 
 void keep_earlier_types(FileSystem& files, const std::string& manifest, bool force,
                         SpineOptions& options) {
-  if (force && !is_unfinished(files, manifest)) return;
-  if (const std::optional<JournalHead> head = latest_head(files, manifest)) {
-    options.repacks = std::ranges::any_of(
-        head->options, [](const auto& option) { return option.first == "repack"; });
-  }
+  options.repacks = may_repack(files, manifest, force);
 }
 
 void add_spine(Plan& plan, const StoreSource& source, const std::string& path,

@@ -87,9 +87,11 @@ class SpineCommand final : public WritingCommand {
     if (holds_experts(system_files(), parent_path(store.spine))) {
       fail_usage("{}: is in a folder that may hold only experts; choose another place", output_);
     }
-    keep_earlier_types(system_files(),
-                       job().manifest.empty() ? manifest_path_for(store.spine) : job().manifest,
-                       job().force, options_);
+    const std::string manifest =
+        job().manifest.empty() ? manifest_path_for(store.spine) : job().manifest;
+    if (system_files().status(store.spine) || is_unfinished(system_files(), manifest)) {
+      keep_earlier_types(system_files(), manifest, job().force, options_);
+    }
     const std::vector<Plan> plans = plan(StoreSource(*checkpoint), store);
     const std::vector<JobReport> reports = execute(plans);
     add_header_hash(plans.back(), postscript);

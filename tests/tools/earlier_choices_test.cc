@@ -1,0 +1,48 @@
+// What another job has left at an output does not keep packed weights from being repacked.
+#include "formats/gguf.h"
+#include "tests/support/commands.h"
+#include "tests/support/tensors.h"
+
+namespace kconv {
+namespace {
+
+using OtherJob = CommandTest<ScratchTest>;
+
+TEST_F(OtherJob, ThatIsUnfinishedDoesNotDecideAForcedVariant) {
+  const std::string source = copy_of("kimi-k2");
+  const std::vector<std::string> stopped{"kconv",  "quantize", source,   path("out"),
+                                         "--type", "int8-g64", "--force"};
+  ASSERT_EQ(Process(stopped, "ulimit -f 1000").wait().status, 4);
+  succeeds("kconv quantize " + source + " out --type int4-g32 --force");
+  const std::string codes = "model.layers.1.mlp.experts.0.up_proj.weight_packed";
+  EXPECT_TRUE(read_tensors(path("out")).at(codes) == read_tensors(source).at(codes));
+}
+
+TEST_F(OtherJob, WhoseFilesAreGoneDoesNotDecideASpine) {
+  const std::string source = copy_of("kimi-k2");
+  const std::string extract = "kconv extract " + source + " store";
+  const std::string spine = "kconv spine --primary-experts e --out a.gguf --src " + source;
+  succeeds(extract);
+  succeeds(spine);
+  remove_path(path("store"));
+  remove_path(path("a.gguf"));
+  edit_tensors(source, [](RawTensors& tensors) {
+    const std::string layer = "model.layers.1.mlp.";
+    tensors.erase(layer + "shared_experts.up_proj.weight");
+    for (const std::string part : {"packed", "scale", "shape"}) {
+      tensors[layer + "shared_experts.up_proj.weight_" + part] =
+          tensors.at(layer + "experts.0.up_proj.weight_" + part);
+    }
+  });
+  succeeds(extract);
+  succeeds(spine);
+  for (const std::string name : {"store/spine.gguf", "a.gguf"}) {
+    const GgufModel model = read_gguf(system_files(), path(name));
+    EXPECT_EQ(std::ranges::find(model.tensors, "blk.1.ffn_up_shexp.weight", &GgufTensor::name)
+                  ->codec->name,
+              "Q4_0");
+  }
+}
+
+}  // namespace
+}  // namespace kconv
