@@ -98,7 +98,8 @@ class KeyComparison {
 
   // llama.cpp does not act on these, and its converter leaves them out.
   bool is_for_krun(std::string_view key) const {
-    if (owner_ == KeysOf::kCheckpoint) return key.starts_with("kconv.tokenizer.");
+    // transformers saves a tokenizer.model's user-defined pieces as added tokens.
+    if (owner_ == KeysOf::kCheckpoint) return key == "kconv.tokenizer.whole_piece_ids";
     return key.starts_with("kconv.") ||
            (has_known_defaults_ && key.ends_with(".attention.sliding_window"));
   }

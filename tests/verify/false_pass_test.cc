@@ -1,4 +1,6 @@
 // What verify must not call ok, and the healthy files next to it that it must.
+#include <regex>
+
 #include "tests/support/commands.h"
 #include "tests/support/downloads.h"
 #include "tests/support/ggufs.h"
@@ -282,6 +284,16 @@ TEST_F(ASavedAgainCheckpoint, FailsWithoutItsSlidingWindow) {
       "sliding_window": 8, "max_window_layers": 0})");
   EXPECT_THAT(problems("a", {.source = source}),
               ElementsAre("differs qwen2.attention.sliding_window"));
+}
+
+// With "rstrip", the tokenizers library drops the spaces that follow the token.
+TEST_F(ASavedAgainCheckpoint, FailsWithoutARuleOfItsTokenizer) {
+  const std::string source = case_model("yarn-context");
+  save_again(source, [](const std::string& name) { return name; });
+  const std::string tokenizer = source + "/tokenizer.json";
+  write_file(tokenizer, std::regex_replace(read_file(tokenizer), std::regex(R"("rstrip": ?false)"),
+                                           R"("rstrip": true)"));
+  EXPECT_THAT(problems("a", {.source = source}), ElementsAre("differs kconv.tokenizer.rstrip_ids"));
 }
 
 TEST_F(FalsePass, ADamagedDownloadIsNamedAndMendsNothing) {
