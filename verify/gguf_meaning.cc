@@ -1,12 +1,15 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <iterator>
 #include <map>
 
 #include "convert/models/gguf_model.h"
+#include "convert/models/yarn.h"
 #include "convert/recipes/roles.h"
 #include "verify/meaning.h"
+#include "verify/settings.h"
 #include "verify/values.h"
 
 namespace kconv {
@@ -32,6 +35,37 @@ void normalize_weights(Model& model) {
                 [](const NamedTensor& named) { return is_activation_scale(named.name); });
   normalize_tensors(model);
   model.tensors.insert(model.tensors.end(), scales.begin(), scales.end());
+}
+
+// kconv stores a YaRN ramp that llama.cpp would not follow as its divisors. If `found` states that
+// ramp in keys, takes it out of both models and returns true.
+bool cancel_same_ramp(Model& found, Model& expected) {
+  constexpr std::string_view kDivisors = "rope_freqs.weight";
+  const std::string prefix = found.key("rope.scaling.");
+  const TensorPtr stored = expected.find(kDivisors);
+  if (!stored || found.find(kDivisors) || found.metadata.string(prefix + "type", "") != "yarn") {
+    return false;
+  }
+  Settings settings = settings_of(found.metadata);
+  const auto number = [&](const std::string& key) {
+    const std::vector<double>& numbers = settings[key].numbers;
+    return numbers.empty() ? 0 : numbers.front();
+  };
+  const Yarn yarn{number(prefix + "factor"), number(prefix + "original_context_length"),
+                  number(prefix + "yarn_beta_fast"), number(prefix + "yarn_beta_slow"),
+                  number(prefix + "yarn_truncate") != 0};
+  const auto is_near = [](float a, float b) { return std::abs(a - b) <= 1e-5 * b; };
+  if (number(prefix + "yarn_ext_factor") != 1 || number(prefix + "yarn_log_multiplier") != 0 ||
+      !std::ranges::equal(yarn.divisors(2 * stored->columns(), number(found.key("rope.freq_base"))),
+                          fetch_values(*stored, stored->whole()), is_near)) {
+    return false;
+  }
+  const double magnitude = number(prefix + "attn_factor") * yarn_magnitude(yarn.factor);
+  found.metadata.remove_if([&](std::string_view key) { return key.starts_with(prefix); });
+  found.set_real("rope.scaling.attn_factor", magnitude);
+  std::erase_if(expected.tensors,
+                [&](const NamedTensor& named) { return named.name == kDivisors; });
+  return true;
 }
 
 // The tensors are in the order of their data.
@@ -65,7 +99,6 @@ Model planned_model(const Plan& plan, std::span<const PlannedFile> files) {
 
 void compare_gguf(const GgufModel& gguf, Model expected, const Scope& scope,
                   const VerifyOptions& options, Verdict& verdict) {
-  compare_keys(gguf.metadata, expected.metadata, KeysOf::kGguf, scope.choices, verdict);
   Model model{gguf.metadata};
   const bool lacks_experts = is_spine(gguf.metadata);
   for (const GgufTensor& tensor : gguf.tensors) {
@@ -73,6 +106,12 @@ void compare_gguf(const GgufModel& gguf, Model expected, const Scope& scope,
     model.tensors.push_back({tensor.name, stored_tensor(tensor.name, *tensor.codec, tensor.shape,
                                                         tensor.data, Checks::kNone)});
   }
+  if (cancel_same_ramp(model, expected)) {
+    verdict.warnings.push_back(gguf.metadata.origin() +
+                               ": has the source's YaRN ramp in keys that llama.cpp ignores; for "
+                               "llama.cpp, convert the model with this kconv");
+  }
+  compare_keys(model.metadata, expected.metadata, KeysOf::kGguf, scope.choices, verdict);
   normalize_weights(model);
   normalize_weights(expected);
 

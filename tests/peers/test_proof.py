@@ -67,6 +67,7 @@ def test_llama_quantize_passes_until_a_row_is_damaged(calibrated, mix, is_calibr
 
 def test_the_keys_and_tensors_of_llama_cpps_converter_pass(tmp_path):
     names = ["llama3", "mixtral", "qwen2-yarn", "qwen3-yarn", "qwen3-moe", "groups", "v2-lite"]
+    names += ["yarn", "untruncated"]
     sources = [write_random_model(tmp_path / name / "source", *CASES[name]) for name in names]
     run(sys.executable, Path(__file__).with_name("their_converter.py"), "--fuse-qkv", *sources)
     for source in sources:

@@ -166,6 +166,34 @@ TEST_F(AnotherToolsGguf, FailsForATensorThatTheSourceLacks) {
               HasSubstr("is the source itself"));
 }
 
+// The keys are those that llama.cpp's converter writes.
+TEST_F(FalsePass, AYarnRampMayBeInKeys) {
+  const std::string source = case_model("swish");
+  const std::string config = read_file(source + "/config.json");
+  write_file(source + "/config.json", config.substr(0, config.rfind('}')) + R"(,
+      "rope_scaling": null, "rope_parameters": {"rope_type": "yarn", "rope_theta": 500,
+      "factor": 16, "original_max_position_embeddings": 32, "beta_fast": 2, "beta_slow": 0.5}})");
+  quantize(source, path("own.gguf"));
+  GgufMetadata keys = gguf_keys(path("own.gguf"));
+  RawTensors tensors = gguf_tensors(path("own.gguf"));
+  ASSERT_EQ(tensors.erase("rope_freqs.weight"), 1U);
+  keys.remove_if([](std::string_view key) { return key.starts_with("llama.rope.scaling."); });
+  keys.set_string("llama.rope.scaling.type", "yarn");
+  keys.set_f32("llama.rope.scaling.factor", 16);
+  keys.set_u32("llama.rope.scaling.original_context_length", 32);
+  const auto judged = [&] {
+    write_gguf(path("a.gguf"), keys, tensors);
+    return problems("a.gguf", {.source = source});
+  };
+  EXPECT_THAT(judged(), testing::Contains("missing rope_freqs.weight"));
+  keys.set_f32("llama.rope.scaling.yarn_beta_fast", 2);
+  keys.set_f32("llama.rope.scaling.yarn_beta_slow", 0.5F);
+  EXPECT_THAT(judged(), IsEmpty());
+  EXPECT_THAT(verdict("a.gguf", {.source = source}).warnings, ElementsAre(HasSubstr("YaRN")));
+  keys.set_f32("llama.rope.scaling.attn_factor", 2);
+  EXPECT_THAT(judged(), ElementsAre("differs llama.rope.scaling.attn_factor"));
+}
+
 TEST_F(FalsePass, AFewZerosInALowBitTensorAreFound) {
   const std::string source = data_path("kimi-k2");
   quantize(source, path("a.gguf"), {.types = {.mix = &mix_named("Q2_K")}});
