@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <utility>
 
 #include "convert/executor/zero_report.h"
@@ -49,17 +50,21 @@ std::string artifact_meant(FileSystem& files, const std::string& typed) {
   return is_part && has_record(files, manifest_path_for(store)) ? store : path;
 }
 
-// A file that was named, or that a loader would find under the artifact's name, but is not listed.
-void report_if_unlisted(FileSystem& files, const std::string& path, const ManifestHead& head,
-                        Verdict& verdict) {
+bool is_unlisted_file(FileSystem& files, const std::string& path, const ManifestHead& head) {
   const std::string name = file_name(files.follow_links(path));
   const bool is_listed = std::ranges::any_of(head.files, [&](const ManifestFile& file) {
     return file.path == name || file.path == file_name(path);
   });
-  if (!is_listed && files.status(path) && !is_folder(files, path)) {
-    verdict.problems.push_back(
-        problem_with(ProblemKind::kStray, path, "is not part of this artifact"));
-  }
+  return !head.is_folder && !is_listed && files.status(path) && !is_folder(files, path);
+}
+
+// Another tool's splits of an artifact, or its merge of them, can have the artifact's name.
+bool names_other_gguf(FileSystem& files, const std::string& typed, const std::string& artifact,
+                      const std::string& manifest) {
+  if (!typed.ends_with(".gguf")) return false;
+  ManifestHead head = ManifestReader(files, manifest).head();
+  head.follow_rename(artifact);
+  return is_unlisted_file(files, typed, head);
 }
 
 Verdict check_manifest(FileSystem& files, const std::string& typed, const std::string& artifact,
@@ -78,9 +83,11 @@ Verdict check_manifest(FileSystem& files, const std::string& typed, const std::s
   const std::vector<bool> passed =
       check_sizes(files, root, head.files, std::vector(head.files.size(), true), head.is_folder,
                   options, verdict);
-  if (!head.is_folder) {
-    report_if_unlisted(files, artifact, head, verdict);
-    if (SplitName::parse(typed)) report_if_unlisted(files, typed, head, verdict);
+  if (const std::string& named = SplitName::parse(typed) ? typed : artifact;
+      is_unlisted_file(files, named, head)) {
+    verdict.problems.push_back(problem_with(
+        ProblemKind::kStray, named,
+        "is not part of this artifact; if another tool wrote it, check it with --source"));
   }
   if (options.checksums) check_checksums(files, root, head, manifest, passed, options, verdict);
   verdict.warnings = recorded_zeros(files, manifest_path);
@@ -133,15 +140,15 @@ Verdict check_headers(FileSystem& files, const std::string& typed, const std::st
 }
 
 // Sizes and structure are judged last, so that they show what a repair has left.
-Verdict with_source(FileSystem& files, const std::string& typed, VerifyOptions options,
-                    Verdict compared) {
+Verdict with_source(VerifyOptions options, Verdict compared,
+                    const std::function<Verdict(const VerifyOptions&)>& check_rest) {
   options.source.clear();
   options.checksums = options.sample != 0 ? options.checksums : compared.lacks_source;
   if (!compared.problems.empty() && !options.new_crc_table.empty()) {
     compared.notes.push_back(std::exchange(options.new_crc_table, "") +
                              " was not written, because of the problems");
   }
-  const Verdict rest = verify_artifact(files, typed, options);
+  const Verdict rest = check_rest(options);
   compared.basis = "source";
   compared.has_read_contents = true;
   compared.file_count = rest.file_count;
@@ -231,10 +238,17 @@ Verdict verify_artifact(FileSystem& files, const std::string& typed, const Verif
   }
   if (!options.source.empty()) {
     const bool is_recorded = files.status(manifest) && !read_home_link(files, manifest);
-    return with_source(files, typed, options,
+    if (is_recorded && !parts && !options.repairs && !options.needs_experts() &&
+        options.manifest.empty() && names_other_gguf(files, typed, artifact, manifest)) {
+      return with_source(options, compare_foreign(files, typed, options), [&](const auto& rest) {
+        return check_headers(files, typed, manifest_path_for(typed), rest);
+      });
+    }
+    return with_source(options,
                        parts         ? compare_store(files, *parts, options)
                        : is_recorded ? compare_artifact(files, artifact, manifest, options)
-                                     : compare_foreign(files, typed, options));
+                                     : compare_foreign(files, typed, options),
+                       [&](const auto& rest) { return verify_artifact(files, typed, rest); });
   }
   if (parts) return verify_store(files, *parts, options);
   if (options.needs_experts()) {

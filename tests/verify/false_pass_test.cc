@@ -194,6 +194,28 @@ TEST_F(FalsePass, AYarnRampMayBeInKeys) {
   EXPECT_THAT(judged(), ElementsAre("differs llama.rope.scaling.attn_factor"));
 }
 
+// "llama-gguf-split a.gguf a" and its --merge leave these names.
+TEST_F(FalsePass, AnotherToolsSplitsAndMergeMayHaveTheArtifactsName) {
+  const std::string source = data_path("kimi-k2");
+  quantize(source, path("whole/a.gguf"));
+  quantize(source, path("split/a.gguf"), {.splits = {.most_bytes = 3'000'000}});
+  for (const std::string name : {"1", "2", "3"}) {
+    const std::string split = "/a-0000" + name + "-of-00003.gguf";
+    write_file(path("whole" + split), read_file(path("split" + split)));
+  }
+  write_file(path("split/a.gguf"), read_file(path("whole/a.gguf")));
+  const VerifyOptions options{.source = source};
+  EXPECT_THAT(problems("split/a-00001-of-00003.gguf", {.checksums = true}), IsEmpty());
+  EXPECT_THAT(problems("split/a.gguf", options), IsEmpty());
+  EXPECT_THAT(problems("whole/a-00001-of-00003.gguf", options), IsEmpty());
+
+  patch_file(path("split/a.gguf"), middle_of("split/a.gguf", "token_embd.weight"),
+             std::string(400, '\0'));
+  EXPECT_THAT(problems("split/a.gguf", options), ElementsAre("large_error token_embd.weight"));
+  write_file(path("whole/a-00002-of-00003.gguf"), "junk");
+  EXPECT_THAT(problems("whole/a-00001-of-00003.gguf", options), ElementsAre("malformed "));
+}
+
 TEST_F(FalsePass, AFewZerosInALowBitTensorAreFound) {
   const std::string source = data_path("kimi-k2");
   quantize(source, path("a.gguf"), {.types = {.mix = &mix_named("Q2_K")}});
