@@ -1,7 +1,10 @@
 #include "runtime/chat/template_text.h"
 
+#include <utf8proc.h>
+
 #include <algorithm>
 #include <array>
+#include <charconv>
 
 #include "formats/vocabulary/plain_text.h"
 #include "runtime/chat/conversation.h"
@@ -19,16 +22,37 @@ constexpr std::array<std::string_view, 29> kSpaces{
     "\u2003", "\u2004", "\u2005", "\u2006", "\u2007", "\u2008", "\u2009", "\u200A",
     "\u2028", "\u2029", "\u202F", "\u205F", "\u3000"};
 
-// Jinja also reads CRLF as a line break.
-std::string unescape(std::string_view source) {
-  std::string text;
-  for (size_t at = 0; at < source.size(); ++at) {
-    const std::string_view pair = source.substr(at, 2);
-    const bool is_break = pair == "\\n" || pair == "\r\n";
-    if (is_break || pair == "\\'" || pair == "\\\"") ++at;
-    text += is_break ? '\n' : source[at];
+// Takes the escape that `code` starts with, and gives its character. Jinja's are Python's.
+std::string take_escape(std::string_view& code) {
+  constexpr std::string_view kLetters = "\\'\"abfnrtv";
+  constexpr std::string_view kCharacters = "\\'\"\a\b\f\n\r\t\v";
+  const char letter = code.size() > 1 ? code[1] : ' ';
+  if (const size_t known = kLetters.find(letter); known != kNowhere) {
+    code.remove_prefix(2);
+    return {kCharacters[known]};
   }
-  return text;
+  const size_t place = std::string_view("xuU").find(letter);
+  const std::string_view digits = place == kNowhere ? "" : code.substr(2, size_t{2} << place);
+  uint32_t point = 0;
+  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), point, 16);
+  if (letter == '\n' || error != std::errc() || end != digits.end()) {
+    code.remove_prefix(letter == '\n' ? 2 : 1);
+    return letter == '\n' ? "" : "\\";
+  }
+  code.remove_prefix(2 + digits.size());
+  std::array<utf8proc_uint8_t, 4> bytes{};
+  const auto size = utf8proc_encode_char(static_cast<utf8proc_int32_t>(point), bytes.data());
+  return {bytes.begin(), bytes.begin() + size};
+}
+
+std::string unescape(std::string_view code) {
+  std::string text;
+  for (size_t at = 0; (at = code.find('\\')) != kNowhere;) {
+    text += code.substr(0, at);
+    code.remove_prefix(at);
+    text += take_escape(code);
+  }
+  return text.append(code);
 }
 
 // Whether it has a tag, or a quote next to an operator that joins strings.
@@ -78,7 +102,7 @@ std::vector<std::string> find_prose(std::string_view source) {
     }
     const bool is_code = sets_text || part.starts_with("{{");
     for (const std::string_view written : is_code ? literal.matches(part) : std::vector{part}) {
-      const std::string text = unescape(written);
+      const std::string text = is_code ? unescape(written) : std::string(written);
       const std::vector<std::string_view> runs = words.matches(text);
       if (!runs.empty()) found.emplace_back(runs.front());
     }
@@ -88,7 +112,12 @@ std::vector<std::string> find_prose(std::string_view source) {
 
 std::optional<std::string> find_literal(std::string_view source, std::string_view start,
                                         std::string_view end) {
-  const std::string text = unescape(source);
+  // Outside the tags, a backslash is itself. Jinja reads CRLF as a line break everywhere.
+  const std::string lines = with_plain_line_ends(source);
+  std::string text;
+  for (const std::string_view part : tags_and_text(lines)) {
+    text += part.starts_with("{{") || part.starts_with("{%") ? unescape(part) : std::string(part);
+  }
   for (size_t at = 0; (at = text.find(start, at)) != kNowhere;) {
     at += start.size();
     const size_t stop = text.find(end, at);

@@ -9,7 +9,7 @@
 namespace kconv {
 
 // The first text between `start` and `end` that is constant, and not put together from variables.
-// A line break in it, or in `start`, may be written as \n.
+// Escapes in the template's strings count as their characters.
 std::optional<std::string> find_literal(std::string_view source, std::string_view start,
                                         std::string_view end);
 

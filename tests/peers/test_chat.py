@@ -123,6 +123,15 @@ def test_qwen_in_plain_chatml(name, qwen):
     expect_template(template_path(name), *qwen)
 
 
+def test_default_system_prompt_with_escapes(qwen, tmp_path):
+    usual = "You are Qwen, created by Alibaba Cloud."
+    source = template_path("qwen2_5").read_text()
+    assert usual in source
+    path = tmp_path / "template.jinja"
+    path.write_text(source.replace(usual, r"Put it in \\boxed{}\t\u00e9\x21, not \neq."))
+    expect_template(path, *qwen, conversations=[turns("Hi")])
+
+
 @pytest.mark.parametrize(
     "name", ["qwen3", "Qwen-Qwen3-0.6B", "qwen3_instruct_2507_v2", "qwen3_thinking_2507"]
 )

@@ -86,6 +86,15 @@ TEST(Chat, WritesChatMlWithTheTemplatesOwnSystemPrompt) {
             "<s><|im_start|>system\n<|im_end|>\n<|im_start|>assistant\n");
 }
 
+// The prompts are Jinja's.
+TEST(Chat, ReadsEscapesOnlyInATemplatesStrings) {
+  const std::string written = R"(In \\boxed{}\t\u00e9\x21\q, not \neq.<|im_end|>)";
+  EXPECT_THAT(prompt_of(kChatMlFormat, R"({{ '<|im_start|>system\n)" + written + "' }}"),
+              testing::StartsWith("<|im_start|>system\nIn \\boxed{}\té!\\q, not \neq.<|im_end|>"));
+  EXPECT_THAT(prompt_of(kChatMlFormat, "<|im_start|>system\n" + written),
+              testing::StartsWith("<|im_start|>system\n" + written));
+}
+
 TEST(Chat, WritesLlama3TrimmedAndDated) {
   const std::vector<Message> messages{{kSystemRole, "Be brief. "}, {kUserRole, "\u3000Hi\u00A0\n"}};
   const std::string start = "<|begin_of_text|><|start_header_id|>system<|end_header_id|>\n\n";
