@@ -15,6 +15,8 @@
 #include "formats/json.h"
 #include "formats/remains.h"
 #include "formats/spine.h"
+#include "formats/vocabulary/plain_text.h"
+#include "formats/vocabulary/vocabulary.h"
 
 namespace kconv {
 namespace {
@@ -252,19 +254,32 @@ constexpr std::array<std::string_view, 11> kChangedKeys{
     "tokenizer.ggml.add_eos_token",    "kconv.tokenizer.whole_piece_ids",
     "kconv.tokenizer.normalized_ids"};
 
-// Nor did it write the header of a GGUF or a spine until the end. That is today's but for some of
-// those keys, and only the identity can tell which.
+// It put a space for every mark in the user-defined tokens of SentencePiece.
+void respell_as_first_version(GgufMetadata& keys) {
+  if (keys.string("tokenizer.ggml.model", "") != "llama") return;
+  const std::vector<std::string_view> listed = keys.strings("tokenizer.ggml.tokens");
+  const std::vector<int32_t> types = keys.i32s("tokenizer.ggml.token_type");
+  std::vector<std::string> tokens(listed.begin(), listed.end());
+  for (size_t id = 0; id < std::min(tokens.size(), types.size()); ++id) {
+    if (types[id] == kUserDefinedToken) tokens[id] = with_spaces(tokens[id]);
+  }
+  keys.set_strings("tokenizer.ggml.tokens", tokens);
+}
+
+// Nor did it write the header of a GGUF or a spine until the end. That is today's but for those
+// spellings and some of those keys, and only the identity can tell which.
 Plan find_layout_of_first_version(const Plan& now, const JournalHead& job, const Hash& identity) {
   Plan begun = layout_of_first_version(now, job, nullptr);
   if (now.is_folder && now.stage != "extract") return begun;
   const Tensor& first = *now.sections.front().tensor;
   const std::string header = bytes_within(first, 0, first.columns());
-  const GgufMetadata keys = read_gguf_keys(bytes_of(header), now.artifact);
+  GgufMetadata keys = read_gguf_keys(bytes_of(header), now.artifact);
+  respell_as_first_version(keys);
   std::vector<const GgufMetadata::Entry*> doubtful;
   for (const GgufMetadata::Entry& entry : keys.entries()) {
     if (std::ranges::count(kChangedKeys, entry.key) != 0) doubtful.push_back(&entry);
   }
-  for (size_t changed = 1; changed >> doubtful.size() == 0 && plan_identity(begun) != identity;
+  for (size_t changed = 0; changed >> doubtful.size() == 0 && plan_identity(begun) != identity;
        ++changed) {
     GgufMetadata older = keys;
     for (size_t i = 0; i < doubtful.size(); ++i) {

@@ -107,9 +107,15 @@ class TokenAdder {
     if (id >= vocabulary_.tokens.size()) return;
     const bool is_special = entry["special"].boolean() == true;
     const bool is_control = is_special || looks_like_control(text);
+    TokenRules rules{.normalized = !is_special};
+    for (const auto& [name, rule] : kTokenRules) {
+      rules.*rule = entry[name].boolean().value_or(rules.*rule);
+    }
     std::string spelling = text;
     if (vocabulary_.is_sentence_piece()) {
-      if (!is_control) spelling = with_spaces(text);
+      // A mark in a new token matches a space only if a normalizer has marked the text by then.
+      const bool meets_marks = is_taken(id) || (rules.normalized && vocabulary_.normalizes_spaces);
+      if (!is_control && meets_marks) spelling = with_spaces(text);
       if (vocabulary_.tokens[id] != text) {
         vocabulary_.scores[id] = kAddedScore;
       } else if (vocabulary_.types[id] == kByteToken || spelling != text) {
@@ -118,11 +124,7 @@ class TokenAdder {
     }
     set_token(vocabulary_, origin_, id, spelling, is_control ? kControlToken : kUserDefinedToken);
     vocabulary_.whole_pieces.erase(static_cast<uint32_t>(id));
-    TokenRules& rules = vocabulary_.rules[static_cast<uint32_t>(id)];
-    rules = {.normalized = !is_special};
-    for (const auto& [name, rule] : kTokenRules) {
-      rules.*rule = entry[name].boolean().value_or(rules.*rule);
-    }
+    vocabulary_.rules[static_cast<uint32_t>(id)] = rules;
   }
 
   uint64_t next_id() const { return next_id_; }

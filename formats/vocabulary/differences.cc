@@ -6,6 +6,19 @@
 #include "quant/error.h"
 
 namespace kconv {
+namespace {
+
+bool has_marked_addition(const Vocabulary& vocabulary) {
+  for (size_t id = 0; id < vocabulary.scores.size(); ++id) {
+    if (vocabulary.types[id] == kUserDefinedToken &&
+        vocabulary.tokens[id].find(kSpaceMark) != std::string::npos) {
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
 
 std::vector<std::string> differences_in_llama_cpp(const Vocabulary& vocabulary) {
   std::vector<std::string> notes;
@@ -23,6 +36,7 @@ std::vector<std::string> differences_in_llama_cpp(const Vocabulary& vocabulary) 
           "adds a space at the start and after each special token even where there is one");
   note_if(!vocabulary.whole_pieces.empty(), "adds a space after each user-defined piece");
   note_if(vocabulary.splits_at_spaces, "does not start a word at each space");
+  note_if(has_marked_addition(vocabulary), "joins pieces into added tokens that have a \u2581");
   if (vocabulary.is_sentence_piece() && !vocabulary.merges.empty()) {
     notes.emplace_back(
         "llama.cpp ranks a merge by the token that it makes, and not by its two parts, so it may "

@@ -72,6 +72,7 @@ void read_piece_steps(const Json& tokenizer, const std::string& origin, Vocabula
       refuse_kind(origin, fmt::format("has byte fallback with a {} normalizer", type));
     }
   }
+  vocabulary.normalizes_spaces = marks_spaces;
   std::vector<const Json*> steps = steps_of(tokenizer["pre_tokenizer"], "pretokenizers");
   if (!steps.empty() && read_whole_pieces(*steps.back(), vocabulary)) steps.pop_back();
   for (const Json* step : steps) {

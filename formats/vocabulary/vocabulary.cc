@@ -6,6 +6,7 @@
 
 #include "formats/io/path.h"
 #include "formats/limits.h"
+#include "formats/vocabulary/plain_text.h"
 #include "formats/vocabulary/token_files.h"
 #include "quant/error.h"
 
@@ -102,7 +103,8 @@ void drop_idle_rules(Vocabulary& vocabulary, const InputFile& source) {
       (prefix == SpacePrefix::kEveryPart && source.name == "tokenizer.json");
   bool has_normalized = false;
   for (auto& [id, rules] : vocabulary.rules) {
-    rules.normalized &= has_normalizer;
+    const bool has_space = with_spaces(vocabulary.tokens[id]).find(' ') != std::string::npos;
+    rules.normalized &= has_normalizer || (vocabulary.normalizes_spaces && has_space);
     has_normalized |= rules.normalized;
   }
   std::erase_if(vocabulary.rules, [](const auto& entry) { return entry.second == TokenRules{}; });

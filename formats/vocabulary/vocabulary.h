@@ -72,7 +72,8 @@ struct Vocabulary {
   std::set<uint32_t> whole_pieces;
   bool composes = false;  // text is put in Unicode's form NFC first
   SpacePrefix space_prefix = SpacePrefix::kNone;
-  bool splits_at_spaces = false;  // in SentencePiece: each space starts a word
+  bool splits_at_spaces = false;   // in SentencePiece: each space starts a word
+  bool normalizes_spaces = false;  // in a checkpoint: a normalizer puts kSpaceMark for each
   // By GGUF's names: "bos", "eos", "unknown", "padding", and the others of kEndKinds.
   std::map<std::string, uint32_t, std::less<>> special_ids;
   // End tokens for which no kind was left. A GGUF cannot hold them.

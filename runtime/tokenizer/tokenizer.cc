@@ -55,12 +55,17 @@ Tokenizer::Tokenizer(Vocabulary vocabulary, std::string origin)
     }
   }
   for (Token id = 0; id < vocabulary_.tokens.size(); ++id) {
-    const std::string& text = vocabulary_.tokens[id];
     const int32_t type = vocabulary_.types[id];
     const bool is_added =
         type == kControlToken || type == kUserDefinedToken || type == kUnknownToken;
-    if (!is_added || text.empty()) continue;
-    added_ids_.emplace(text, id);
+    if (!is_added || vocabulary_.tokens[id].empty()) continue;
+    const std::string text = vocabulary_.tokens[id];
+    // Its marks are printed as spaces, though they match only themselves.
+    if (type == kUserDefinedToken && vocabulary_.is_sentence_piece() &&
+        vocabulary_.scores[id] == kAddedScore) {
+      vocabulary_.tokens[id] = with_spaces(text);
+    }
+    added_ids_.emplace(vocabulary_.tokens[id], id);
     const TokenRules rules =
         vocabulary_.rules.contains(id) ? vocabulary_.rules.at(id) : TokenRules{};
     if (vocabulary_.whole_pieces.contains(id)) {

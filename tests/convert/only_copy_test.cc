@@ -175,10 +175,12 @@ TEST_F(OnlyCopy, AGgufOfTheFirstVersionIsFinishedThoughItsTokenizerIsReadOtherwi
   // These settings give that version's keys: no whole pieces, and other tokens around a text.
   write_file(path("k2/tokenizer_config.json"), R"({"add_bos_token": false, "add_eos_token": true,
       "added_tokens_decoder": {"268": {"content": "[u]"}}})");
+  write_file(path("k2/added_tokens.json"), R"({"x y": 269})");
   succeeds("kconv quantize k2 usual/m.gguf --split-max-tensors 8");
   consume_until_gone(path("k2"), path("a/m.gguf"), to_gguf("a/m.gguf"), path("k2") + kFirst);
   remove_path(layout_path(path("a/m.gguf.kconv.consumed")));
   write_file(path("k2/tokenizer_config.json"), "{}");
+  write_file(path("k2/added_tokens.json"), R"({"x▁y": 269})");
   EXPECT_THAT(succeeds("kconv quantize k2 a/m.gguf --split-max-tensors 8 --consume-source").err,
               HasSubstr("keeps the files, keys and types"));
   Hashes expected = hash_tree(path("usual"));

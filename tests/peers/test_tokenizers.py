@@ -358,6 +358,14 @@ def test_tokenizer_json_with_byte_fallback(form, noted, mistral_json, tmp_path):
     expect_tokens(folder, encoder(tokenizer), [*STARTS, HARD], *noted)
 
 
+@pytest.mark.parametrize("form", ["normalizers", "never"])
+def test_added_token_with_a_mark_for_a_space(form, mistral_json, tmp_path):
+    tokenizer = in_form(mistral_json, form)
+    tokenizer.add_tokens([AddedToken("▁zq", normalized=form == "never")])
+    folder = saved(tokenizer, tmp_path / "model")
+    expect_tokens(folder, encoder(tokenizer), ["a zq b zqx c▁zq d"], "joins pieces")
+
+
 def test_rules_of_added_tokens_beside_a_tokenizer_model(mistral_json, tmp_path):
     tokenizer = in_form(mistral_json, "normalizers")
     single = AddedToken("zq", single_word=True, normalized=False)

@@ -76,7 +76,19 @@ TEST_F(TokenFiles, AddedTokensOverlayATokenizerModel) {
   EXPECT_EQ(vocabulary.scores[269], -1000);
   EXPECT_EQ(vocabulary.special_ids.at("eos"), 271);
   EXPECT_EQ(vocabulary.special_ids.at("padding"), 270);
-  EXPECT_EQ(cut("x y[b]<end>"), "x y|[b]|<end>");
+  EXPECT_EQ(cut("x▁y[b]<end>"), "x y|[b]|<end>");
+}
+
+// The tokens are those of the tokenizers library.
+TEST_F(TokenFiles, AMarkInAnAddedTokenMatchesASpaceOnlyAfterANormalizer) {
+  put("added_tokens.json", R"({"▁b": 268})");
+  put("tokenizer.json", piece_json(metaspace(R"("prepend_scheme": "never", "split": false)")));
+  EXPECT_EQ(cut("c bc"), "c| |bc");
+  EXPECT_EQ(cut("c▁bc"), "c| b|c");
+  EXPECT_THAT(read().notes, testing::Contains(HasSubstr("joins pieces")));
+  put("tokenizer.json", piece_json(R"("normalizer":
+      {"type": "Replace", "pattern": {"String": " "}, "content": "▁"})"));
+  EXPECT_EQ(cut("c bc▁bc"), "c| b|c| b|c");
 }
 
 TEST_F(TokenFiles, RefusesATokenizerModelThatLlamaCppCannotFollow) {
