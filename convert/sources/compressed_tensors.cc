@@ -275,8 +275,9 @@ void claim_compressed(const ModelConfig& settings, Claims& claims) {
         if (unused != nullptr) claims.drop(*unused, "scales of weights that are stored as floats");
       }
       const StoredTensor* shape = claims.checkpoint.find(tensor.name + "_shape");
-      if (shape != nullptr && status == "decompressed")
+      if (shape != nullptr && status == "decompressed") {
         claims.drop(*shape, "shapes of unpacked weights");
+      }
     }
   }
   drop_tied_scales(claims);

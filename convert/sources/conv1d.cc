@@ -1,6 +1,7 @@
 #include "convert/sources/conv1d.h"
 
 #include "convert/sources/settings_keys.h"
+#include "quant/error.h"
 
 namespace kconv {
 
@@ -11,6 +12,18 @@ bool has_conv1d_name(std::string_view module) {
 bool uses_conv1d(const Json& config) {
   return is_among(config["model_type"].text(),
                   "btlm decision_transformer gpt-sw3 gpt2 imagegpt jais openai-gpt");
+}
+
+bool is_packed_conv1d(const Json& config, std::string_view module, const std::string& origin) {
+  if (!has_conv1d_name(module)) return false;
+  if (uses_conv1d(config)) return true;
+  if (!is_among(config["model_type"].text(), "exaone gpt_bigcode gpt_neo qwen starcoder2")) {
+    fail_input(
+        "{} may be a Conv1D or a linear layer, which are packed alike; for the conversion, set "
+        "model_type to \"gpt2\" if the model's code has a Conv1D there, or else to \"gpt_neo\"",
+        origin);
+  }
+  return false;
 }
 
 }  // namespace kconv

@@ -38,8 +38,8 @@ struct ColumnModule {
     coding.scales = transposed(scales);
     claims.add(name + ".weight", codes, std::move(coding));
     // Quantizers pack a Conv1D as they pack a linear layer.
-    if (uses_conv1d(claims.checkpoint.config()) &&
-        has_conv1d_name(name.substr(0, name.rfind(".base_layer")))) {
+    if (is_packed_conv1d(claims.checkpoint.config(), name.substr(0, name.rfind(".base_layer")),
+                         origin_of(codes.name, codes.data))) {
       claims.packed.back().tensor = transpose(claims.packed.back().tensor);
     }
   }

@@ -335,6 +335,11 @@ TEST_F(Encodings, PackedConv1dLayersComeBackWithTheirInputsFirst) {
   for (const auto& [name, tensor] : read_tensors(path("out"))) {
     EXPECT_EQ(tensor.shape, (name == "lm_head.weight" ? Shape{8, 64} : Shape{64, 8})) << name;
   }
+  edit_config("\"jais\"", "\"starcoder2\"");
+  dequant(source, path("linear"));
+  EXPECT_EQ(read_tensors(path("linear")).at("c_fc.weight").shape, (Shape{8, 64}));
+  edit_config("\"starcoder2\"", "\"unheard_of\"");
+  EXPECT_THAT(refusal(), HasSubstr("may be a Conv1D or a linear layer"));
 }
 
 TEST_F(Encodings, AnInt8VariantNeedsOnePlainScale) {
