@@ -86,15 +86,22 @@ std::optional<std::string> read_home_link(FileSystem& files, const std::string& 
 
 SourceStamp SourceStamp::of(const InputFile& input) {
   return {input.name, input.status.size_bytes, static_cast<uint64_t>(input.status.modified_ns),
-          static_cast<uint64_t>(input.status.changed_ns)};
+          static_cast<uint64_t>(input.status.changed_ns),
+          input.status.is_consumed ? 0 : input.status.inode};
 }
 
 SourceStamp SourceStamp::read(const RecordReader& record) {
-  return {record.text(1), record.number(2), record.number(3), record.number(4)};
+  return {record.text(1), record.number(2), record.number(3), record.number(4),
+          record.has(5) ? record.number(5) : 0};
 }
 
 void SourceStamp::write(RecordWriter& log) const {
-  log.add("source", name, size_bytes, modified_ns, changed_ns);
+  log.add("source", name, size_bytes, modified_ns, changed_ns, inode);
+}
+
+bool SourceStamp::operator==(const SourceStamp& other) const {
+  return name == other.name && size_bytes == other.size_bytes && modified_ns == other.modified_ns &&
+         changed_ns == other.changed_ns && (inode == other.inode || inode == 0 || other.inode == 0);
 }
 
 uint32_t read_source_number(const RecordReader& record) {

@@ -27,11 +27,13 @@ struct SourceStamp {
   uint64_t size_bytes = 0;
   uint64_t modified_ns = 0;
   uint64_t changed_ns = 0;
+  // One "touch" gives a model and its fine-tune the same times. 0 is unknown, and equals any.
+  uint64_t inode = 0;
 
   static SourceStamp of(const InputFile& input);
   static SourceStamp read(const RecordReader& record);
   void write(RecordWriter& log) const;
-  bool operator==(const SourceStamp&) const = default;
+  bool operator==(const SourceStamp& other) const;
 };
 
 // The number of a source, in the first field.

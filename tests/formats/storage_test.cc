@@ -102,6 +102,23 @@ TEST_F(Records, JournalAdmitsOneWriter) {
   EXPECT_THAT(failure_of(ErrorKind::kResource, second), HasSubstr("another kconv"));
 }
 
+TEST_F(Records, StampsTellApartTwoFilesWithTheSameNameSizeAndTimes) {
+  write_file(path("base/w"), "1");
+  write_file(path("tuned/w"), "2");
+  const std::unique_ptr<InputFile> base = open_input(system_files(), 0, path("base"), "w");
+  const std::unique_ptr<InputFile> tuned = open_input(system_files(), 0, path("tuned"), "w");
+  tuned->status.modified_ns = base->status.modified_ns;
+  tuned->status.changed_ns = base->status.changed_ns;
+  ManifestHead head{};
+  head.sources = {SourceStamp::of(*base)};
+  ManifestWriter(system_files(), path("m"), head).commit();
+  SourceStamp recorded = ManifestReader(system_files(), path("m")).head().sources.at(0);
+  EXPECT_EQ(recorded, SourceStamp::of(*base));
+  EXPECT_NE(recorded, SourceStamp::of(*tuned));
+  recorded.inode = 0;  // as the first version left it
+  EXPECT_EQ(recorded, SourceStamp::of(*base));
+}
+
 TEST_F(Records, ManifestKeepsAwkwardNamesAndManyPieces) {
   const std::string name = "a\tb\nc%41 é";
   ManifestWriter writer(system_files(), path("m"), {.stage = "s", .files = {{name, 9000, true}}});
