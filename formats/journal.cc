@@ -104,7 +104,8 @@ Journal::Journal(FileSystem& files, std::string path, std::optional<Lock> lock)
   // A part that ends has the lock to itself for a moment, while it clears up.
   for (int tries = *lock == Lock::kShared ? 20 : 1; !take_lock(*lock);) {
     if (--tries == 0) {
-      fail_resource("{}: another kconv is writing this output; wait for it, or stop it", path_);
+      fail_resource("{}: another kconv or krun is writing this output; wait for it, or stop it",
+                    path_);
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
   }

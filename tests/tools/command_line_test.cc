@@ -298,7 +298,7 @@ class Signals : public CommandLine {
       job.send(SIGSTOP);
     }
     EXPECT_GT(journalled_pieces(), 0);
-    expect_one_line(run(command("out")), 4, "another kconv is writing");
+    expect_one_line(run(command("out")), 4, "another kconv or krun is writing");
     job.send(signal);
     job.send(SIGCONT);
     return job.wait();
