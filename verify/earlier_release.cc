@@ -95,8 +95,10 @@ void judge_earlier_release(FileSystem& files, const Plan& plan, const std::strin
   if (own.problems.empty() && !doubts.empty()) {
     verdict.notes.push_back(
         plan.artifact +
-        " is from another release of kconv; what this one makes otherwise has its recorded "
-        "checksums, and was compared by its keys and values");
+        " was begun by another release of kconv, or before a small file of its source changed; "
+        "what "
+        "would now be made otherwise has its recorded checksums, and was compared by its keys and "
+        "values");
   }
 }
 
