@@ -58,9 +58,9 @@ std::vector<uint32_t> SourceHashes::edited_files() const {
 std::vector<std::string> SourceHashes::edit_warnings() const {
   std::vector<std::string> warnings;
   for (const uint32_t input : edited_files()) {
-    warnings.push_back(fmt::format(
-        "{}: does not have the hash that it was published with; unless you edited it, run {}",
-        source_.inputs()[input]->path, command_for({&input, 1})));
+    if (const std::optional<Downloads::Record>& record = records_[input]) {
+      warnings.push_back(edit_warning(source_.inputs()[input]->path, *record));
+    }
   }
   return warnings;
 }

@@ -165,6 +165,12 @@ std::optional<Downloads::Record> Downloads::find_blob(const std::string& path) {
   return std::nullopt;
 }
 
+std::string edit_warning(const std::string& path, const Downloads::Record& record) {
+  return fmt::format(
+      "{}: does not have the hash that it was published with; unless you edited it, run {}", path,
+      record.download->command_for({&record.name, 1}));
+}
+
 PublishedHasher::PublishedHasher(const PublishedFile& published, uint64_t size_bytes)
     : published_(published),
       hasher_(published.hash.size() == kSha1Digits ? ShaHasher::Kind::kSha1

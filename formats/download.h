@@ -58,6 +58,9 @@ class Downloads {
   std::map<std::string, Download> by_folder_;
 };
 
+// For a file without weights that fails its hash. No hash can tell an edit from damage.
+std::string edit_warning(const std::string& path, const Downloads::Record& record);
+
 // Takes a file's bytes in order. `published` must outlive it.
 class PublishedHasher {
  public:

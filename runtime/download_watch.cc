@@ -9,7 +9,9 @@ namespace {
 
 // A first split with only the keys is there to be edited.
 bool holds_weights(const InputFile& input) {
-  if (!has_gguf_magic(*input.file)) return input.name.ends_with(".safetensors");
+  if (!has_gguf_magic(*input.file)) {
+    return input.name.ends_with(".safetensors") || input.name.ends_with(".bin");
+  }
   const std::optional<SplitName> split = SplitName::parse(input.name);
   if (!split || split->number != 1) return true;
   std::vector<GgufTensor> tensors;
@@ -22,12 +24,17 @@ bool holds_weights(const InputFile& input) {
 DownloadWatch::DownloadWatch(FileSystem& files, std::span<const LoadedModel* const> models,
                              Alarm alarm)
     : downloads_(files) {
+  const StreamBuffer buffer(kMiB);
   for (const LoadedModel* model : models) {
     for (const auto& input : model->inputs()) {
       const std::optional<Downloads::Record> record = downloads_.find(input->path);
-      if (!record || !holds_weights(*input)) continue;
-      shards_.push_back({input.get(), *record});
-      total_bytes_ += input->status.size_bytes;
+      if (!record) continue;
+      if (holds_weights(*input)) {
+        shards_.push_back({input.get(), *record});
+        total_bytes_ += input->status.size_bytes;
+      } else if (!has_published_hash(*input->file, *record->published, buffer, [](uint64_t) {})) {
+        warnings_.push_back(edit_warning(input->path, *record));
+      }
     }
   }
   if (shards_.empty()) return;

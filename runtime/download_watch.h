@@ -11,8 +11,7 @@
 namespace kconv {
 
 // Checks models' weights against the hashes that they were downloaded with, on a thread of its own.
-// Files that have no such record are passed over, and so are a config and a tokenizer, which people
-// edit on purpose.
+// Files that have no such record are passed over.
 class DownloadWatch {
  public:
   using Alarm = std::function<void(const Error&)>;
@@ -24,6 +23,8 @@ class DownloadWatch {
   // Gives up on what is left.
   ~DownloadWatch();
 
+  // For a config or a tokenizer that fails its hash, since people edit those on purpose.
+  const std::vector<std::string>& warnings() const { return warnings_; }
   uint64_t total_bytes() const { return total_bytes_; }
   bool is_done() const;
   // Throws if a shard has been found damaged by now. That is an input error.
@@ -41,6 +42,7 @@ class DownloadWatch {
 
   Downloads downloads_;
   std::vector<Shard> shards_;
+  std::vector<std::string> warnings_;
   uint64_t total_bytes_ = 0;
   std::atomic<uint64_t> hashed_bytes_ = 0;
   std::atomic<bool> is_closing_ = false;

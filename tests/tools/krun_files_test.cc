@@ -101,8 +101,13 @@ TEST_F(KrunFiles, ForceReplacesAnEarlierResult) {
 TEST_F(KrunFiles, ADamagedDownloadGivesNoResult) {
   write_download_records(path("scribe"));
   replace_in_file(path("scribe/config.json"), "{", "{ ");
-  succeeds("krun perplexity -m scribe -c 4 --chunks 1");
-  succeeds("krun -m scribe -p Hi -n 1");
+  for (const char* line : {"krun perplexity -m scribe -c 4 --chunks 1", "krun -m scribe -p Hi -n 1",
+                           "krun logits -m scribe --tokens 1 -o logits"}) {
+    const Outcome outcome = typed(line);
+    EXPECT_EQ(outcome.status, 0) << line;
+    EXPECT_THAT(outcome.err, HasSubstr("config.json: does not have the hash")) << line;
+  }
+  replace_in_file(path("scribe/config.json"), "{ ", "{");
 
   const std::string shard = path("scribe/") + kShard;
   const std::string bytes = read_file(shard);

@@ -22,6 +22,7 @@ constexpr uint64_t kMostAwaitedBytes = 2 * kGiB;
 
 DownloadGuard::DownloadGuard(const LoadedModel& loaded)
     : watch_(system_files(), std::array{&loaded}, end_program) {
+  for (const std::string& warning : watch_.warnings()) print_diagnostic("warning: " + warning);
   if (watch_.total_bytes() <= kMostAwaitedBytes) watch_.wait({});
 }
 

@@ -43,6 +43,7 @@ class Logits final : public ModelCommand {
     const std::unique_ptr<OutputLock> lock =
         prepare_output(output_, force_ || holds_only_logits(output_), std::array{&loaded});
     const DownloadWatch watch(system_files(), std::array{&loaded});
+    for (const std::string& warning : watch.warnings()) print_diagnostic("warning: " + warning);
     Sequence sequence(loaded, *backend, tokens_.size());
     std::vector<float> logits = sequence.feed(tokens_, Sequence::Logits::kAll);
     watch.wait(ProgressDisplay().supervision());

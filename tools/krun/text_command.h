@@ -4,6 +4,7 @@
 #include "runtime/eval/scores.h"
 #include "tools/krun/model_command.h"
 #include "tools/terminal/memory_guard.h"
+#include "tools/terminal/output.h"
 #include "tools/terminal/progress.h"
 #include "tools/terminal/text_file.h"
 
@@ -22,6 +23,7 @@ class TextCommand : public ModelCommand {
   auto supervised(std::span<const LoadedModel* const> models, const Work& work) const {
     opening_guard_.reset();
     const DownloadWatch watch(system_files(), models);
+    for (const std::string& warning : watch.warnings()) print_diagnostic("warning: " + warning);
     ProgressDisplay display;
     const Supervision shown = display.supervision();
     const auto on_progress = [&](const Progress& progress) {
