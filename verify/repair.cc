@@ -90,17 +90,31 @@ class FileRepair {
     }
   }
 
+  void copy_into(File& copy) const {
+    const std::unique_ptr<File> original = files_.open(target_.path, Access::kRead);
+    const uint64_t end = std::min(target_.found_bytes, planned_.size_bytes);
+    std::vector<uint8_t> part;
+    for (uint64_t at = 0; at < end; at += part.size()) {
+      part.resize(std::min(kMiB, end - at));
+      original->read(at, part);
+      copy.write(at, part);
+    }
+  }
+
   // One that is cut short keeps its good pieces, but not its name while it has its full length.
+  // If some of them cannot be made again, it stays where the next repair would look for it.
   std::unique_ptr<File> open(const std::string& temporary) const {
     if (target_.form == Target::Form::kPlain) return files_.open(target_.path, Access::kUpdate);
     const bool keeps_pieces = target_.form == Target::Form::kMisfit && target_.found_bytes != 0;
+    const bool moves = keeps_pieces && std::ranges::count(own_, Difference::Cause::kInDoubt,
+                                                          &Difference::cause) == 0;
     files_.make_directories(parent_path(target_.path));
-    if (keeps_pieces) {
+    if (moves) {
       files_.rename(target_.path, temporary);
       files_.sync_directory(parent_path(temporary));
     }
-    std::unique_ptr<File> file =
-        files_.open(temporary, keeps_pieces ? Access::kUpdate : Access::kCreate);
+    std::unique_ptr<File> file = files_.open(temporary, moves ? Access::kUpdate : Access::kCreate);
+    if (keeps_pieces && !moves) copy_into(*file);
     file->extend(planned_.size_bytes);
     file->extend(planned_.length_bytes());
     return file;

@@ -135,6 +135,23 @@ TEST_F(Proof, ARepairWritesOnlyTheBadPiece) {
   succeeds("kconv verify a.gguf --checksums");
 }
 
+TEST_F(Proof, AStoppedRepairOfAnEarlierReleasesShortFileIsRepeated) {
+  copy_of("stored/release-v1", "old");
+  const std::string source = data_path("checkpoints/eos-list/Badger-Tundra-Chat");
+  const std::string whole = read_file(path("old/ends.gguf"));
+  truncate_file(path("old/ends.gguf"), whole.size() - 100);
+  WatchedFiles files;
+  files.before = [&](std::string_view operation, const std::string&) {
+    if (operation == "extend") fail_resource("full");
+  };
+  const auto repair = [&] {
+    verify_artifact(files, path("old/ends.gguf"), {.source = source, .repairs = true});
+  };
+  EXPECT_EQ(failure_of(ErrorKind::kResource, repair), "full");
+  succeeds("kconv verify old/ends.gguf --repair --source " + source);
+  EXPECT_EQ(read_file(path("old/ends.gguf")), whole);
+}
+
 TEST_F(Proof, MissingShortAndSwappedFilesAreMadeAgain) {
   succeeds("kconv extract k3 s --out-experts x,y");
   const Hashes whole = hash_tree(path());
