@@ -267,7 +267,8 @@ void respell_as_first_version(GgufMetadata& keys) {
 }
 
 // Nor did it write the header of a GGUF or a spine until the end. That is today's but for those
-// spellings and some of those keys, and only the identity can tell which.
+// spellings and some of those keys, and only the identity can tell which. A switch takes the same
+// room either way, so it is written as it should be.
 Plan find_layout_of_first_version(const Plan& now, const JournalHead& job, const Hash& identity) {
   Plan begun = layout_of_first_version(now, job, nullptr);
   if (now.is_folder && now.stage != "extract") return begun;
@@ -282,17 +283,23 @@ Plan find_layout_of_first_version(const Plan& now, const JournalHead& job, const
   for (size_t changed = 0; changed >> doubtful.size() == 0 && plan_identity(begun) != identity;
        ++changed) {
     GgufMetadata older = keys;
+    GgufMetadata fewer = keys;
     for (size_t i = 0; i < doubtful.size(); ++i) {
       if ((changed >> i & 1) == 0) continue;
       const std::string& key = doubtful[i]->key;
       if (doubtful[i]->type == GgufType::kBool) {
         older.set_bool(key, !keys.flag(key));
       } else {
-        older.remove_if([&](std::string_view each) { return each == key; });
+        const auto is_this = [&](std::string_view each) { return each == key; };
+        older.remove_if(is_this);
+        fewer.remove_if(is_this);
       }
     }
-    begun =
-        layout_of_first_version(now, job, literal_bytes(with_gguf_keys(bytes_of(header), older)));
+    begun = layout_of_first_version(
+        now, job,
+        std::make_shared<SavedBytes>(
+            description_of(*literal_bytes(with_gguf_keys(bytes_of(header), older))),
+            with_gguf_keys(bytes_of(header), fewer)));
   }
   return begun;
 }

@@ -29,6 +29,7 @@ class Survey {
     if (!resumes_) read_manifest(!has_journal_);
     const bool is_same_copy = recorded_stamps_ == source_stamps(plan_);
     if (!is_same_copy) compare_source();
+    if (job_.is_only_copy && resumes_) forget_outdated_header();
     for (size_t i = 0; i < plan_.files.size(); ++i) examine_file(i);
     find_stale_files();
     state_.may_replace |= state_.replaces;
@@ -110,6 +111,27 @@ class Survey {
       ++fetched;
     }
     return fetched != 0 && fetched != stamps.size();
+  }
+
+  // The first version may have written it with switches that the plan has since put right.
+  void forget_outdated_header() {
+    const Section& header = plan_.sections.front();
+    // A file that was renamed but not recorded is known only by all its digests.
+    if (header.is_tensor ||
+        (state_.files.front() != FileState::kPublished && !has_started(plan_.files.front()))) {
+      return;
+    }
+    const FetchingSource source;
+    ReadContext context{source};
+    for (size_t i = 0; i < plan_.pieces.size() && plan_.pieces[i].section == 0; ++i) {
+      const Piece& piece = plan_.pieces[i];
+      std::optional<PieceDigest>& digest = state_.digests[i];
+      if (!digest || !reads_of(plan_, piece).empty()) continue;
+      std::vector<uint8_t> bytes(piece.size_bytes);
+      header.tensor->read(piece.tile, kRawBytes, context,
+                          std::span(bytes).first(piece.tile.column_count));
+      if (hash_of(bytes) != digest->output) digest.reset();
+    }
   }
 
   // Nothing may be cleared away for a job that could never end.

@@ -173,10 +173,13 @@ TEST_F(OnlyCopy, AGgufOfTheFirstVersionIsFinishedThoughItsTokenizerIsReadOtherwi
   remove_path(path("k2/tiktoken.model"));
   write_file(path("k2/tokenizer.model"), piece_model() + piece_field("[u]", 0, kUserDefinedToken));
   // These settings give that version's keys: no whole pieces, and other tokens around a text.
-  write_file(path("k2/tokenizer_config.json"), R"({"add_bos_token": false, "add_eos_token": true,
-      "added_tokens_decoder": {"268": {"content": "[u]"}}})");
+  // Only those switches can be put right.
+  write_file(path("k2/tokenizer_config.json"),
+             R"({"added_tokens_decoder": {"268": {"content": "[u]"}}})");
   write_file(path("k2/added_tokens.json"), R"({"x y": 269})");
   succeeds("kconv quantize k2 usual/m.gguf --split-max-tensors 8");
+  replace_in_file(path("k2/tokenizer_config.json"), R"("added_)",
+                  R"("add_bos_token": false, "add_eos_token": true, "added_)");
   consume_until_gone(path("k2"), path("a/m.gguf"), to_gguf("a/m.gguf"), path("k2") + kFirst);
   remove_path(layout_path(path("a/m.gguf.kconv.consumed")));
   write_file(path("k2/tokenizer_config.json"), "{}");
