@@ -7,6 +7,7 @@
 #include <set>
 
 #include "convert/text.h"
+#include "formats/vocabulary/plain_text.h"
 #include "formats/vocabulary/vocabulary.h"
 #include "verify/settings.h"
 
@@ -39,14 +40,6 @@ bool is_choice(std::string_view key, bool is_sentencepiece) {
 
 bool is_special(double type) {
   return type == kControlToken || type == kUnknownToken || type == kUserDefinedToken;
-}
-
-std::string with_plain_spaces(std::string_view token) {
-  std::string text(token);
-  for (size_t at = 0; (at = text.find(kSpaceMark, at)) != std::string::npos;) {
-    text.replace(at, kSpaceMark.size(), " ");
-  }
-  return text;
 }
 
 std::string spelled(const Setting& setting, size_t index) {
@@ -117,11 +110,7 @@ class KeyComparison {
                size_t index) const {
     if (found.texts.empty() != expected.texts.empty()) return false;
     if ((key == kTokensKey || key == kTypesKey) && is_padding(index)) return true;
-    if (!found.texts.empty()) {
-      return found.texts[index] == expected.texts[index] ||
-             (key == kTokensKey && type_of(found_, index) == kUserDefinedToken &&
-              found.texts[index] == with_plain_spaces(expected.texts[index]));
-    }
+    if (!found.texts.empty()) return found.texts[index] == expected.texts[index];
     if (key == kTokenScoresKey && type_of(expected_, index) != kNormalToken) return true;
     const double value = expected.numbers[index];
     // A tool may round twice on the way to F32.
@@ -130,8 +119,15 @@ class KeyComparison {
   }
 
   // Whether the values at these places differ only as llama.cpp's converter makes them.
-  static bool is_converters_way(std::string_view key, const Setting& found, const Setting& expected,
-                                std::span<const size_t> places) {
+  bool is_converters_way(std::string_view key, const Setting& found, const Setting& expected,
+                         std::span<const size_t> places) const {
+    // It puts a space for each mark in a user-defined token.
+    if (key == kTokensKey && !found.texts.empty() && !expected.texts.empty()) {
+      return std::ranges::all_of(places, [&](size_t i) {
+        return type_of(found_, i) == kUserDefinedToken &&
+               found.texts[i] == with_spaces(expected.texts[i]);
+      });
+    }
     if (!found.texts.empty() || !expected.texts.empty()) return false;
     // From a tokenizer.json it gives every token one score.
     if (key == kTokenScoresKey) {

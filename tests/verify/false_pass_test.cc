@@ -5,6 +5,7 @@
 #include "tests/support/downloads.h"
 #include "tests/support/ggufs.h"
 #include "tests/support/stores.h"
+#include "verify/keys.h"
 #include "verify/verify.h"
 
 namespace kconv {
@@ -528,6 +529,25 @@ TEST_F(EarlierRelease, PassesAndIsRepairedWithOtherKeysAndTypes) {
     replace_in_file(source + "/config.json", "\"rms_norm_eps\"", "\"rms_norm_eps\": 0.5, \"was\"");
     EXPECT_THAT(problems(name, {.source = source}), ElementsAre(HasSubstr("rms_epsilon")));
   }
+}
+
+// The tokenizers library finds only one of the two in "x y". llama.cpp's converter also writes it
+// so.
+TEST_F(EarlierRelease, FailsWithASpaceForAnAddedTokensMark) {
+  const auto keys_with = [](const std::string& added) {
+    GgufMetadata keys;
+    keys.set_strings("tokenizer.ggml.tokens", std::vector<std::string>{"x", added});
+    keys.set_i32s("tokenizer.ggml.token_type", std::array{1, 4});
+    return keys;
+  };
+  Verdict earlier;
+  compare_keys(keys_with("x y"), keys_with("x▁y"), KeysOf::kGguf, Choices::kKept, earlier);
+  EXPECT_THAT(earlier.problems,
+              ElementsAre(testing::Field(&Problem::key, "tokenizer.ggml.tokens")));
+  Verdict foreign;
+  compare_keys(keys_with("x y"), keys_with("x▁y"), KeysOf::kGguf, Choices::kFree, foreign);
+  EXPECT_THAT(foreign.problems, IsEmpty());
+  EXPECT_THAT(foreign.warnings, ElementsAre(HasSubstr("tokenizer.ggml.tokens")));
 }
 
 TEST_F(EarlierRelease, FailsWhereItMisreadTheSource) {
