@@ -18,20 +18,58 @@ namespace {
 
 // A model may load without these, and then read or end a text otherwise.
 constexpr auto kSettingsFiles = std::to_array<std::string_view>(
-    {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"});
+    {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja",
+     kAdapterName, kAdapterConfigName});
+// A tokenizer.json takes the place of these.
+constexpr auto kVocabularyFiles = std::to_array<std::string_view>(
+    {"tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt", "added_tokens.json"});
+constexpr auto kWeightEndings = std::to_array<std::string_view>(
+    {".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".npz", ".onnx"});
+
+bool is_missed(FileSystem& files, const std::string& folder, std::string_view name) {
+  return std::ranges::count(kSettingsFiles, name) != 0 ||
+         (std::ranges::count(kVocabularyFiles, name) != 0 &&
+          !files.status(join_path(folder, "tokenizer.json")));
+}
+
+bool is_weight_file(std::string_view name) {
+  return std::ranges::any_of(kWeightEndings,
+                             [&](std::string_view ending) { return name.ends_with(ending); });
+}
+
+// False if `name` is not a split's.
+bool add_splits(std::string_view name, std::set<std::string>& names) {
+  std::optional<SplitName> split = SplitName::parse(name);
+  if (!split || names.contains(split->path())) return split.has_value();
+  for (split->number = 1; split->number <= split->count; ++split->number) {
+    names.insert(split->path());
+  }
+  return true;
+}
+
+// The client fetches the index after the shards, so a download that was stopped lacks it.
+bool lacks_index(FileSystem& files, const std::string& folder) {
+  const std::vector<std::string> names = sorted_names(files, folder);
+  const auto is_shard = [](const std::string& name) {
+    return name.starts_with("model-0") && name.ends_with(".safetensors");
+  };
+  const auto is_entry = [](const std::string& name) {
+    return name == kSingleShardName || name.ends_with(".safetensors.index.json");
+  };
+  return std::ranges::any_of(names, is_shard) && std::ranges::none_of(names, is_entry);
+}
 
 // The files without which the model does not load. Any other may have been left out on purpose.
 std::set<std::string> needed_names(FileSystem& files, const std::string& path,
                                    const Download& download) {
   std::set<std::string> names;
-  if (std::optional<SplitName> split = SplitName::parse(file_name(path))) {
-    for (split->number = 1; split->number <= split->count; ++split->number) {
-      names.insert(split->path());
-    }
-    return names;
-  }
+  if (add_splits(file_name(path), names)) return names;
   const bool names_folder = is_folder(files, path);
   if (!names_folder) names.insert(file_name(path));
+  if (names_folder && lacks_index(files, path)) names.emplace(kIndexName);
+  for (const auto& [name, published] : download.files) {
+    if (names_folder && files.status(join_path(path, name))) add_splits(name, names);
+  }
   for (const std::string_view name : {kConfigName, kSingleShardName, kIndexName}) {
     if (names_folder && download.find(name) != nullptr) names.emplace(name);
   }
@@ -118,7 +156,7 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
     if (!status) {
       if (needed.contains(name)) {
         candidates.push_back({path, published, size_problem(path, FolderSizes::kAbsent, 0), name});
-      } else if (std::ranges::count(kSettingsFiles, name) != 0) {
+      } else if (is_missed(files, folder, name)) {
         verdict.warnings.push_back(
             fmt::format("{}: is part of this model, but is missing; fetch it with {}", path,
                         download.command_for({&name, 1})));
@@ -146,6 +184,11 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
     if (!one.problem) continue;
     verdict.problems.push_back(*one.problem);
     bad.push_back(one.name);
+  }
+  if (names_folder && verdict.problems.empty() &&
+      std::ranges::none_of(candidates, is_weight_file, &Candidate::name)) {
+    verdict.problems.push_back(problem_with(ProblemKind::kMissing, folder,
+                                            "has no downloaded weights; finish the download"));
   }
   if (!bad.empty()) verdict.download_command = download.command_for(bad);
   return verdict;

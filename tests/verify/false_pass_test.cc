@@ -389,6 +389,40 @@ TEST_F(FalsePass, ADownloadThatLacksItsTokenizerIsNotPlainOk) {
               ElementsAre(HasSubstr("hf download OWNER/MODEL tokenizer.json")));
 }
 
+// Clients that leave no list of the repository's files record only those that have arrived.
+TEST_F(FalsePass, ADownloadThatWasStoppedIsNotOk) {
+  const auto arrive = [&](const std::string& name) {
+    write_file(path("d/" + name), read_file(data_path("kimi-k2/" + name)));
+    remove_path(path("d/.cache"));
+    write_download_records(path("d"));
+    return verdict("d", {.checksums = true});
+  };
+  EXPECT_EQ(arrive("config.json").problems.size(), 1);
+  EXPECT_THAT(arrive("model-00001-of-000003.safetensors").download_command,
+              HasSubstr("MODEL model.safetensors.index.json --revision"));
+
+  quantize(data_path("kimi-k2"), path("g/Q4/a.gguf"), {.splits = {.most_bytes = 3'000'000}});
+  remove_path(path("g/Q4/a.gguf.kconv"));
+  write_download_records(path("g"));
+  EXPECT_THAT(problems("g", {.checksums = true}), IsEmpty());
+  remove_path(path("g/Q4/a-00002-of-00003.gguf"));
+  for (const std::string name : {"g", "g/Q4"}) {
+    EXPECT_THAT(verdict(name, {.checksums = true}).download_command,
+                HasSubstr("MODEL Q4/a-00002-of-00003.gguf --revision"));
+  }
+}
+
+TEST_F(FalsePass, ADownloadThatLacksItsVocabularyOrAdapterIsNotPlainOk) {
+  for (const auto& [folder, name] :
+       {std::pair(copy_of("kimi-k3"), "tiktoken.model"),
+        {case_model("lora-beside-base"), "adapter_model.safetensors"}}) {
+    write_download_records(folder);
+    remove_path(folder + "/" + name);
+    EXPECT_THAT(verify_artifact(system_files(), folder, {.checksums = true}).warnings,
+                ElementsAre(HasSubstr(name)));
+  }
+}
+
 TEST_F(FalsePass, ZerosInTheSourceAreRepeated) {
   const std::string source = case_model("eos-list");
   const std::string name = "model.layers.0.mlp.up_proj.weight";
