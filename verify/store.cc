@@ -39,9 +39,14 @@ class StoreCheck {
   Verdict run() {
     verdict_.basis = records_.all().empty() ? "geometry" : "manifest";
     if (!options_.crc_table.empty()) table_ = CrcTable::read(files_, options_.crc_table);
-    choose_geometry();
+    if (!choose_geometry()) return verdict_;
     check_request();
     for (const StorePart& spine : parts_.spines) check_spine_part(spine);
+    if (!parts_.folder.empty() && parts_.spines.empty()) {
+      verdict_.warnings.push_back(
+          parts_.folder +
+          ": has no spine; name the one that it runs with, or write it with \"kconv spine\"");
+    }
     for (const StorePart& other : parts_.others) {
       other.manifest.empty() ? check_indexer(files_, other.path, options_.checksums, verdict_)
                              : check_recorded_files(other);
@@ -60,16 +65,20 @@ class StoreCheck {
     verdict_.problems.push_back(problem_with(kind, path, cause));
   }
 
-  void choose_geometry() {
+  // False if the spine that would give it is damaged.
+  bool choose_geometry() {
     std::optional<ExpertGeometry> found = records_.geometry();
     if (!found && table_ && geometry_of(*table_).is_plausible()) found = geometry_of(*table_);
     if (!found) {
+      for (const StorePart& spine : parts_.spines) check_spine(files_, spine.path, verdict_);
+      if (!verdict_.problems.empty()) return false;
       fail_usage(
           "{}: has no manifest, spine or meta/ that gives its geometry; add --preset or --config",
           parts_.homes.front().path);
     }
     geometry_ = *found;
     records_.number_experts(geometry_);
+    return true;
   }
 
   // Refuses now what would otherwise be refused after a terabyte of reading.

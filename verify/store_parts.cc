@@ -165,6 +165,7 @@ class Finder {
     if (is_folder(files_, inner)) homes.insert(homes.begin(), inner);
     if (homes.empty() && options_.homes.empty()) return;
     add_homes(homes, false);
+    parts_.folder = folder;
 
     // A spine that cannot be read still has to be reported.
     for (const std::string& name : sorted_names(files_, folder)) {
@@ -178,6 +179,10 @@ class Finder {
       }
     }
     for (const auto& [path, spine] : spines) add_indexer(path, spine);
+    if (const StorePart indexer = part(join_path(folder, kIndexerPrefix));
+        spines.empty() && (!indexer.manifest.empty() || files_.status(indexer.path + ".bin"))) {
+      parts_.others.push_back(indexer);
+    }
     for (const std::string_view name : {kMetaFolder, kResidentFolder}) {
       const StorePart other = part(join_path(folder, name));
       if (!other.manifest.empty() && files_.status(other.path)) parts_.others.push_back(other);

@@ -16,6 +16,7 @@ struct StoreParts {
   std::vector<StorePart> homes;
   std::vector<StorePart> others;  // the indexer's prefix, meta/ and resident/
   std::string artifact;           // of the manifest that was found first, if that has experts
+  std::string folder;             // if the store's own was named, and has no manifest
   // Empty if only a manifest gives it, or nothing does.
   std::optional<ExpertGeometry> geometry;
 

@@ -53,6 +53,21 @@ TEST_F(VerifyStore, FindsTheGeometryOfAStoreThatOtherToolsMade) {
   EXPECT_THAT(failure_of(ErrorKind::kUsage, [&] { problems("s"); }), HasSubstr("--preset"));
 }
 
+TEST_F(VerifyStore, NamesASpineThatIsDamagedOrGoneAndStillChecksTheIndexer) {
+  extract(k31(), path("s"));
+  EXPECT_THAT(problems("s", {.new_crc_table = path("sums")}), IsEmpty());
+  remove_path(path("s.kconv"));
+  truncate_file(path("s/spine.gguf"), 1'000);
+  EXPECT_THAT(problems("s"), ElementsAre("malformed s/spine.gguf"));
+
+  remove_path(path("s/spine.gguf"));
+  const VerifyOptions options{.checksums = true, .crc_table = path("sums")};
+  EXPECT_THAT(problems("s", options), IsEmpty());
+  EXPECT_THAT(verdict("s", options).warnings, ElementsAre(HasSubstr("has no spine")));
+  patch_file(path("s/k31-indexer.bin"), 5'000, "damage");
+  EXPECT_THAT(problems("s", options), ElementsAre("bad_checksum s/k31-indexer.bin"));
+}
+
 TEST_F(VerifyStore, FollowsExpertsFromHomeToHome) {
   extract(k31(), path("s"), {.placement = {{path("a"), path("b"), path("c")}}});
   move_path(path("c/L1-E2.bin"), path("a/L1-E2.bin"));
