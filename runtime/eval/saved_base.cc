@@ -1,5 +1,6 @@
 #include "runtime/eval/saved_base.h"
 
+#include "convert/models/kimi_k3.h"
 #include "formats/gguf_draft.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
@@ -30,7 +31,8 @@ uint64_t checksum_of_keys(const Chunks& chunks, const Hash& vocabulary) {
   return checksum_of(std::span(chunks.tokens)) ^ vocabulary.low ^ vocabulary.high;
 }
 
-GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const Endings& endings) {
+GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const Endings& endings,
+                         bool is_indexer_unjudged) {
   GgufMetadata metadata;
   metadata.set_string("general.type", kSavedBaseType);
   metadata.set_u32("base.version", kVersion);
@@ -43,6 +45,7 @@ GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const End
   metadata.set_bool("base.has_all_end_tokens", endings.has_all);
   metadata.set_bool("base.add_eos_token", endings.adds_eos);
   if (endings.eos) metadata.set_u32("base.eos_token", *endings.eos);
+  if (is_indexer_unjudged) metadata.set_bool("base.unjudged_indexer", true);
   return metadata;
 }
 
@@ -53,10 +56,11 @@ GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const End
 class Saving final : public Predictions {
  public:
   Saving(std::unique_ptr<Predictions> source, FileSystem& files, const std::string& path,
-         const Chunks& chunks, const Hash& vocabulary, const Endings& endings)
+         const Chunks& chunks, const Hash& vocabulary, const Endings& endings,
+         bool is_indexer_unjudged)
       : source_(std::move(source)),
         scored_count_(chunks.scored_count()),
-        draft_(files, path, metadata_of(chunks, vocabulary, endings),
+        draft_(files, path, metadata_of(chunks, vocabulary, endings, is_indexer_unjudged),
                parts_of(chunks, vocabulary_size(), layer_count())) {
     write_checksum(kOfKeys, checksum_of_keys(chunks, vocabulary));
   }
@@ -205,10 +209,18 @@ std::optional<SavedBase> read_base(std::unique_ptr<InputFile> input) {
   }
   auto predictions =
       std::make_unique<Saved>(std::move(input), std::move(parts), chunks, *vocabulary);
-  return SavedBase{std::move(predictions), std::move(chunks), *vocabulary, read_endings(metadata)};
+  return SavedBase{std::move(predictions), std::move(chunks), *vocabulary, read_endings(metadata),
+                   metadata.flag("base.unjudged_indexer", false)};
 }
 
 }  // namespace
+
+bool has_unjudged_indexer(const LoadedModel& loaded, const Chunks& chunks) {
+  const Model& model = loaded.model();
+  // A chunk's last position predicts nothing.
+  return model.metadata.count(model.key(kIndexerTopKKey), 0) >= chunks.length - 1 ||
+         !loaded.text_limit().refusal.empty();
+}
 
 std::optional<SavedBase> open_saved_base(FileSystem& files, const std::string& path) {
   if (!files.status(path).value_or(FileStatus{}).is_regular) return std::nullopt;
@@ -226,9 +238,10 @@ std::optional<SavedBase> open_saved_base(FileSystem& files, const std::string& p
 
 std::unique_ptr<Predictions> saving(std::unique_ptr<Predictions> source, FileSystem& files,
                                     const std::string& path, const Chunks& chunks,
-                                    const Tokenizer& tokenizer) {
+                                    const LoadedModel& loaded, const Tokenizer& tokenizer) {
   return std::make_unique<Saving>(std::move(source), files, path, chunks,
-                                  vocabulary_fingerprint(tokenizer), endings_of(tokenizer));
+                                  vocabulary_fingerprint(tokenizer), endings_of(tokenizer),
+                                  has_unjudged_indexer(loaded, chunks));
 }
 
 }  // namespace kconv

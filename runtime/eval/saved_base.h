@@ -13,7 +13,12 @@ struct SavedBase {
   Chunks chunks;  // without their `bos`; only fewer of them may be asked for
   Hash vocabulary;
   std::optional<Endings> endings;  // the first bases did not record them
+  bool is_indexer_unjudged = false;
 };
+
+// An indexer keeps every position until there are more than its top-k. A store that lacks its own
+// runs only that far.
+bool has_unjudged_indexer(const LoadedModel& loaded, const Chunks& chunks);
 
 // Empty if `path` is anything else, such as a model.
 std::optional<SavedBase> open_saved_base(FileSystem& files, const std::string& path);
@@ -22,6 +27,6 @@ std::optional<SavedBase> open_saved_base(FileSystem& files, const std::string& p
 // `chunks` must outlive the result.
 std::unique_ptr<Predictions> saving(std::unique_ptr<Predictions> source, FileSystem& files,
                                     const std::string& path, const Chunks& chunks,
-                                    const Tokenizer& tokenizer);
+                                    const LoadedModel& loaded, const Tokenizer& tokenizer);
 
 }  // namespace kconv

@@ -480,6 +480,12 @@ TEST_F(VerdictLine, CompareSaysThatItDidNotJudgeAnIndexer) {
   EXPECT_EQ(succeeds(line + "10").json()["unjudged_indexer"].boolean(), false);
 }
 
+TEST_F(VerdictLine, ASavedBaseKnowsThatItsIndexerHadNoEffect) {
+  succeeds(fmt::format("krun perplexity -m {} --chunks 1 -c 8 --save-base base", k31()));
+  const std::string line = "krun compare --json --max-kl 1 --base base -m " + k3_;
+  EXPECT_EQ(succeeds(line).json()["unjudged_indexer"].boolean(), true);
+}
+
 using EarlierRelease = FalsePass;
 
 TEST_F(EarlierRelease, ASpineKeepsItsQ8_0WhereTodaysRepacks) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "convert/models/kimi_k3.h"
 #include "formats/model_location.h"
 #include "quant/error.h"
 #include "runtime/eval/saved_base.h"
@@ -41,15 +40,6 @@ constexpr Verdict kIndexerUnjudged{
     "partly_judged", "within the limits, but the indexer was not judged; raise --ctx-size"};
 constexpr Verdict kExpertsUnjudged{
     "partly_judged", "within the limits, but not every expert was judged; use more text"};
-
-// An indexer keeps every position until there are more than its top-k. A store that lacks its own
-// runs only that far.
-bool has_unjudged_indexer(const LoadedModel& loaded, const Chunks& chunks) {
-  const Model& model = loaded.model();
-  // A chunk's last position predicts nothing.
-  return model.metadata.count(model.key(kIndexerTopKKey), 0) >= chunks.length - 1 ||
-         !loaded.text_limit().refusal.empty();
-}
 
 class Compare final : public TextCommand {
  public:
@@ -103,7 +93,8 @@ class Compare final : public TextCommand {
     } else {
       print_notes({base_ + " was saved without its end tokens, so those are not compared"});
     }
-    return judge(side, std::array{&side.loaded}, backend, *base.predictions, chunks);
+    return judge(side, std::array{&side.loaded}, backend, *base.predictions, chunks,
+                 base.is_indexer_unjudged);
   }
 
   int compare_with_model(const Side& side, Backend& backend) {
@@ -128,9 +119,11 @@ class Compare final : public TextCommand {
     std::unique_ptr<Predictions> predictions = predict_with(base.loaded, backend, chunks);
     if (!saved_.empty()) {
       lock = prepare_output(saved_, is_forced(), models, text_path());
-      predictions = saving(std::move(predictions), system_files(), saved_, chunks, base.tokenizer);
+      predictions = saving(std::move(predictions), system_files(), saved_, chunks, base.loaded,
+                           base.tokenizer);
     }
-    return judge(side, models, backend, *predictions, chunks);
+    return judge(side, models, backend, *predictions, chunks,
+                 has_unjudged_indexer(base.loaded, chunks));
   }
 
   void compare_endings(const Side& side, const Endings& base) {
@@ -170,14 +163,14 @@ class Compare final : public TextCommand {
   }
 
   int judge(const Side& side, std::span<const LoadedModel* const> models, Backend& backend,
-            Predictions& base, const Chunks& chunks) {
+            Predictions& base, const Chunks& chunks, bool is_base_indexer_unjudged) {
     const std::unique_ptr<Predictions> model = predict_with(side.loaded, backend, chunks);
     if (model->vocabulary_size() != base.vocabulary_size()) return refuse_vocabulary(side);
     const Comparison comparison = supervised(models, [&](const EvaluationOptions& options) {
       return compare_models(*model, base, chunks, options);
     });
-    const bool is_indexer_unjudged = std::ranges::any_of(
-        models, [&](const LoadedModel* loaded) { return has_unjudged_indexer(*loaded, chunks); });
+    const bool is_indexer_unjudged =
+        is_base_indexer_unjudged || has_unjudged_indexer(side.loaded, chunks);
     const Verdict& verdict = apply_limits(side, comparison, is_indexer_unjudged);
 
     JsonWriter document = begin_document("compare");
