@@ -1,5 +1,6 @@
 #include "verify/tolerance.h"
 
+#include <cmath>
 #include <random>
 
 #include "convert/graph/leaves.h"
@@ -46,6 +47,23 @@ TEST(Tolerance, PassesEveryEncoderAndFindsOneBadBlockOrRow) {
     std::swap_ranges(&damaged[4 * row_bytes], &damaged[5 * row_bytes], &damaged[6 * row_bytes]);
     EXPECT_EQ(bad_row(damaged), 4);
   }
+}
+
+// Scales of 2 give INT4 steps of 2, so the floats -14 to 14 are rounded by up to 1.
+TEST(Tolerance, OfFloatsThatAreRoundedAsTheyAreReadIsThatOfTheirCodes) {
+  std::vector<float> exact(256);
+  std::vector<float> rounded;
+  for (size_t i = 0; i < exact.size(); ++i) {
+    exact[i] = -14 + 28.F * static_cast<float>(i * 37 % 256) / 255;
+    rounded.push_back(2 * std::round(exact[i] / 2));
+  }
+  const StoredTensor stored{"m.weight", find_dtype("F32"), {1, 256}};
+  const TensorPtr source = literal_floats(exact);
+  const Weight weight{"m.weight", source, &stored, "INT4", 4 * exact.size(), true};
+  const Tolerance tolerance = Tolerance::of(weight, *source);
+  EXPECT_FALSE(find_excess(tolerance, exact, rounded, 256).has_value());
+  std::ranges::reverse(rounded);
+  EXPECT_TRUE(find_excess(tolerance, exact, rounded, 256).has_value());
 }
 
 }  // namespace
