@@ -6,6 +6,7 @@
 #include "convert/stages/resident.h"
 #include "convert/stages/spine.h"
 #include "formats/io/path.h"
+#include "formats/journal.h"
 #include "formats/store_location.h"
 #include "quant/error.h"
 
@@ -118,6 +119,12 @@ bool completes_store(FileSystem& files, const std::string& manifest, const Exper
   return is_whole();
 }
 
+// Not while runs for more of the experts are still to come.
+bool records_spine(FileSystem& files, const std::string& manifest) {
+  const std::optional<JournalHead> head = latest_head(files, manifest);
+  return head && std::ranges::count(head->files, kSpineName) != 0;
+}
+
 // A store that was moved stays finished, and keeps the paths that its spine records.
 void keep_recorded_folders(FileSystem& files, const Plan& plan, const std::string& manifest,
                            SpineOptions& spine) {
@@ -221,8 +228,11 @@ Plan plan_store(FileSystem& files, const StoreSource& source, const std::string&
   if (!options.placement.force && !plan.is_in_place) {
     keep_recorded_folders(files, plan, manifest, spine);
   }
-  if (files.status(plan.artifact))
-    keep_earlier_types(files, manifest, options.placement.force, spine);
+  if (files.status(plan.artifact)) {
+    const bool replaces =
+        options.placement.force || (plan.is_in_place && records_spine(files, manifest));
+    keep_earlier_types(files, manifest, replaces, spine);
+  }
   add_spine(plan, source, std::string(kSpineName), spine, is_whole);
   if (has_indexer(source)) add_indexer(plan, source, std::string(kIndexerPrefix), is_whole);
   add_experts(plan, source, placement, selection);

@@ -8,6 +8,23 @@ namespace {
 
 using OtherJob = CommandTest<ScratchTest>;
 
+void pack_shared_expert(const std::string& source) {
+  edit_tensors(source, [](RawTensors& tensors) {
+    const std::string layer = "model.layers.1.mlp.";
+    tensors.erase(layer + "shared_experts.up_proj.weight");
+    for (const std::string part : {"packed", "scale", "shape"}) {
+      tensors[layer + "shared_experts.up_proj.weight_" + part] =
+          tensors.at(layer + "experts.0.up_proj.weight_" + part);
+    }
+  });
+}
+
+std::string_view shared_expert_type(const std::string& spine) {
+  const GgufModel model = read_gguf(system_files(), spine);
+  return std::ranges::find(model.tensors, "blk.1.ffn_up_shexp.weight", &GgufTensor::name)
+      ->codec->name;
+}
+
 TEST_F(OtherJob, ThatIsUnfinishedDoesNotDecideAForcedVariant) {
   const std::string source = copy_of("kimi-k2");
   const std::vector<std::string> stopped{"kconv",  "quantize", source,   path("out"),
@@ -26,22 +43,19 @@ TEST_F(OtherJob, WhoseFilesAreGoneDoesNotDecideASpine) {
   succeeds(spine);
   remove_path(path("store"));
   remove_path(path("a.gguf"));
-  edit_tensors(source, [](RawTensors& tensors) {
-    const std::string layer = "model.layers.1.mlp.";
-    tensors.erase(layer + "shared_experts.up_proj.weight");
-    for (const std::string part : {"packed", "scale", "shape"}) {
-      tensors[layer + "shared_experts.up_proj.weight_" + part] =
-          tensors.at(layer + "experts.0.up_proj.weight_" + part);
-    }
-  });
+  pack_shared_expert(source);
   succeeds(extract);
   succeeds(spine);
-  for (const std::string name : {"store/spine.gguf", "a.gguf"}) {
-    const GgufModel model = read_gguf(system_files(), path(name));
-    EXPECT_EQ(std::ranges::find(model.tensors, "blk.1.ffn_up_shexp.weight", &GgufTensor::name)
-                  ->codec->name,
-              "Q4_0");
-  }
+  EXPECT_EQ(shared_expert_type(path("store/spine.gguf")), "Q4_0");
+  EXPECT_EQ(shared_expert_type(path("a.gguf")), "Q4_0");
+}
+
+TEST_F(OtherJob, ThatIsReplacedInPlaceDoesNotDecideASpine) {
+  const std::string source = copy_of("kimi-k2");
+  succeeds("kconv extract " + source + " store");
+  pack_shared_expert(source);
+  succeeds("kconv extract " + source + " store --replace-in store/experts");
+  EXPECT_EQ(shared_expert_type(path("store/spine.gguf")), "Q4_0");
 }
 
 }  // namespace
