@@ -20,11 +20,12 @@ constexpr std::string_view kPickledAdapterName = "adapter_model.bin";
 
 bool is_companion(std::string_view name) {
   // Not every ".txt": people keep logs beside a model, and a growing log would change the plan.
-  static constexpr std::array<std::string_view, 12> kEndings{
-      ".json", "merges.txt", "vocab.txt", "dict.txt", ".model", ".jinja",
-      ".py",   ".md",        ".tiktoken", ".spm",     ".vocab", ".bpe"};
-  static constexpr std::array<std::string_view, 4> kBeginnings{"LICENSE", "LICENCE", "NOTICE",
-                                                               "COPYING"};
+  static constexpr std::array<std::string_view, 15> kEndings{
+      ".json",  "merges.txt", "vocab.txt", "dict.txt",   ".model",
+      ".jinja", ".py",        ".md",       ".tiktoken",  ".spm",
+      ".vocab", ".bpe",       "bpe.codes", ".tokenizer", "tokenizer.jsonl"};
+  static constexpr std::array<std::string_view, 5> kBeginnings{"LICENSE", "LICENCE", "NOTICE",
+                                                               "COPYING", "rwkv_vocab"};
   if (name.starts_with('.') || name == kConfigName || name.find(".index.") != std::string::npos) {
     return false;
   }

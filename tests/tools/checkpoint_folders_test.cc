@@ -71,6 +71,17 @@ TEST_F(CheckpointFolders, SentenceTransformersModulesAreCarriedAlong) {
   succeeds("kconv verify out --source m");
 }
 
+// transformers reads these for BERTweet and ProphetNet, and llama.cpp's converter for PLaMo and
+// RWKV.
+TEST_F(CheckpointFolders, VocabulariesWithRareNamesAreCarriedAlong) {
+  const std::string source = copy_of("encodings/gptq-v1-int4", "source");
+  const std::vector<std::string> names{"bpe.codes", "prophetnet.tokenizer", "tokenizer.jsonl",
+                                       "rwkv_vocab_v20230424.txt"};
+  for (const std::string& name : names) write_file(path("source/" + name), name);
+  succeeds("kconv dequant " + source + " out");
+  for (const std::string& name : names) EXPECT_EQ(read_file(path("out/" + name)), name);
+}
+
 TEST_F(CheckpointFolders, TheCachesPathIsExpandedAsInHuggingfaceHub) {
   write_tensors(path("a b/$NONE/hub/models--o--m/snapshots/1/model.safetensors"),
                 {{"x", noise_tensor({1})}});
