@@ -161,7 +161,7 @@ void compare_descriptions(const Checkpoint& checkpoint, const Description& own,
 // Exporters add and drop these: RoPE's frequencies, attention masks, and biases of zeros.
 bool is_idle(const Weight& weight) {
   const std::string& name = weight.name;
-  if (name.ends_with("inv_freq") || name.ends_with("attn.masked_bias")) return true;
+  if (name.ends_with("inv_freq") || name.ends_with(".masked_bias")) return true;
   if (!name.ends_with(".bias")) return false;
   return weight.shape().size() > 1 ||
          (weight.is_numeric() &&

@@ -1,6 +1,7 @@
 #include "verify/values.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "convert/executor/source_buffer.h"
 #include "convert/graph/scratch.h"
@@ -42,6 +43,10 @@ const Codec& compared_type(const Tensor& tensor) {
   return tensor.yields(kF32) ? kF32 : tensor.exact_codec();
 }
 
+bool has_overflowed(float expected, float found) {
+  return std::isinf(found) && (found < 0 ? -expected : expected) > kF16.limit;
+}
+
 std::optional<Excess> judge_tile(const TensorPair& pair, const Tile& tile,
                                  std::array<TileReader, 2>& readers) {
   readers[0].load(*pair.expected, tile);
@@ -60,6 +65,10 @@ std::optional<Excess> judge_tile(const TensorPair& pair, const Tile& tile,
     }
     if (std::ranges::equal(expected.bytes(), found.bytes())) continue;
     if (codec != kF32) return Excess{part.first_row, "differs from the source's"};
+    if (pair.expected->may_be_infinite() &&
+        has_overflowed(expected.floats()[0], found.floats()[0])) {
+      continue;
+    }
     if (std::optional<Excess> excess =
             find_excess(pair.tolerance, expected.floats(), found.floats(), part.column_count)) {
       excess->row += part.first_row;

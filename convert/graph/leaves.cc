@@ -1,6 +1,7 @@
 #include "convert/graph/leaves.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "convert/graph/scratch.h"
 #include "formats/hash.h"
@@ -8,6 +9,10 @@
 
 namespace kconv {
 namespace {
+
+// The fill of older attention masks, and the range to which Gemma 4 clips activations.
+constexpr auto kBoundEndings = std::to_array<std::string_view>(
+    {".masked_bias", ".input_min", ".input_max", ".output_min", ".output_max"});
 
 class Stored final : public Tensor {
  public:
@@ -19,6 +24,11 @@ class Stored final : public Tensor {
     return codec == codec_ || (codec == kF32 && codec_.decode != nullptr);
   }
   bool is_stored_as(const Codec& codec) const override { return codec == codec_; }
+  bool may_be_infinite() const override {
+    return codec_.is_float() && element_count(shape()) == 1 &&
+           std::ranges::any_of(kBoundEndings,
+                               [&](std::string_view ending) { return name_.ends_with(ending); });
+  }
 
   void list_reads(const Tile& tile, std::vector<Extent>& reads) const override {
     runs(tile, [&](const Extent& run, uint64_t) { reads.push_back(run); });
@@ -63,6 +73,11 @@ class Stored final : public Tensor {
   // The first weight that is not finite. `decoded` is empty if the values are not at hand.
   std::optional<size_t> find_fault(Bytes stored, Bytes decoded) const {
     if (checks_ == Checks::kNone || codec_.decode == nullptr) return std::nullopt;
+    if (may_be_infinite()) {
+      float value = 0;
+      codec_.decode(stored, {&value, 1});
+      if (std::isinf(value)) return std::nullopt;
+    }
     if (codec_.is_float()) return find_non_finite(codec_, stored);
     if (checks_ == Checks::kFloats) return std::nullopt;
     // This exponent stands for NaN, but decodes as a number.

@@ -11,7 +11,7 @@ namespace {
 void check_range(const Tensor& tensor, const Tile& tile, std::span<const float> values,
                  const Codec& codec) {
   const std::optional<size_t> at = find_beyond(values, codec.limit);
-  if (!at) return;
+  if (!at || tensor.may_be_infinite()) return;
   const uint64_t row = tile.first_row + *at / tile.column_count;
   const Position position =
       tensor.origin_position({row, tile.first_column + *at % tile.column_count});

@@ -102,9 +102,12 @@ class Tensor {
   virtual bool yields(const Codec& codec) const = 0;
   // Whether reading this type only copies the bytes of a file.
   virtual bool is_stored_as(const Codec& /*codec*/) const { return false; }
+  // Whether it is a bound or a mask's value, for which infinity is as good as any number.
+  virtual bool may_be_infinite() const { return false; }
   // Appends every extent that reading the tile, or any part of it, will view.
   virtual void list_reads(const Tile& tile, std::vector<Extent>& reads) const = 0;
-  // Writes the tile's rows one after another. A value that is not finite is an input error.
+  // Writes the tile's rows one after another. NaN is an input error, and so is infinity unless
+  // may_be_infinite().
   virtual void read(const Tile& tile, const Codec& codec, ReadContext& context,
                     MutableBytes out) const = 0;
   // Says how the tile follows from the bytes that it reads. Plans are compared by this text, so a
