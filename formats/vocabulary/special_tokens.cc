@@ -1,4 +1,6 @@
 // The roles that a checkpoint's settings give to tokens.
+#include <algorithm>
+
 #include "formats/io/path.h"
 #include "formats/vocabulary/end_tokens.h"
 #include "formats/vocabulary/token_files.h"
@@ -54,16 +56,16 @@ void read_suppressed_ids(const Json& generation, const std::string& path, Vocabu
     for (const uint32_t id : listed_ids(vocabulary, ids)) vocabulary.suppressed_ids.insert(id);
   };
   suppress(generation["suppress_tokens"]);
-  const std::set<uint32_t> ends = end_tokens(vocabulary);
+  const std::vector<uint32_t> ends = configured_ids(vocabulary, generation, "eos_token_id");
   for (const Json& word : generation["bad_words_ids"].items()) {
     if (word.items().size() > 1) {
       fail_input(
           "{}: bad_words_ids has a word of several tokens, which is not supported; remove it",
           path);
     }
-    // transformers never bans an end token so.
+    // transformers never bans an id of eos_token_id so.
     const std::vector<uint32_t> ids = listed_ids(vocabulary, word);
-    if (!ids.empty() && !ends.contains(ids.front())) suppress(word);
+    if (!ids.empty() && std::ranges::count(ends, ids.front()) == 0) suppress(word);
   }
 }
 

@@ -104,8 +104,10 @@ TEST_F(TokenizerSettings, SpinesForDs4KeepFurtherEndTokens) {
 
 TEST_F(TokenizerSettings, SuppressedTokensReachTheKeys) {
   put_tokenizer({"<|im_end|>"});
-  put("generation_config.json", R"({"suppress_tokens": [7, 900], "bad_words_ids": [[8], [260]]})");
-  EXPECT_THAT(read_vocabulary(keys()).suppressed_ids, ElementsAre(7, 8));
+  // transformers spares only what eos_token_id lists, and no token for its spelling.
+  put("generation_config.json",
+      R"({"suppress_tokens": [7, 900], "bad_words_ids": [[8], [9], [260]], "eos_token_id": 9})");
+  EXPECT_THAT(read_vocabulary(keys()).suppressed_ids, ElementsAre(7, 8, 260));
   expect_refusal("generation_config.json", R"({"bad_words_ids": [[8, 9]]})", "bad_words_ids");
   expect_refusal("generation_config.json", R"({"sequence_bias": [[[8], -9.0]]})", "sequence_bias");
   expect_refusal("generation_config.json", R"({"begin_suppress_tokens": [8]})", "begin_suppress");
