@@ -12,12 +12,14 @@
 namespace kconv {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, std::string_view>, 8> kEqualSpellings{
+constexpr std::array<std::pair<std::string_view, std::string_view>, 9> kEqualSpellings{
     {{"\r", R"(\r)"},
      {"\n", R"(\n)"},
      {R"(\p{N}{1}|)", R"(\p{N}|)"},
      {R"(\u200C)", "\u200C"},
      {R"(\u200D)", "\u200D"},
+     // BLOOM's and Viking's, with a class within a class, which PCRE2 lacks.
+     {" ?[^(\\s|[.,!?\u2026\u3002\uFF0C\u3001\u0964\u06D4\u060C])]+", kBloomPattern},
      // Kimi's, which the table has in PCRE2's dialect.
      {R"([\p{Han}]+)", R"(\p{sc:Han}+)"},
      {R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]])",

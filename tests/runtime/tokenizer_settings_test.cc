@@ -274,6 +274,14 @@ TEST_F(TokenizerSettings, KimisPatternIsKnownAsMoonshotSpellsIt) {
   EXPECT_EQ(read().pre_tokenizer, "kimi-k2");
 }
 
+TEST_F(TokenizerSettings, BloomsPatternIsKnownAsItsModelsSpellIt) {
+  const std::string_view pattern = R"( ?[^(\s|[.,!?…。，、।۔،])]+)";
+  put("tokenizer.json", byte_json({"", {pattern}}));
+  EXPECT_EQ(read().pre_tokenizer, "bloom");
+  put("tokenizer.json", byte_json({"", {pattern, kDigitPattern}}));
+  EXPECT_EQ(read().pre_tokenizer, "viking");
+}
+
 TEST_F(TokenizerSettings, OnlyKimisRanksGetKimisPattern) {
   put("tokenizer_config.json", R"({"tokenizer_class": "OtherTokenizer"})");
   expect_refusal("tiktoken.model", "", "OtherTokenizer");
