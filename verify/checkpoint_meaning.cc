@@ -158,10 +158,13 @@ void compare_descriptions(const Checkpoint& checkpoint, const Description& own,
   if (!expected.has_vocabulary) compare_companions(checkpoint, source, verdict);
 }
 
-// Exporters add and drop these: RoPE's frequencies, attention masks, and biases of zeros.
+// Exporters add and drop these: RoPE's frequencies, positions, attention masks, and biases of
+// zeros.
 bool is_idle(const Weight& weight) {
   const std::string& name = weight.name;
-  if (name.ends_with("inv_freq") || name.ends_with(".masked_bias")) return true;
+  for (const char* ending : {"inv_freq", ".position_ids", ".masked_bias", ".causal_mask"}) {
+    if (name.ends_with(ending)) return true;
+  }
   if (!name.ends_with(".bias")) return false;
   return weight.shape().size() > 1 ||
          (weight.is_numeric() &&

@@ -42,9 +42,11 @@ TEST_F(InfiniteBounds, ExcuseNoNanAndNoOtherTensor) {
   EXPECT_EQ(typed("kconv dequant other.safetensors b").status, 3);
 }
 
-// transformers drops it as it loads a model, and does not save it again.
-TEST_F(InfiniteBounds, AMaskMayBeLeftOut) {
-  save("old", {{kMask, scalar(-1e9F)}});
+// transformers drops these as it loads a model, and does not save them again.
+TEST_F(InfiniteBounds, MasksAndPositionsMayBeLeftOut) {
+  save("old", {{kMask, scalar(-1e9F)},
+               {"h.0.attn.causal_mask", {"BOOL", {1, 1}, "\x01"}},
+               {"embeddings.position_ids", {"I64", {1, 1}, std::string(8, '\0')}}});
   save("new", {});
   succeeds("kconv verify new.safetensors --source old.safetensors");
 }
