@@ -150,11 +150,15 @@ EditReport edit_first_split(FileSystem& files, const std::string& path,
   try {
     const std::unique_ptr<File> file = files.open(temporary, Access::kCreate);
     file->write(0, bytes_of(header));
+    files.copy_attributes(
+        {.modified_ns = file->status().modified_ns, .permissions = first.status.permissions},
+        temporary);
     file->sync();
     if (manifest) manifest->write(file->status(), is_recorded ? KeyEdits() : options.edits);
     files.rename(temporary, first.path);
   } catch (...) {
     files.remove(temporary);
+    files.remove(temporary_beside(manifest_path));
     throw;
   }
   files.sync_directory(parent_path(first.path));

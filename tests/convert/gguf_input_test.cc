@@ -260,6 +260,20 @@ TEST_F(FirstSplit, IsWholeAfterDeathAtEveryStep) {
   EXPECT_GT(step, 8);
 }
 
+TEST_F(FirstSplit, KeepsItsPermissionsAndLeavesNothingOnAFullDisk) {
+  convert("a/m.gguf");
+  system_files().copy_attributes({.permissions = 0600}, first_);
+  const auto before = list_tree(path("a"));
+  files_.before = [](std::string_view operation, const std::string& where) {
+    if (operation == "write" && where.ends_with(".kconv")) fail_resource("full");
+  };
+  EXPECT_EQ(failure_of(ErrorKind::kResource, [&] { edit_first_split(files_, first_, options_); }),
+            "full");
+  EXPECT_EQ(list_tree(path("a")), before);
+  edit_first_split(system_files(), first_, options_);
+  EXPECT_EQ(system_files().status(first_).value_or(FileStatus{}).permissions, 0600);
+}
+
 TEST_F(FirstSplit, IsLeftIfItIsDamagedOrHoldsTensors) {
   convert("a/m.gguf");
   replace_in_file(first_, "general.type", "general.typo");
