@@ -11,7 +11,11 @@ namespace kconv {
 namespace {
 
 std::string progress_path_for(const std::string& path) {
-  return temporary_beside(path) + ".progress";
+  // Its own temporary must have a name that is not too long either.
+  constexpr size_t kLongestName = 200;
+  std::string name = file_name(path);
+  if (name.size() > kLongestName) name = hash_of(bytes_of(name)).hex();
+  return temporary_beside(join_path(parent_path(path), name)) + ".progress";
 }
 
 }  // namespace

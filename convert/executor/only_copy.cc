@@ -1,6 +1,7 @@
 #include "convert/executor/only_copy.h"
 
 #include <algorithm>
+#include <climits>
 
 #include "convert/layout.h"
 #include "convert/version.h"
@@ -149,6 +150,7 @@ void refuse_if_only_copy(FileSystem& files, const std::string& path) {
   artifacts.push_back(folder);
   add_stores_around(files, folder, artifacts);
   for (size_t i = 0; i < artifacts.size(); ++i) {
+    if (file_name(manifest_path_for(artifacts[i]) + ".consumed").size() > NAME_MAX) continue;
     const std::string remains = remains_folder_for(files, artifacts[i], "");
     if (read_consumer(files, remains) &&
         (i < first_folder || has_file_named(files, artifacts[i], artifacts.front()))) {

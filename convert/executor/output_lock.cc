@@ -1,6 +1,7 @@
 #include "convert/executor/output_lock.h"
 
 #include <algorithm>
+#include <climits>
 #include <utility>
 
 #include "formats/io/path.h"
@@ -49,7 +50,10 @@ void OutputLock::take(const std::string& place) {
   for (const std::string& name : {temporary_beside(place), join_path(place, kTemporaryPrefix)}) {
     if (!files_.is_writable(nearest_existing(files_, parent_path(name)))) continue;
     files_.make_directories(parent_path(name));
-    locks_.emplace_back(files_, name + ".lock", kind_);
+    const std::string lock = name + ".lock";
+    const std::string shorter = temporary_beside(
+        join_path(parent_path(name), hash_of(bytes_of(file_name(name))).hex() + ".lock"));
+    locks_.emplace_back(files_, file_name(lock).size() > NAME_MAX ? shorter : lock, kind_);
     return;
   }
 }

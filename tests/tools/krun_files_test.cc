@@ -90,6 +90,14 @@ TEST_F(KrunFiles, NoOutputTakesANameThatAJobIsWriting) {
   succeeds("kconv verify m.gguf --checksums");
 }
 
+TEST_F(KrunFiles, AnOutputMayHaveAnyNameThatLeavesRoomForItsTemporary) {
+  const std::string name(244, 'x');
+  for (const std::string_view writer : kWriters) {
+    succeeds(fmt::format("{} {}", writer, name));
+    remove_path(path(name));
+  }
+}
+
 TEST_F(KrunFiles, ForceReplacesAnEarlierResult) {
   write_file(path("out"), "a note");
   succeeds(fmt::format("{} out", kWriters.front()));
