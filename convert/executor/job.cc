@@ -6,6 +6,7 @@
 
 #include "convert/executor/filling.h"
 #include "convert/executor/home_links.h"
+#include "convert/executor/needed_inputs.h"
 #include "convert/executor/only_copy.h"
 #include "convert/executor/output_lock.h"
 #include "convert/executor/source_check.h"
@@ -113,7 +114,9 @@ class Job {
         context_(checked_context(files, plan, downloads, fixed_memory_bytes)),
         journals_(context_),
         state_(survey(context_, journals_)),
-        links_(context_, state_) {}
+        links_(context_, state_) {
+    if (state_.replaces) refuse_if_needed(files, replaced_paths());
+  }
 
   void add_needs(SpaceNeeds& needs) const { needs.add(context_, state_); }
   void try_holes() const { check_holes(context_, state_); }
@@ -173,6 +176,15 @@ class Job {
   }
 
  private:
+  std::vector<std::string> replaced_paths() const {
+    std::vector<std::string> names = state_.stale_files;
+    for (const PlannedFile& file : context_.plan.files) {
+      if (file.is_selected) names.push_back(file.path);
+    }
+    for (std::string& name : names) name = paths_.final_path(name);
+    return names;
+  }
+
   void warn_of_zeros() const {
     for (const ZeroFinding& finding : suspect_zeros(context_, state_.findings.zeros)) {
       options_.on_warning(finding.message);
@@ -194,8 +206,11 @@ class Job {
       remove_consumer(context_.files, remains_folder_for(context_.files, context_.plan.artifact,
                                                          options_.manifest));
     }
+    const bool cannot_start_over =
+        context_.is_only_copy || (consumer != nullptr && !state_.keeps_source);
     if (!state_.is_finished) {
       OutputSet outputs(context_, state_, journals_);
+      if (cannot_start_over) mark_needed_inputs(context_);
       if (!options_.part) links_.write();
       report.reused_bytes = fill_pieces(context_, state_, outputs, consumer);
       if (!options_.part) {
@@ -210,6 +225,7 @@ class Job {
       if (!options_.part) context_.downloads.finish_all(context_.budget.lanes);
       if (consumer != nullptr) consumer->delete_finished_shards(nullptr);
     }
+    if (cannot_start_over) unmark_needed_inputs(context_);
     report.seconds =
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "convert/executor/needed_inputs.h"
 #include "convert/layout.h"
 #include "convert/version.h"
 #include "formats/io/path.h"
@@ -132,6 +133,7 @@ bool guard_only_copy(FileSystem& files, const Plan& plan, const JobOptions& opti
 
 void refuse_if_only_copy(FileSystem& files, const std::string& path) {
   const std::string real = files.follow_links(path);
+  refuse_if_needed(files, std::array{path, real});
   const std::string name = file_name(real);
   // What it is a split, a record or a temporary of.
   const size_t start = name.starts_with(kTemporaryPrefix) ? kTemporaryPrefix.size() : 0;

@@ -6,6 +6,7 @@
 #include "convert/stages/compress.h"
 #include "convert/stages/extract.h"
 #include "convert/version.h"
+#include "formats/imatrix.h"
 #include "formats/io/path.h"
 #include "tests/runtime/token_files.h"
 #include "tests/support/commands.h"
@@ -434,6 +435,38 @@ TEST_F(OnlyCopy, AnyWriterCanAskWhetherAPathIsPartOfOne) {
   for (const char* name : {"store/mine.gguf", "b.gguf", "new/folder/a.gguf"}) {
     EXPECT_NO_THROW(refuse_if_only_copy(system_files(), path(name))) << name;
   }
+}
+
+TEST_F(OnlyCopy, NothingReplacesTheRestOfItsSourceUntilItIsFinished) {
+  dequant(path("k2"), path("usual"), kSmallShards);
+  dequant_until_gone(path("k2"), path("a"), kSmallShards, path("k2") + kFirst);
+  const std::string over_source = "kconv dequant " + data_path("kimi-k3") + " k2 --force";
+  expect_refusal(over_source, 2, "is needed to finish");
+  succeeds("kconv dequant k2 a --max-shard-size 1M");
+  EXPECT_EQ(hash_tree(path("a")), hash_tree(path("usual")));
+  EXPECT_THAT(list_tree(path("k2")), testing::Each(Not(HasSubstr(".needed"))));
+  succeeds(over_source);
+}
+
+TEST_F(OnlyCopy, NorItsImportanceMatrixOrRecipe) {
+  write_file(path("text"), "A few words that are enough for two short chunks of a text to be cut.");
+  const std::string calibrate =
+      "krun imatrix -m " + data_path("kimi-k2") + " -f text -c 4 -o i.gguf ";
+  succeeds(calibrate + "--chunks 1");
+  const Imatrix imatrix = read_imatrix(system_files(), path("i.gguf"));
+  write_file(path("recipe"), "^output=Q8_0\n");
+  const auto plan_from = [&](const Checkpoint& from) {
+    Plan plan = to_gguf("a.gguf", {.imatrix = &imatrix})(from);
+    plan.source.option_files = {path("recipe")};
+    return plan;
+  };
+  consume_until_gone(path("k2"), path("a.gguf"), plan_from, path("k2") + kFirst);
+  expect_refusal(
+      "kconv quantize " + data_path("kimi-k2") + " b.gguf --dry-run --save-recipe recipe --force",
+      2, "is needed to finish");
+  expect_refusal(calibrate + "--chunks 2 --force", 2, "is needed to finish");
+  remove_path(path("a.gguf.kconv.consumed"));
+  succeeds(calibrate + "--chunks 2 --force");
 }
 
 TEST_F(OnlyCopy, ARunKeepsOutOthersWhateverTheirManifests) {

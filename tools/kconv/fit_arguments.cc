@@ -1,5 +1,6 @@
 #include "tools/kconv/fit_arguments.h"
 
+#include "convert/executor/needed_inputs.h"
 #include "convert/executor/only_copy.h"
 #include "convert/recipes/recipe_file.h"
 #include "formats/io/path.h"
@@ -62,6 +63,7 @@ void check_side_file(const std::string& path, bool is_forced, std::string_view k
   if (!existing->is_regular) {
     fail_usage("{}: exists and is not an ordinary file; choose another name", path);
   }
+  refuse_if_needed(files, {&path, 1});
   if (existing->size_bytes == 0 || file_starts_with(*files.open(path, Access::kRead), own_start)) {
     return;
   }
