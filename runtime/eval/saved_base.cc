@@ -1,5 +1,7 @@
 #include "runtime/eval/saved_base.h"
 
+#include <algorithm>
+
 #include "convert/models/kimi_k3.h"
 #include "formats/gguf_draft.h"
 #include "formats/io/path.h"
@@ -9,6 +11,7 @@ namespace kconv {
 namespace {
 
 constexpr uint32_t kVersion = 1;
+constexpr std::string_view kFrequenciesKey = "base.rope_frequencies";
 enum Part : uint8_t { kLogits, kSketches, kContinuations, kChecksums, kPartCount };
 // The places of the checksums. One for each row of logits follows.
 enum Checked : uint8_t { kOfKeys, kOfSketches, kOfContinuations, kOfLogits };
@@ -32,7 +35,7 @@ uint64_t checksum_of_keys(const Chunks& chunks, const Hash& vocabulary) {
 }
 
 GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const Endings& endings,
-                         bool is_indexer_unjudged) {
+                         const Reach& reach, bool is_indexer_unjudged) {
   GgufMetadata metadata;
   metadata.set_string("general.type", kSavedBaseType);
   metadata.set_u32("base.version", kVersion);
@@ -45,6 +48,9 @@ GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const End
   metadata.set_bool("base.has_all_end_tokens", endings.has_all);
   metadata.set_bool("base.add_eos_token", endings.adds_eos);
   if (endings.eos) metadata.set_u32("base.eos_token", *endings.eos);
+  metadata.set_u32("base.context_length", reach.context);
+  metadata.set_i32s("base.windows", reach.windows);
+  metadata.set_f32s(kFrequenciesKey, reach.frequencies);
   if (is_indexer_unjudged) metadata.set_bool("base.unjudged_indexer", true);
   return metadata;
 }
@@ -56,11 +62,11 @@ GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const End
 class Saving final : public Predictions {
  public:
   Saving(std::unique_ptr<Predictions> source, FileSystem& files, const std::string& path,
-         const Chunks& chunks, const Hash& vocabulary, const Endings& endings,
+         const Chunks& chunks, const Hash& vocabulary, const Endings& endings, const Reach& reach,
          bool is_indexer_unjudged)
       : source_(std::move(source)),
         scored_count_(chunks.scored_count()),
-        draft_(files, path, metadata_of(chunks, vocabulary, endings, is_indexer_unjudged),
+        draft_(files, path, metadata_of(chunks, vocabulary, endings, reach, is_indexer_unjudged),
                parts_of(chunks, vocabulary_size(), layer_count())) {
     write_checksum(kOfKeys, checksum_of_keys(chunks, vocabulary));
   }
@@ -195,6 +201,20 @@ std::optional<Endings> read_endings(const GgufMetadata& metadata) {
   return endings;
 }
 
+std::optional<Reach> read_reach(const GgufMetadata& metadata) {
+  const auto entry =
+      std::ranges::find(metadata.entries(), kFrequenciesKey, &GgufMetadata::Entry::key);
+  if (entry == metadata.entries().end()) return std::nullopt;
+  const std::string head =
+      GgufMetadata::array_head(GgufType::kFloat32, metadata.array_size(kFrequenciesKey));
+  if (!entry->encoded.starts_with(head)) refuse(metadata.origin());
+  Reach reach{metadata.count("base.context_length"), metadata.i32s("base.windows")};
+  for (size_t at = head.size(); at < entry->encoded.size(); at += sizeof(float)) {
+    reach.frequencies.push_back(load<float>(&entry->encoded[at]));
+  }
+  return reach;
+}
+
 // Empty for a later version.
 std::optional<SavedBase> read_base(std::unique_ptr<InputFile> input) {
   std::vector<GgufTensor> parts;
@@ -209,8 +229,9 @@ std::optional<SavedBase> read_base(std::unique_ptr<InputFile> input) {
   }
   auto predictions =
       std::make_unique<Saved>(std::move(input), std::move(parts), chunks, *vocabulary);
-  return SavedBase{std::move(predictions), std::move(chunks), *vocabulary, read_endings(metadata),
-                   metadata.flag("base.unjudged_indexer", false)};
+  return SavedBase{
+      std::move(predictions), std::move(chunks),    *vocabulary,
+      read_endings(metadata), read_reach(metadata), metadata.flag("base.unjudged_indexer", false)};
 }
 
 }  // namespace
@@ -238,9 +259,10 @@ std::optional<SavedBase> open_saved_base(FileSystem& files, const std::string& p
 
 std::unique_ptr<Predictions> saving(std::unique_ptr<Predictions> source, FileSystem& files,
                                     const std::string& path, const Chunks& chunks,
-                                    const LoadedModel& loaded, const Tokenizer& tokenizer) {
+                                    const LoadedModel& loaded, const Tokenizer& tokenizer,
+                                    const Reach& reach) {
   return std::make_unique<Saving>(std::move(source), files, path, chunks,
-                                  vocabulary_fingerprint(tokenizer), endings_of(tokenizer),
+                                  vocabulary_fingerprint(tokenizer), endings_of(tokenizer), reach,
                                   has_unjudged_indexer(loaded, chunks));
 }
 

@@ -3,6 +3,7 @@
 
 #include "runtime/eval/endings.h"
 #include "runtime/eval/predictions.h"
+#include "runtime/eval/reach.h"
 
 namespace kconv {
 
@@ -13,6 +14,7 @@ struct SavedBase {
   Chunks chunks;  // without their `bos`; only fewer of them may be asked for
   Hash vocabulary;
   std::optional<Endings> endings;  // the first bases did not record them
+  std::optional<Reach> reach;      // nor this
   bool is_indexer_unjudged = false;
 };
 
@@ -27,6 +29,7 @@ std::optional<SavedBase> open_saved_base(FileSystem& files, const std::string& p
 // `chunks` must outlive the result.
 std::unique_ptr<Predictions> saving(std::unique_ptr<Predictions> source, FileSystem& files,
                                     const std::string& path, const Chunks& chunks,
-                                    const LoadedModel& loaded, const Tokenizer& tokenizer);
+                                    const LoadedModel& loaded, const Tokenizer& tokenizer,
+                                    const Reach& reach);
 
 }  // namespace kconv

@@ -12,6 +12,7 @@ namespace {
 
 // Files of 2023 have the second key, and 0 means no scaling.
 float scaling_factor(const Loader& loader) {
+  if (loader.text("rope.scaling.type", "") == "none") return 1;
   const float factor = loader.real("rope.scaling.factor", loader.real("rope.scale_linear", 0));
   loader.expect(factor >= 0, "rope.scaling.factor");
   return factor == 0 ? 1 : factor;
@@ -29,14 +30,32 @@ Yarn load_yarn(const Loader& loader, float factor) {
 
 }  // namespace
 
+std::vector<float> rotary_frequencies(Loader& loader, size_t dimensions) {
+  const float base = loader.real("rope.freq_base", 10000);
+  const float factor = scaling_factor(loader);
+  const bool is_yarn = loader.text("rope.scaling.type", "") == "yarn";
+  std::vector<float> divisors = is_yarn ? load_yarn(loader, factor).divisors(dimensions, base)
+                                        : std::vector(dimensions / 2, factor);
+  if (loader.has("rope_freqs.weight")) {
+    const TensorPtr stored = loader.tensor("rope_freqs.weight", {divisors.size()});
+    std::ranges::transform(divisors, fetch_values(*stored, stored->whole()), divisors.begin(),
+                           std::multiplies());
+  }
+  std::vector<float> frequencies(divisors.size());
+  for (size_t pair = 0; pair < frequencies.size(); ++pair) {
+    const float exponent = static_cast<float>(2 * pair) / static_cast<float>(dimensions);
+    frequencies[pair] = 1 / std::pow(base, exponent) / divisors[pair];
+  }
+  return frequencies;
+}
+
 Rotary::Rotary(Loader& loader, size_t default_dimensions, bool scales_softmax)
     : dimensions(loader.size("rope.dimension_count", default_dimensions)) {
   loader.expect(dimensions % 2 == 0 && dimensions <= default_dimensions, "rope.dimension_count");
-  const float base = loader.real("rope.freq_base", 10000);
   const std::string_view kind = loader.text("rope.scaling.type", "linear");
   loader.expect(kind == "none" || kind == "linear" || kind == "yarn", "rope.scaling.type");
   const bool is_yarn = kind == "yarn";
-  const float factor = kind == "none" ? 1 : scaling_factor(loader);
+  const float factor = scaling_factor(loader);
 
   const float growth = std::log(std::max(factor, 1.0F));
   const float usual = 1 + 0.1F * growth;
@@ -53,20 +72,8 @@ Rotary::Rotary(Loader& loader, size_t default_dimensions, bool scales_softmax)
     const float stated = loader.real("rope.scaling.yarn_attn_factor", usual);
     rotation.magnitude *= stated >= 1 ? stated : usual;
   }
-
-  std::vector<float> divisors = is_yarn ? load_yarn(loader, factor).divisors(dimensions, base)
-                                        : std::vector(dimensions / 2, factor);
-  if (loader.has("rope_freqs.weight")) {
-    const TensorPtr stored = loader.tensor("rope_freqs.weight", {divisors.size()});
-    std::ranges::transform(divisors, fetch_values(*stored, stored->whole()), divisors.begin(),
-                           std::multiplies());
-  }
-  std::vector<float> frequencies(divisors.size());
-  for (size_t pair = 0; pair < frequencies.size(); ++pair) {
-    const float exponent = static_cast<float>(2 * pair) / static_cast<float>(dimensions);
-    frequencies[pair] = 1 / std::pow(base, exponent) / divisors[pair];
-  }
-  rotation.frequencies = loader.backend().load("", literal_floats(frequencies));
+  rotation.frequencies =
+      loader.backend().load("", literal_floats(rotary_frequencies(loader, dimensions)));
 }
 
 }  // namespace kconv

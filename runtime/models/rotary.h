@@ -14,4 +14,7 @@ struct Rotary {
   float score_scale = 1;  // what attention scores are multiplied by, besides 1 / sqrt(width)
 };
 
+// The angle by which each pair of a head's first `dimensions` values turns for each position.
+std::vector<float> rotary_frequencies(Loader& loader, size_t dimensions);
+
 }  // namespace kconv

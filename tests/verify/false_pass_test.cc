@@ -486,6 +486,39 @@ TEST_F(VerdictLine, ASavedBaseKnowsThatItsIndexerHadNoEffect) {
   EXPECT_EQ(succeeds(line).json()["unjudged_indexer"].boolean(), true);
 }
 
+TEST_F(VerdictLine, CompareNamesWhatDiffersBeyondItsChunks) {
+  const std::string plain = case_model("dynamic-rope");
+  const auto edited = [&](const std::string& name, std::string_view from, std::string_view to) {
+    replace_in_file(copy_of("checkpoints/dynamic-rope/Willow-River-Mini", name) + "/config.json",
+                    from, to);
+  };
+  edited("window", R"("llama")", R"("mistral", "sliding_window": 15)");
+  replace_in_file(path("window/config.json"), "Llama", "Mistral");
+  edited(
+      "rope", R"("dynamic")",
+      R"("llama3", "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 256)");
+  const auto verdict_of = [&](const std::string& model, const std::string& rest) {
+    const Json report =
+        succeeds(
+            fmt::format("krun compare --json --max-kl 99 --chunks 1 -m {} --base {}", model, rest))
+            .json();
+    std::string text = report["verdict"].text();
+    for (const Json& name : report["unjudged_settings"].items()) text += ": " + name.text();
+    return text;
+  };
+  // The last position that is scored sees 15 tokens in a chunk of 16.
+  EXPECT_EQ(verdict_of(plain, "window -c 16 --save-base w"), "partly_judged: sliding window");
+  EXPECT_EQ(verdict_of(plain, "w"), "partly_judged: sliding window");
+  EXPECT_EQ(verdict_of(plain, "window -c 17"), "passed");
+  EXPECT_EQ(verdict_of("window", "w"), "passed");
+
+  succeeds("krun perplexity -m rope --chunks 1 -c 16 --save-base r");
+  quantize(path("rope"), path("rope.gguf"));
+  EXPECT_EQ(verdict_of(plain, "r"), "partly_judged: RoPE");
+  EXPECT_EQ(verdict_of("rope.gguf", "r"), "passed");
+  EXPECT_EQ(verdict_of(plain, "rope -c 512"), "passed");
+}
+
 using EarlierRelease = FalsePass;
 
 TEST_F(EarlierRelease, ASpineKeepsItsQ8_0WhereTodaysRepacks) {

@@ -38,6 +38,8 @@ constexpr Verdict kFailed{"failed", "failed"};
 constexpr Verdict kNoLimit{"no_limit", "none, since there is no limit; give one with --max-kl"};
 constexpr Verdict kIndexerUnjudged{
     "partly_judged", "within the limits, but the indexer was not judged; raise --ctx-size"};
+constexpr Verdict kSettingsUnjudged{
+    "partly_judged", "within the limits, but the two differ on longer texts; raise --ctx-size"};
 constexpr Verdict kExpertsUnjudged{
     "partly_judged", "within the limits, but not every expert was judged; use more text"};
 
@@ -93,7 +95,11 @@ class Compare final : public TextCommand {
     } else {
       print_notes({base_ + " was saved without its end tokens, so those are not compared"});
     }
-    return judge(side, std::array{&side.loaded}, backend, *base.predictions, chunks,
+    if (!base.reach) {
+      print_notes({base_ + " was saved without its sliding window and RoPE, so those are judged "
+                           "only as far as a chunk goes"});
+    }
+    return judge(side, std::array{&side.loaded}, backend, *base.predictions, chunks, base.reach,
                  base.is_indexer_unjudged);
   }
 
@@ -117,12 +123,13 @@ class Compare final : public TextCommand {
     const std::array models{&side.loaded, &base.loaded};
     std::unique_ptr<OutputLock> lock;
     std::unique_ptr<Predictions> predictions = predict_with(base.loaded, backend, chunks);
+    const Reach reach = reach_of(base.loaded.model(), backend);
     if (!saved_.empty()) {
       lock = prepare_output(saved_, is_forced(), models, text_path());
       predictions = saving(std::move(predictions), system_files(), saved_, chunks, base.loaded,
-                           base.tokenizer);
+                           base.tokenizer, reach);
     }
-    return judge(side, models, backend, *predictions, chunks,
+    return judge(side, models, backend, *predictions, chunks, reach,
                  has_unjudged_indexer(base.loaded, chunks));
   }
 
@@ -154,6 +161,19 @@ class Compare final : public TextCommand {
     }
   }
 
+  void compare_reach(const Side& side, const Reach& own, const Reach& base, size_t length) {
+    unjudged_settings_ = unjudged_settings(own, base, length);
+    for (const std::string& name : unjudged_settings_) {
+      print_notes({fmt::format(
+          "{}: its {} is not that of {}, and chunks of {} tokens are too short to judge that",
+          side.origin(), name, base_, length)});
+    }
+    if (own.context < base.context) {
+      print_notes({fmt::format("{}: its context is {} tokens, but that of {} is {}", side.origin(),
+                               own.context, base_, base.context)});
+    }
+  }
+
   int refuse_vocabulary(const Side& side) {
     failures_.push_back(fmt::format(
         "{}: its vocabulary is not that of {}; convert it again from the same checkpoint",
@@ -163,9 +183,13 @@ class Compare final : public TextCommand {
   }
 
   int judge(const Side& side, std::span<const LoadedModel* const> models, Backend& backend,
-            Predictions& base, const Chunks& chunks, bool is_base_indexer_unjudged) {
+            Predictions& base, const Chunks& chunks, const std::optional<Reach>& base_reach,
+            bool is_base_indexer_unjudged) {
     const std::unique_ptr<Predictions> model = predict_with(side.loaded, backend, chunks);
     if (model->vocabulary_size() != base.vocabulary_size()) return refuse_vocabulary(side);
+    if (base_reach) {
+      compare_reach(side, reach_of(side.loaded.model(), backend), *base_reach, chunks.length);
+    }
     const Comparison comparison = supervised(models, [&](const EvaluationOptions& options) {
       return compare_models(*model, base, chunks, options);
     });
@@ -176,7 +200,8 @@ class Compare final : public TextCommand {
     JsonWriter document = begin_document("compare");
     add_chunks(document, chunks, comparison.batches);
     add_comparison(document, comparison, chunks, side.tokenizer);
-    document.member("unjudged_indexer", is_indexer_unjudged);
+    document.member("unjudged_indexer", is_indexer_unjudged)
+        .member("unjudged_settings", unjudged_settings_);
     add_statistics(document, side.loaded);
     if (!is_json()) {
       print_result(describe(chunks, comparison.batches) + '\n' +
@@ -202,6 +227,7 @@ class Compare final : public TextCommand {
     }
     if (!failures_.empty()) return kFailed;
     if (std::isinf(most_divergence_) && std::isinf(most_increase_)) return kNoLimit;
+    if (!unjudged_settings_.empty()) return kSettingsUnjudged;
     if (comparison.unjudged_experts() != 0) return kExpertsUnjudged;
     return is_indexer_unjudged ? kIndexerUnjudged : kPassed;
   }
@@ -223,6 +249,7 @@ class Compare final : public TextCommand {
   double most_divergence_ = INFINITY;
   double most_increase_ = INFINITY;
   bool shows_layers_ = false;
+  std::vector<std::string> unjudged_settings_;
   std::vector<std::string> failures_;
 };
 
