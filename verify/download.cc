@@ -4,6 +4,7 @@
 #include <array>
 #include <set>
 
+#include "convert/text.h"
 #include "formats/checkpoint.h"
 #include "formats/download.h"
 #include "formats/gguf.h"
@@ -51,12 +52,23 @@ bool add_splits(std::string_view name, std::set<std::string>& names) {
 bool lacks_index(FileSystem& files, const std::string& folder) {
   const std::vector<std::string> names = sorted_names(files, folder);
   const auto is_shard = [](const std::string& name) {
-    return name.starts_with("model-0") && name.ends_with(".safetensors");
+    return name.starts_with("model") && contains(name, "-of-") && name.ends_with(".safetensors");
   };
   const auto is_entry = [](const std::string& name) {
     return name == kSingleShardName || name.ends_with(".safetensors.index.json");
   };
   return std::ranges::any_of(names, is_shard) && std::ranges::none_of(names, is_entry);
+}
+
+// A GGUF needs none of the checkpoint's files that its repository may also have.
+bool holds_only_ggufs(FileSystem& files, const std::string& folder, const Download& download) {
+  const auto has_arrived = [&](std::string_view ending) {
+    return std::ranges::any_of(download.files, [&](const auto& file) {
+      return file.first.ends_with(ending) && files.status(join_path(folder, file.first));
+    });
+  };
+  return has_arrived(".gguf") && !has_arrived(".safetensors") &&
+         !files.status(join_path(folder, kConfigName));
 }
 
 // The files without which the model does not load. Any other may have been left out on purpose.
@@ -70,8 +82,9 @@ std::set<std::string> needed_names(FileSystem& files, const std::string& path,
   for (const auto& [name, published] : download.files) {
     if (names_folder && files.status(join_path(path, name))) add_splits(name, names);
   }
+  const bool is_checkpoint = names_folder && !holds_only_ggufs(files, path, download);
   for (const std::string_view name : {kConfigName, kSingleShardName, kIndexName}) {
-    if (names_folder && download.find(name) != nullptr) names.emplace(name);
+    if (is_checkpoint && download.find(name) != nullptr) names.emplace(name);
   }
   for (const std::string_view name : {kSingleShardName, kAdapterName}) {
     if (names_folder && files.status(join_path(path, name))) names.emplace(name);
@@ -156,7 +169,7 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
     if (!status) {
       if (needed.contains(name)) {
         candidates.push_back({path, published, size_problem(path, FolderSizes::kAbsent, 0), name});
-      } else if (is_missed(files, folder, name)) {
+      } else if (is_missed(files, folder, name) && !holds_only_ggufs(files, folder, download)) {
         verdict.warnings.push_back(
             fmt::format("{}: is part of this model, but is missing; fetch it with {}", path,
                         download.command_for({&name, 1})));

@@ -412,6 +412,27 @@ TEST_F(FalsePass, ADownloadThatWasStoppedIsNotOk) {
   }
 }
 
+TEST_F(FalsePass, ShardsOfAnyNumberingNeedTheirIndex) {
+  for (const std::string name : {"model-1-of-3", "model.safetensors-00001-of-00003"}) {
+    write_file(path(name + "/" + name + ".safetensors"),
+               read_file(data_path("kimi-k2/model-00001-of-000003.safetensors")));
+    write_download_records(path(name));
+    EXPECT_THAT(verdict(name, {.checksums = true}).download_command, HasSubstr("index.json"));
+  }
+}
+
+TEST_F(FalsePass, AGgufNeedsNoOtherFileOfItsRepository) {
+  const std::string folder = case_model("eos-list");
+  quantize(folder, path("a.gguf"));
+  write_file(folder + "/Q8/a.gguf", read_file(path("a.gguf")));
+  write_download_records(folder);
+  remove_path(folder + "/config.json");
+  EXPECT_THAT(problems("eos-list", {.checksums = true}), ElementsAre("missing "));
+  for (const char* name : {"/model.safetensors", "/tokenizer.json"}) remove_path(folder + name);
+  EXPECT_THAT(problems("eos-list", {.checksums = true}), IsEmpty());
+  EXPECT_THAT(verdict("eos-list", {.checksums = true}).warnings, IsEmpty());
+}
+
 TEST_F(FalsePass, ADownloadThatLacksItsVocabularyOrAdapterIsNotPlainOk) {
   for (const auto& [folder, name] :
        {std::pair(copy_of("kimi-k3"), "tiktoken.model"),
