@@ -76,6 +76,10 @@ class FileRepair {
     }
     file->sync();
     if (target_.form == Target::Form::kPlain) return;
+    if (const std::optional<FileStatus> old = files_.status(target_.path)) {
+      files_.copy_attributes(
+          {.modified_ns = file->status().modified_ns, .permissions = old->permissions}, temporary);
+    }
     files_.rename(temporary, target_.path);
     files_.sync_directory(parent_path(target_.path));
   }

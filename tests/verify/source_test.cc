@@ -140,6 +140,7 @@ TEST_F(Proof, AStoppedRepairOfAnEarlierReleasesShortFileIsRepeated) {
   const std::string source = data_path("checkpoints/eos-list/Badger-Tundra-Chat");
   const std::string whole = read_file(path("old/ends.gguf"));
   truncate_file(path("old/ends.gguf"), whole.size() - 100);
+  system_files().copy_attributes({.permissions = 0600}, path("old/ends.gguf"));
   WatchedFiles files;
   files.before = [&](std::string_view operation, const std::string&) {
     if (operation == "extend") fail_resource("full");
@@ -150,6 +151,7 @@ TEST_F(Proof, AStoppedRepairOfAnEarlierReleasesShortFileIsRepeated) {
   EXPECT_EQ(failure_of(ErrorKind::kResource, repair), "full");
   succeeds("kconv verify old/ends.gguf --repair --source " + source);
   EXPECT_EQ(read_file(path("old/ends.gguf")), whole);
+  EXPECT_EQ(system_files().status(path("old/ends.gguf")).value_or(FileStatus{}).permissions, 0600);
 }
 
 TEST_F(Proof, MissingShortAndSwappedFilesAreMadeAgain) {
