@@ -19,7 +19,7 @@ std::vector<const InputFile*> PlanSource::inputs() const {
 std::vector<const InputFile*> PlanSource::bulk_inputs() const {
   std::vector<const InputFile*> bulk = shards();
   if (checkpoint != nullptr) {
-    // Of sentence-transformers' modules.
+    // Such as those of sentence-transformers' modules.
     std::ranges::copy_if(
         checkpoint->companions(), std::back_inserter(bulk), [](const InputFile* input) {
           return input->name.ends_with(".safetensors") || input->name.ends_with(".bin");

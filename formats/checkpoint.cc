@@ -18,6 +18,21 @@ constexpr std::string_view kModuleListName = "modules.json";
 // Opening it refuses it.
 constexpr std::string_view kPickledAdapterName = "adapter_model.bin";
 
+// transformers loads these besides the weights: Qwen2.5-Omni's voices, WeatherNext's mask and MMS's
+// languages.
+bool is_side_data(std::string_view name) {
+  return name == "spk_dict.pt" || name == "attention_mask.safetensors" ||
+         (name.starts_with("adapter.") && name.ends_with(".safetensors") &&
+          name != "adapter.safetensors");
+}
+
+// A processor saves each further tokenizer in a folder, and Wav2Vec2's its n-gram model.
+bool is_processors_folder(FileSystem& files, const std::string& folder, const std::string& name) {
+  if (name == "language_model") return files.status(join_path(folder, "alphabet.json")).has_value();
+  return name.ends_with("_tokenizer") && is_folder(files, join_path(folder, name)) &&
+         files.status(join_path(join_path(folder, name), "tokenizer_config.json"));
+}
+
 bool is_companion(std::string_view name) {
   // Not every ".txt": people keep logs beside a model, and a growing log would change the plan.
   static constexpr std::array<std::string_view, 15> kEndings{
@@ -29,7 +44,8 @@ bool is_companion(std::string_view name) {
   if (name.starts_with('.') || name == kConfigName || name.find(".index.") != std::string::npos) {
     return false;
   }
-  return std::any_of(kEndings.begin(), kEndings.end(),
+  return is_side_data(name) ||
+         std::any_of(kEndings.begin(), kEndings.end(),
                      [&](auto end) { return name.ends_with(end); }) ||
          std::any_of(kBeginnings.begin(), kBeginnings.end(),
                      [&](auto start) { return name.starts_with(start); });
@@ -152,6 +168,7 @@ void Checkpoint::open_companions(FileSystem& files) {
   };
   for (const std::string& name : sorted_names(files, folder_)) {
     add(name);
+    if (is_processors_folder(files, folder_, name)) open_module_folder(files, name, 1);
     if (name != kTemplateFolder) continue;
     for (const std::string& inner : sorted_names(files, join_path(folder_, name))) {
       add(join_path(name, inner));

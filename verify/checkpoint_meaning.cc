@@ -21,7 +21,7 @@ constexpr auto kStorageKeys = std::to_array<std::string_view>(
 // Parts of the names of the files that decide how a text is cut, and of those that publishers
 // change on purpose.
 constexpr auto kTokenizerFiles = std::to_array<std::string_view>(
-    {"token", "vocab", "merges.txt", "dict.txt", ".model", ".spm", ".bpe"});
+    {"token", "vocab", "merges.txt", "dict.txt", ".model", ".spm", ".bpe", "bpe.codes"});
 constexpr auto kChoiceFiles =
     std::to_array<std::string_view>({"chat_template", "generation_config", "special_tokens_map"});
 

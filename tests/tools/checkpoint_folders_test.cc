@@ -82,6 +82,37 @@ TEST_F(CheckpointFolders, VocabulariesWithRareNamesAreCarriedAlong) {
   for (const std::string& name : names) EXPECT_EQ(read_file(path("out/" + name)), name);
 }
 
+// transformers reads these for InstructBLIP, Qwen2.5-Omni, WeatherNext, MMS and Wav2Vec2. Without
+// the first two it uses the main tokenizer in their place.
+TEST_F(CheckpointFolders, AProcessorsFoldersAndSideDataAreCarriedAlong) {
+  write_file(path("m/config.json"), "{}");
+  write_tensors(path("m/model.safetensors"), {{"x", noise_tensor({1})}});
+  const std::vector<std::string> names{"qformer_tokenizer/tokenizer_config.json",
+                                       "qformer_tokenizer/vocab.txt",
+                                       "spk_dict.pt",
+                                       "attention_mask.safetensors",
+                                       "adapter.fra.safetensors",
+                                       "alphabet.json",
+                                       "language_model/5gram.bin"};
+  for (const std::string& name : names) write_file(path("m/" + name), name);
+  write_file(path("m/checkpoint-500/tokenizer_config.json"), "{}");
+  succeeds("kconv dequant m out");
+  for (const std::string& name : names) EXPECT_EQ(read_file(path("out/" + name)), name);
+  EXPECT_FALSE(exists(path("out/checkpoint-500")));
+  succeeds("kconv verify out --source m");
+}
+
+TEST_F(CheckpointFolders, ACopyWithOtherBpeCodesFails) {
+  for (const std::string folder : {"a", "b"}) {
+    write_file(path(folder + "/config.json"), "{}");
+    write_tensors(path(folder + "/model.safetensors"), {{"x", noise_tensor({1})}});
+    write_file(path(folder + "/bpe.codes"), folder + " c 1\n");
+  }
+  EXPECT_EQ(typed("kconv verify b --source a").status, 1);
+  write_file(path("b/bpe.codes"), read_file(path("a/bpe.codes")));
+  succeeds("kconv verify b --source a");
+}
+
 TEST_F(CheckpointFolders, TheCachesPathIsExpandedAsInHuggingfaceHub) {
   write_tensors(path("a b/$NONE/hub/models--o--m/snapshots/1/model.safetensors"),
                 {{"x", noise_tensor({1})}});
