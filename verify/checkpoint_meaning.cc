@@ -25,6 +25,15 @@ constexpr auto kTokenizerFiles = std::to_array<std::string_view>(
 constexpr auto kChoiceFiles =
     std::to_array<std::string_view>({"chat_template", "generation_config", "special_tokens_map"});
 
+// The weights that transformers ties to an embedding, and the embeddings.
+constexpr auto kTiedEndings = std::to_array<std::string_view>(
+    {"head.weight", "decoder.weight", "coder.embed_tokens.weight", "embed_out.weight",
+     "lm_loss.weight", "output_projection.weight", "proj_out.weight", "vocab_projector.weight"});
+constexpr auto kEmbeddingEndings = std::to_array<std::string_view>(
+    {"embed_tokens.weight", "wte.weight", "shared.weight", "embed_in.weight", ".embeddings.weight",
+     "word_embeddings.weight", "word_embedding.weight", "tok_embeddings.weight",
+     "tokens_embed.weight", "transformer.w.weight"});
+
 // A checkpoint in GGUF's terms, as far as kconv can read it.
 struct Description {
   std::optional<Model> model;
@@ -172,11 +181,19 @@ bool is_idle(const Weight& weight) {
                               [](float value) { return value == 0; }));
 }
 
-// A tied head may be stored or not. Null for any other weight.
-const Weight* embedding_for(const Weight& head, const Weights& others) {
-  if (!head.name.ends_with("lm_head.weight")) return nullptr;
-  const auto found = std::ranges::find_if(others.all(), [](const Weight& weight) {
-    return weight.name.ends_with("embed_tokens.weight") || weight.name.ends_with("wte.weight");
+// A tied weight may be stored or not. Null for any other.
+const Weight* original_of(const Weight& copy, const Weights& others) {
+  const auto is_named = [](const Weight& weight, std::span<const std::string_view> endings) {
+    return std::ranges::any_of(
+        endings, [&](std::string_view ending) { return weight.name.ends_with(ending); });
+  };
+  // A masked language model's head has its bias under two names.
+  if (const std::string head = stem_of(copy.name, ".decoder.bias"); !head.empty()) {
+    return others.find(head + ".bias");
+  }
+  if (!is_named(copy, kTiedEndings)) return nullptr;
+  const auto found = std::ranges::find_if(others.all(), [&](const Weight& weight) {
+    return is_named(weight, kEmbeddingEndings) && weight.shape() == copy.shape();
   });
   return found == others.all().end() ? nullptr : &*found;
 }
@@ -300,8 +317,8 @@ void compare_checkpoint(const Checkpoint& checkpoint, const Checkpoint& source, 
   for (const Weight& weight : found.all()) {
     if (const Weight* counterpart = namesake_of(weight, found, given)) {
       if (scope.covers(weight.name)) add_pair(weight.name, weight, *counterpart);
-    } else if (const Weight* embedding = embedding_for(weight, given)) {
-      add_pair(weight.name, weight, *embedding);
+    } else if (const Weight* original = original_of(weight, given)) {
+      add_pair(weight.name, weight, *original);
     } else if (!is_idle(weight)) {
       strays.add(weight);
     }
@@ -309,8 +326,8 @@ void compare_checkpoint(const Checkpoint& checkpoint, const Checkpoint& source, 
   WeightSet missing;
   for (const Weight& weight : given.all()) {
     if (namesake_of(weight, given, found) != nullptr || is_idle(weight)) continue;
-    if (const Weight* embedding = embedding_for(weight, found)) {
-      add_pair(weight.name, *embedding, weight);
+    if (const Weight* original = original_of(weight, found)) {
+      add_pair(weight.name, *original, weight);
     } else {
       missing.add(weight);
     }

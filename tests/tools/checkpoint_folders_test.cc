@@ -113,6 +113,26 @@ TEST_F(CheckpointFolders, ACopyWithOtherBpeCodesFails) {
   succeeds("kconv verify b --source a");
 }
 
+// transformers saves only the first of each pair, for BLOOM, T5, BERT and GPT-NeoX.
+TEST_F(CheckpointFolders, ACopyMayLackAnyTiedWeight) {
+  const RawTensor ones = float_tensor(kF32, {2}, std::array{1.0F, 1.0F});
+  const RawTensor other = float_tensor(kF32, {2}, std::array{1.0F, -1.0F});
+  for (const auto& [original, tied] : std::vector<std::pair<std::string, std::string>>{
+           {"transformer.word_embeddings.weight", "lm_head.weight"},
+           {"shared.weight", "encoder.embed_tokens.weight"},
+           {"bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"},
+           {"cls.predictions.bias", "cls.predictions.decoder.bias"},
+           {"gpt_neox.embed_in.weight", "embed_out.weight"}}) {
+    SCOPED_TRACE(tied);
+    write_tensors(path("one.safetensors"), {{original, ones}});
+    write_tensors(path("both.safetensors"), {{original, ones}, {tied, ones}});
+    write_tensors(path("untied.safetensors"), {{original, ones}, {tied, other}});
+    succeeds("kconv verify one.safetensors --source both.safetensors");
+    succeeds("kconv verify both.safetensors --source one.safetensors");
+    EXPECT_EQ(typed("kconv verify one.safetensors --source untied.safetensors").status, 1);
+  }
+}
+
 TEST_F(CheckpointFolders, TheCachesPathIsExpandedAsInHuggingfaceHub) {
   write_tensors(path("a b/$NONE/hub/models--o--m/snapshots/1/model.safetensors"),
                 {{"x", noise_tensor({1})}});
