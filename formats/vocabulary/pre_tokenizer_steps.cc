@@ -12,7 +12,7 @@
 namespace kconv {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, std::string_view>, 9> kEqualSpellings{
+constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kEqualSpellings{
     {{"\r", R"(\r)"},
      {"\n", R"(\n)"},
      {R"(\p{N}{1}|)", R"(\p{N}|)"},
@@ -20,7 +20,8 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 9> kEqualSpe
      {R"(\u200D)", "\u200D"},
      // BLOOM's and Viking's, with a class within a class, which PCRE2 lacks.
      {" ?[^(\\s|[.,!?\u2026\u3002\uFF0C\u3001\u0964\u06D4\u060C])]+", kBloomPattern},
-     // Kimi's, which the table has in PCRE2's dialect.
+     // Youtu's and Kimi's, which the table has in PCRE2's dialect.
+     {R"(\p{Hangul})", R"(\p{sc:Hangul})"},
      {R"([\p{Han}]+)", R"(\p{sc:Han}+)"},
      {R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]])",
       R"((?:(?!\p{sc:Han})[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]))"},
@@ -46,19 +47,19 @@ std::optional<std::string> pattern_of(const Json& step) {
     return std::string(step["individual_digits"].boolean() == true ? kDigitPattern
                                                                    : kNumberPattern);
   }
+  const std::string& behavior = step["behavior"].text();
+  if (type == "Punctuation" && behavior == "Contiguous") return std::string(kPunctuationRunPattern);
   std::string pattern = step["pattern"]["Regex"].text();
   if (type != "Split" || pattern.empty()) return std::nullopt;
   for (const auto& [written, usual] : kEqualSpellings) {
     pattern = replace_all(pattern, written, usual);
   }
-  const std::string& behavior = step["behavior"].text();
   const bool keeps_matches = behavior == "Removed" && step["invert"].boolean() == true;
   if (behavior == "Isolated" || (keeps_matches && matches_every_character(pattern))) return pattern;
   return std::nullopt;
 }
 
-std::vector<std::string> patterns_of(const Json& tokenizer, const std::string& origin) {
-  std::vector<const Json*> steps = steps_of(tokenizer["pre_tokenizer"], "pretokenizers");
+std::vector<std::string> patterns_of(std::vector<const Json*> steps, const std::string& origin) {
   const Json& last = *steps.back();
   steps.pop_back();
   if (last["type"].text() != "ByteLevel") {
@@ -121,13 +122,21 @@ std::string_view recognise_pre_tokenizer(const Json& tokenizer, const Json& sett
   const Json& model = tokenizer["model"];
   refuse_unknown_bytes(model, origin, vocabulary);
 
-  std::vector<std::string> patterns = patterns_of(tokenizer, origin);
+  std::vector<const Json*> steps = steps_of(tokenizer["pre_tokenizer"], "pretokenizers");
+  // After ByteLevel, a step sees the spelling of each byte.
+  const Json& last = *steps.back();
+  const bool parts_digit_bytes =
+      last["type"].text() == "Digits" && last["individual_digits"].boolean() == true;
+  if (parts_digit_bytes) steps.pop_back();
+  std::vector<std::string> patterns = patterns_of(steps, origin);
   patterns.resize(std::max(patterns.size(), PreTokenizer{}.patterns.size()));
   if (takes_tekken_pattern(settings, config, model)) patterns.front() = kTekkenPattern;
   const bool whole_first = model["ignore_merges"].boolean() == true;
   const PreTokenizer* nearest = nullptr;
   for (const PreTokenizer& row : kPreTokenizers) {
-    if (!std::ranges::equal(patterns, row.patterns)) continue;
+    if (!std::ranges::equal(patterns, row.patterns) || parts_digit_bytes != row.parts_digit_bytes) {
+      continue;
+    }
     if (whole_first == (row.merging != Merging::kListed)) return row.name;
     if (nearest == nullptr) nearest = &row;
   }

@@ -23,6 +23,8 @@ struct PreTokenizer {
   // Applied in turn, each to the pieces that the one before left. Unused places are empty.
   std::array<std::string_view, 6> patterns;
   Merging merging = Merging::kListed;
+  // Then each of kDigitBytes is a word of its own, even within a character.
+  bool parts_digit_bytes = false;
   // These two hold where a GGUF does not say.
   bool adds_bos = false;
   bool composes = false;
@@ -32,7 +34,6 @@ struct PreTokenizer {
 };
 
 inline constexpr std::string_view kAsciiCaseDifference = "knows upper and lower case only in ASCII";
-inline constexpr std::string_view kCaseDifference = "does not split words where the case changes";
 
 // Of rows with the same patterns and merging, a checkpoint gets the first.
 inline constexpr std::array kPreTokenizers{
@@ -48,7 +49,7 @@ inline constexpr std::array kPreTokenizers{
                  .patterns = {kLlama3Pattern},
                  .merging = Merging::kWholeThenListed,
                  .adds_bos = true,
-                 .aliases = "falcon-h1 falcon3 jina-v5-nano lfm2 llama-v3 llama3 midm-2.0"},
+                 .aliases = "falcon-h1 jina-v5-nano lfm2 llama-v3 llama3 midm-2.0"},
     PreTokenizer{.name = "glm4",
                  .patterns = {kLlama3Pattern},
                  .merging = Merging::kWholeThenListed,
@@ -108,9 +109,14 @@ inline constexpr std::array kPreTokenizers{
                  {R"([\p{P}$+<=>^~|]+)", kGpt2Pattern, kNumberPattern, kThreeAsciiDigitsPattern}},
     PreTokenizer{"exaone-moe", {kExaoneMoePattern}},
     PreTokenizer{"falcon", {R"([\p{P}$+<=>^~|`]+)", kGpt2Pattern, kThreeAsciiDigitsPattern}},
+    PreTokenizer{.name = "falcon3",
+                 .patterns = {kPunctuationRunPattern, kGpt2Pattern},
+                 .parts_digit_bytes = true,
+                 .adds_bos = true,
+                 .difference = "splits text as for Llama 3"},
     PreTokenizer{.name = "flint",
                  .patterns = {kThreeDigitsPattern, kHanAndKanaPattern, kFlintPattern},
-                 .difference = kCaseDifference},
+                 .difference = "does not split words where the case changes"},
     PreTokenizer{"jais-2", {kJais2Pattern}},
     PreTokenizer{"k2-horizon", {kK2HorizonPattern}},
     PreTokenizer{"laguna", {R"([^\n]+|[\n]+)", kQwen2Pattern}},
@@ -129,7 +135,8 @@ inline constexpr std::array kPreTokenizers{
     PreTokenizer{.name = "youtu",
                  .patterns = {kYoutuScriptsPattern, kYoutuPattern},
                  .merging = Merging::kWholeThenListed,
-                 .difference = kCaseDifference},
+                 .difference = "does not split words where the case changes, nor around the "
+                               "rarer Hangul letters"},
     PreTokenizer{"zonos3", {kZonosPattern}},
 };
 

@@ -7,6 +7,10 @@
 namespace kconv {
 
 inline constexpr std::string_view kDigitPattern = R"(\p{N})";
+// The bytes that the byte map spells as digits or fractions.
+inline constexpr std::string_view kDigitBytes = "0123456789\xB2\xB3\xB9\xBC\xBD\xBE";
+// What a contiguous Punctuation step matches.
+inline constexpr std::string_view kPunctuationRunPattern = R"([\p{P}!-/:-@\[-`{-~]+)";
 inline constexpr std::string_view kGpt2Pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 inline constexpr std::string_view kLlama3Pattern =
@@ -110,7 +114,7 @@ inline constexpr std::string_view kEastAsianPattern = "[\u4E00-\u9FA5\u0800-\u4E
 inline constexpr std::string_view kBloomPattern =
     " ?[^(\\s|.,!?\u2026\u3002\uFF0C\u3001\u0964\u06D4\u060C)]+";
 inline constexpr std::string_view kYoutuScriptsPattern =
-    "[\uAC00-\uD7A3\u3131-\u318E]+|[\uFF01\u2026\u201C\u201D\u2018\u2019\u2014\uFF1A\uFF1B\uFF0C"
+    "\\p{sc:Hangul}+|[\uFF01\u2026\u201C\u201D\u2018\u2019\u2014\uFF1A\uFF1B\uFF0C"
     "\u3001-\u303F\uFE30-\uFE4F]+|[\u3105-\u312F]+|[\u4E00-\u9FA5\u3040-\u309F\u30A0-\u30FF]+";
 inline constexpr std::string_view kAfmoeScriptsPattern =
     "[\u4E00-\u9FFF\u3400-\u4DBF\u8C48-\uFAFF\u3040-\u309F\u30A0-\u30FF\uFF65-\uFF9F\u2F00-\u2FDF"

@@ -1,5 +1,6 @@
 #include "runtime/tokenizer/tokenizer.h"
 
+#include <algorithm>
 #include <charconv>
 
 #include "formats/vocabulary/byte_map.h"
@@ -53,6 +54,7 @@ Tokenizer::Tokenizer(Vocabulary vocabulary, std::string origin)
     for (const std::string_view expression : known->patterns) {
       if (!expression.empty()) patterns_.emplace_back(expression);
     }
+    if (known->parts_digit_bytes) lone_bytes_ = kDigitBytes;
   }
   for (Token id = 0; id < vocabulary_.tokens.size(); ++id) {
     const int32_t type = vocabulary_.types[id];
@@ -106,7 +108,14 @@ void Tokenizer::encode_words(std::string_view text, std::vector<Token>& tokens) 
     for (const std::string_view word : words) pattern.split(word, finer);
     words = std::move(finer);
   }
-  for (const std::string_view word : words) words_.encode(word, tokens);
+  for (std::string_view rest : words) {
+    while (!rest.empty()) {
+      const std::string_view word =
+          rest.substr(0, std::max<size_t>(rest.find_first_of(lone_bytes_), 1));
+      words_.encode(word, tokens);
+      rest.remove_prefix(word.size());
+    }
+  }
 }
 
 void Tokenizer::encode_pieces(std::string_view text, const TokenFilter& accepts, TextPlace place,

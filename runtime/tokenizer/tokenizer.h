@@ -56,6 +56,7 @@ class Tokenizer {
   std::string origin_;
   WordEncoder words_;
   std::vector<Pattern> patterns_;
+  std::string_view lone_bytes_;  // each is a word of its own
   std::unordered_map<std::string_view, Token> added_ids_;
   AddedTokens added_as_written_;
   AddedTokens added_normalized_;

@@ -189,7 +189,8 @@ DIFFER_ON_RARE_TEXT = (
 )
 # llama.cpp approximates these, so they get a gentler text, less what the pattern matches.
 APPROXIMATED = {"cohere2moe": "  +1", "tiny_aya": "  +1", "deepseek-llm": r"(?<=\d)\d"}
-APPROXIMATED |= {"kimi-k2": "whole"} | dict.fromkeys(DIFFER_ON_RARE_TEXT.split(), "^$")
+APPROXIMATED |= {"falcon3": "[^A-Za-z ]|whole", "kimi-k2": "whole"}
+APPROXIMATED |= dict.fromkeys(DIFFER_ON_RARE_TEXT.split(), "^$")
 GENTLE = PLAIN + SPACES.replace("1a", "1 a") + "\nwhole\n<sentinel:12> IMGIMGZ\n"
 ROUGH = GENTLE + (WORDS + SHUFFLED[:2500]).replace("ſ", "s").replace("\U0001fae8", "")
 
@@ -253,6 +254,35 @@ def test_every_name_that_llama_cpp_knows(telltale, tmp_path):
             at = next(i for i, pair in enumerate(zip_longest(ours, theirs)) if pair[0] != pair[1])
             wrong[name] = [[telltale[0][i] for i in ids[at : at + 4]] for ids in (ours, theirs)]
     assert not wrong, str(wrong)
+
+
+def falcon3_steps():
+    punctuation = pre_tokenizers.Punctuation("contiguous")
+    digits = pre_tokenizers.Digits(True)
+    return pre_tokenizers.Sequence([punctuation, pre_tokenizers.ByteLevel(False), digits])
+
+
+def youtu_steps():
+    scripts, words = vocabularies.stock_patterns("YOUTU")
+    scripts = r"\p{Hangul}+|" + scripts.split("|", 1)[1]
+    words = re.sub(r"\(\?:'.*?\)", "(?i:'s|'t|'re|'ve|'m|'ll|'d)", words)
+    return vocabularies.byte_level(models.BPE(), [scripts, words]).pre_tokenizer
+
+
+@pytest.mark.parametrize("pre", ["falcon3", "youtu"])
+def test_steps_that_llama_cpp_rewrites(pre, telltale, tmp_path):
+    """The checkpoint and any tool's GGUF are split as the model's own file says."""
+    tokens, merges = telltale
+    ids = {token: i for i, token in enumerate(tokens[:-1])}
+    pairs = [tuple(merge.split(" ")) for merge in merges]
+    tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=pre == "youtu"))
+    tokenizer.pre_tokenizer = {"falcon3": falcon3_steps, "youtu": youtu_steps}[pre]()
+    folder = saved(tokenizer, tmp_path / "model")
+    report = run_json(KCONV, "quantize", folder, tmp_path / "ours.gguf")
+    assert any("other tokens" in note for note in report["notes"])
+    write_model(tmp_path / "theirs.gguf", pre, *telltale)
+    for model in (folder, tmp_path / "ours.gguf", tmp_path / "theirs.gguf"):
+        assert krun_tokens(model, ROUGH) == encoder(tokenizer)(ROUGH), model
 
 
 def test_settings_as_transformers_takes_them(tmp_path):

@@ -89,9 +89,10 @@ inline std::string byte_json(const PreTokenizer& row, const std::string& more = 
   }
   return fmt::format(
       R"({{"pre_tokenizer": {{"type": "Sequence", "pretokenizers": [{}{{"type": "ByteLevel",
-      "use_regex": false}}]}}, "model": {{"type": "BPE", "ignore_merges": {}, "vocab": {},
+      "use_regex": false}}{}]}}, "model": {{"type": "BPE", "ignore_merges": {}, "vocab": {},
       "merges": ["1 2", "Ã ©", "a B"]}}{}}})",
-      steps, row.merging == Merging::kWholeThenListed, byte_ids(), more);
+      steps, row.parts_digit_bytes ? R"(, {"type": "Digits", "individual_digits": true})" : "",
+      row.merging == Merging::kWholeThenListed, byte_ids(), more);
 }
 
 class TokenFiles : public ScratchTest {

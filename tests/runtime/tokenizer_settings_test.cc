@@ -282,6 +282,16 @@ TEST_F(TokenizerSettings, BloomsPatternIsKnownAsItsModelsSpellIt) {
   EXPECT_EQ(read().pre_tokenizer, "viking");
 }
 
+TEST_F(TokenizerSettings, Falcon3sStepsAreKnownAsItsModelsSpellThem) {
+  put("tokenizer.json",
+      replace_all(replace_all(byte_json({}), "false}]",
+                              R"(true}, {"type": "Digits", "individual_digits": true}])"),
+                  R"({"type": "ByteLevel")",
+                  R"({"type": "Punctuation", "behavior": "Contiguous"}, {"type": "ByteLevel")"));
+  EXPECT_EQ(read().pre_tokenizer, "falcon3");
+  EXPECT_EQ(cut("12aB"), "1|2|aB");
+}
+
 TEST_F(TokenizerSettings, OnlyKimisRanksGetKimisPattern) {
   put("tokenizer_config.json", R"({"tokenizer_class": "OtherTokenizer"})");
   expect_refusal("tiktoken.model", "", "OtherTokenizer");
