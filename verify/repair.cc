@@ -42,6 +42,9 @@ class FileRepair {
   void run(bool force) {
     refuse_if_input();
     const std::string temporary = temporary_beside(target_.path);
+    std::optional<FileStatus> old = files_.status(target_.path);
+    // A repair that was stopped may have moved it there.
+    if (!old && target_.form != Target::Form::kPlain) old = files_.status(temporary);
     const std::unique_ptr<File> file = open(temporary);
     std::map<uint32_t, Hash> wanted;
     for (const Difference& one : own_) {
@@ -76,7 +79,7 @@ class FileRepair {
     }
     file->sync();
     if (target_.form == Target::Form::kPlain) return;
-    if (const std::optional<FileStatus> old = files_.status(target_.path)) {
+    if (old) {
       files_.copy_attributes(
           {.modified_ns = file->status().modified_ns, .permissions = old->permissions}, temporary);
     }
@@ -114,6 +117,7 @@ class FileRepair {
                                                           &Difference::cause) == 0;
     files_.make_directories(parent_path(target_.path));
     if (moves) {
+      files_.open(target_.path, Access::kUpdate);  // one that is read-only keeps its name
       files_.rename(target_.path, temporary);
       files_.sync_directory(parent_path(temporary));
     }

@@ -154,6 +154,35 @@ TEST_F(Proof, AStoppedRepairOfAnEarlierReleasesShortFileIsRepeated) {
   EXPECT_EQ(system_files().status(path("old/ends.gguf")).value_or(FileStatus{}).permissions, 0600);
 }
 
+TEST_F(Proof, AFailedRepairCostsAShortFileNeitherItsNameNorItsPermissions) {
+  struct ProtectedFiles final : ForwardingFiles {
+    ProtectedFiles() : ForwardingFiles(system_files()) {}
+    std::unique_ptr<File> open(const std::string& name, Access access) override {
+      if (access == Access::kUpdate) fail_resource("read-only");
+      return real().open(name, access);
+    }
+  } read_only;
+  WatchedFiles full;
+  full.before = [&](std::string_view operation, const std::string&) {
+    if (operation == "extend") fail_resource("full");
+  };
+  const auto failure_on = [&](FileSystem& files) {
+    return failure_of(ErrorKind::kResource, [&] {
+      verify_artifact(files, path("a.gguf"), {.source = path("k2"), .repairs = true});
+    });
+  };
+  succeeds("kconv quantize k2 a.gguf");
+  const std::string whole = read_file(path("a.gguf"));
+  truncate_file(path("a.gguf"), whole.size() - 100);
+  system_files().copy_attributes({.permissions = 0600}, path("a.gguf"));
+  EXPECT_EQ(failure_on(read_only), "read-only");
+  EXPECT_TRUE(system_files().status(path("a.gguf")).has_value());
+  EXPECT_EQ(failure_on(full), "full");
+  succeeds("kconv verify a.gguf --repair --source k2");
+  EXPECT_EQ(read_file(path("a.gguf")), whole);
+  EXPECT_EQ(system_files().status(path("a.gguf")).value_or(FileStatus{}).permissions, 0600);
+}
+
 TEST_F(Proof, MissingShortAndSwappedFilesAreMadeAgain) {
   succeeds("kconv extract k3 s --out-experts x,y");
   const Hashes whole = hash_tree(path());
