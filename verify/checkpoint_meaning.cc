@@ -33,6 +33,22 @@ constexpr auto kEmbeddingEndings = std::to_array<std::string_view>(
     {"embed_tokens.weight", "wte.weight", "shared.weight", "embed_in.weight", ".embeddings.weight",
      "word_embeddings.weight", "word_embedding.weight", "tok_embeddings.weight",
      "tokens_embed.weight", "transformer.w.weight"});
+// Its other ties in language models: a part of the copy's name, and what the original has there.
+constexpr auto kTiedParts = std::to_array<std::pair<std::string_view, std::string_view>>(
+    {{".decoder.bias", ".bias"},
+     {"lm_head.bias", "lm_head.decoder.bias"},
+     {"lm_head.out_proj.", "model.decoder.embed_tokens."},
+     {"lm_head.out_proj.", "model.encoder.embed_tokens."},
+     {"lm_head.out_proj.", "model.encoder.text_model.embed_tokens."},
+     {"decoder.embed_tokens.eoi", "encoder.embed_tokens.eoi"},
+     {"decoder.embed_tokens.eoi", "encoder.text_model.embed_tokens.eoi"},
+     {"encoder.language_model.", "decoder."},
+     {"encoder.word_embeddings.", "word_embeddings."},
+     {"decoder.word_embeddings.", "word_embeddings."},
+     {"entity_predictions.decoder.", "luke.entity_embeddings.entity_embeddings."},
+     {"output.", "git.embeddings.word_embeddings."},
+     {"pred_layer.proj.", "transformer.embeddings."},
+     {"model.local_encoder.embed_tokens.", "lm_head."}});
 
 // A checkpoint in GGUF's terms, as far as kconv can read it.
 struct Description {
@@ -181,21 +197,40 @@ bool is_idle(const Weight& weight) {
                               [](float value) { return value == 0; }));
 }
 
+// transformers then gives a head that is not stored random weights.
+bool is_untied(const Json& config) {
+  const auto says_so = [](const Json& level) {
+    return level["tie_word_embeddings"].boolean() == false;
+  };
+  return says_so(config) && (config["text_config"].is_null() || says_so(config["text_config"]));
+}
+
 // A tied weight may be stored or not. Null for any other.
 const Weight* original_of(const Weight& copy, const Weights& others) {
   const auto is_named = [](const Weight& weight, std::span<const std::string_view> endings) {
     return std::ranges::any_of(
         endings, [&](std::string_view ending) { return weight.name.ends_with(ending); });
   };
-  // A masked language model's head has its bias under two names.
-  if (const std::string head = stem_of(copy.name, ".decoder.bias"); !head.empty()) {
-    return others.find(head + ".bias");
+  // T5 shares its embedding whatever the config says.
+  if (is_untied(others.checkpoint().config()) &&
+      !copy.name.ends_with("coder.embed_tokens.weight")) {
+    return nullptr;
   }
-  if (!is_named(copy, kTiedEndings)) return nullptr;
-  const auto found = std::ranges::find_if(others.all(), [&](const Weight& weight) {
-    return is_named(weight, kEmbeddingEndings) && weight.shape() == copy.shape();
-  });
-  return found == others.all().end() ? nullptr : &*found;
+  for (const auto& [part, replacement] : kTiedParts) {
+    if (!contains(copy.name, part)) continue;
+    if (const Weight* original = others.find(replace_all(copy.name, part, replacement))) {
+      return original;
+    }
+  }
+  // A layer for multi-token prediction has a copy of the head, and not of the embedding.
+  if (!is_named(copy, kTiedEndings) || contains(copy.name, ".shared_head.")) return nullptr;
+  const Weight* embedding = nullptr;
+  for (const Weight& weight : others.all()) {
+    if (!is_named(weight, kEmbeddingEndings) || weight.shape() != copy.shape()) continue;
+    // Where an encoder and a decoder have one each, the head is tied to the decoder's.
+    if (embedding == nullptr || contains(embedding->name, "encoder.")) embedding = &weight;
+  }
+  return embedding;
 }
 
 // A model with a head gives its body a name, and transformers loads a checkpoint with or without.

@@ -113,7 +113,8 @@ TEST_F(CheckpointFolders, ACopyWithOtherBpeCodesFails) {
   succeeds("kconv verify b --source a");
 }
 
-// transformers saves only the first of each pair, for BLOOM, T5, BERT and GPT-NeoX.
+// transformers saves only the first of each pair, for BLOOM, T5, BERT, T5Gemma, GIT, XLM,
+// ProphetNet and GPT-NeoX.
 TEST_F(CheckpointFolders, ACopyMayLackAnyTiedWeight) {
   const RawTensor ones = float_tensor(kF32, {2}, std::array{1.0F, 1.0F});
   const RawTensor other = float_tensor(kF32, {2}, std::array{1.0F, -1.0F});
@@ -122,6 +123,10 @@ TEST_F(CheckpointFolders, ACopyMayLackAnyTiedWeight) {
            {"shared.weight", "encoder.embed_tokens.weight"},
            {"bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"},
            {"cls.predictions.bias", "cls.predictions.decoder.bias"},
+           {"model.decoder.embed_tokens.weight", "lm_head.out_proj.weight"},
+           {"git.embeddings.word_embeddings.weight", "output.weight"},
+           {"transformer.embeddings.weight", "pred_layer.proj.weight"},
+           {"prophetnet.word_embeddings.weight", "prophetnet.decoder.word_embeddings.weight"},
            {"gpt_neox.embed_in.weight", "embed_out.weight"}}) {
     SCOPED_TRACE(tied);
     write_tensors(path("one.safetensors"), {{original, ones}});
@@ -131,6 +136,50 @@ TEST_F(CheckpointFolders, ACopyMayLackAnyTiedWeight) {
     succeeds("kconv verify both.safetensors --source one.safetensors");
     EXPECT_EQ(typed("kconv verify one.safetensors --source untied.safetensors").status, 1);
   }
+}
+
+// As in a Marian that does not share its embeddings. The encoder's shard comes first.
+TEST_F(CheckpointFolders, AHeadIsTiedToTheDecodersEmbedding) {
+  const RawTensor ones = float_tensor(kF32, {2}, std::array{1.0F, 1.0F});
+  const RawTensor other = float_tensor(kF32, {2}, std::array{1.0F, -1.0F});
+  const std::string encoders = "model.encoder.embed_tokens.weight";
+  const std::string decoders = "model.decoder.embed_tokens.weight";
+  write_tensors(path("m/1.safetensors"), {{encoders, other}});
+  write_tensors(path("m/2.safetensors"), {{decoders, ones}});
+  write_file(path("m/model.safetensors.index.json"),
+             fmt::format(R"({{"weight_map": {{"{}": "1.safetensors", "{}": "2.safetensors"}}}})",
+                         encoders, decoders));
+  write_tensors(path("all.safetensors"),
+                {{encoders, other}, {decoders, ones}, {"lm_head.weight", ones}});
+  succeeds("kconv verify m --source all.safetensors");
+}
+
+// transformers reports this head as missing, and gives it random weights.
+TEST_F(CheckpointFolders, ACopyThatLacksAnUntiedHeadFails) {
+  const RawTensor ones = float_tensor(kF32, {2}, std::array{1.0F, 1.0F});
+  RawTensors tensors{{"shared.weight", ones}};
+  const auto save = [&](const std::string& folder) {
+    write_file(path(folder + "/config.json"), R"({"tie_word_embeddings": false})");
+    write_tensors(path(folder + "/model.safetensors"), tensors);
+  };
+  save("bare");
+  tensors["encoder.embed_tokens.weight"] = ones;
+  save("shared");
+  tensors["lm_head.weight"] = ones;
+  save("whole");
+  succeeds("kconv verify bare --source shared");
+  EXPECT_EQ(typed("kconv verify bare --source whole").status, 1);
+}
+
+// transformers drops DeepSeek V3's layer for multi-token prediction, which has these tensors.
+TEST_F(CheckpointFolders, ACopyMayLackAPredictionLayersHead) {
+  const std::string source = copy_of("kimi-k2");
+  edit_tensors(source, [](RawTensors& tensors) {
+    tensors["model.layers.3.eh_proj.weight"] = noise_tensor({8});
+    tensors["model.layers.3.embed_tokens.weight"] = tensors.at("model.embed_tokens.weight");
+    tensors["model.layers.3.shared_head.head.weight"] = tensors.at("lm_head.weight");
+  });
+  succeeds(fmt::format("kconv verify {} --source {}", data_path("kimi-k2"), source));
 }
 
 TEST_F(CheckpointFolders, TheCachesPathIsExpandedAsInHuggingfaceHub) {
