@@ -26,6 +26,9 @@ constexpr auto kVocabularyFiles = std::to_array<std::string_view>(
     {"tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt", "added_tokens.json"});
 constexpr auto kWeightEndings = std::to_array<std::string_view>(
     {".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".npz", ".onnx"});
+// Pickles count only in a folder that has no safetensors to load.
+constexpr auto kIndexesByEnding = std::to_array<std::pair<std::string_view, std::string_view>>(
+    {{".safetensors", kIndexName}, {".bin", "pytorch_model.bin.index.json"}});
 
 bool is_missed(FileSystem& files, const std::string& folder, std::string_view name) {
   return std::ranges::count(kSettingsFiles, name) != 0 ||
@@ -48,16 +51,61 @@ bool add_splits(std::string_view name, std::set<std::string>& names) {
   return true;
 }
 
+bool is_index_name(std::string_view name) {
+  return contains(name, ".index.") && name.ends_with(".json");
+}
+
+// A shard's name gives their count or, beside a config, a layer or a first number.
+bool is_shard_name(std::string_view name, bool has_config) {
+  const std::string_view stem = name.substr(0, name.rfind('.'));
+  const size_t of = stem.rfind("-of-");
+  if (of != std::string_view::npos && stem.find_first_of("0123456789", of) == of + 4) return true;
+  return has_config &&
+         (stem.starts_with("layers-") || stem.ends_with("-00000") || stem.ends_with("-00001"));
+}
+
 // The client fetches the index after the shards, so a download that was stopped lacks it.
-bool lacks_index(FileSystem& files, const std::string& folder) {
+std::optional<std::string_view> lacking_index(FileSystem& files, const std::string& folder) {
   const std::vector<std::string> names = sorted_names(files, folder);
-  const auto is_shard = [](const std::string& name) {
-    return name.starts_with("model") && contains(name, "-of-") && name.ends_with(".safetensors");
+  const bool has_config = std::ranges::count(names, kConfigName) != 0;
+  for (const auto& [ending, index] : kIndexesByEnding) {
+    bool has_shard = false;
+    for (const std::string& name : names) {
+      if (name == kSingleShardName || (is_index_name(name) && contains(name, ending))) {
+        return std::nullopt;
+      }
+      has_shard |= name.ends_with(ending) && is_shard_name(name, has_config);
+    }
+    if (has_shard) return index;
+  }
+  return std::nullopt;
+}
+
+std::set<std::string> shards_listed_in(FileSystem& files, const std::string& index) {
+  std::set<std::string> names;
+  if (!files.status(index)) return names;
+  try {
+    Json::parse_members(read_within(kJsonFileLimit, *files.open(index, Access::kRead), index),
+                        index, "weight_map", [&](std::string_view, const Json& shard) {
+                          if (stays_inside(shard.text())) names.insert(shard.text());
+                        });
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kInput) throw;  // its own hash will show that
+  }
+  return names;
+}
+
+// Another set of shards, such as a variant's, may be left out, but not in part.
+void add_begun_shards(FileSystem& files, const std::string& folder, const std::string& index,
+                      std::set<std::string>& names) {
+  std::set<std::string> shards;
+  for (const std::string& shard : shards_listed_in(files, join_path(folder, index))) {
+    shards.insert(index.substr(0, index.rfind('/') + 1) + shard);
+  }
+  const auto has_arrived = [&](const std::string& name) {
+    return files.status(join_path(folder, name)).has_value();
   };
-  const auto is_entry = [](const std::string& name) {
-    return name == kSingleShardName || name.ends_with(".safetensors.index.json");
-  };
-  return std::ranges::any_of(names, is_shard) && std::ranges::none_of(names, is_entry);
+  if (std::ranges::any_of(shards, has_arrived)) names.merge(shards);
 }
 
 // A GGUF needs none of the checkpoint's files that its repository may also have.
@@ -78,9 +126,13 @@ std::set<std::string> needed_names(FileSystem& files, const std::string& path,
   if (add_splits(file_name(path), names)) return names;
   const bool names_folder = is_folder(files, path);
   if (!names_folder) names.insert(file_name(path));
-  if (names_folder && lacks_index(files, path)) names.emplace(kIndexName);
+  if (const auto index = names_folder ? lacking_index(files, path) : std::nullopt) {
+    names.emplace(*index);
+  }
   for (const auto& [name, published] : download.files) {
-    if (names_folder && files.status(join_path(path, name))) add_splits(name, names);
+    if (!names_folder || !files.status(join_path(path, name))) continue;
+    add_splits(name, names);
+    if (is_index_name(name) && name != kIndexName) add_begun_shards(files, path, name, names);
   }
   const bool is_checkpoint = names_folder && !holds_only_ggufs(files, path, download);
   for (const std::string_view name : {kConfigName, kSingleShardName, kIndexName}) {
@@ -90,15 +142,7 @@ std::set<std::string> needed_names(FileSystem& files, const std::string& path,
     if (names_folder && files.status(join_path(path, name))) names.emplace(name);
   }
   const std::string index = names_folder ? join_path(path, kIndexName) : path;
-  if (!index.ends_with(".json") || !files.status(index)) return names;
-  try {
-    Json::parse_members(read_within(kJsonFileLimit, *files.open(index, Access::kRead), index),
-                        index, "weight_map", [&](std::string_view, const Json& shard) {
-                          if (stays_inside(shard.text())) names.insert(shard.text());
-                        });
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kInput) throw;  // its own hash will show that
-  }
+  if (index.ends_with(".json")) names.merge(shards_listed_in(files, index));
   return names;
 }
 

@@ -413,12 +413,34 @@ TEST_F(FalsePass, ADownloadThatWasStoppedIsNotOk) {
 }
 
 TEST_F(FalsePass, ShardsOfAnyNumberingNeedTheirIndex) {
-  for (const std::string name : {"model-1-of-3", "model.safetensors-00001-of-00003"}) {
-    write_file(path(name + "/" + name + ".safetensors"),
-               read_file(data_path("kimi-k2/model-00001-of-000003.safetensors")));
+  for (const std::string name :
+       {"model-1-of-3.safetensors", "model.safetensors-00001-of-00003.safetensors",
+        "output-00001-of-00003.safetensors", "layers-0.safetensors", "model-00001.safetensors",
+        "pytorch_model-00001-of-00003.bin"}) {
+    write_file(path(name + "/config.json"), "{}");
+    write_file(path(name + "/" + name), "weights");
     write_download_records(path(name));
     EXPECT_THAT(verdict(name, {.checksums = true}).download_command, HasSubstr("index.json"));
   }
+}
+
+// The names are those that transformers gives a variant.
+TEST_F(FalsePass, AnyIndexNeedsAllOfItsShardsOrNone) {
+  const auto index_of = [](const std::string& stem, const std::string& ending) {
+    return fmt::format(
+        R"({{"weight_map": {{"a": "{0}-00001-of-00002{1}", "b": "{0}-00002-of-00002{1}"}}}})", stem,
+        ending);
+  };
+  write_file(path("d/config.json"), "{}");
+  write_file(path("d/pytorch_model.bin.index.json"), index_of("pytorch_model", ".bin"));
+  write_file(path("d/model.safetensors.index.fp16.json"), index_of("model.fp16", ".safetensors"));
+  write_file(path("d/model.fp16-00001-of-00002.safetensors"), "first");
+  write_file(path("d/model.fp16-00002-of-00002.safetensors"), "second");
+  write_download_records(path("d"));
+  EXPECT_THAT(problems("d", {.checksums = true}), IsEmpty());
+  remove_path(path("d/model.fp16-00002-of-00002.safetensors"));
+  EXPECT_THAT(verdict("d", {.checksums = true}).download_command,
+              HasSubstr("MODEL model.fp16-00002-of-00002.safetensors --revision"));
 }
 
 TEST_F(FalsePass, AGgufNeedsNoOtherFileOfItsRepository) {
