@@ -11,6 +11,15 @@ namespace {
 constexpr size_t kPieceBytes = 64 * kKiB;
 // What follows a piece is encoded with it, to see that the cut changes no token.
 constexpr size_t kLookAheadBytes = 2 * kKiB;
+// Saved bases hold a hash of its tokens, so it must not change. NFC leaves it as it is.
+constexpr std::string_view kVariedText =
+    "Total:  7   42    365\n\n 1 12 123 1234 12345 1234567 3.14159 1,000,000 x86 2nd 0x1F\n"
+    "HE'S here, she'LL go; we'd've won't McDonald iPhone getElementById XMLHttpRequest\n"
+    "a.b(c)[d]{e} _name #tag @user $5 (one) -two /usr/bin;\n// end\n</p>\n/* a */ ...?! ---\n"
+    "\tif (x) {\r\n\t\treturn;\r\n\t}\r\n\r\nend.  \n \n\n\n   next\t\tcell\n"
+    "Grüße aus Köln, l'été à São Paulo. Привет, мир! Καλημέρα. مرحبا بالعالم ١٢٣٤\n"
+    "我们在2024年用Python写了一个AI模型，它很好。 你好 世界 これは日本語のテキストです。\n"
+    "안녕하세요 여러분. नमस्ते दुनिया, यह हिंदी है। สวัสดีครับ வணக்கம் “quoted” — ½ m² 🙂👍\n";
 
 size_t next_character(std::string_view text, size_t at) {
   while (at < text.size() && (static_cast<uint8_t>(text[at]) & 0xC0) == 0x80) ++at;
@@ -87,6 +96,12 @@ Hash vocabulary_fingerprint(const Tokenizer& tokenizer) {
   }
   hasher.add_field(tokenizer.added_bos().value_or(UINT32_MAX));
   for (const Token token : tokenizer.encode_plain(kBundledText)) hasher.add_field(token);
+  return hasher.result();
+}
+
+Hash splitting_fingerprint(const Tokenizer& tokenizer) {
+  Hasher hasher;
+  for (const Token token : tokenizer.encode_plain(kVariedText)) hasher.add_field(token);
   return hasher.result();
 }
 

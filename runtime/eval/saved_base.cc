@@ -34,12 +34,14 @@ uint64_t checksum_of_keys(const Chunks& chunks, const Hash& vocabulary) {
   return checksum_of(std::span(chunks.tokens)) ^ vocabulary.low ^ vocabulary.high;
 }
 
-GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const Endings& endings,
+GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const Tokenizer& tokenizer,
                          const Reach& reach, bool is_indexer_unjudged) {
+  const Endings endings = endings_of(tokenizer);
   GgufMetadata metadata;
   metadata.set_string("general.type", kSavedBaseType);
   metadata.set_u32("base.version", kVersion);
   metadata.set_string("base.vocabulary", vocabulary.hex());
+  metadata.set_string("base.splitting", splitting_fingerprint(tokenizer).hex());
   metadata.set_u32("base.chunk_size", chunks.length);
   metadata.set_i32s("base.tokens",
                     std::vector<int32_t>(chunks.tokens.begin(), chunks.tokens.end()));
@@ -62,11 +64,11 @@ GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const End
 class Saving final : public Predictions {
  public:
   Saving(std::unique_ptr<Predictions> source, FileSystem& files, const std::string& path,
-         const Chunks& chunks, const Hash& vocabulary, const Endings& endings, const Reach& reach,
-         bool is_indexer_unjudged)
+         const Chunks& chunks, const Hash& vocabulary, const Tokenizer& tokenizer,
+         const Reach& reach, bool is_indexer_unjudged)
       : source_(std::move(source)),
         scored_count_(chunks.scored_count()),
-        draft_(files, path, metadata_of(chunks, vocabulary, endings, reach, is_indexer_unjudged),
+        draft_(files, path, metadata_of(chunks, vocabulary, tokenizer, reach, is_indexer_unjudged),
                parts_of(chunks, vocabulary_size(), layer_count())) {
     write_checksum(kOfKeys, checksum_of_keys(chunks, vocabulary));
   }
@@ -229,9 +231,13 @@ std::optional<SavedBase> read_base(std::unique_ptr<InputFile> input) {
   }
   auto predictions =
       std::make_unique<Saved>(std::move(input), std::move(parts), chunks, *vocabulary);
-  return SavedBase{
-      std::move(predictions), std::move(chunks),    *vocabulary,
-      read_endings(metadata), read_reach(metadata), metadata.flag("base.unjudged_indexer", false)};
+  return SavedBase{std::move(predictions),
+                   std::move(chunks),
+                   *vocabulary,
+                   read_endings(metadata),
+                   read_reach(metadata),
+                   Hash::from_hex(metadata.string("base.splitting", "")),
+                   metadata.flag("base.unjudged_indexer", false)};
 }
 
 }  // namespace
@@ -262,7 +268,7 @@ std::unique_ptr<Predictions> saving(std::unique_ptr<Predictions> source, FileSys
                                     const LoadedModel& loaded, const Tokenizer& tokenizer,
                                     const Reach& reach) {
   return std::make_unique<Saving>(std::move(source), files, path, chunks,
-                                  vocabulary_fingerprint(tokenizer), endings_of(tokenizer), reach,
+                                  vocabulary_fingerprint(tokenizer), tokenizer, reach,
                                   has_unjudged_indexer(loaded, chunks));
 }
 

@@ -15,6 +15,7 @@ struct SavedBase {
   Hash vocabulary;
   std::optional<Endings> endings;  // the first bases did not record them
   std::optional<Reach> reach;      // nor this
+  std::optional<Hash> splitting;   // nor this
   bool is_indexer_unjudged = false;
 };
 

@@ -562,6 +562,19 @@ TEST_F(VerdictLine, CompareNamesWhatDiffersBeyondItsChunks) {
   EXPECT_EQ(verdict_of(plain, "rope -c 512"), "passed");
 }
 
+// With this vocabulary, Qwen2's pattern cuts English as Kimi's does.
+TEST_F(VerdictLine, CompareFailsAPreTokenizerThatDiffersOnlyBeyondEnglish) {
+  const std::string source = data_path("scribe");
+  succeeds("kconv quantize " + source + " other.gguf --type Q8_0 --pre-tokenizer qwen2");
+  succeeds("krun perplexity --chunks 1 -c 8 --save-base saved -m " + source);
+  for (const std::string& base : {source, path("saved")}) {
+    const Outcome result =
+        typed("krun compare -m other.gguf --chunks 1 -c 8 --max-kl 99 --base " + base);
+    EXPECT_EQ(result.status, 1);
+    EXPECT_THAT(result.err, HasSubstr("its vocabulary is not that of"));
+  }
+}
+
 using EarlierRelease = FalsePass;
 
 TEST_F(EarlierRelease, ASpineKeepsItsQ8_0WhereTodaysRepacks) {

@@ -78,6 +78,12 @@ class Compare final : public TextCommand {
   int compare_with_saved(const Side& side, Backend& backend, SavedBase& base) {
     if (!saved_.empty()) fail_usage("--save-base: {} is already a saved base; leave it out", base_);
     if (base.vocabulary != side.vocabulary) return refuse_vocabulary(side);
+    if (!base.splitting) {
+      print_notes({base_ + " was saved without the tokens of a varied text, so the pre-tokenizers "
+                           "are compared only on English"});
+    } else if (base.splitting != splitting_fingerprint(side.tokenizer)) {
+      return refuse_vocabulary(side);
+    }
     Chunks& chunks = base.chunks;
     check_length(side.loaded, chunks.length);
     if (most_chunks() != SIZE_MAX && most_chunks() > chunks.count()) {
@@ -112,7 +118,10 @@ class Compare final : public TextCommand {
     const Side base(LoadedModel(system_files(), base_, store));
     print_notes(base.loaded.notes());
     const size_t length = chunk_length(base.loaded);
-    if (base.vocabulary != side.vocabulary) return refuse_vocabulary(side);
+    if (base.vocabulary != side.vocabulary ||
+        splitting_fingerprint(base.tokenizer) != splitting_fingerprint(side.tokenizer)) {
+      return refuse_vocabulary(side);
+    }
     check_length(side.loaded, length);
     const std::vector<Chunks> cuts =
         cut_text(std::array{&base.tokenizer, &side.tokenizer}, length, most_chunks());
