@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <cmath>
+#include <cstdlib>
 #include <map>
 #include <set>
 
@@ -316,13 +318,50 @@ bool is_for_vision(std::string_view name) {
   return contains(name, "vision_tower.") || contains(name, "mm_projector.");
 }
 
-// A known model does without a value head, or layers for multi-token prediction, and transformers
-// drops them. A vision tower is outside what kconv builds, but is part of the model.
-void report_unused(const WeightSet& side, bool allows_spares,
+// The starts of the names of parts that transformers drops from any model, where `others` lacks the
+// whole part: layers for multi-token prediction, and the keys and values of those layers of Gemma
+// that use an earlier one's.
+std::set<std::string> dropped_parts(const Weights& own, const Weights& others) {
+  const ModelConfig config = config_of(own.checkpoint());
+  const double shared = config["num_kv_shared_layers"].number().value_or(0);
+  const double first_shared = config["num_hidden_layers"].number().value_or(INFINITY) - shared;
+  std::set<std::string> starts;
+  for (const Weight& weight : own.all()) {
+    const std::string& name = weight.name;
+    if (const size_t at = ('.' + name).find(".mtp"); at != std::string::npos) {
+      starts.insert(name.substr(0, at) + "mtp");
+    }
+    const size_t layers = name.find("layers.");
+    if (layers == std::string::npos || contains(name, "_tower.")) continue;
+    if (name.ends_with(".eh_proj.weight")) starts.insert(stem_of(name, "eh_proj.weight"));
+    const double layer = std::strtod(&name[name.find('.', layers) + 1], nullptr);
+    if (shared > 0 && layer >= first_shared && name.ends_with(".self_attn.k_proj.weight")) {
+      for (const char* role : {"k_", "v_"}) starts.insert(stem_of(name, "k_proj.weight") + role);
+    }
+  }
+  std::erase_if(starts, [&](const std::string& start) {
+    return std::ranges::any_of(
+        others.all(), [&](const Weight& weight) { return weight.name.starts_with(start); });
+  });
+  return starts;
+}
+
+// A known model does without a value head too. A vision tower is outside what kconv builds, but is
+// part of the model.
+std::function<bool(const Weight&)> spares_among(const Weights& own, const Weights& others,
+                                                bool is_known, Choices choices) {
+  return [=, parts = dropped_parts(own, others)](const Weight& weight) {
+    const auto is_start = [&](const std::string& start) { return weight.name.starts_with(start); };
+    return choices == Choices::kFree &&
+           (is_known ? !is_for_vision(weight.name) : std::ranges::any_of(parts, is_start));
+  };
+}
+
+void report_unused(const WeightSet& side, const std::function<bool(const Weight&)>& is_spare,
                    const std::function<Problem(const Weight&)>& problem_for, Verdict& verdict) {
   std::vector<const Weight*> spare;
   for (const Weight* weight : side.unused()) {
-    if (allows_spares && !is_for_vision(weight->name)) {
+    if (is_spare(*weight)) {
       spare.push_back(weight);
     } else {
       verdict.problems.push_back(problem_for(*weight));
@@ -370,15 +409,15 @@ void compare_checkpoint(const Checkpoint& checkpoint, const Checkpoint& source, 
   if (own.model && expected.model && !(strays.empty() && missing.empty())) {
     pair_by_role(found, *own.model, *expected.model, strays, missing, pairs, verdict);
   }
-  const bool allows_spares = own.model && expected.model && scope.choices == Choices::kFree;
+  const bool is_known = own.model && expected.model;
   report_unused(
-      strays, allows_spares,
+      strays, spares_among(found, given, is_known, scope.choices),
       [](const Weight& weight) {
         return stray_tensor(weight.stored->data.input->path, weight.name);
       },
       verdict);
   report_unused(
-      missing, allows_spares,
+      missing, spares_among(given, found, is_known, scope.choices),
       [&](const Weight& weight) { return missing_tensor(checkpoint.folder(), weight.name); },
       verdict);
   compare_values(std::move(pairs), options, verdict);

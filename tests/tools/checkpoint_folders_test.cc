@@ -182,6 +182,32 @@ TEST_F(CheckpointFolders, ACopyMayLackAPredictionLayersHead) {
   succeeds(fmt::format("kconv verify {} --source {}", data_path("kimi-k2"), source));
 }
 
+// transformers drops the first two from Qwen3-Next and GLM-4.5, and the third from Gemma 3n and 4.
+TEST_F(CheckpointFolders, ACopyOfAnyModelMayLackWhatTransformersDrops) {
+  const RawTensor noise = noise_tensor({2});
+  const auto save = [&](const std::string& folder, const std::vector<std::string>& modules) {
+    RawTensors tensors{{"model.norm.weight", noise}};
+    for (const std::string& module : modules) tensors[module + ".weight"] = noise;
+    write_file(path(folder + "/config.json"),
+               R"({"text_config": {"num_hidden_layers": 2, "num_kv_shared_layers": 1}})");
+    write_tensors(path(folder + "/model.safetensors"), tensors);
+  };
+  save("bare", {});
+  for (const std::vector<std::string>& modules : std::vector<std::vector<std::string>>{
+           {"mtp.fc", "mtp.norm"},
+           {"model.layers.2.eh_proj", "model.layers.2.enorm"},
+           {"model.layers.1.self_attn.k_proj", "model.layers.1.self_attn.v_proj"}}) {
+    SCOPED_TRACE(modules.front());
+    save("whole", modules);
+    succeeds("kconv verify bare --source whole");
+  }
+  for (const char* module :
+       {"model.layers.0.self_attn.k_proj", "model.audio_tower.layers.1.self_attn.k_proj"}) {
+    save("whole", {module});
+    EXPECT_EQ(typed("kconv verify bare --source whole").status, 1) << module;
+  }
+}
+
 TEST_F(CheckpointFolders, TheCachesPathIsExpandedAsInHuggingfaceHub) {
   write_tensors(path("a b/$NONE/hub/models--o--m/snapshots/1/model.safetensors"),
                 {{"x", noise_tensor({1})}});
