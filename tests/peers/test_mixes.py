@@ -109,6 +109,7 @@ MODELS = {
     "Qwen3-MoE": lambda f: converted(
         f,
         "qwen3_moe",
+        norm_topk_prob=True,
         num_hidden_layers=17,
         num_experts=4,
         num_experts_per_tok=2,
