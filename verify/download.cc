@@ -64,23 +64,6 @@ bool is_shard_name(std::string_view name, bool has_config) {
          (stem.starts_with("layers-") || stem.ends_with("-00000") || stem.ends_with("-00001"));
 }
 
-// The client fetches the index after the shards, so a download that was stopped lacks it.
-std::optional<std::string_view> lacking_index(FileSystem& files, const std::string& folder) {
-  const std::vector<std::string> names = sorted_names(files, folder);
-  const bool has_config = std::ranges::count(names, kConfigName) != 0;
-  for (const auto& [ending, index] : kIndexesByEnding) {
-    bool has_shard = false;
-    for (const std::string& name : names) {
-      if (name == kSingleShardName || (is_index_name(name) && contains(name, ending))) {
-        return std::nullopt;
-      }
-      has_shard |= name.ends_with(ending) && is_shard_name(name, has_config);
-    }
-    if (has_shard) return index;
-  }
-  return std::nullopt;
-}
-
 std::set<std::string> shards_listed_in(FileSystem& files, const std::string& index) {
   std::set<std::string> names;
   if (!files.status(index)) return names;
@@ -93,6 +76,54 @@ std::set<std::string> shards_listed_in(FileSystem& files, const std::string& ind
     if (error.kind() != ErrorKind::kInput) throw;  // its own hash will show that
   }
   return names;
+}
+
+// Only a recent client's list of the published files gives sizes.
+bool has_full_list(const Download& download) {
+  return std::ranges::any_of(download.files,
+                             [](const auto& file) { return file.second.size_bytes.has_value(); });
+}
+
+// Some sets of shards are published with no index.
+void add_index_or_series(const Download& download, const std::string& shard,
+                         std::string_view ending, std::string_view index,
+                         std::set<std::string>& names) {
+  if (!has_full_list(download) || download.find(index) != nullptr) {
+    names.emplace(index);
+    return;
+  }
+  const std::string series = shard.substr(0, shard.find_first_of("0123456789"));
+  for (const auto& [name, published] : download.files) {
+    if (name.starts_with(series) && name.ends_with(ending) && is_shard_name(name, true)) {
+      names.insert(name);
+    }
+  }
+}
+
+// The client fetches the index after the shards, so a download that was stopped lacks it.
+void add_lacking_index(FileSystem& files, const std::string& folder, const Download& download,
+                       std::set<std::string>& needed) {
+  const std::vector<std::string> names = sorted_names(files, folder);
+  const auto has = [&](std::string_view name) { return std::ranges::count(names, name) != 0; };
+  if (has(kSingleShardName)) return;
+  const bool has_config = has(kConfigName);
+  for (const auto& [ending, index] : kIndexesByEnding) {
+    if (has(index)) return;
+    std::set<std::string> listed;
+    for (const std::string& name : names) {
+      if (!is_index_name(name) || !contains(name, ending)) continue;
+      listed.merge(shards_listed_in(files, join_path(folder, name)));
+    }
+    for (const std::string& name : names) {
+      if (!name.ends_with(ending) || !is_shard_name(name, has_config)) continue;
+      // Another set's index, such as Mistral's own, does not stand in for the model's.
+      if (listed.empty() || (name.starts_with("model-") && !listed.contains(name))) {
+        add_index_or_series(download, name, ending, index, needed);
+        return;
+      }
+    }
+    if (!listed.empty()) return;
+  }
 }
 
 // Another set of shards, such as a variant's, may be left out, but not in part.
@@ -126,9 +157,7 @@ std::set<std::string> needed_names(FileSystem& files, const std::string& path,
   if (add_splits(file_name(path), names)) return names;
   const bool names_folder = is_folder(files, path);
   if (!names_folder) names.insert(file_name(path));
-  if (const auto index = names_folder ? lacking_index(files, path) : std::nullopt) {
-    names.emplace(*index);
-  }
+  if (names_folder) add_lacking_index(files, path, download, names);
   for (const auto& [name, published] : download.files) {
     if (!names_folder || !files.status(join_path(path, name))) continue;
     add_splits(name, names);
@@ -190,6 +219,46 @@ void warn_of_unrecorded(FileSystem& files, const std::string& folder,
       others.size() == 1 ? "has" : fmt::format("and {} more files have", others.size() - 1)));
 }
 
+// The client keeps part of a file under a name with its hash, and may leave that behind.
+std::optional<std::string> stopped_transfer(FileSystem& files, const std::string& folder,
+                                            const Download& download) {
+  const std::string place =
+      download.cache.empty()
+          ? join_path(download.root, ".cache/huggingface/download/" + download.prefix)
+          : join_path(parent_path(parent_path(download.root)), "blobs");
+  if (!is_folder(files, place)) return std::nullopt;
+  for (const std::string& name : files_below(files, place)) {
+    if (!name.ends_with(".incomplete")) continue;
+    const auto file = std::ranges::find_if(
+        download.files, [&](const auto& one) { return contains(name, one.second.hash); });
+    if (file == download.files.end() ? !has_full_list(download)
+                                     : !files.status(join_path(folder, file->first))) {
+      return join_path(place, name);
+    }
+  }
+  return std::nullopt;
+}
+
+// Beside weights that load, the file may have been given up on purpose.
+void report_stopped_transfer(FileSystem& files, const std::string& folder, const Download& download,
+                             Verdict& verdict) {
+  const std::optional<std::string> part = stopped_transfer(files, folder, download);
+  if (!part) return;
+  const auto is_entry = [](const std::string& name) {
+    return name == kSingleShardName || name == "pytorch_model.bin" || is_index_name(name) ||
+           name.ends_with(".gguf");
+  };
+  Problem problem = problem_with(
+      ProblemKind::kUnfinished, *part,
+      "is left from a download that stopped; finish the download, or delete that file");
+  if (files.status(join_path(folder, kConfigName)) &&
+      std::ranges::none_of(sorted_names(files, folder), is_entry)) {
+    verdict.problems.push_back(std::move(problem));
+  } else {
+    verdict.warnings.push_back(std::move(problem.message));
+  }
+}
+
 }  // namespace
 
 std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& location,
@@ -246,6 +315,9 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
       std::ranges::none_of(candidates, is_weight_file, &Candidate::name)) {
     verdict.problems.push_back(problem_with(ProblemKind::kMissing, folder,
                                             "has no downloaded weights; finish the download"));
+  }
+  if (names_folder && verdict.problems.empty()) {
+    report_stopped_transfer(files, folder, download, verdict);
   }
   if (!bad.empty()) verdict.download_command = download.command_for(bad);
   return verdict;

@@ -443,6 +443,56 @@ TEST_F(FalsePass, AnyIndexNeedsAllOfItsShardsOrNone) {
               HasSubstr("MODEL model.fp16-00002-of-00002.safetensors --revision"));
 }
 
+TEST_F(FalsePass, AnotherSetsIndexDoesNotStandInForTheModels) {
+  write_file(path("d/consolidated.safetensors.index.json"),
+             R"({"weight_map": {"a": "consolidated-00001-of-00001.safetensors"}})");
+  write_file(path("d/consolidated-00001-of-00001.safetensors"), "whole");
+  write_file(path("d/model-00001-of-00002.safetensors"), "first");
+  write_download_records(path("d"));
+  EXPECT_THAT(verdict("d", {.checksums = true}).download_command,
+              HasSubstr("MODEL model.safetensors.index.json --revision"));
+}
+
+TEST_F(FalsePass, ShardsThatWerePublishedWithNoIndexNeedOnlyEachOther) {
+  const std::string commit(40, 'a');
+  const std::string first = "output-00001-of-00002.safetensors";
+  const std::string second = "output-00002-of-00002.safetensors";
+  for (const std::string& name : {first, second}) write_file(path("d/" + name), "weights");
+  const std::string snapshot = add_to_cache(path("d"), path("hub"), "org--name", commit);
+  write_file(fmt::format("{}/../../trees/{}.json", snapshot, commit),
+             fmt::format(R"({{"files": {{"{0}": {{"lfs_sha256": "{2}", "lfs_size": 7}},
+                                         "{1}": {{"lfs_sha256": "{2}", "lfs_size": 7}}}}}})",
+                         first, second, sha256(bytes_of(std::string("weights")))));
+  const std::string name = "hub/models--org--name/snapshots/" + commit;
+  EXPECT_THAT(problems(name, {.checksums = true}), IsEmpty());
+  remove_path(snapshot + "/" + second);
+  EXPECT_THAT(verdict(name, {.checksums = true}).download_command, HasSubstr(second));
+}
+
+// The names are those that huggingface_hub gives a file while it arrives.
+TEST_F(FalsePass, APartOfAFileShowsThatADownloadStopped) {
+  const std::string commit(40, 'a');
+  const std::string part = sha256(bytes_of(std::string("model"))) + ".incomplete";
+  write_file(path("d/config.json"), "{}");
+  write_file(path("d/consolidated.safetensors"), "weights");
+  add_to_cache(path("d"), path("hub"), "org--name", commit);
+  write_download_records(path("d"));
+  write_file(path("hub/models--org--name/blobs/" + part), "mo");
+  write_file(path("d/.cache/huggingface/download/xGOKKLRSlIhH692hSVvI1-gpoa8=." + part), "mo");
+  const std::string snapshot = "hub/models--org--name/snapshots/" + commit;
+  for (const std::string& name : {std::string("d"), snapshot}) {
+    EXPECT_THAT(problems(name, {.checksums = true}), ElementsAre("unfinished "));
+  }
+  for (const auto& [text, warnings] : {std::pair("another", 1U), {"model", 0U}}) {
+    write_file(path("rest/model.safetensors"), text);
+    remove_path(path(snapshot + "/model.safetensors"));
+    add_to_cache(path("rest"), path("hub"), "org--name", commit);
+    const Verdict result = verdict(snapshot, {.checksums = true});
+    EXPECT_THAT(result.problems, IsEmpty());
+    EXPECT_EQ(result.warnings.size(), warnings);
+  }
+}
+
 TEST_F(FalsePass, AGgufNeedsNoOtherFileOfItsRepository) {
   const std::string folder = case_model("eos-list");
   quantize(folder, path("a.gguf"));
