@@ -25,6 +25,11 @@ void describe(const ModelConfig& config, Model& model) {
   if (config.flag("use_sliding_window", false)) {
     describe_window(config, config.count("max_window_layers"), model);
   }
+  const uint64_t head_size = model.metadata.count(model.key("attention.key_length"));
+  if (head_size * config.size("num_attention_heads") == config.size("hidden_size")) return;
+  model.incompatibilities.emplace_back(
+      "\"head_dim\" times the number of heads is not \"hidden_size\", but llama.cpp loads no such "
+      "Qwen2");
 }
 
 }  // namespace

@@ -100,6 +100,7 @@ DIFFERENCES = {
         "beyond 16 tokens",
     ),
     "qwen3-moe-window": ("qwen3_moe", NORMALIZED | WINDOW, "beyond 16 tokens"),
+    "qwen2-wide-heads": ("qwen2", GROUPED | {"head_dim": 32}, "loads no such Qwen2"),
     "qwen3-biases": ("qwen3", QWEN3 | {"attention_bias": True}, "loads no Qwen3"),
     "unnormalized": ("qwen3_moe", QWEN3_MOE, "always normalizes"),
     "v2-groups": ("deepseek_v2", V2 | {"topk_method": "group_limited_greedy"}, "its two best"),
@@ -181,7 +182,7 @@ def test_krun_follows_the_model_where_the_plan_says_that_llama_cpp_does_not(case
     [note] = notes_on_model(source, *flags)
     assert words in note
     if "loads no" in note:
-        with pytest.raises(AssertionError, match="wrong number of tensors"):
+        with pytest.raises(AssertionError, match="wrong (number of tensors|shape)"):
             llama_cpp_error(converted, expected[-1])
         return
     assert llama_cpp_error(converted, expected[-1]) > 0.01
