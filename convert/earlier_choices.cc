@@ -65,6 +65,9 @@ void keep_earlier_choices(FileSystem& files, const std::string& output, const Jo
   if (!is_folder(files, output) || sorted_names(files, output).empty()) return;
   options.repacks =
       may_repack(files, job.manifest.empty() ? manifest_path_for(output) : job.manifest, job.force);
+  const std::optional<ConsumerRecord> consumer =
+      read_consumer(files, remains_folder_for(files, output, job.manifest));
+  options.names_embeddings = !consumer || consumer->version != kFirstVersion;
 }
 
 }  // namespace kconv

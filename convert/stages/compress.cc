@@ -102,7 +102,10 @@ class Targets {
     if (kind == ModuleKind::kEmbedding) type = options_.embedding_type;
     if (kind == ModuleKind::kHead) type = options_.head_type;
     if (type) type = fit(weight, loadable(weight, kind, *type));
-    if (kind == ModuleKind::kEmbedding) embedding_type_ = type;
+    if (kind == ModuleKind::kEmbedding) {
+      embedding_type_ = type;
+      if (options_.names_embeddings) embeddings_.insert(module);
+    }
     quantized_count_ += type ? 1 : 0;
     modules_[module] = type;
     // transformers may give the head and a router these names as it loads them.
@@ -148,6 +151,11 @@ class Targets {
     if (options_.head_type && counts_[ModuleKind::kEmbedding] == 0) {
       fail_usage("--output-tensor-type: the head of {} is its embedding too; leave it out", source);
     }
+    if (!options_.names_embeddings && embedding_type_ == options_.type) {
+      notes.emplace_back(
+          "transformers cannot run the result, whose config 0.1.0 began without the embedding; "
+          "quantize the result again with the same types, which keeps its values");
+    }
     const auto note = [&](uint64_t count, std::string_view fate) {
       if (count != 0) notes.push_back(fmt::format("{} {}", count_of(count, "tensor"), fate));
     };
@@ -160,7 +168,7 @@ class Targets {
          "stayed floats, being matrices but not plainly linear layers");
   }
 
-  Json config() const { return describe_groups(options_.type, modules_); }
+  Json config() const { return describe_groups(options_.type, modules_, embeddings_); }
 
  private:
   // transformers looks for the weight of an embedding, and of some models' c_proj, before it has
@@ -193,6 +201,7 @@ class Targets {
   CompressOptions options_;
   std::map<ModuleKind, uint64_t> counts_;
   ModuleTypes modules_;
+  std::set<std::string> embeddings_;
   std::optional<GroupType> embedding_type_;
   uint64_t quantized_count_ = 0;
   uint64_t widened_count_ = 0;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cctype>
-#include <set>
 
 #include "formats/json_writer.h"
 #include "formats/letter_case.h"
@@ -31,12 +30,12 @@ std::string pattern_for(std::string_view ending) {
 
 // transformers changes the starts of some names as it loads them, and gives a module that it then
 // mistakes random weights. So each is named by the shortest ending that tells its type.
-std::map<std::optional<GroupType>, std::set<std::string>> exceptions(const GroupType& usual,
-                                                                     const ModuleTypes& modules) {
+std::map<std::optional<GroupType>, std::set<std::string>> exceptions(
+    const GroupType& usual, const ModuleTypes& modules, const std::set<std::string>& embeddings) {
   // Only the exceptions' endings are kept, since the experts of a large model have a million.
   std::map<std::string_view, std::set<std::optional<GroupType>>> types_by_ending;
   for (const auto& [module, type] : modules) {
-    if (type == usual) continue;
+    if (type == usual && !embeddings.contains(module)) continue;
     for (const std::string_view ending : endings_of(module)) types_by_ending[ending].insert(type);
   }
   for (const auto& [module, type] : modules) {
@@ -47,7 +46,7 @@ std::map<std::optional<GroupType>, std::set<std::string>> exceptions(const Group
   }
   std::map<std::optional<GroupType>, std::set<std::string>> targets;
   for (const auto& [module, type] : modules) {
-    if (type == usual) continue;
+    if (type == usual && !embeddings.contains(module)) continue;
     const std::vector<std::string_view> endings = endings_of(module);
     const auto telling = std::ranges::find_if(
         endings, [&](std::string_view ending) { return types_by_ending[ending].size() == 1; });
@@ -87,8 +86,9 @@ CodeForm GroupType::form() const {
 
 std::string GroupType::name() const { return fmt::format("int{}-g{}", bits, group_weights); }
 
-Json describe_groups(const GroupType& usual, const ModuleTypes& modules) {
-  auto targets = exceptions(usual, modules);
+Json describe_groups(const GroupType& usual, const ModuleTypes& modules,
+                     const std::set<std::string>& embeddings) {
+  auto targets = exceptions(usual, modules, embeddings);
   const bool is_all_packed =
       usual.is_packed && std::ranges::all_of(targets, [&](const auto& entry) {
         return entry.first.value_or(usual).is_packed;

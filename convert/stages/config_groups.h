@@ -3,6 +3,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 
 #include "formats/json.h"
 #include "quant/group_codes.h"
@@ -25,7 +26,9 @@ struct GroupType {
 // By module, with no type for a matrix that stays as floats.
 using ModuleTypes = std::map<std::string, std::optional<GroupType>>;
 
-// Linear layers have the `usual` type unless the result says otherwise.
-Json describe_groups(const GroupType& usual, const ModuleTypes& modules);
+// Linear layers have the `usual` type unless the result says otherwise. The `embeddings` among the
+// modules are not linear layers, so they are named whatever their type.
+Json describe_groups(const GroupType& usual, const ModuleTypes& modules,
+                     const std::set<std::string>& embeddings);
 
 }  // namespace kconv

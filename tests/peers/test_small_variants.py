@@ -63,6 +63,8 @@ V4 |= {"o_groups": 2, "n_routed_experts": 8, "index_n_heads": 2, "index_head_dim
         (("gpt_bigcode", {}), "int4-g32", ENDS[:2]),
         *[((kind, {"head_dim": 32}), "int8-g32", ()) for kind in ("gemma2", "gemma3_text")],
         *[((kind, {"pad_token_id": 0}), "int4-g32", ENDS[:2]) for kind in OTHER_TYPES],
+        *[((kind, {"pad_token_id": 0}), "int8-g32", ENDS[:2]) for kind in OTHER_TYPES],
+        (("olmo2", {"pad_token_id": 0}), "int8-g32", ENDS),
     ],
     ids=lambda value: value[0] if value and not isinstance(value, str) else value,
 )

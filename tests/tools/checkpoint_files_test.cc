@@ -124,6 +124,17 @@ TEST_F(SmallVariants, PassTheQualityGateAndRepackExactly) {
   EXPECT_EQ(report["types"].items()[0]["type"].text(), "Q8_0");
 }
 
+// compressed-tensors' target "Linear" does not match an embedding.
+TEST_F(SmallVariants, NameAnEmbeddingThatHasTheLayersType) {
+  write_file(path("source/config.json"), R"({"model_type": "olmo2"})");
+  write_tensors(path("source/model.safetensors"),
+                {{"model.embed_tokens.weight", noise_tensor({9, 64})},
+                 {"model.layers.0.mlp.up_proj.weight", noise_tensor({5, 64})}});
+  succeeds("kconv quantize source out int8-g64 --token-embedding-type int8-g64");
+  EXPECT_THAT(read_file(path("out/config.json")), HasSubstr("embed_tokens$"));
+  succeeds("kconv verify out --source source");
+}
+
 TEST_F(SmallVariants, QuantizeOnlyWhatIsPlainlyLinear) {
   write_file(path("source/config.json"), R"({"model_type": "deepseek_v4"})");
   write_tensors(path("source/model.safetensors"),
