@@ -129,10 +129,6 @@ class KeyComparison {
       });
     }
     if (!found.texts.empty() || !expected.texts.empty()) return false;
-    // From a tokenizer.json it gives every token one score.
-    if (key == kTokenScoresKey) {
-      return std::ranges::count(found.numbers, kAddedScore) == std::ssize(found.numbers);
-    }
     // It tells the kinds of special token apart by their looks.
     return key == kTypesKey && std::ranges::all_of(places, [&](size_t i) {
              return is_special(found.numbers[i]) && is_special(expected.numbers[i]);

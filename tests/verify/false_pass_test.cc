@@ -107,6 +107,24 @@ TEST_F(AnotherToolsGguf, FailsForAnotherVocabulary) {
                           "tokenizer.ggml.token_type"));
 }
 
+// llama.cpp's converter writes this score from a tokenizer.json. "abc" is then cut as "ab", "c".
+TEST_F(FalsePass, OneScoreForEveryTokenIsAnotherVocabulary) {
+  const auto write = [&](const std::string& name, const std::vector<float>& scores) {
+    GgufMetadata keys;
+    keys.set_string("general.architecture", "other");
+    keys.set_string("tokenizer.ggml.model", "llama");
+    keys.set_strings("tokenizer.ggml.tokens", std::vector<std::string>{"a", "b", "c", "bc", "ab"});
+    keys.set_f32s("tokenizer.ggml.scores", scores);
+    write_gguf(path(name), keys, {{"a", noise_tensor({32})}});
+  };
+  write("source.gguf", {-3, -3, -3, 0, -1});
+  write("a.gguf", std::vector<float>(5, -1000));
+  write("copy.gguf", std::vector<float>(5, -1000));
+  EXPECT_THAT(problems("a.gguf", {.source = path("source.gguf")}),
+              ElementsAre("differs tokenizer.ggml.scores"));
+  EXPECT_THAT(problems("copy.gguf", {.source = path("a.gguf")}), IsEmpty());
+}
+
 // Each of these changes what llama.cpp computes for some architecture that kconv does not make.
 TEST_F(FalsePass, NoDefaultIsAssumedForAnotherArchitecture) {
   GgufMetadata keys;
