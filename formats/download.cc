@@ -27,18 +27,22 @@ void add_file(Download& download, const std::string& path, PublishedFile file) {
   if (!is_new && place->second.hash == file.hash) place->second = std::move(file);
 }
 
-// Only this lists the files that are absent, and gives sizes.
-void read_tree(FileSystem& files, const std::string& records, Download& download) {
-  const std::string path = fmt::format("{}/trees/{}.json", records, download.commit);
-  if (!is_hash(download.commit) || !files.status(path)) return;
+using Tree = std::map<std::string, PublishedFile>;
+
+// Only this lists the files that are absent, and gives sizes. Older clients leave none.
+Tree read_tree(FileSystem& files, const std::string& records, const std::string& commit) {
+  const std::string path = fmt::format("{}/trees/{}.json", records, commit);
+  Tree tree;
+  if (!is_hash(commit) || !files.status(path)) return tree;
   Json::parse_members(read_within(kJsonFileLimit, *files.open(path, Access::kRead), path), path,
                       "files", [&](std::string_view name, const Json& entry) {
                         const bool is_large = entry["lfs_sha256"].is_string();
                         const std::optional<uint64_t> size = entry["lfs_size"].count();
-                        add_file(download, std::string(name),
-                                 {entry[is_large ? "lfs_sha256" : "blob_id"].text(),
-                                  size ? size : entry["size"].count()});
+                        tree[std::string(name)] = {
+                            entry[is_large ? "lfs_sha256" : "blob_id"].text(),
+                            size ? size : entry["size"].count()};
                       });
+  return tree;
 }
 
 // A blob may itself be a link, to a name that is another kind of hash.
@@ -54,13 +58,61 @@ void read_cache(FileSystem& files, const std::string& repository, Download& down
       add_file(download, name, {file_name(*blob)});
     }
   }
-  read_tree(files, repository, download);
+  for (const auto& [name, file] : read_tree(files, repository, download.commit)) {
+    add_file(download, name, file);
+  }
 }
 
-// Each record has three lines: the commit, the hash and the time.
+// Its file has three lines: the commit, the hash and the time.
+struct LocalRecord {
+  std::string name;
+  std::string commit;
+  PublishedFile file;
+  double time = 0;
+  bool is_outdated = false;
+
+  bool differs_from(const Tree& tree) const {
+    const auto listed = tree.find(name);
+    return listed != tree.end() && listed->second.hash != file.hash;
+  }
+};
+
+// What the shards of one set have in common: all but their number. Empty for any other file.
+std::string set_of_shard(const std::string& name) {
+  const size_t of = name.rfind("-of-");
+  if (of == std::string::npos && !name.ends_with(".safetensors")) return "";
+  const size_t end = of != std::string::npos ? of : name.rfind('.');
+  const size_t start = name.find_last_not_of("0123456789", end - 1) + 1;
+  const std::string stem = name.substr(0, start);
+  const bool is_numbered =
+      of != std::string::npos || stem.ends_with("layers-") || stem.ends_with("model-");
+  return is_numbered && start < end ? stem + '*' + name.substr(end) : "";
+}
+
+// An update that was stopped leaves shards of two revisions, each with its own hash. Unless one
+// revision has them all, they must have the hashes of the latest.
+void hold_to_one_revision(FileSystem& files, const std::string& records,
+                          const std::vector<LocalRecord*>& shards) {
+  std::set<std::string> commits;
+  for (const LocalRecord* shard : shards) commits.insert(shard->commit);
+  if (commits.size() == 1) return;
+  for (const std::string& commit : commits) {
+    const Tree tree = read_tree(files, records, commit);
+    const auto differs = [&](const LocalRecord* shard) { return shard->differs_from(tree); };
+    if (!tree.empty() && std::ranges::none_of(shards, differs)) return;
+  }
+  const std::string& latest = std::ranges::max(shards, {}, &LocalRecord::time)->commit;
+  const Tree tree = read_tree(files, records, latest);
+  for (LocalRecord* shard : shards) {
+    if (shard->differs_from(tree)) shard->file = tree.at(shard->name);
+    shard->is_outdated = tree.empty() && shard->commit != latest;
+  }
+}
+
 void read_local(FileSystem& files, Download& download) {
   constexpr std::string_view kEnding = ".metadata";
   const std::string records = join_path(download.root, kLocalRecords);
+  std::vector<LocalRecord> found;
   double latest = 0;
   for (const std::string& name : files_below(files, records + "/download")) {
     const std::string path = fmt::format("{}/download/{}", records, name);
@@ -68,17 +120,30 @@ void read_local(FileSystem& files, Download& download) {
         files.status(path).value_or(FileStatus{.size_bytes = kMiB}).size_bytes > kKiB) {
       continue;
     }
+    LocalRecord& record = found.emplace_back();
+    record.name = name.substr(0, name.size() - kEnding.size());
     std::istringstream lines(read_whole(files, path));
-    std::string commit;
-    std::string hash;
-    double time = 0;
-    lines >> commit >> hash >> time;
-    add_file(download, name.substr(0, name.size() - kEnding.size()), {hash});
-    if (time >= latest && is_hash(commit)) {
-      std::tie(latest, download.commit) = std::tie(time, commit);
+    lines >> record.commit >> record.file.hash >> record.time;
+    if (record.time >= latest && is_hash(record.commit)) {
+      std::tie(latest, download.commit) = std::tie(record.time, record.commit);
     }
   }
-  read_tree(files, records, download);
+  std::map<std::string, std::vector<LocalRecord*>> sets;
+  for (LocalRecord& record : found) {
+    if (is_hash(record.file.hash)) sets[set_of_shard(record.name)].push_back(&record);
+  }
+  sets.erase("");
+  for (const auto& [set, shards] : sets) hold_to_one_revision(files, records, shards);
+
+  const Tree tree = read_tree(files, records, download.commit);
+  for (const LocalRecord& record : found) {
+    add_file(download, record.name, record.file);
+    if ((record.is_outdated || record.differs_from(tree)) &&
+        record.name.starts_with(download.prefix)) {
+      download.outdated.insert(record.name.substr(download.prefix.size()));
+    }
+  }
+  for (const auto& [name, file] : tree) add_file(download, name, file);
 }
 
 // A model may lie below someone else's home, whose ".cache" is closed to us.

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 
 #include "formats/digests.h"
 #include "formats/io/file_system.h"
@@ -33,6 +34,7 @@ struct Download {
   std::string repository;  // known only there
   std::string commit;
   std::map<std::string, PublishedFile, std::less<>> files;
+  std::set<std::string> outdated;  // those that came with an earlier revision, and may have changed
 };
 
 // The records of any files, from whichever downloads they are in.

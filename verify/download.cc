@@ -219,6 +219,22 @@ void warn_of_unrecorded(FileSystem& files, const std::string& folder,
       others.size() == 1 ? "has" : fmt::format("and {} more files have", others.size() - 1)));
 }
 
+// They may have been kept on purpose, but an update that was stopped also leaves them.
+void warn_of_outdated(FileSystem& files, const std::string& folder, const Download& download,
+                      const std::set<std::string>& needed, Verdict& verdict) {
+  std::vector<std::string> names;
+  for (const std::string& name : download.outdated) {
+    if ((needed.contains(name) || is_missed(files, folder, name)) &&
+        files.status(join_path(folder, name))) {
+      names.push_back(name);
+    }
+  }
+  if (names.empty()) return;
+  verdict.warnings.push_back(
+      fmt::format("{}: is from an earlier revision than other files here; update it with {}",
+                  join_path(folder, names.front()), download.command_for(names)));
+}
+
 // The client keeps part of a file under a name with its hash, and may leave that behind.
 std::optional<std::string> stopped_transfer(FileSystem& files, const std::string& folder,
                                             const Download& download) {
@@ -319,6 +335,7 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
   if (names_folder && verdict.problems.empty()) {
     report_stopped_transfer(files, folder, download, verdict);
   }
+  if (names_folder || needed.size() > 1) warn_of_outdated(files, folder, download, needed, verdict);
   if (!bad.empty()) verdict.download_command = download.command_for(bad);
   return verdict;
 }

@@ -511,6 +511,48 @@ TEST_F(FalsePass, APartOfAFileShowsThatADownloadStopped) {
   }
 }
 
+// huggingface_hub lists the new revision first, and then replaces one file and record at a time.
+TEST_F(FalsePass, AnUpdateThatWasStoppedIsNotOk) {
+  const std::string records = path("d/.cache/huggingface");
+  const std::array<std::string, 2> shards{"m-00001-of-00002.gguf", "m-00002-of-00002.gguf"};
+  const auto publish = [&](char commit, const std::string& first, const std::string& second) {
+    write_file(
+        fmt::format("{}/trees/{}.json", records, std::string(40, commit)),
+        fmt::format(R"({{"files": {{"{}": {{"lfs_sha256": "{}", "lfs_size": 3}},
+                                           "{}": {{"lfs_sha256": "{}", "lfs_size": 3}}}}}})",
+                    shards[0], sha256(bytes_of(first)), shards[1], sha256(bytes_of(second))));
+  };
+  const auto fetch = [&](char commit, const std::string& name, const std::string& text) {
+    write_file(path("d/" + name), text);
+    write_file(
+        fmt::format("{}/download/{}.metadata", records, name),
+        fmt::format("{}\n{}\n{}\n", std::string(40, commit), sha256(bytes_of(text)), commit));
+  };
+  const auto expect = [&](size_t problem_count, size_t warning_count) {
+    const Verdict result = verdict("d", {.checksums = true});
+    EXPECT_EQ(result.problems.size(), problem_count);
+    EXPECT_EQ(result.warnings.size(), warning_count);
+  };
+  publish('1', "old", "old");
+  for (const std::string& name : shards) fetch('1', name, "old");
+  expect(0, 0);
+  publish('2', "new", "new");
+  fetch('2', "README.md", "text");
+  expect(0, 1);
+  fetch('2', shards[0], "new");
+  expect(1, 0);
+  EXPECT_THAT(verdict("d", {.checksums = true}).download_command,
+              HasSubstr("MODEL " + shards[1] + " --revision 2222"));
+  // One revision has both.
+  publish('2', "new", "old");
+  expect(0, 0);
+  // An older client leaves nothing to tell by.
+  for (const char commit : {'1', '2'}) {
+    remove_path(fmt::format("{}/trees/{}.json", records, std::string(40, commit)));
+  }
+  expect(0, 1);
+}
+
 TEST_F(FalsePass, AGgufNeedsNoOtherFileOfItsRepository) {
   const std::string folder = case_model("eos-list");
   quantize(folder, path("a.gguf"));
