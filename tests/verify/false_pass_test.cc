@@ -379,6 +379,8 @@ TEST_F(FalsePass, ADamagedDownloadIsNamedAndMendsNothing) {
     EXPECT_THAT(found.problems, ElementsAre(names_shard)) << name;
     EXPECT_THAT(found.download_command, HasSubstr(".safetensors --revision"));
   }
+  EXPECT_THAT(verdict("a.gguf", {.checksums = true, .source = source, .sample = 1}).problems,
+              ElementsAre(names_shard));
   EXPECT_THAT(verdict("a.gguf", {.source = source, .repairs = true, .force = true}).problems,
               ElementsAre(names_shard));
   EXPECT_TRUE(read_file(path("a.gguf")) == whole);
