@@ -41,7 +41,10 @@ bool read_whole_pieces(const Json& step, Vocabulary& vocabulary) {
       continue;
     }
     if (std::string_view("$()*+.?[^{").find(pattern[at]) != std::string_view::npos) return false;
-    if (pattern[at] == '\\' && std::isalnum(static_cast<uint8_t>(pattern[++at])) != 0) return false;
+    if (pattern[at] == '\\') {
+      ++at;
+      if (std::isalnum(static_cast<uint8_t>(pattern[at])) != 0) return false;
+    }
     piece += pattern[at];
   }
   pieces.insert(with_spaces(piece));
