@@ -64,6 +64,17 @@ void edit_tensors(const std::string& checkpoint, const std::function<void(RawTen
   write_tensors(checkpoint + "/model.safetensors", tensors);
 }
 
+void pack_shared_expert(const std::string& source) {
+  edit_tensors(source, [](RawTensors& tensors) {
+    const std::string layer = "model.layers.1.mlp.";
+    tensors.erase(layer + "shared_experts.up_proj.weight");
+    for (const std::string part : {"packed", "scale", "shape"}) {
+      tensors[layer + "shared_experts.up_proj.weight_" + part] =
+          tensors.at(layer + "experts.0.up_proj.weight_" + part);
+    }
+  });
+}
+
 std::string read_tile(const Tensor& tensor, const Tile& tile, const Codec& codec) {
   const MappedSource source;
   ReadContext context{source};

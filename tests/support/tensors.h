@@ -37,6 +37,8 @@ void write_tensors(const std::string& path, const RawTensors& tensors);
 void patch_tensor(const std::string& checkpoint, const std::string& name, std::string_view bytes);
 // Leaves the checkpoint in one file, and deletes its index.
 void edit_tensors(const std::string& checkpoint, const std::function<void(RawTensors&)>& edit);
+// Gives a copy of kimi-k2 an INT4 matrix outside its routed experts.
+void pack_shared_expert(const std::string& source);
 
 std::string read_tile(const Tensor& tensor, const Tile& tile, const Codec& codec);
 std::vector<float> values_of(const Tensor& tensor);

@@ -8,17 +8,6 @@ namespace {
 
 using OtherJob = CommandTest<ScratchTest>;
 
-void pack_shared_expert(const std::string& source) {
-  edit_tensors(source, [](RawTensors& tensors) {
-    const std::string layer = "model.layers.1.mlp.";
-    tensors.erase(layer + "shared_experts.up_proj.weight");
-    for (const std::string part : {"packed", "scale", "shape"}) {
-      tensors[layer + "shared_experts.up_proj.weight_" + part] =
-          tensors.at(layer + "experts.0.up_proj.weight_" + part);
-    }
-  });
-}
-
 std::string_view shared_expert_type(const std::string& spine) {
   const GgufModel model = read_gguf(system_files(), spine);
   return std::ranges::find(model.tensors, "blk.1.ffn_up_shexp.weight", &GgufTensor::name)

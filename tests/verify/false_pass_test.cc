@@ -691,14 +691,7 @@ using EarlierRelease = FalsePass;
 
 TEST_F(EarlierRelease, ASpineKeepsItsQ8_0WhereTodaysRepacks) {
   const std::string source = copy_of("kimi-k2");
-  edit_tensors(source, [](RawTensors& tensors) {
-    const std::string layer = "model.layers.1.mlp.";
-    tensors.erase(layer + "shared_experts.up_proj.weight");
-    for (const std::string part : {"packed", "scale", "shape"}) {
-      tensors[layer + "shared_experts.up_proj.weight_" + part] =
-          tensors.at(layer + "experts.0.up_proj.weight_" + part);
-    }
-  });
+  pack_shared_expert(source);
   const auto type_in = [&](const std::string& store) {
     const GgufModel spine = read_gguf(system_files(), path(store + "/spine.gguf"));
     return std::ranges::find(spine.tensors, "blk.1.ffn_up_shexp.weight", &GgufTensor::name)
