@@ -71,6 +71,7 @@ std::string doubt_about(const Plan& plan, const SourceHashes& hashes) {
   if (plan.source.checkpoint != nullptr && is_int8_variant(*plan.source.checkpoint)) {
     return "no config describes its INT8 weights, so they may have been misread";
   }
+  if (hashes.mixture_warning()) return "the shards may be of two revisions, as the warning says";
   const std::vector<uint32_t> edited = hashes.edited_files();
   return edited.empty() ? ""
                         : plan.source.inputs()[edited.front()]->path +

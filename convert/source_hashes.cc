@@ -65,4 +65,12 @@ std::vector<std::string> SourceHashes::edit_warnings() const {
   return warnings;
 }
 
+std::optional<std::string> SourceHashes::mixture_warning() const {
+  std::vector<Downloads::Record> found;
+  for (const std::optional<Downloads::Record>& record : records_) {
+    if (record) found.push_back(*record);
+  }
+  return kconv::mixture_warning(found);
+}
+
 }  // namespace kconv

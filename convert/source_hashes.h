@@ -29,6 +29,8 @@ class SourceHashes {
   std::vector<uint32_t> edited_files() const;
   // For those. They may have been edited on purpose, which no hash can tell from damage.
   std::vector<std::string> edit_warnings() const;
+  // If an update that was stopped may have left shards of two revisions.
+  std::optional<std::string> mixture_warning() const;
 
  private:
   const PlanSource& source_;

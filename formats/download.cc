@@ -138,10 +138,10 @@ void read_local(FileSystem& files, Download& download) {
   const Tree tree = read_tree(files, records, download.commit);
   for (const LocalRecord& record : found) {
     add_file(download, record.name, record.file);
-    if ((record.is_outdated || record.differs_from(tree)) &&
-        record.name.starts_with(download.prefix)) {
-      download.outdated.insert(record.name.substr(download.prefix.size()));
-    }
+    if (!record.name.starts_with(download.prefix)) continue;
+    const std::string name = record.name.substr(download.prefix.size());
+    if (record.is_outdated || record.differs_from(tree)) download.outdated.insert(name);
+    if (record.is_outdated) download.maybe_mixed.insert(name);
   }
   for (const auto& [name, file] : tree) add_file(download, name, file);
 }
@@ -234,6 +234,20 @@ std::string edit_warning(const std::string& path, const Downloads::Record& recor
   return fmt::format(
       "{}: does not have the hash that it was published with; unless you edited it, run {}", path,
       record.download->command_for({&record.name, 1}));
+}
+
+std::optional<std::string> mixture_warning(std::span<const Downloads::Record> shards) {
+  const Download* first = nullptr;
+  std::vector<std::string> names;
+  for (const Downloads::Record& shard : shards) {
+    if (!shard.download->maybe_mixed.contains(shard.name)) continue;
+    if (first == nullptr) first = shard.download;
+    if (shard.download == first) names.push_back(shard.name);
+  }
+  if (first == nullptr) return std::nullopt;
+  return fmt::format(
+      "{}: is from an earlier revision than other shards, which may not belong with it; run {}",
+      join_path(first->root, first->prefix + names.front()), first->command_for(names));
 }
 
 PublishedHasher::PublishedHasher(const PublishedFile& published, uint64_t size_bytes)

@@ -35,6 +35,8 @@ struct Download {
   std::string commit;
   std::map<std::string, PublishedFile, std::less<>> files;
   std::set<std::string> outdated;  // those that came with an earlier revision, and may have changed
+  // Those of them that are shards beside later ones, with no list to tell whether they did.
+  std::set<std::string> maybe_mixed;
 };
 
 // The records of any files, from whichever downloads they are in.
@@ -62,6 +64,9 @@ class Downloads {
 
 // For a file without weights that fails its hash. No hash can tell an edit from damage.
 std::string edit_warning(const std::string& path, const Downloads::Record& record);
+
+// For any of these shards that may be of another revision than the rest.
+std::optional<std::string> mixture_warning(std::span<const Downloads::Record> shards);
 
 // Takes a file's bytes in order. `published` must outlive it.
 class PublishedHasher {

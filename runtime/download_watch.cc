@@ -26,9 +26,11 @@ DownloadWatch::DownloadWatch(FileSystem& files, std::span<const LoadedModel* con
     : downloads_(files) {
   const StreamBuffer buffer(kMiB);
   for (const LoadedModel* model : models) {
+    std::vector<Downloads::Record> records;
     for (const auto& input : model->inputs()) {
       const std::optional<Downloads::Record> record = downloads_.find(input->path);
       if (!record) continue;
+      records.push_back(*record);
       if (holds_weights(*input)) {
         shards_.push_back({input.get(), *record});
         total_bytes_ += input->status.size_bytes;
@@ -36,6 +38,7 @@ DownloadWatch::DownloadWatch(FileSystem& files, std::span<const LoadedModel* con
         warnings_.push_back(edit_warning(input->path, *record));
       }
     }
+    if (const auto mixture = mixture_warning(records)) warnings_.push_back(*mixture);
   }
   if (shards_.empty()) return;
   hashing_ = std::async(std::launch::async, [this, alarm = std::move(alarm)] {

@@ -346,7 +346,9 @@ SourceShards::SourceShards(FileSystem& files, PlanSource source, const VerifyOpt
       source_(std::move(source)),
       hashes_(files, source_),
       options_(options),
-      verdict_(verdict) {}
+      verdict_(verdict) {
+  if (const auto mixture = hashes_.mixture_warning()) verdict_.warnings.push_back(*mixture);
+}
 
 void SourceShards::check(const std::set<uint32_t>& shards) {
   std::vector<Candidate> candidates;

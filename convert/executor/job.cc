@@ -301,7 +301,8 @@ std::vector<JobReport> run_jobs(FileSystem& files, std::span<const Plan> plans,
     refuse_if_short(space, plans.back().artifact);
     for (const Job& job : jobs) job.try_holes();
   }
-  const std::vector<std::string> edits = downloads.hashes().edit_warnings();
+  std::vector<std::string> edits = downloads.hashes().edit_warnings();
+  if (const auto mixture = downloads.hashes().mixture_warning()) edits.push_back(*mixture);
   std::ranges::for_each(edits, warn);
   if (options.on_start) options.on_start();
   if (!options.is_dry_run) {

@@ -162,6 +162,26 @@ TEST_F(Downloaded, AnEditedConfigConvertsButIsNotConsumed) {
   EXPECT_TRUE(exists(path("k2/") + kShard));
 }
 
+// huggingface_hub leaves no list of a revision's files when it fetches one file at a time.
+TEST_F(Downloaded, ShardsThatMayBeOfTwoRevisionsAreNamedAndNotConsumed) {
+  const auto update = [&](const std::string& name) {
+    const std::string record = path("k2/.cache/huggingface/download/" + name + ".metadata");
+    const std::string old = read_file(record);
+    const size_t start = old.find('\n');
+    write_file(record, std::string(40, '2') + old.substr(start, old.find('\n', start + 1) - start) +
+                           "\n1800000000.5\n");
+  };
+  const auto warns = HasSubstr("is from an earlier revision than other shards");
+  update("config.json");
+  EXPECT_THAT(succeeds("kconv quantize k2 a.gguf").err, testing::Not(warns));
+  update(kShard);
+  EXPECT_THAT(succeeds("kconv quantize k2 b.gguf --consume-source").err,
+              AllOf(warns, HasSubstr("will keep")));
+  EXPECT_TRUE(exists(path("k2/") + kShard));
+  EXPECT_THAT(succeeds("kconv verify b.gguf --source k2").out, warns);
+  EXPECT_THAT(succeeds("krun -m k2 -p Hi -n 1").err, warns);
+}
+
 TEST_F(Downloaded, AModulesWeightsAreNotTakenToBeEdited) {
   const std::string source = copy_of("kimi-k2", "embedder");
   write_file(source + "/modules.json", R"([{"path": "2_Dense"}])");
