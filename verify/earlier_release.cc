@@ -32,6 +32,24 @@ std::string module_of(std::string_view tensor) {
   return std::string(tensor.substr(0, tensor.rfind('.')));
 }
 
+// 0.1.0 left an embedding of the linear layers' type out of the config's groups.
+void check_embedding_is_named(const Checkpoint& checkpoint, Verdict& verdict) {
+  const Json& groups = checkpoint.config()["quantization_config"]["config_groups"];
+  if (groups.is_null()) return;
+  const std::string text = JsonWriter().value(groups).finish();
+  for (const StoredTensor& tensor : checkpoint.tensors()) {
+    for (const std::string_view name : {"embed_tokens", "word_embeddings"}) {
+      if (!tensor.name.ends_with(".weight_scale") || !module_of(tensor.name).ends_with(name) ||
+          contains(text, name)) {
+        continue;
+      }
+      verdict.problems.push_back(key_problem(
+          ProblemKind::kDiffers, join_path(checkpoint.folder(), kConfigName), "quantization_config",
+          "does not name the INT8 embedding, so transformers cannot run the model"));
+    }
+  }
+}
+
 // False if the files are neither a GGUF nor a checkpoint.
 bool compare_meaning(FileSystem& files, const Plan& plan, const ManifestHead& head,
                      std::string_view start, const Scope& scope, const VerifyOptions& options,
@@ -54,6 +72,7 @@ bool compare_meaning(FileSystem& files, const Plan& plan, const ManifestHead& he
   }
   if (checkpoint) {
     compare_checkpoint(*checkpoint, *plan.source.checkpoint, scope, options, verdict);
+    check_embedding_is_named(*checkpoint, verdict);
   } else if (gguf) {
     const std::span<const PlannedFile> all = plan.files;
     const auto planned = is_spine(gguf->metadata) ? all.first(1) : all;

@@ -1,6 +1,7 @@
 // What verify must not call ok, and the healthy files next to it that it must.
 #include <regex>
 
+#include "convert/stages/compress.h"
 #include "tests/support/commands.h"
 #include "tests/support/downloads.h"
 #include "tests/support/ggufs.h"
@@ -782,6 +783,23 @@ TEST_F(EarlierRelease, FailsWithASpaceForAnAddedTokensMark) {
   compare_keys(keys_with("x y"), keys_with("x▁y"), KeysOf::kGguf, Choices::kFree, foreign);
   EXPECT_THAT(foreign.problems, IsEmpty());
   EXPECT_THAT(foreign.warnings, ElementsAre(HasSubstr("tokenizer.ggml.tokens")));
+}
+
+// compressed-tensors' target "Linear" does not match an embedding.
+TEST_F(EarlierRelease, FailsWhereNoGroupNamesAnInt8Embedding) {
+  const std::string source = path("source");
+  write_file(source + "/config.json", R"({"model_type": "olmo2"})");
+  write_tensors(source + "/model.safetensors",
+                {{"model.embed_tokens.weight", noise_tensor({9, 64})},
+                 {"model.layers.0.mlp.up_proj.weight", noise_tensor({5, 64})}});
+  const Checkpoint checkpoint(system_files(), source);
+  const GroupType type{8, 32};
+  run_job(system_files(),
+          plan_compress(Weights(checkpoint), path("a"),
+                        {.type = type, .embedding_type = type, .names_embeddings = false}),
+          {});
+  EXPECT_THAT(verdict("a", {.source = source}).problems,
+              ElementsAre(testing::Field(&Problem::key, "quantization_config")));
 }
 
 TEST_F(EarlierRelease, FailsWhereItMisreadTheSource) {
