@@ -6,6 +6,7 @@
 
 #include "convert/models/gguf_model.h"
 #include "convert/models/labels.h"
+#include "convert/models/llama_cpp_limits.h"
 #include "convert/models/pooling.h"
 #include "convert/recipes/calibration.h"
 #include "convert/recipes/forecaster.h"
@@ -73,8 +74,9 @@ void refuse_pruning_listed_tensors(const GgufMetadata& metadata) {
   }
 }
 
-void check_compatibility(Model& model, bool allows_incompatible) {
-  for (const std::string& cause : model.incompatibilities) {
+void check_compatibility(const std::vector<std::string>& causes, bool allows_incompatible,
+                         Model& model) {
+  for (const std::string& cause : causes) {
     if (!allows_incompatible) {
       fail_input(
           "{}: {}; run the checkpoint itself with krun, or add --allow-incompatible for a GGUF "
@@ -164,6 +166,9 @@ class Quantizer {
     places_ = prune_layers(model_, options_.pruned_layers);
     for (const size_t place : places_) entry_names_.push_back(unpruned[place].name);
     options_.edits.apply(model_.metadata);
+    if (gguf_ == nullptr) {
+      check_compatibility(exceeded_limits(model_), options_.allows_incompatible, model_);
+    }
     if (options_.imatrix == nullptr) return;
     check_same_model(*options_.imatrix, entry_names_);
     statistics_.emplace(*options_.imatrix, options_.compensates,
@@ -277,7 +282,7 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
     fail_usage("--keep-split: {} is not a GGUF; use --split-max-size instead", source.folder());
   }
   Model model = build_model(weights, options.unsplits_mla);
-  check_compatibility(model, options.allows_incompatible);
+  check_compatibility(model.incompatibilities, options.allows_incompatible, model);
   model.metadata.set_string("general.type", "model");
   model.metadata.set_string("general.name", name_for(source, options));
   if (options.has_labels) write_labels(source, model.metadata);

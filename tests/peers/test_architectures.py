@@ -193,6 +193,39 @@ def test_krun_follows_the_model_where_the_plan_says_that_llama_cpp_does_not(case
         assert llama_cpp_error(converted, expected[count - 1], prompt=start) < 1e-3
 
 
+NARROW = {"hidden_size": 32, "intermediate_size": 8, "head_dim": 8}
+THIN_MOE = NORMALIZED | NARROW | {"moe_intermediate_size": 8}
+LONE = {"n_routed_experts": 1, "num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "key", "fitting", "excessive"),
+    [
+        ("llama", NARROW, "num_hidden_layers", 512, 513),
+        ("qwen3_moe", THIN_MOE | {"num_hidden_layers": 1}, "num_experts", 1024, 1025),
+        ("deepseek_v2", V2 | LONE, "n_routed_experts", 2, 1),
+        (
+            "qwen3_moe",
+            THIN_MOE | {"num_hidden_layers": 12, "num_experts": 32},
+            "num_experts_per_tok",
+            22,
+            28,
+        ),
+    ],
+)
+def test_sizes_that_llama_cpp_aborts_on_are_refused(
+    kind, settings, key, fitting, excessive, tmp_path
+):
+    source = write_random_model(tmp_path / "fitting", kind, settings | {key: fitting})
+    judges.llama_cpp_last_logits(quantize(source, tmp_path / "a.gguf", "F32"), "Hi")
+    source = write_random_model(tmp_path / "excessive", kind, settings | {key: excessive})
+    with pytest.raises(AssertionError, match=r"llama\.cpp loads no"):
+        quantize(source, tmp_path / "b.gguf", "F32")
+    converted = quantize(source, tmp_path / "b.gguf", "F32", "--allow-incompatible")
+    with pytest.raises(AssertionError, match="GGML_ASSERT"):
+        judges.llama_cpp_last_logits(converted, "Hi")
+
+
 def test_a_window_holds_across_slices_of_a_long_text(tmp_path):
     source = write_random_model(tmp_path / "source", "mistral", GROUPED | {"sliding_window": 70})
     ids = np.random.default_rng(1).integers(0, 768, 400).tolist()
