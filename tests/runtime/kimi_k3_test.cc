@@ -173,8 +173,9 @@ TEST_F(TinyK3, RefusesAStoreThatWasOnlyPartlyReplaced) {
 TEST_F(TinyK3, RefusesAnExpertThatIsReplacedWhileTheStoreIsOpen) {
   extract(k3_, path("s"), {.placement = {{path("a"), path("b")}}});
   const LoadedModel loaded(system_files(), path("s"), {.cache_bytes = 0});
-  for (const std::string& name : list_tree(path("b")))
+  for (const std::string& name : list_tree(path("b"))) {
     move_path(path("b/" + name), path("a/" + name));
+  }
   EXPECT_LT(error_of(logits_of(loaded), "q8.logits"), 1e-3);
   extract(successor(), path("s"), {.placement = {.replaced_folders = {path("a")}}});
   EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { logits_of(loaded); }),
