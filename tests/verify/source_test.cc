@@ -76,6 +76,10 @@ TEST_F(Proof, EveryCommandsPlanIsMadeAgainFromItsManifest) {
   expect_refusal("kconv verify c.gguf --source k2", 2, "name it with --imatrix");
   EXPECT_THAT(succeeds("kconv verify c.gguf --source k2 --imatrix moved.gguf --sample 5").out,
               HasSubstr("compared 5 of"));
+  // Checksums do not tell whether the other pieces came from this source.
+  EXPECT_THAT(
+      succeeds("kconv verify c.gguf --source k2 --imatrix moved.gguf --sample 5 --checksums").out,
+      HasSubstr("ok as far as checked"));
   expect_refusal("kconv verify a --repair", 2, "name it with --source");
   expect_refusal("kconv verify a --source e.gguf", 3, "is a GGUF");
 }

@@ -124,8 +124,8 @@ class Verify final : public Command {
       return false;
     }
     if (verdict.basis != "source") return verdict.has_read_contents && options_.checksums;
-    return verdict.compared_count == verdict.comparable_count || options_.checksums ||
-           (verdict.lacks_source && options_.sample == 0);
+    return verdict.compared_count == verdict.comparable_count ||
+           (options_.sample == 0 && (options_.checksums || verdict.lacks_source));
   }
 
   std::string outcome_of(const Verdict& verdict) const {
