@@ -68,6 +68,7 @@ void keep_earlier_choices(FileSystem& files, const std::string& output, const Jo
   const std::optional<ConsumerRecord> consumer =
       read_consumer(files, remains_folder_for(files, output, job.manifest));
   options.names_embeddings = !consumer || consumer->version != kFirstVersion;
+  options.spares_tower = options.names_embeddings;
 }
 
 }  // namespace kconv

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "convert/sources/settings_keys.h"
 #include "convert/text.h"
 #include "formats/io/path.h"
 #include "formats/json_writer.h"
@@ -50,6 +51,20 @@ void check_embedding_is_named(const Checkpoint& checkpoint, Verdict& verdict) {
   }
 }
 
+// 0.1.0 packed any vision tower of a LLaVA.
+void check_tower_loads(const Checkpoint& checkpoint, Verdict& verdict) {
+  const std::string& tower = checkpoint.config()["vision_config"]["model_type"].text();
+  if (!is_among(tower, "siglip_vision_model dinov2")) return;
+  if (std::ranges::none_of(checkpoint.tensors(), [](const StoredTensor& tensor) {
+        return contains(tensor.name, "vision_tower.") && tensor.name.ends_with(".weight_packed");
+      })) {
+    return;
+  }
+  verdict.problems.push_back(key_problem(
+      ProblemKind::kDiffers, join_path(checkpoint.folder(), kConfigName), "quantization_config",
+      "packs the vision tower, so transformers cannot load the model"));
+}
+
 // False if the files are neither a GGUF nor a checkpoint.
 bool compare_meaning(FileSystem& files, const Plan& plan, const ManifestHead& head,
                      std::string_view start, const Scope& scope, const VerifyOptions& options,
@@ -73,6 +88,7 @@ bool compare_meaning(FileSystem& files, const Plan& plan, const ManifestHead& he
   if (checkpoint) {
     compare_checkpoint(*checkpoint, *plan.source.checkpoint, scope, options, verdict);
     check_embedding_is_named(*checkpoint, verdict);
+    check_tower_loads(*checkpoint, verdict);
   } else if (gguf) {
     const std::span<const PlannedFile> all = plan.files;
     const auto planned = is_spine(gguf->metadata) ? all.first(1) : all;

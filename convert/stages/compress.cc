@@ -48,9 +48,26 @@ constexpr std::string_view kLoadWithPlainBytes =
     "bloom cohere glm4 granite olmo2 olmoe phi smollm3 starcoder2";
 // So have these, which load only with 8 bits, and only in their layers.
 constexpr std::string_view kLoadInt8Layers = "falcon gemma2 gemma3_text";
+// LLaVA takes any vision tower, and these load packed. SigLIP's does not.
+constexpr std::string_view kTowersLoadPacked = "clip_vision_model pixtral";
 
-CompressOptions suited_to(const Weights& weights, CompressOptions options, const Plan& plan) {
+bool has_other_tower(const Json& config) {
+  const std::string& tower = config["vision_config"]["model_type"].text();
+  return config["model_type"].text() == "llava" && !tower.empty() &&
+         !is_among(tower, kTowersLoadPacked);
+}
+
+CompressOptions suited_to(const Weights& weights, CompressOptions options, Plan& plan) {
   const std::string& model_type = weights.checkpoint().config()["model_type"].text();
+  if (!has_other_tower(weights.checkpoint().config())) {
+    options.spares_tower = false;
+  } else if (options.spares_tower) {
+    plan.options.emplace_back("float-tower", "true");
+  } else {
+    plan.notes.emplace_back(
+        "transformers may not load the result, which 0.1.0 began with a packed vision tower; "
+        "quantize the result again with the same types, which keeps its values");
+  }
   if (is_among(model_type, kLoadPacked)) return options;
   const bool is_int8_layers =
       options.type.bits == 8 && !options.embedding_type && !options.head_type;
@@ -95,6 +112,10 @@ class Targets {
     const std::string module = stem_of(weight.name, ".weight");
     if (weight.shape().size() == 3 && contains(weight.name, "experts")) ++fused_count_;
     if (module.empty() || !weight.is_numeric() || weight.shape().size() != 2) return std::nullopt;
+    if (options_.spares_tower && contains(module, "vision_tower.")) {
+      ++tower_count_;
+      return std::nullopt;
+    }
     const ModuleKind kind = kind_of(module);
     ++counts_[kind];
     std::optional<GroupType> type;
@@ -162,13 +183,19 @@ class Targets {
     note(narrowed_count_, "took smaller groups, which their rows divide into");
     note(widened_count_, "took 8 bits, since transformers would not load them packed");
     note(ragged_count_, "stayed floats, since their rows are no multiple of 32");
+    note(tower_count_,
+         "of the vision tower stayed floats, since transformers is not known to load it packed");
     note(fused_count_,
          "of fused experts stayed floats, since transformers loads those no other way");
     note(counts_[ModuleKind::kOther],
          "stayed floats, being matrices but not plainly linear layers");
   }
 
-  Json config() const { return describe_groups(options_.type, modules_, embeddings_); }
+  Json config() const {
+    // transformers renames the modules within some towers.
+    const std::string_view tower = tower_count_ != 0 ? R"(re:(.*\.)?vision_tower\.)" : "";
+    return describe_groups(options_.type, modules_, embeddings_, tower);
+  }
 
  private:
   // transformers looks for the weight of an embedding, and of some models' c_proj, before it has
@@ -207,6 +234,7 @@ class Targets {
   uint64_t widened_count_ = 0;
   uint64_t narrowed_count_ = 0;
   uint64_t ragged_count_ = 0;
+  uint64_t tower_count_ = 0;
   uint64_t fused_count_ = 0;
 };
 

@@ -87,7 +87,7 @@ CodeForm GroupType::form() const {
 std::string GroupType::name() const { return fmt::format("int{}-g{}", bits, group_weights); }
 
 Json describe_groups(const GroupType& usual, const ModuleTypes& modules,
-                     const std::set<std::string>& embeddings) {
+                     const std::set<std::string>& embeddings, std::string_view also_ignored) {
   auto targets = exceptions(usual, modules, embeddings);
   const bool is_all_packed =
       usual.is_packed && std::ranges::all_of(targets, [&](const auto& entry) {
@@ -103,7 +103,8 @@ Json describe_groups(const GroupType& usual, const ModuleTypes& modules,
   for (const auto& [type, names] : targets) {
     if (type) add_group(json, number++, *type, names);
   }
-  const std::set<std::string>& ignored = targets[std::nullopt];
+  std::set<std::string>& ignored = targets[std::nullopt];
+  if (!also_ignored.empty()) ignored.emplace(also_ignored);
   return Json::parse(
       json.end().member("ignore", std::vector(ignored.begin(), ignored.end())).finish(),
       "the new config");

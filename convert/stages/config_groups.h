@@ -29,6 +29,6 @@ using ModuleTypes = std::map<std::string, std::optional<GroupType>>;
 // Linear layers have the `usual` type unless the result says otherwise. The `embeddings` among the
 // modules are not linear layers, so they are named whatever their type.
 Json describe_groups(const GroupType& usual, const ModuleTypes& modules,
-                     const std::set<std::string>& embeddings);
+                     const std::set<std::string>& embeddings, std::string_view also_ignored);
 
 }  // namespace kconv

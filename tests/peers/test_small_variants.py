@@ -82,9 +82,10 @@ def test_transformers_loads_what_kconv_reads_back(model, kind, flags, tmp_path):
         assert np.median(np.abs(expected - original)) < 0.05 * original.std()
 
 
-def test_modules_that_transformers_renames_keep_their_types(tmp_path):
+@pytest.mark.parametrize("tower", ["clip_vision_model", "siglip_vision_model", "dinov2"])
+def test_modules_that_transformers_renames_keep_their_types(tower, tmp_path):
     vision = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 40}
-    vision |= {"model_type": "clip_vision_model", "num_attention_heads": 2}
+    vision |= {"model_type": tower, "num_attention_heads": 2}
     text = config_for("llama", {}).to_dict()
     config = AutoConfig.for_model("llava", text_config=text, vision_config=vision)
     source = save_random(AutoModelForImageTextToText.from_config(config), tmp_path / "source")

@@ -104,6 +104,25 @@ TEST_F(EarlierRelease, FailsWithASpaceForAnAddedTokensMark) {
   EXPECT_THAT(foreign.warnings, ElementsAre(HasSubstr("tokenizer.ggml.tokens")));
 }
 
+// transformers looks for the weight of each of SigLIP's layers before it has unpacked any.
+TEST_F(EarlierRelease, FailsWithAPackedSiglipTower) {
+  const std::string source = path("source");
+  write_file(source + "/config.json",
+             R"({"model_type": "llava", "vision_config": {"model_type": "siglip_vision_model"}})");
+  write_tensors(source + "/model.safetensors",
+                {{"vision_tower.encoder.layers.0.mlp.fc1.weight", noise_tensor({9, 64})},
+                 {"language_model.model.layers.0.mlp.up_proj.weight", noise_tensor({5, 64})}});
+  const Checkpoint checkpoint(system_files(), source);
+  for (const bool spares : {false, true}) {
+    const std::string name = spares ? "new" : "old";
+    run_job(
+        system_files(),
+        plan_compress(Weights(checkpoint), path(name), {.type = {8, 32}, .spares_tower = spares}),
+        {});
+    EXPECT_EQ(verdict(name, {.source = source}).problems.empty(), spares);
+  }
+}
+
 // compressed-tensors' target "Linear" does not match an embedding.
 TEST_F(EarlierRelease, FailsWhereNoGroupNamesAnInt8Embedding) {
   const std::string source = path("source");
