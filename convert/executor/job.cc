@@ -138,6 +138,7 @@ class Job {
         std::ranges::none_of(state_.digests, &std::optional<PieceDigest>::has_value)) {
       checked.share.assign(checked.share.size(), true);
     }
+    if (context_.plan.is_in_place && !state_.is_finished) refuse_replacing_by_mixture();
     demand_downloads(checked, state_);
     if (options_.consumption != nullptr) {
       consumer_.emplace(context_, state_).prepare();
@@ -189,6 +190,14 @@ class Job {
     for (const ZeroFinding& finding : suspect_zeros(context_, state_.findings.zeros)) {
       options_.on_warning(finding.message);
     }
+  }
+
+  void refuse_replacing_by_mixture() const {
+    if (options_.force || !context_.downloads.hashes().mixture_warning()) return;
+    fail_input(
+        "{}: would be replaced from shards that may be of two revisions; finish the download, or "
+        "add --force",
+        context_.plan.artifact);
   }
 
   void refuse_replacing_by_zeros() const {

@@ -180,6 +180,13 @@ TEST_F(Downloaded, ShardsThatMayBeOfTwoRevisionsAreNamedAndNotConsumed) {
   EXPECT_TRUE(exists(path("k2/") + kShard));
   EXPECT_THAT(succeeds("kconv verify b.gguf --source k2").out, warns);
   EXPECT_THAT(succeeds("krun -m k2 -p Hi -n 1").err, warns);
+
+  succeeds("kconv extract " + data_path("kimi-k2") + " store");
+  const Outcome refusal = typed("kconv extract k2 store --replace-in store/experts");
+  EXPECT_EQ(refusal.status, 3);
+  EXPECT_THAT(refusal.err, AllOf(warns, HasSubstr("add --force")));
+  succeeds("kconv verify store --checksums");
+  succeeds("kconv extract k2 store --replace-in store/experts --force");
 }
 
 TEST_F(Downloaded, AModulesWeightsAreNotTakenToBeEdited) {
