@@ -4,6 +4,8 @@
 #include <array>
 #include <set>
 
+#include "convert/executor/source_buffer.h"
+#include "convert/executor/zero_report.h"
 #include "convert/text.h"
 #include "formats/checkpoint.h"
 #include "formats/download.h"
@@ -379,6 +381,40 @@ void SourceShards::check_all() {
   std::set<uint32_t> all;
   for (const InputFile* shard : source_.shards()) all.insert(shard->index);
   check(all);
+}
+
+void SourceShards::warn_of_zeros() {
+  constexpr uint64_t kStepBytes = 8 * kMiB;
+  if (!are_checked_first()) return;
+  std::vector<Extent> tensors;
+  uint64_t total_bytes = 0;
+  source_.for_each_tensor(
+      [&](const std::string&, std::string_view, const Shape&, const Extent& data) {
+        if (hashes_.published(data.input->index) != nullptr || data.input->status.is_consumed ||
+            (source_.checkpoint != nullptr && !source_.checkpoint->has_data(data))) {
+          return;
+        }
+        tensors.push_back(data);
+        total_bytes += data.size_bytes;
+      });
+  SourceBuffer buffer(2 * kStepBytes);
+  ZeroRanges zeros;
+  std::atomic<uint64_t> done_bytes = 0;
+  const auto scan = [&](size_t /*lane*/, size_t i) {
+    for (Extent part = tensors[i]; part.offset_bytes < tensors[i].end_bytes();
+         part.offset_bytes += kStepBytes) {
+      part.size_bytes = std::min(kStepBytes, tensors[i].end_bytes() - part.offset_bytes);
+      buffer.load({part});
+      zeros.scan(part.input->index, part.offset_bytes, buffer.view(part));
+      done_bytes += part.size_bytes;
+      options_.supervision.check();
+    }
+  };
+  run_lanes(1, tensors.size(), options_.supervision, scan,
+            [&] { options_.supervision.report({"checking", done_bytes, total_bytes}); });
+  for (ZeroFinding& finding : suspect_zeros(source_, zeros.take())) {
+    verdict_.warnings.push_back(std::move(finding.message));
+  }
 }
 
 bool SourceShards::has_damage_in(std::span<const Extent> reads) const {

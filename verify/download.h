@@ -23,6 +23,8 @@ class SourceShards {
   bool are_checked_first() const { return options_.sample == 0 || options_.checksums; }
   void check(const std::set<uint32_t>& shards);
   void check_all();
+  // Reads the shards that have no hash, for an artifact with no manifest to tell of their zeros.
+  void warn_of_zeros();
   bool has_damage() const { return !damaged_.empty(); }
   // Whether any of the extents is in a shard that has failed.
   bool has_damage_in(std::span<const Extent> reads) const;

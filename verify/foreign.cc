@@ -84,6 +84,7 @@ Verdict compare_foreign(FileSystem& files, const std::string& typed, const Verif
   SourceShards shards(files, source.files(), options, verdict);
   if (shards.are_checked_first()) shards.check_all();
   if (!verdict.problems.empty()) return verdict;
+  shards.warn_of_zeros();
   if (checkpoint) {
     compare_checkpoint(*checkpoint, source.checkpoint(), {}, options, verdict);
   } else if (source.gguf() != nullptr) {

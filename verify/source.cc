@@ -34,6 +34,8 @@ class SourceCheck {
 
   Replanner& replanner() { return replanner_; }
 
+  SourceShards& shards() { return shards_; }
+
   Verdict& verdict() { return verdict_; }
 
   // Those of the artifact's files whose names start so.
@@ -270,6 +272,10 @@ Verdict compare_store(FileSystem& files, const StoreParts& parts, const VerifyOp
     } else {
       check.compare_unrecorded(plan_indexer(check.replanner().store_source(), part.path));
     }
+  }
+  const auto is_unrecorded = [&](const StorePart& part) { return records.of(part) == nullptr; };
+  if (!options.repairs && std::ranges::any_of(parts.all(), is_unrecorded)) {
+    check.shards().warn_of_zeros();
   }
   compare_overlooked_indexer(files, parts, check);
   compare_experts(files, parts, records, check);

@@ -93,9 +93,13 @@ std::vector<ZeroFinding> suspect_zeros(const JobContext& job, std::vector<Source
   std::erase_if(zeros, [&](const SourceRange& range) {
     return job.downloads.hashes().published(range.source) != nullptr;
   });
+  return suspect_zeros(job.plan.source, std::move(zeros));
+}
+
+std::vector<ZeroFinding> suspect_zeros(const PlanSource& source, std::vector<SourceRange> zeros) {
   if (zeros.empty()) return {};
   ZeroFinder finder(std::move(zeros), "compare that file with its publisher's");
-  job.plan.source.for_each_tensor(
+  source.for_each_tensor(
       [&](const std::string& name, std::string_view, const Shape&, const Extent& data) {
         finder.add(data.input->path, name, {data.input->index, data.offset_bytes, data.size_bytes});
       });

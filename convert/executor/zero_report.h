@@ -14,6 +14,9 @@ struct ZeroFinding {
 // that has a download's hash has none, since that decides.
 std::vector<ZeroFinding> suspect_zeros(const JobContext& job, std::vector<SourceRange> zeros);
 
+// The same, whatever hashes the shards have.
+std::vector<ZeroFinding> suspect_zeros(const PlanSource& source, std::vector<SourceRange> zeros);
+
 // The same warnings, for the job that wrote this manifest.
 std::vector<std::string> recorded_zeros(FileSystem& files, const std::string& manifest);
 

@@ -15,6 +15,7 @@ TEST_F(FalsePass, ZerosInTheSourceAreRepeated) {
   }
   remove_path(path("a.gguf.kconv"));
   EXPECT_THAT(problems("a.gguf", {.source = source}), IsEmpty());
+  EXPECT_THAT(verdict("a.gguf", {.source = source}).warnings, ElementsAre(HasSubstr(name)));
 }
 
 TEST_F(FalsePass, AStoresPartsWithoutManifestsAreCheckedOrNamed) {
