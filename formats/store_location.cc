@@ -1,6 +1,7 @@
 #include "formats/store_location.h"
 
 #include <algorithm>
+#include <map>
 
 #include "formats/io/path.h"
 #include "formats/journal.h"
@@ -105,6 +106,29 @@ bool was_left_out(FileSystem& files, const std::string& home, const std::string&
          std::ranges::none_of(homes_of(artifact, head), [&](const std::string& listed) {
            return same_place(listed, home) || !is_folder(files, listed);
          });
+}
+
+bool records_other_bytes(FileSystem& files, const std::string& part, const std::string& whole) {
+  struct Span {
+    uint64_t offset_bytes;
+    uint64_t size_bytes;
+    Hash output;
+  };
+  std::map<std::string, std::vector<Span>> by_name;
+  ManifestReader first(files, part);
+  first.for_each_piece([&](const ManifestPiece& piece) {
+    by_name[file_name(first.head().files[piece.file].path)].push_back(
+        {piece.offset_bytes, piece.size_bytes, piece.digest.output});
+  });
+  bool differs = false;
+  ManifestReader second(files, whole);
+  second.for_each_piece([&](const ManifestPiece& piece) {
+    for (const Span& span : by_name[file_name(second.head().files[piece.file].path)]) {
+      differs |= span.offset_bytes == piece.offset_bytes && span.size_bytes == piece.size_bytes &&
+                 span.output != piece.digest.output;
+    }
+  });
+  return differs;
 }
 
 }  // namespace kconv

@@ -38,4 +38,8 @@ std::vector<std::string> find_homes(FileSystem& files, const std::string& spine_
 bool was_left_out(FileSystem& files, const std::string& home, const std::string& artifact,
                   const ManifestHead& head);
 
+// Whether the first manifest gives any piece other bytes than the second does. An origin cannot
+// tell that, since its samples miss a fine-tune of a few experts.
+bool records_other_bytes(FileSystem& files, const std::string& part, const std::string& whole);
+
 }  // namespace kconv

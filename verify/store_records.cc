@@ -47,6 +47,11 @@ void StoreRecords::number_experts(const ExpertGeometry& geometry) {
         record.experts[*expert] = &file;
       }
     }
+    record.changes_store =
+        record.head.is_partial() && std::ranges::any_of(records_, [&](const Record& store) {
+          return &store != &record && store.head.stage == "extract" &&
+                 records_other_bytes(files_, record.path, store.path);
+        });
   }
 }
 
@@ -91,8 +96,8 @@ std::string StoreRecords::expected_path(size_t expert) const {
 // A whole store's manifest of the same weights vouches for the files that were not replaced.
 bool StoreRecords::may_be_old(size_t expert, const Record& owner) const {
   const auto vouches = [&](const Record& record) {
-    const bool is_of_same_store =
-        record.head.stage == "extract" && !record.head.origin.has_other_weights(owner.head.origin);
+    const bool is_of_same_store = record.head.stage == "extract" && !owner.changes_store &&
+                                  !record.head.origin.has_other_weights(owner.head.origin);
     return record.experts[expert] != nullptr && (&record == &owner || is_of_same_store);
   };
   return owner.head.is_partial() && std::ranges::none_of(records_, vouches);

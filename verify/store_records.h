@@ -15,6 +15,7 @@ struct Record {
   std::string artifact;
   std::vector<const ManifestFile*> experts;  // by number; null where it lists none
   ExpertPieces pieces;                       // read when first wanted
+  bool changes_store = false;  // it has some experts, with other bytes than the whole store had
 
   std::string root() const { return head.is_folder ? artifact : parent_path(artifact); }
 };

@@ -58,7 +58,8 @@ void check_common_origin(FileSystem& files, std::span<const std::string> homes,
     const bool is_mended = spine && spine->head.experts && !spine->head.is_partial() &&
                            !same_place(spine->path, own->path) &&
                            !spine->head.origin.has_other_weights(own->head.origin);
-    if (!is_mended && is_partly_replaced(files, home, *own)) {
+    if (is_partly_replaced(files, home, *own) &&
+        (!is_mended || records_other_bytes(files, own->path, spine->path))) {
       fail_input(
           "{}: was only partly replaced, and so may mix two checkpoints; replace the rest of its "
           "experts with \"kconv extract --replace-in\"",

@@ -1,9 +1,12 @@
+#include <filesystem>
+
 #include "runtime/cpu/cpu_backend.h"
 #include "runtime/generation.h"
 #include "tests/support/ggufs.h"
 #include "tests/support/stores.h"
 #include "tests/support/tensors.h"
 #include "tests/support/watched_files.h"
+#include "verify/verify.h"
 
 namespace kconv {
 namespace {
@@ -168,6 +171,28 @@ TEST_F(TinyK3, RefusesAStoreThatWasOnlyPartlyReplaced) {
   extract_experts(
       k3_, {.layers = IndexRange{1, 1}, .placement = {.replaced_folders = {path("t/experts")}}});
   EXPECT_LT(error_of(logits_of(path("t")), "q8.logits"), 1e-3);
+}
+
+TEST_F(TinyK3, RefusesAStoreThatHasPartOfAFineTuneOfAFewExperts) {
+  extract(k3_, path("s"));
+  std::filesystem::copy(k3_, path("tuned"), std::filesystem::copy_options::recursive);
+  for (const int layer : {2, 5}) {
+    patch_tensor(
+        path("tuned"),
+        fmt::format("language_model.model.layers.{}.block_sparse_moe.experts.3.w1.weight_packed",
+                    layer),
+        "tuned");
+  }
+  const auto replace = [&](IndexRange layers) {
+    extract_experts(path("tuned"),
+                    {.layers = layers, .placement = {.replaced_folders = {path("s/experts")}}});
+  };
+  replace({1, 2});
+  EXPECT_THAT(failure(path("s")), HasSubstr("was only partly replaced"));
+  EXPECT_EQ(verify_artifact(system_files(), path("s"), {}).problems.size(), 1U);
+  replace({3, 5});
+  EXPECT_FALSE(logits_of(path("s")).empty());
+  EXPECT_TRUE(verify_artifact(system_files(), path("s"), {.checksums = true}).problems.empty());
 }
 
 TEST_F(TinyK3, RefusesAnExpertThatIsReplacedWhileTheStoreIsOpen) {
