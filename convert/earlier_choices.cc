@@ -69,6 +69,7 @@ void keep_earlier_choices(FileSystem& files, const std::string& output, const Jo
       read_consumer(files, remains_folder_for(files, output, job.manifest));
   options.names_embeddings = !consumer || consumer->version != kFirstVersion;
   options.spares_tower = options.names_embeddings;
+  options.unties_text_model = options.names_embeddings;
 }
 
 }  // namespace kconv

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "convert/sources/adapter.h"
 #include "convert/sources/settings_keys.h"
 #include "convert/text.h"
 #include "formats/io/path.h"
@@ -65,6 +66,20 @@ void check_tower_loads(const Checkpoint& checkpoint, Verdict& verdict) {
       "packs the vision tower, so transformers cannot load the model"));
 }
 
+// 0.1.0 untied a quantized head only in the outer config.
+void check_head_is_untied(const Checkpoint& checkpoint, Verdict& verdict) {
+  const Json& config = checkpoint.config();
+  if (config["model_type"].text() != "llava" || !ties_text_model(config) ||
+      std::ranges::none_of(checkpoint.tensors(), [](const StoredTensor& tensor) {
+        return tensor.name.ends_with("lm_head.weight_packed");
+      })) {
+    return;
+  }
+  verdict.problems.push_back(
+      key_problem(ProblemKind::kDiffers, join_path(checkpoint.folder(), kConfigName), "text_config",
+                  "ties a packed head, so transformers cannot load the model"));
+}
+
 // False if the files are neither a GGUF nor a checkpoint.
 bool compare_meaning(FileSystem& files, const Plan& plan, const ManifestHead& head,
                      std::string_view start, const Scope& scope, const VerifyOptions& options,
@@ -89,6 +104,7 @@ bool compare_meaning(FileSystem& files, const Plan& plan, const ManifestHead& he
     compare_checkpoint(*checkpoint, *plan.source.checkpoint, scope, options, verdict);
     check_embedding_is_named(*checkpoint, verdict);
     check_tower_loads(*checkpoint, verdict);
+    check_head_is_untied(*checkpoint, verdict);
   } else if (gguf) {
     const std::span<const PlannedFile> all = plan.files;
     const auto planned = is_spine(gguf->metadata) ? all.first(1) : all;

@@ -226,7 +226,10 @@ class AdapterMerger {
     const auto embedding =
         std::ranges::find_if(base_, is_token_embedding, &ByName::value_type::first);
     const Json& config = checkpoint_.config();
-    if (!config["tie_word_embeddings"].boolean().value_or(true)) return;
+    if (!config["tie_word_embeddings"].boolean().value_or(true) &&
+        (!ties_text_model(config) || saved_.contains(kHeadWeight))) {
+      return;
+    }
     if (embedding == base_.end()) {
       refuse_change_to_tied_matrix();
       return;
@@ -464,6 +467,10 @@ bool has_adapter(const Checkpoint& checkpoint) {
 }
 
 }  // namespace
+
+bool ties_text_model(const Json& config) {
+  return config["text_config"]["tie_word_embeddings"].boolean().value_or(false);
+}
 
 bool is_untied_by_adapter(const Weights& weights) {
   return has_adapter(weights.checkpoint()) &&

@@ -13,4 +13,7 @@ bool is_untied_by_adapter(const Weights& weights);
 void merge_adapter(const Checkpoint& checkpoint, std::vector<Weight>& weights,
                    std::vector<DroppedTensors>& dropped, std::vector<std::string>& notes);
 
+// transformers then ties a multimodal model's head, whatever the outer config says.
+bool ties_text_model(const Json& config);
+
 }  // namespace kconv

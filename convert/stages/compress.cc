@@ -8,6 +8,7 @@
 #include "convert/lanes.h"
 #include "convert/models/architecture.h"
 #include "convert/regex.h"
+#include "convert/sources/adapter.h"
 #include "convert/sources/settings_keys.h"
 #include "convert/text.h"
 #include "quant/error.h"
@@ -348,6 +349,12 @@ Plan plan_compress(const Weights& weights, const std::string& folder,
   Json config = plain_config(weights, nullptr, plan);
   if (targets.has_own_head() && (options.head_type || options.embedding_type)) {
     untie_embeddings(config);
+  }
+  if (options.head_type && options.unties_text_model) untie_text_model(config);
+  if (options.head_type && ties_text_model(config)) {
+    plan.notes.emplace_back(
+        "transformers cannot load the result, whose config 0.1.0 began with a tied head; "
+        "quantize the result again with the same types, which keeps its values");
   }
   config.append("quantization_config", targets.config());
   // A module counts once, and not as its three parts.

@@ -156,10 +156,17 @@ void untie_embeddings(Json& config) {
   config.append("tie_word_embeddings", {Json::Kind::kBool, "false"});
 }
 
+void untie_text_model(Json& config) {
+  if (ties_text_model(config)) untie_embeddings(*config.find("text_config"));
+}
+
 Json plain_config(const Weights& weights, const Codec* dtype, Plan& plan) {
   Json config = weights.checkpoint().config();
   correct_config(config, dtype);
-  if (is_untied_by_adapter(weights) && !config.is_null()) untie_embeddings(config);
+  if (is_untied_by_adapter(weights) && !config.is_null()) {
+    untie_embeddings(config);
+    untie_text_model(config);
+  }
   use_built_in_class(config, plan);
   return config;
 }

@@ -16,6 +16,7 @@ Section plain_section(const Weight& weight, const Codec* dtype);
 // The source's config without its quantization. Names `dtype` as the model's, unless that is null.
 Json plain_config(const Weights& weights, const Codec* dtype, Plan& plan);
 void untie_embeddings(Json& config);
+void untie_text_model(Json& config);
 
 // The shards, the config unless it is null, the source's companions, and the index.
 void add_checkpoint_files(Plan& plan, std::vector<Section> sections, const Json& config,

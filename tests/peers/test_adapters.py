@@ -1,14 +1,17 @@
 """LoRA adapters that peft saves, merged by kconv, against peft's unmerged model."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import judges
 from programs import KCONV, run
-from test_architectures import CASES, write_random_model
+from test_architectures import CASES, config_for, save_random, write_random_model
 
 IDS = list(range(3, 40))
 TIED = ("llama", {"tie_word_embeddings": True})
@@ -66,6 +69,33 @@ def test_an_adapter_beside_its_base_is_merged(name, tmp_path):
     base = judges.load_whole(source)
     trained(source, settings).save_pretrained(source)
     check_merge(source, PeftModel.from_pretrained(base, source), tmp_path)
+
+
+@pytest.mark.parametrize("saved", ["embed_tokens", "lm_head"])
+def test_a_tie_that_only_the_text_config_states_is_heeded(saved, tmp_path):
+    vision = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+    vision |= {"num_attention_heads": 2}
+    text = config_for(*TIED).to_dict()
+    config = AutoConfig.for_model("llava", text_config=text, vision_config=vision)
+    source = save_random(AutoModelForImageTextToText.from_config(config), tmp_path / "source")
+    stored = json.loads((source / "config.json").read_text()) | {"tie_word_embeddings": False}
+    (source / "config.json").write_text(json.dumps(stored))
+    model = get_peft_model(
+        AutoModelForImageTextToText.from_pretrained(source),
+        LoraConfig(target_modules=["up_proj"], modules_to_save=[saved]),
+    ).eval()
+    for tensor in model.parameters():
+        if tensor.requires_grad:
+            tensor.data += 0.1 * torch.randn_like(tensor)
+    model.save_pretrained(source)
+    if saved == "embed_tokens":
+        assert "tied to a head" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
+        return
+    run(KCONV, "dequant", source, tmp_path / "out")
+    merged = AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
+    assert not merged.config.tie_word_embeddings
+    ids = torch.tensor([IDS])
+    assert (merged(input_ids=ids).logits - model(input_ids=ids).logits).abs().max() < 1e-3
 
 
 def test_experts_that_are_stored_with_their_inputs_first_are_merged(tmp_path):

@@ -108,6 +108,23 @@ def test_a_stored_copy_of_a_tied_head_is_untied(tmp_path):
     )
 
 
+def test_a_stored_head_is_untied_in_the_text_config_too(tmp_path):
+    vision = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+    vision |= {"num_attention_heads": 2}
+    text = config_for("llama", {}).to_dict() | {"tie_word_embeddings": True}
+    config = AutoConfig.for_model("llava", text_config=text, vision_config=vision)
+    source = save_random(AutoModelForImageTextToText.from_config(config), tmp_path / "source")
+    tensors = load_file(source / "model.safetensors")
+    embedding = tensors["language_model.model.embed_tokens.weight"]
+    tensors["language_model.lm_head.weight"] = embedding.clone()
+    save_file(tensors, source / "model.safetensors")
+    run(KCONV, "quantize", source, tmp_path / "small", "--type", "int8-g32", *ENDS)
+    _, report = AutoModelForImageTextToText.from_pretrained(
+        tmp_path / "small", output_loading_info=True
+    )
+    assert not any(report.values())
+
+
 def test_a_tied_base_class_loads_with_or_without_a_head(tmp_path):
     source = save_random(AutoModel.from_config(config_for(*CASES["qwen2"])), tmp_path / "source")
     small = judges.quantize(source, tmp_path / "small", "int8-g32", *ENDS[:2])

@@ -123,6 +123,25 @@ TEST_F(EarlierRelease, FailsWithAPackedSiglipTower) {
   }
 }
 
+// LlavaConfig takes the tie from its text config, and tying needs the head's weight.
+TEST_F(EarlierRelease, FailsWithAPackedHeadThatTheTextConfigTies) {
+  const std::string source = path("source");
+  write_file(source + "/config.json",
+             R"({"model_type": "llava", "text_config": {"tie_word_embeddings": true}})");
+  write_tensors(source + "/model.safetensors",
+                {{"language_model.model.embed_tokens.weight", noise_tensor({9, 64})},
+                 {"language_model.lm_head.weight", noise_tensor({9, 64})},
+                 {"language_model.model.layers.0.mlp.up_proj.weight", noise_tensor({5, 64})}});
+  const Checkpoint checkpoint(system_files(), source);
+  for (const bool unties : {false, true}) {
+    const std::string name = unties ? "new" : "old";
+    const CompressOptions options{
+        .type = {8, 32}, .head_type = GroupType{8, 32}, .unties_text_model = unties};
+    run_job(system_files(), plan_compress(Weights(checkpoint), path(name), options), {});
+    EXPECT_EQ(verdict(name, {.source = source}).problems.empty(), unties);
+  }
+}
+
 // compressed-tensors' target "Linear" does not match an embedding.
 TEST_F(EarlierRelease, FailsWhereNoGroupNamesAnInt8Embedding) {
   const std::string source = path("source");
