@@ -115,15 +115,25 @@ bool is_same_json(const Json& a, const Json& b) {
          std::ranges::equal(a.items(), b.items(), is_same_json);
 }
 
+// The head's values then decide, and they are compared. T5's tie also scales its output.
+bool may_untie(const Checkpoint& checkpoint) {
+  return checkpoint.config()["is_encoder_decoder"].boolean() != true &&
+         std::ranges::any_of(checkpoint.tensors(), [](const StoredTensor& tensor) {
+           const std::string name = replace_all(tensor.name, "weight_packed", "weight");
+           return name.ends_with("lm_head.weight") || name == "embed_out.weight";
+         });
+}
+
 // Without the class's defaults, a key that only one config has may or may not matter.
 void compare_configs(const Json& found, const Json& expected, const std::string& prefix,
-                     const std::string& path, Verdict& verdict) {
+                     const std::string& path, bool allows_untying, Verdict& verdict) {
   std::set<std::string> keys(found.keys().begin(), found.keys().end());
   keys.insert(expected.keys().begin(), expected.keys().end());
   for (const std::string& key : keys) {
     if (std::ranges::count(kStorageKeys, key) != 0) continue;
+    if (allows_untying && key == "tie_word_embeddings" && found[key].boolean() == false) continue;
     if (found[key].is_object() && expected[key].is_object()) {
-      compare_configs(found[key], expected[key], prefix + key + '.', path, verdict);
+      compare_configs(found[key], expected[key], prefix + key + '.', path, allows_untying, verdict);
     } else if (found[key].is_null() != expected[key].is_null()) {
       verdict.warnings.push_back(fmt::format("{}: key \"{}{}\" is only {}", path, prefix, key,
                                              found[key].is_null() ? "in the source" : "here"));
@@ -180,7 +190,7 @@ void compare_descriptions(const Checkpoint& checkpoint, const Description& own,
                  verdict);
   } else {
     compare_configs(checkpoint.config(), source.config(), "",
-                    join_path(checkpoint.folder(), kConfigName), verdict);
+                    join_path(checkpoint.folder(), kConfigName), may_untie(checkpoint), verdict);
   }
   if (!expected.has_vocabulary) compare_companions(checkpoint, source, verdict);
 }

@@ -125,6 +125,24 @@ def test_a_stored_head_is_untied_in_the_text_config_too(tmp_path):
     assert not any(report.values())
 
 
+def test_a_config_that_unties_a_stored_head_is_judged_by_the_head(tmp_path):
+    source = write_random_model(tmp_path / "source", "granite", {"tie_word_embeddings": True})
+    theirs = tmp_path / "theirs"
+    model = judges.load_whole(source)
+    model.config.tie_word_embeddings = False
+    head = model.lm_head.weight.detach()
+    for factor, status in ((1, 0), (2, 1)):
+        model.lm_head.weight = torch.nn.Parameter(head * factor)
+        model.save_pretrained(theirs)
+        for name in source.glob("*token*"):
+            (theirs / name.name).write_bytes(name.read_bytes())
+        run(KCONV, "verify", theirs, "--source", source, status=status)
+    tensors = load_file(theirs / "model.safetensors")
+    del tensors["lm_head.weight"]
+    save_file(tensors, theirs / "model.safetensors")
+    run(KCONV, "verify", theirs, "--source", source, status=1)
+
+
 def test_a_tied_base_class_loads_with_or_without_a_head(tmp_path):
     source = save_random(AutoModel.from_config(config_for(*CASES["qwen2"])), tmp_path / "source")
     small = judges.quantize(source, tmp_path / "small", "int8-g32", *ENDS[:2])
