@@ -161,6 +161,7 @@ ManifestWriter::ManifestWriter(FileSystem& files, std::string path, const Manife
     log_.add("experts", experts->first_layer, experts->end_layer, experts->experts_per_layer,
              experts->file_bytes);
   }
+  if (head.follows_replacement) log_.add("follows-replacement");
   for (const Home& home : head.homes) {
     home.path.empty() ? log_.add("folder", home.name)
                       : add_place(log_, path_, home.path, "home", home.name);
@@ -229,6 +230,8 @@ ManifestReader::ManifestReader(FileSystem& files, const std::string& path)
       head_.origin = {log_.hash(1), log_.hash(2), log_.hash(3)};
     } else if (tag == "experts") {
       head_.experts = read_geometry(log_);
+    } else if (tag == "follows-replacement") {
+      head_.follows_replacement = true;
     } else if (tag == "folder" || tag == "home") {
       head_.homes.push_back({log_.text(1) == "." ? "." : log_.inner_path(1),
                              tag == "home" ? read_place(files, log_, path, 2) : ""});

@@ -130,6 +130,7 @@ struct ManifestHead {
   std::optional<ExpertGeometry> experts;
   std::vector<Home> homes;
   std::vector<ManifestFile> files;
+  bool follows_replacement = false;  // another job rewrote experts that this one does not list
 
   // The last with that name, or empty.
   std::string option(std::string_view name) const;

@@ -97,6 +97,7 @@ std::string StoreRecords::expected_path(size_t expert) const {
 bool StoreRecords::may_be_old(size_t expert, const Record& owner) const {
   const auto vouches = [&](const Record& record) {
     const bool is_of_same_store = record.head.stage == "extract" && !owner.changes_store &&
+                                  !owner.head.follows_replacement &&
                                   !record.head.origin.has_other_weights(owner.head.origin);
     return record.experts[expert] != nullptr && (&record == &owner || is_of_same_store);
   };

@@ -15,12 +15,34 @@
 #include "convert/executor/zero_report.h"
 #include "formats/io/path.h"
 #include "formats/json_writer.h"
+#include "formats/store_location.h"
 #include "quant/error.h"
 
 namespace kconv {
 namespace {
 
-void write_manifest(const JobContext& job, const JobState& state) {
+// Whether the job takes the place of the only record that some experts are not their store's.
+bool supersedes_replacement(const JobContext& job, const JobState& state) {
+  const Plan& plan = job.plan;
+  std::set<std::string> listed;
+  for (size_t i = 0; plan.experts && i < plan.files.size(); ++i) {
+    if (plan.files[i].is_selected || state.files[i] == FileState::kPublished) {
+      listed.insert(file_name(plan.files[i].path));
+    }
+  }
+  if (!plan.experts || listed.size() == plan.files.size()) return false;
+  const auto is_unlisted = [&](const ManifestFile& file) {
+    return !listed.contains(file_name(file.path));
+  };
+  return std::ranges::any_of(plan.homes, [&](const Home& home) {
+    const std::optional<FoundManifest> old =
+        read_manifest_of(job.files, job.paths.final_path(home.name));
+    return old && old->head.stage != "extract" &&
+           (old->head.follows_replacement || std::ranges::any_of(old->head.files, is_unlisted));
+  });
+}
+
+void write_manifest(const JobContext& job, const JobState& state, bool follows_replacement) {
   const Plan& plan = job.plan;
   const Checkpoint* checkpoint = plan.source.checkpoint;
   const std::string config =
@@ -37,7 +59,8 @@ void write_manifest(const JobContext& job, const JobState& state) {
       .zeros = joined(state.findings.zeros),
       .origin = {hash_of(bytes_of(config)), plan.origin.resident_sample, plan.origin.expert_sample},
       .experts = plan.experts,
-      .homes = plan.homes};
+      .homes = plan.homes,
+      .follows_replacement = follows_replacement};
   std::erase_if(head.zeros, [&](const SourceRange& range) {
     return state.findings.checked.contains(range.source);
   });
@@ -220,12 +243,13 @@ class Job {
     if (!state_.is_finished) {
       OutputSet outputs(context_, state_, journals_);
       if (cannot_start_over) mark_needed_inputs(context_);
+      const bool supersedes = supersedes_replacement(context_, state_);
       if (!options_.part) links_.write();
       report.reused_bytes = fill_pieces(context_, state_, outputs, consumer);
       if (!options_.part) {
         outputs.finish();
         if (consumer != nullptr) consumer->delete_finished_shards(&outputs);
-        write_manifest(context_, state_);
+        write_manifest(context_, state_, supersedes);
         journals_.own().remove();
       }
     } else {

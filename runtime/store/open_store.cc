@@ -56,7 +56,7 @@ void check_common_origin(FileSystem& files, std::span<const std::string> homes,
     earlier = own->head.origin;
     // Experts that were written again from the store's own checkpoint mix nothing.
     const bool is_mended = spine && spine->head.experts && !spine->head.is_partial() &&
-                           !same_place(spine->path, own->path) &&
+                           !same_place(spine->path, own->path) && !own->head.follows_replacement &&
                            !spine->head.origin.has_other_weights(own->head.origin);
     if (is_partly_replaced(files, home, *own) &&
         (!is_mended || records_other_bytes(files, own->path, spine->path))) {

@@ -195,6 +195,27 @@ TEST_F(TinyK3, RefusesAStoreThatHasPartOfAFineTuneOfAFewExperts) {
   EXPECT_TRUE(verify_artifact(system_files(), path("s"), {.checksums = true}).problems.empty());
 }
 
+TEST_F(TinyK3, RefusesAStoreThatWasOnlyPartlyPutBack) {
+  extract(k3_, path("s"));
+  std::filesystem::copy(k3_, path("tuned"), std::filesystem::copy_options::recursive);
+  patch_tensor(path("tuned"),
+               "language_model.model.layers.5.block_sparse_moe.experts.3.w1.weight_packed",
+               "tuned");
+  const auto replace = [&](const std::string& source, IndexRange layers) {
+    extract_experts(source,
+                    {.layers = layers, .placement = {.replaced_folders = {path("s/experts")}}});
+  };
+  replace(path("tuned"), {1, 5});
+  for (const IndexRange layers : {IndexRange{1, 2}, IndexRange{3, 4}}) {
+    replace(k3_, layers);
+    EXPECT_THAT(failure(path("s")), HasSubstr("was only partly replaced"));
+    EXPECT_EQ(verify_artifact(system_files(), path("s"), {}).problems.size(), 1U);
+  }
+  replace(k3_, {5, 5});
+  EXPECT_LT(error_of(logits_of(path("s")), "q8.logits"), 1e-3);
+  EXPECT_TRUE(verify_artifact(system_files(), path("s"), {.checksums = true}).problems.empty());
+}
+
 TEST_F(TinyK3, RefusesAnExpertThatIsReplacedWhileTheStoreIsOpen) {
   extract(k3_, path("s"), {.placement = {{path("a"), path("b")}}});
   const LoadedModel loaded(system_files(), path("s"), {.cache_bytes = 0});
