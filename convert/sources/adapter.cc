@@ -221,6 +221,18 @@ class AdapterMerger {
     }
   }
 
+  bool has_class(std::string_view ending) const {
+    return std::ranges::any_of(checkpoint_.config()["architectures"].items(),
+                               [&](const Json& name) { return name.text().ends_with(ending); });
+  }
+
+  // The base then stores one, under whatever name.
+  bool has_untied_head() const {
+    const Json& config = checkpoint_.config();
+    return config["tie_word_embeddings"].boolean() == false && !ties_text_model(config) &&
+           (has_class("ForCausalLM") || has_class("ForConditionalGeneration"));
+  }
+
   // An adapter on the embedding does not act on a head that is tied to it, nor the other way round.
   void untie_head() {
     const auto embedding =
@@ -243,11 +255,6 @@ class AdapterMerger {
       }
       config_.refuse("ensure_weight_tying");
     }
-    const Json& classes = config["architectures"];
-    const auto has_class = [&](std::string_view ending) {
-      return std::ranges::any_of(classes.items(),
-                                 [&](const Json& name) { return name.text().ends_with(ending); });
-    };
     const bool stores_head = std::ranges::any_of(base_, is_head, &ByName::value_type::first);
     if (stores_head || (!changes_head && !changes_embedding)) return;
     if (has_class("ForConditionalGeneration") || has_class("ForMaskedLM")) {
@@ -266,7 +273,9 @@ class AdapterMerger {
     if (base == base_.end()) {
       if (replace_experts(name, saved)) return;
       // A tied head is saved along with its embedding.
-      if (name != kHeadWeight) refuse_adapter_part(saved, "replaces no tensor of the base model");
+      if (name != kHeadWeight || has_untied_head()) {
+        refuse_adapter_part(saved, "replaces no tensor of the base model");
+      }
       base_.emplace(name, saved);
       return;
     }

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <utility>
 
 #include "convert/sources/settings_keys.h"
+#include "convert/text.h"
 
 namespace kconv {
 namespace {
@@ -20,7 +22,27 @@ constexpr auto kRenamedModules = std::to_array<std::pair<std::string_view, std::
     {"model.language_model.", "language_model.model."},
     {"language_model.model.", "model.language_model."},
     {"model.language_model.", "model."},
+    {"model.", "model.language_model."},
+    {"lm_head.", "embed_out."},
+    {"embed_out.", "lm_head."},
+    {"lm_head.", "head."},
 });
+
+// These come on top of any other change to a name.
+constexpr auto kRenamedTowers = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"_tower.", "_tower.vision_model."},
+    {"_tower.vision_model.", "_tower."},
+});
+
+void add_renamed(const std::string& name,
+                 std::span<const std::pair<std::string_view, std::string_view>> renamings,
+                 std::vector<std::string>& names) {
+  for (const auto& [loaded, stored] : renamings) {
+    if (const size_t at = name.find(loaded); at != std::string::npos) {
+      names.push_back(std::string(name).replace(at, loaded.size(), stored));
+    }
+  }
+}
 
 }  // namespace
 
@@ -54,10 +76,13 @@ std::vector<std::string> stored_names(const std::string& name) {
   // A checkpoint may lack the name that a model with a head gives its body, or may add it.
   std::vector<std::string> names{name, name.substr(name.find('.') + 1), "model." + name,
                                  "transformer." + name, "language_model." + name};
-  for (const auto& [loaded, stored] : kRenamedModules) {
-    if (const size_t at = name.find(loaded); at != std::string::npos) {
-      names.push_back(std::string(name).replace(at, loaded.size(), stored));
-    }
+  for (const std::string& spelling : std::vector(names)) {
+    add_renamed(spelling, kRenamedTowers, names);
+  }
+  add_renamed(name, kRenamedModules, names);
+  // Nemotron-H's. Dory has a backbone too, whose layers transformers numbers anew.
+  if (name.starts_with("model.") && (contains(name, ".mixer.") || !contains(name, ".layers."))) {
+    names.push_back("backbone" + name.substr(name.find('.')));
   }
   return names;
 }

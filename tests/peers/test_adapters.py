@@ -1,13 +1,14 @@
 """LoRA adapters that peft saves, merged by kconv, against peft's unmerged model."""
 
 import json
+from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import judges
 from programs import KCONV, run
@@ -96,6 +97,53 @@ def test_a_tie_that_only_the_text_config_states_is_heeded(saved, tmp_path):
     assert not merged.config.tie_word_embeddings
     ids = torch.tensor([IDS])
     assert (merged(input_ids=ids).logits - model(input_ids=ids).logits).abs().max() < 1e-3
+
+
+TEXT = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "depth": 1}
+TOWER |= {"num_attention_heads": 2, "num_heads": 2, "out_hidden_size": 32}
+RENAMED = {
+    "adapted-head": ("gpt_neox", TEXT, {"target_modules": ["dense", "lm_head"]}),
+    "saved-head": ("gpt_neox", TEXT, {"target_modules": ["dense"], "modules_to_save": ["lm_head"]}),
+    "backbone": ("nemotron_h", TEXT | {"layers_block_type": ["attention", "mlp"]}, {}),
+    "tower": ("llava", {"text_config": TEXT, "vision_config": TOWER}, {}),
+    "text-model": (
+        "qwen3_5",
+        {"text_config": TEXT | {"layer_types": ["full_attention"]}, "vision_config": TOWER},
+        {},
+    ),
+}
+
+
+def rename_tensors(folder, old, new):
+    tensors = load_file(folder / "model.safetensors")
+    renamed = {name.replace(old, new): tensor.clone() for name, tensor in tensors.items()}
+    save_file(renamed, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("name", RENAMED)
+def test_modules_that_transformers_renames_are_merged(name, tmp_path):
+    model_type, sizes, settings = RENAMED[name]
+    saver = AutoModelForImageTextToText if "vision_config" in sizes else AutoModelForCausalLM
+    loader = saver if name == "tower" else AutoModelForCausalLM
+    source = tmp_path / "source"
+    saver.from_config(AutoConfig.for_model(model_type, **deepcopy(sizes))).save_pretrained(source)
+    # As transformers 4 saved it.
+    rename_tensors(source, "vision_tower.", "vision_tower.vision_model.")
+    config = LoraConfig(**{"target_modules": ["q_proj"]} | settings)
+    model = get_peft_model(loader.from_pretrained(source), config)
+    for tensor in model.parameters():
+        if tensor.requires_grad:
+            tensor.data += 0.1 * torch.randn_like(tensor)
+    model.save_pretrained(source)
+    run(KCONV, "dequant", source, tmp_path / "out")
+    merged = loader.from_pretrained(tmp_path / "out").state_dict()
+    torch.testing.assert_close(merged, model.merge_and_unload().state_dict())
+    if name == "saved-head":
+        rename_tensors(source, "embed_out.", "unembed.")
+        refusal = run(KCONV, "dequant", source, tmp_path / "other", status=3)
+        assert "replaces no tensor" in refusal.stderr
 
 
 def test_experts_that_are_stored_with_their_inputs_first_are_merged(tmp_path):
