@@ -22,6 +22,13 @@ namespace {
 
 constexpr const char* kHeadWeight = "lm_head.weight";
 
+// The model types that tie a head of another name to an embedding of a usual one.
+constexpr std::string_view kTypesWithOtherHeads =
+    "bert bert-generation big_bird biogpt blip_text_model camembert data2vec-text electra ernie "
+    "git "
+    "megatron-bert roberta roberta-prelayernorm roc_bert roformer trocr whisper xlm-roberta "
+    "xlm-roberta-xl xmod";
+
 // transformers 5 holds a layer's experts in these parameters. Most checkpoints store them as
 // numbered modules, in either of two spellings.
 struct ExpertParameter {
@@ -257,14 +264,14 @@ class AdapterMerger {
     }
     const bool stores_head = std::ranges::any_of(base_, is_head, &ByName::value_type::first);
     if (stores_head || (!changes_head && !changes_embedding)) return;
-    if (has_class("ForConditionalGeneration") || has_class("ForMaskedLM")) {
+    // The base may have been saved from a class without a head, and trained in one that has it.
+    const bool needs_head = changes_head || has_class("ForCausalLM") || has_class("LMHeadModel") ||
+                            config_.is_for_language_model();
+    if (has_class("ForConditionalGeneration") || has_class("ForMaskedLM") ||
+        (needs_head && is_among(config["model_type"].text(), kTypesWithOtherHeads))) {
       refuse_adapter_part(embedding->second, "is tied to a head, which the adapter would undo");
     }
-    // The base may have been saved from a class without a head, and trained in one that has it.
-    if (changes_head || has_class("ForCausalLM") || has_class("LMHeadModel") ||
-        config_.is_for_language_model()) {
-      base_.emplace(kHeadWeight, embedding->second);
-    }
+    if (needs_head) base_.emplace(kHeadWeight, embedding->second);
   }
 
   // With a tensor that was trained whole, or saved because the vocabulary grew.

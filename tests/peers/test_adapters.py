@@ -146,6 +146,21 @@ def test_modules_that_transformers_renames_are_merged(name, tmp_path):
         assert "replaces no tensor" in refusal.stderr
 
 
+@pytest.mark.parametrize(
+    ("model_type", "embedding"), [("biogpt", "embed_tokens"), ("roberta", "word_embeddings")]
+)
+def test_an_embedding_that_is_tied_to_a_head_of_another_name_is_refused(
+    model_type, embedding, tmp_path
+):
+    source = tmp_path / "source"
+    base = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TEXT))
+    assert "lm_head.weight" not in base.state_dict()
+    base.save_pretrained(source)
+    model = get_peft_model(base, LoraConfig(target_modules=[embedding]))
+    model.save_pretrained(source, save_embedding_layers=False)
+    assert "tied to a head" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
+
+
 def test_experts_that_are_stored_with_their_inputs_first_are_merged(tmp_path):
     sizes = {"num_key_value_heads": 2, "num_local_experts": 6, "intermediate_size": 96}
     source = write_random_model(tmp_path / "source", "gpt_oss", sizes)
