@@ -87,6 +87,7 @@ std::optional<JournalHead> latest_head(FileSystem& files, const std::string& man
     made.follow_rename(artifact_of(files, manifest_path, made));
     JournalHead head{
         .stage = made.stage, .plan = made.plan, .sources = made.sources, .options = made.options};
+    head.follows_replacement = made.follows_replacement;
     for (const ManifestFile& file : made.files) head.files.push_back(file.path);
     return head;
   } catch (const Error& error) {
@@ -147,6 +148,8 @@ std::optional<JournalHead> Journal::head() const {
       head.options.emplace_back(log.text(1), log.text(2));
     } else if (tag == "artifact") {
       head.artifact = log.text(1);
+    } else if (tag == "follows-replacement") {
+      head.follows_replacement = true;
     } else if (tag == "plan") {
       head.stage = log.text(1);
       head.plan = log.hash(2);
@@ -186,6 +189,7 @@ void Journal::restart(const JournalHead& head) {
   const std::string_view manner = head.may_replace ? "replace" : "keep";
   log_->add("plan", head.stage, head.plan, head.is_in_place ? "in-place" : manner);
   log_->add("artifact", head.artifact);
+  if (head.follows_replacement) log_->add("follows-replacement");
   for (const auto& [name, value] : head.options) log_->add("option", name, value);
   for (const SourceStamp& source : head.sources) source.write(*log_);
   for (const std::string& file : head.files) log_->add("file", file);

@@ -34,6 +34,7 @@ struct JournalHead {
   std::vector<std::string> files;  // every file that the job has written or may write
   std::vector<std::pair<std::string, std::string>> options;
   std::string artifact;  // relative to the journal's folder; empty if it is not recorded
+  bool follows_replacement = false;  // as in the manifest
 };
 
 // Whether a job that this manifest is to record has begun and not ended.

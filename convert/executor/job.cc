@@ -31,18 +31,20 @@ bool supersedes_replacement(const JobContext& job, const JobState& state) {
     }
   }
   if (!plan.experts || listed.size() == plan.files.size()) return false;
-  const auto is_unlisted = [&](const ManifestFile& file) {
-    return !listed.contains(file_name(file.path));
+  const auto is_unlisted = [&](const std::string& path) {
+    return ExpertId::parse(file_name(path)) && !listed.contains(file_name(path));
   };
   return std::ranges::any_of(plan.homes, [&](const Home& home) {
-    const std::optional<FoundManifest> old =
-        read_manifest_of(job.files, job.paths.final_path(home.name));
-    return old && old->head.stage != "extract" &&
-           (old->head.follows_replacement || std::ranges::any_of(old->head.files, is_unlisted));
+    const std::optional<std::string> manifest =
+        find_manifest(job.files, job.paths.final_path(home.name));
+    const std::optional<JournalHead> old =
+        manifest ? latest_head(job.files, *manifest) : std::nullopt;
+    return old && old->stage != "extract" &&
+           (old->follows_replacement || std::ranges::any_of(old->files, is_unlisted));
   });
 }
 
-void write_manifest(const JobContext& job, const JobState& state, bool follows_replacement) {
+void write_manifest(const JobContext& job, const JobState& state) {
   const Plan& plan = job.plan;
   const Checkpoint* checkpoint = plan.source.checkpoint;
   const std::string config =
@@ -60,7 +62,7 @@ void write_manifest(const JobContext& job, const JobState& state, bool follows_r
       .origin = {hash_of(bytes_of(config)), plan.origin.resident_sample, plan.origin.expert_sample},
       .experts = plan.experts,
       .homes = plan.homes,
-      .follows_replacement = follows_replacement};
+      .follows_replacement = state.follows_replacement};
   std::erase_if(head.zeros, [&](const SourceRange& range) {
     return state.findings.checked.contains(range.source);
   });
@@ -241,15 +243,15 @@ class Job {
     const bool cannot_start_over =
         context_.is_only_copy || (consumer != nullptr && !state_.keeps_source);
     if (!state_.is_finished) {
+      state_.follows_replacement = supersedes_replacement(context_, state_);
       OutputSet outputs(context_, state_, journals_);
       if (cannot_start_over) mark_needed_inputs(context_);
-      const bool supersedes = supersedes_replacement(context_, state_);
       if (!options_.part) links_.write();
       report.reused_bytes = fill_pieces(context_, state_, outputs, consumer);
       if (!options_.part) {
         outputs.finish();
         if (consumer != nullptr) consumer->delete_finished_shards(&outputs);
-        write_manifest(context_, state_, supersedes);
+        write_manifest(context_, state_);
         journals_.own().remove();
       }
     } else {

@@ -47,6 +47,7 @@ struct JobState {
   // Old files are in the way. Unless the plan works in place, none of the new ones is published
   // until all are whole.
   bool replaces = false;
+  bool follows_replacement = false;  // as in the manifest
   // The manifest already says all of this, and there is nothing to do.
   bool is_finished = false;
 

@@ -56,6 +56,7 @@ void OutputSet::restart_journal() {
     }
   }
   head.artifact = relative_path(plan.artifact, parent_path(job_.paths.manifest()));
+  head.follows_replacement = state_.follows_replacement;
   journal_.restart(head);
   for (size_t i = 0; i < state_.digests.size(); ++i) {
     if (const std::optional<PieceDigest>& digest = state_.digests[i]) {

@@ -216,6 +216,27 @@ TEST_F(TinyK3, RefusesAStoreThatWasOnlyPartlyPutBack) {
   EXPECT_TRUE(verify_artifact(system_files(), path("s"), {.checksums = true}).problems.empty());
 }
 
+TEST_F(TinyK3, RefusesAStoreThatWasOnlyPartlyPutBackAfterAStoppedReplacement) {
+  extract(k3_, path("s"));
+  const ExtractOptions all{.placement = {.replaced_folders = {path("s/experts")}}};
+  const ExtractOptions some{.layers = IndexRange{1, 2}, .placement = all.placement};
+  const auto stop_at = [&](const char* name, const std::string& source,
+                           const ExtractOptions& options) {
+    WatchedFiles files;
+    files.before = [&](std::string_view operation, const std::string& where) {
+      if (operation == "rename" && where.ends_with(name)) fail_resource("failed");
+    };
+    failure_of(ErrorKind::kResource, [&] { extract_experts(source, options, {}, files); });
+  };
+  stop_at("L5-E3.bin", successor(), all);
+  stop_at("L2-E3.bin", k3_, some);
+  extract_experts(k3_, some);
+  EXPECT_THAT(failure(path("s")), HasSubstr("was only partly replaced"));
+  EXPECT_EQ(verify_artifact(system_files(), path("s"), {}).problems.size(), 1U);
+  extract_experts(k3_, all);
+  EXPECT_LT(error_of(logits_of(path("s")), "q8.logits"), 1e-3);
+}
+
 TEST_F(TinyK3, RefusesAnExpertThatIsReplacedWhileTheStoreIsOpen) {
   extract(k3_, path("s"), {.placement = {{path("a"), path("b")}}});
   const LoadedModel loaded(system_files(), path("s"), {.cache_bytes = 0});
