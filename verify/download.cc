@@ -28,6 +28,9 @@ constexpr auto kVocabularyFiles = std::to_array<std::string_view>(
     {"tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt", "added_tokens.json"});
 constexpr auto kWeightEndings = std::to_array<std::string_view>(
     {".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".npz", ".onnx"});
+// Starts of the names of what transformers' Trainer saves beside the weights, with such endings.
+constexpr auto kTrainerFiles = std::to_array<std::string_view>(
+    {"training_args.", "optimizer.", "scheduler.", "scaler.", "rng_state"});
 // Pickles count only in a folder that has no safetensors to load.
 constexpr auto kIndexesByEnding = std::to_array<std::pair<std::string_view, std::string_view>>(
     {{".safetensors", kIndexName}, {".bin", "pytorch_model.bin.index.json"}});
@@ -38,9 +41,12 @@ bool is_missed(FileSystem& files, const std::string& folder, std::string_view na
           !files.status(join_path(folder, "tokenizer.json")));
 }
 
-bool is_weight_file(std::string_view name) {
+bool is_weight_file(const std::string& path) {
+  const std::string name = file_name(path);
   return std::ranges::any_of(kWeightEndings,
-                             [&](std::string_view ending) { return name.ends_with(ending); });
+                             [&](std::string_view ending) { return name.ends_with(ending); }) &&
+         std::ranges::none_of(kTrainerFiles,
+                              [&](std::string_view start) { return name.starts_with(start); });
 }
 
 // False if `name` is not a split's.
@@ -171,6 +177,11 @@ std::set<std::string> needed_names(FileSystem& files, const std::string& path,
   }
   for (const std::string_view name : {kSingleShardName, kAdapterName}) {
     if (names_folder && files.status(join_path(path, name))) names.emplace(name);
+  }
+  // Saving a model as one file over a sharded one leaves the index, and it gets published too.
+  if (names_folder && names.contains(std::string(kSingleShardName))) {
+    add_begun_shards(files, path, std::string(kIndexName), names);
+    return names;
   }
   const std::string index = names_folder ? join_path(path, kIndexName) : path;
   if (index.ends_with(".json")) names.merge(shards_listed_in(files, index));
@@ -349,6 +360,9 @@ SourceShards::SourceShards(FileSystem& files, PlanSource source, const VerifyOpt
       hashes_(files, source_),
       options_(options),
       verdict_(verdict) {
+  // A split with only keys is there to be edited.
+  for (const uint32_t input : hashes_.edited_files()) checked_.insert(input);
+  for (std::string& edit : hashes_.edit_warnings()) verdict_.warnings.push_back(std::move(edit));
   if (const auto mixture = hashes_.mixture_warning()) verdict_.warnings.push_back(*mixture);
 }
 

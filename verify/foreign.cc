@@ -78,8 +78,8 @@ Verdict compare_foreign(FileSystem& files, const std::string& typed, const Verif
   Verdict verdict;
   // What cannot be opened is reported by the check of its headers.
   if (!gguf && !checkpoint) return verdict;
-  refuse_if_same({checkpoint ? &*checkpoint : nullptr, gguf ? &*gguf : nullptr}, source.files(),
-                 typed);
+  const PlanSource model{checkpoint ? &*checkpoint : nullptr, gguf ? &*gguf : nullptr};
+  refuse_if_same(model, source.files(), typed);
 
   SourceShards shards(files, source.files(), options, verdict);
   if (shards.are_checked_first()) shards.check_all();
@@ -97,6 +97,8 @@ Verdict compare_foreign(FileSystem& files, const std::string& typed, const Verif
     const Verdict own = check_download(files, location, options).value_or(Verdict{});
     verdict.problems.insert(verdict.problems.end(), own.problems.begin(), own.problems.end());
     verdict.download_command = own.download_command;
+  } else if (options.sample == 0) {
+    SourceShards(files, model, options, verdict).check_all();
   }
   verdict.notes.emplace_back(
       "with no manifest, tensors are judged block by block, which does not show a change as small "

@@ -31,6 +31,30 @@ TEST_F(FalsePass, ADamagedDownloadIsNamedAndMendsNothing) {
   EXPECT_FALSE(exists(path("a.gguf")));
 }
 
+TEST_F(FalsePass, ASourcesConfigThatFailsItsHashIsNotPlainOk) {
+  const std::string source = copy_of("kimi-k2");
+  write_download_records(source);
+  replace_in_file(source + "/config.json", "50000", "50001");
+  quantize(source, path("a.gguf"));
+  write_file(path("b.gguf"), read_file(path("a.gguf")));
+  for (const char* name : {"a.gguf", "b.gguf"}) {
+    EXPECT_THAT(problems(name, {.source = source}), IsEmpty());
+    EXPECT_THAT(verdict(name, {.source = source}).warnings,
+                ElementsAre(HasSubstr("config.json: does not have the hash")));
+  }
+}
+
+TEST_F(FalsePass, ADownloadThatIsComparedWithASourceMustHaveItsOwnHashes) {
+  const std::string source = data_path("kimi-k2");
+  quantize(source, path("d/a.gguf"));
+  remove_path(path("d/a.gguf.kconv"));
+  write_download_records(path("d"));
+  EXPECT_THAT(problems("d/a.gguf", {.source = source}), IsEmpty());
+  const uint64_t at = middle_of("d/a.gguf", "output_norm.weight");
+  patch_file(path("d/a.gguf"), at, "\x01");  // a float's lowest bit
+  EXPECT_THAT(problems("d/a.gguf", {.source = source}), ElementsAre("bad_checksum "));
+}
+
 TEST_F(FalsePass, AShardWithNoRecordIsNotOk) {
   const std::string sharded = copy_of("kimi-k2", "sharded");
   const std::string single = case_model("eos-list");
@@ -70,6 +94,31 @@ TEST_F(FalsePass, ADownloadThatWasStoppedIsNotOk) {
     EXPECT_THAT(verdict(name, {.checksums = true}).download_command,
                 HasSubstr("MODEL Q4/a-00002-of-00003.gguf --revision"));
   }
+}
+
+// The names are those in transformers' trainer.py.
+TEST_F(FalsePass, ATrainersStateIsNoWeights) {
+  for (const std::string name : {"config.json", "training_args.bin", "checkpoint-9/optimizer.pt",
+                                 "scheduler.pt", "scaler.pt", "rng_state_0.pth"}) {
+    write_file(path("d/" + name), "{}");
+  }
+  write_download_records(path("d"));
+  EXPECT_THAT(problems("d", {.checksums = true}), ElementsAre("missing "));
+}
+
+// transformers loads the single file, and save_pretrained leaves an earlier saving's index.
+TEST_F(FalsePass, AStaleIndexBesideASingleFileNeedsNoShards) {
+  const std::string folder = case_model("eos-list");
+  write_file(folder + "/model.safetensors.index.json",
+             R"({"weight_map": {"a": "model-00001-of-00002.safetensors"}})");
+  write_download_records(folder);
+  EXPECT_THAT(problems("eos-list", {.checksums = true}), IsEmpty());
+
+  write_file(folder + "/model.safetensors.index.json",
+             R"({"weight_map": {"a": "model.safetensors", "b": "model_mtp.safetensors"}})");
+  remove_path(folder + "/.cache");
+  write_download_records(folder);
+  EXPECT_THAT(problems("eos-list", {.checksums = true}), ElementsAre("missing "));
 }
 
 TEST_F(FalsePass, ShardsOfAnyNumberingNeedTheirIndex) {
