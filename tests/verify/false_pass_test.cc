@@ -48,7 +48,8 @@ using VerdictLine = CommandTest<FalsePass>;
 
 TEST_F(VerdictLine, IsNotPlainOkAfterAPartialCheck) {
   quantize(case_model("eos-list"), path("a.gguf"));
-  for (const std::string flags : {"", " --source eos-list --sample 2"}) {
+  for (const std::string flags :
+       {"", " --source eos-list --sample 2", " --source eos-list --sample 500"}) {
     EXPECT_THAT(succeeds("kconv verify a.gguf" + flags).out, HasSubstr("ok as far as checked"));
     EXPECT_EQ(succeeds("kconv verify a.gguf --json" + flags).json()["complete"].boolean(), false);
   }

@@ -124,6 +124,8 @@ class Verify final : public Command {
       return false;
     }
     if (verdict.basis != "source") return verdict.has_read_contents && options_.checksums;
+    // A sample that takes every piece still leaves out a download's hashes and a spine's hole.
+    if (options_.sample != 0 && !options_.checksums) return false;
     return verdict.compared_count == verdict.comparable_count ||
            (options_.sample == 0 && (options_.checksums || verdict.lacks_source));
   }
