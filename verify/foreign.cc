@@ -53,6 +53,17 @@ void refuse_if_same(const PlanSource& own, const PlanSource& source, const std::
   }
 }
 
+void check_own_hashes(FileSystem& files, const ModelLocation& location, const PlanSource& model,
+                      const VerifyOptions& options, Verdict& verdict) {
+  const std::optional<Verdict> own =
+      options.checksums ? check_download(files, location, options) : std::nullopt;
+  // This also follows links into a download.
+  if (!own) return SourceShards(files, model, options, verdict).check_all();
+  verdict.problems.insert(verdict.problems.end(), own->problems.begin(), own->problems.end());
+  verdict.warnings.insert(verdict.warnings.end(), own->warnings.begin(), own->warnings.end());
+  verdict.download_command = own->download_command;
+}
+
 }  // namespace
 
 Verdict compare_foreign(FileSystem& files, const std::string& typed, const VerifyOptions& options) {
@@ -63,6 +74,9 @@ Verdict compare_foreign(FileSystem& files, const std::string& typed, const Verif
         "the source anew",
         typed);
   }
+  // With both, the check of the files themselves reads their hashes in place of their headers.
+  const bool is_hashed_later = options.checksums && options.sample != 0;
+  Verdict verdict;
   std::optional<GgufModel> gguf;
   std::optional<Checkpoint> checkpoint;
   try {
@@ -73,10 +87,12 @@ Verdict compare_foreign(FileSystem& files, const std::string& typed, const Verif
     }
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kInput) throw;
+    if (is_hashed_later) {
+      verdict.problems.push_back({ProblemKind::kMalformed, location.path, error.what()});
+    }
   }
   const Replanner source(files, options.source, "");
-  Verdict verdict;
-  // What cannot be opened is reported by the check of its headers.
+  // Otherwise what cannot be opened is reported by the check of its headers.
   if (!gguf && !checkpoint) return verdict;
   const PlanSource model{checkpoint ? &*checkpoint : nullptr, gguf ? &*gguf : nullptr};
   refuse_if_same(model, source.files(), typed);
@@ -92,14 +108,7 @@ Verdict compare_foreign(FileSystem& files, const std::string& typed, const Verif
   } else {
     compare_gguf(*gguf, converted(source.checkpoint(), *gguf, verdict), {}, options, verdict);
   }
-  // With a sample, the check of the files themselves does this.
-  if (options.checksums && options.sample == 0) {
-    const Verdict own = check_download(files, location, options).value_or(Verdict{});
-    verdict.problems.insert(verdict.problems.end(), own.problems.begin(), own.problems.end());
-    verdict.download_command = own.download_command;
-  } else if (options.sample == 0) {
-    SourceShards(files, model, options, verdict).check_all();
-  }
+  if (options.sample == 0) check_own_hashes(files, location, model, options, verdict);
   verdict.notes.emplace_back(
       "with no manifest, tensors are judged block by block, which does not show a change as small "
       "as their type's own error");

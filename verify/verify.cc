@@ -155,6 +155,7 @@ Verdict with_source(VerifyOptions options, Verdict compared,
   compared.size_bytes = rest.size_bytes;
   compared.problems.insert(compared.problems.begin(), rest.problems.begin(), rest.problems.end());
   compared.warnings.insert(compared.warnings.end(), rest.warnings.begin(), rest.warnings.end());
+  if (compared.download_command.empty()) compared.download_command = rest.download_command;
   return compared;
 }
 

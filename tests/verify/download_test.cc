@@ -1,4 +1,5 @@
 // Downloads that are damaged or were stopped, and the healthy ones next to them.
+#include "tests/support/commands.h"
 #include "tests/support/downloads.h"
 #include "tests/support/verdicts.h"
 
@@ -52,7 +53,55 @@ TEST_F(FalsePass, ADownloadThatIsComparedWithASourceMustHaveItsOwnHashes) {
   EXPECT_THAT(problems("d/a.gguf", {.source = source}), IsEmpty());
   const uint64_t at = middle_of("d/a.gguf", "output_norm.weight");
   patch_file(path("d/a.gguf"), at, "\x01");  // a float's lowest bit
-  EXPECT_THAT(problems("d/a.gguf", {.source = source}), ElementsAre("bad_checksum "));
+  link_file(path("d/a.gguf"), path("link.gguf"), true);
+  for (const auto& [name, options] :
+       {std::pair("d/a.gguf", VerifyOptions{.source = source}),
+        {"d/a.gguf", {.checksums = true, .source = source}},
+        {"d/a.gguf", {.checksums = true, .source = source, .sample = 1}},
+        {"link.gguf", {.source = source}},
+        {"link.gguf", {.checksums = true, .source = source}}}) {
+    EXPECT_THAT(problems(name, options), ElementsAre("bad_checksum "));
+    EXPECT_THAT(verdict(name, options).download_command, HasSubstr("a.gguf --revision"));
+  }
+}
+
+TEST_F(FalsePass, ADownloadThatIsComparedWithASourceKeepsItsWarnings) {
+  const std::string source = data_path("kimi-k2");
+  const std::string folder = copy_of("kimi-k2", "d");
+  write_download_records(folder);
+  remove_path(folder + "/.cache/huggingface/download/config.json.metadata");
+  EXPECT_THAT(verdict("d", {.checksums = true, .source = source}).warnings,
+              ElementsAre(HasSubstr("config.json: has no record")));
+}
+
+TEST_F(FalsePass, AWholeDownloadThatCannotBeReadDoesNotPassASample) {
+  const std::string source = data_path("kimi-k2");
+  write_file(path("d/config.json"), read_file(source + "/config.json"));
+  write_file(path("d/pytorch_model.bin"), "a pickle");
+  write_download_records(path("d"));
+  EXPECT_THAT(problems("d", {.checksums = true}), IsEmpty());
+  for (const size_t sample : {0, 1}) {
+    EXPECT_THAT(problems("d", {.checksums = true, .source = source, .sample = sample}),
+                ElementsAre("malformed "));
+  }
+}
+
+using EditedDownload = CommandTest<FalsePass>;
+
+TEST_F(EditedDownload, IsASourceIfOnlyItsKeysChanged) {
+  case_model("eos-list");
+  succeeds("kconv quantize eos-list d/a.gguf --type F16 --no-tensor-first-split");
+  remove_path(path("d/a.gguf.kconv"));
+  write_download_records(path("d"));
+  const std::string source = path("d/a-00001-of-00002.gguf");
+  succeeds("kconv edit d/a.gguf --override-kv general.name=str:Other");
+  succeeds("kconv quantize d/a.gguf b.gguf --type Q8_0");
+  write_file(path("c.gguf"), read_file(path("b.gguf")));
+  for (const char* name : {"b.gguf", "c.gguf"}) {
+    EXPECT_THAT(problems(name, {.source = source}), IsEmpty());
+    EXPECT_THAT(verdict(name, {.source = source}).warnings,
+                ElementsAre(HasSubstr("00001-of-00002.gguf: does not have the hash")));
+  }
 }
 
 TEST_F(FalsePass, AShardWithNoRecordIsNotOk) {
