@@ -25,8 +25,7 @@ constexpr const char* kHeadWeight = "lm_head.weight";
 // The model types that tie a head of another name to an embedding of a usual one.
 constexpr std::string_view kTypesWithOtherHeads =
     "bert bert-generation big_bird biogpt blip_text_model camembert data2vec-text electra ernie "
-    "git "
-    "megatron-bert roberta roberta-prelayernorm roc_bert roformer trocr whisper xlm-roberta "
+    "git megatron-bert roberta roberta-prelayernorm roc_bert roformer trocr whisper xlm-roberta "
     "xlm-roberta-xl xmod";
 
 // transformers 5 holds a layer's experts in these parameters. Most checkpoints store them as
