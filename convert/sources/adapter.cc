@@ -158,6 +158,7 @@ class AdapterMerger {
       count_dropped(dropped_, "VeLoRA's projections, which only training uses");
       return;
     }
+    weight.is_adapted = is_trained || is_in_file;
     if (!name.adapter.empty()) adapter_names_.insert(name.adapter);
     ByName& place = name.is_lora()             ? modules_[name.plain]
                     : is_trained || is_in_file ? saved_
@@ -368,6 +369,7 @@ class AdapterMerger {
     const LowRankUpdate update(a.tensor, b.tensor, is_transposed);
     base.tensor = plus_low_rank(base.tensor, update.left, update.right, scale);
     base.scales = nullptr;
+    base.is_adapted = true;
     if (config_.flag("use_dora")) {
       if (is_transposed) config_.refuse("use_dora");
       const Weight norms = take_part(parts, "lora_magnitude_vector", {outputs}, first);
@@ -481,17 +483,33 @@ bool has_adapter(const Checkpoint& checkpoint) {
   return checkpoint.companion(kAdapterConfigName) != nullptr;
 }
 
+// The head or the embedding, if the adapter has changed it and the other is there too.
+const Weight* find_untied(const std::vector<Weight>& weights) {
+  if (std::ranges::none_of(weights, is_head, &Weight::name) ||
+      std::ranges::none_of(weights, is_token_embedding, &Weight::name)) {
+    return nullptr;
+  }
+  const auto found = std::ranges::find_if(weights, [](const Weight& weight) {
+    return weight.is_adapted && (is_head(weight.name) || is_token_embedding(weight.name));
+  });
+  return found != weights.end() ? &*found : nullptr;
+}
+
+// T5's setting also scales its logits, and the others' shares further tensors.
+bool ties_more_than_head(const Json& config) {
+  return config["tie_word_embeddings"].boolean().value_or(true) &&
+         config["scale_decoder_outputs"].boolean().value_or(true) &&
+         (config["is_encoder_decoder"].boolean().value_or(false) ||
+          is_among(config["model_type"].text(), "prophetnet zamba zamba2"));
+}
+
 }  // namespace
 
 bool ties_text_model(const Json& config) {
   return config["text_config"]["tie_word_embeddings"].boolean().value_or(false);
 }
 
-bool is_untied_by_adapter(const Weights& weights) {
-  return has_adapter(weights.checkpoint()) &&
-         std::ranges::any_of(weights.all(), is_head, &Weight::name) &&
-         std::ranges::any_of(weights.all(), is_token_embedding, &Weight::name);
-}
+bool is_untied_by_adapter(const Weights& weights) { return find_untied(weights.all()) != nullptr; }
 
 void merge_adapter(const Checkpoint& checkpoint, std::vector<Weight>& weights,
                    std::vector<DroppedTensors>& dropped, std::vector<std::string>& notes) {
@@ -501,6 +519,10 @@ void merge_adapter(const Checkpoint& checkpoint, std::vector<Weight>& weights,
   }
   AdapterMerger merger(checkpoint, dropped);
   weights = merger.merge(std::move(weights));
+  if (const Weight* untied = find_untied(weights);
+      untied != nullptr && ties_more_than_head(checkpoint.config())) {
+    refuse_adapter_part(*untied, "is adapted and tied, and untying this model changes more");
+  }
   notes.push_back(fmt::format("the LoRA adapter of {} is merged into {}",
                               join_path(checkpoint.folder(), kAdapterConfigName),
                               count_of(merger.module_count(), "module")));

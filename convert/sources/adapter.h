@@ -5,7 +5,7 @@
 
 namespace kconv {
 
-// Whether a merge has left a head and an embedding, which may differ even if they were tied.
+// Whether a merge has changed a head or an embedding and left both, so that they may differ.
 bool is_untied_by_adapter(const Weights& weights);
 
 // Turns the weights as they are stored, the adapter's included, into those of the merged model. An

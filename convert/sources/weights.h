@@ -21,6 +21,7 @@ struct Weight {
   // If it is packed: how many weights of a row share a scale, and whether the scales are BF16.
   uint32_t group_weights = 0;
   bool has_bf16_scales = false;
+  bool is_adapted = false;  // a matrix that an adapter adds to, or a tensor that it brings
 
   static Weight plain(const StoredTensor& tensor);
   const Shape& shape() const { return is_packed ? tensor->shape() : stored->shape; }

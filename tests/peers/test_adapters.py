@@ -8,7 +8,12 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+)
 
 import judges
 from programs import KCONV, run
@@ -159,6 +164,36 @@ def test_an_embedding_that_is_tied_to_a_head_of_another_name_is_refused(
     model = get_peft_model(base, LoraConfig(target_modules=[embedding]))
     model.save_pretrained(source, save_embedding_layers=False)
     assert "tied to a head" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
+
+
+def test_a_tie_that_scales_the_logits_is_kept(tmp_path):
+    source = tmp_path / "source"
+    config = AutoConfig.for_model("t5", vocab_size=64, d_model=32, d_ff=32, num_layers=1)
+    base = AutoModelForSeq2SeqLM.from_config(config)
+    # As a trainer that gathers the whole state saves it with transformers 4.
+    del base.config.scale_decoder_outputs
+    base.save_pretrained(source, state_dict={k: v.clone() for k, v in base.state_dict().items()})
+    base = AutoModelForSeq2SeqLM.from_pretrained(source)
+    settings = LoraConfig(target_modules=["q"], init_lora_weights=False)
+    model = get_peft_model(deepcopy(base), settings).eval()
+    model.save_pretrained(source)
+    run(KCONV, "dequant", source, tmp_path / "out")
+    merged = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "out")
+    ids = dict.fromkeys(["input_ids", "decoder_input_ids"], torch.tensor([IDS]))
+    assert (merged(**ids).logits - model(**ids).logits).abs().max() < 1e-3
+    get_peft_model(base, LoraConfig(target_modules=["lm_head"])).save_pretrained(source)
+    assert "untying" in run(KCONV, "dequant", source, tmp_path / "other", status=3).stderr
+
+
+def test_a_tie_that_shares_layers_too_is_not_undone(tmp_path):
+    source = tmp_path / "source"
+    sizes = {"vocab_size": 64, "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+    config = AutoConfig.for_model("zamba2", layers_block_type=["hybrid"] * 2, **sizes)
+    base = AutoModelForCausalLM.from_config(config)
+    base.save_pretrained(source)
+    settings = LoraConfig(target_modules=["in_proj"], modules_to_save=["lm_head"])
+    get_peft_model(base, settings).save_pretrained(source)
+    assert "untying" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
 
 
 def test_experts_that_are_stored_with_their_inputs_first_are_merged(tmp_path):
