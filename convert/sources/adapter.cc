@@ -286,6 +286,16 @@ class AdapterMerger {
       base_.emplace(name, saved);
       return;
     }
+    const Shape& shape = saved.shape();
+    const ModelConfig config(checkpoint_.config(), checkpoint_.folder());
+    if (shape != base->second.shape() &&
+        (shape.empty() || config["vocab_size"].count() != shape[0])) {
+      fail_input(
+          "{} has the shape {}, but the base's has {}; if training added tokens, write their new "
+          "count as \"vocab_size\" in {}, or else use this adapter's own base",
+          origin_of(saved.stored->name, saved.stored->data), to_string(shape),
+          to_string(base->second.shape()), kConfigName);
+    }
     count_dropped(dropped_, "tensors that the adapter replaces");
     base->second = saved;
   }

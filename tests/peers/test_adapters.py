@@ -196,6 +196,20 @@ def test_a_tie_that_shares_layers_too_is_not_undone(tmp_path):
     assert "untying" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
 
 
+@pytest.mark.parametrize("model_type", ["gemma2", "phi3"])
+def test_a_grown_vocabulary_is_taken_once_the_config_has_it(model_type, tmp_path):
+    source = tmp_path / "source"
+    config = AutoConfig.for_model(model_type, pad_token_id=0, **TEXT)
+    base = AutoModelForCausalLM.from_config(config)
+    base.save_pretrained(source)
+    base.resize_token_embeddings(68)
+    model = get_peft_model(base, LoraConfig(target_modules=["o_proj"], init_lora_weights=False))
+    model.eval().save_pretrained(source, save_embedding_layers=True)
+    assert "vocab_size" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
+    base.config.save_pretrained(source)
+    check_merge(source, model, tmp_path, in_krun=False)
+
+
 def test_experts_that_are_stored_with_their_inputs_first_are_merged(tmp_path):
     sizes = {"num_key_value_heads": 2, "num_local_experts": 6, "intermediate_size": 96}
     source = write_random_model(tmp_path / "source", "gpt_oss", sizes)
