@@ -266,6 +266,7 @@ class AdapterMerger {
     if (stores_head || (!changes_head && !changes_embedding)) return;
     // The base may have been saved from a class without a head, and trained in one that has it.
     const bool needs_head = changes_head || has_class("ForCausalLM") || has_class("LMHeadModel") ||
+                            has_class("HeadsModel") || has_class("Decoder") ||
                             config_.is_for_language_model();
     if (has_class("ForConditionalGeneration") || has_class("ForMaskedLM") ||
         (needs_head && is_among(config["model_type"].text(), kTypesWithOtherHeads))) {

@@ -13,6 +13,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
+    GPT2DoubleHeadsModel,
 )
 
 import judges
@@ -152,7 +153,12 @@ def test_modules_that_transformers_renames_are_merged(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "embedding"), [("biogpt", "embed_tokens"), ("roberta", "word_embeddings")]
+    ("model_type", "embedding"),
+    [
+        ("biogpt", "embed_tokens"),
+        ("roberta", "word_embeddings"),
+        ("bert-generation", "word_embeddings"),
+    ],
 )
 def test_an_embedding_that_is_tied_to_a_head_of_another_name_is_refused(
     model_type, embedding, tmp_path
@@ -208,6 +214,18 @@ def test_a_grown_vocabulary_is_taken_once_the_config_has_it(model_type, tmp_path
     assert "vocab_size" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
     base.config.save_pretrained(source)
     check_merge(source, model, tmp_path, in_krun=False)
+
+
+def test_a_class_with_two_heads_keeps_its_tied_one(tmp_path):
+    source = tmp_path / "source"
+    base = GPT2DoubleHeadsModel(config_for("gpt2", {}))
+    base.save_pretrained(source)
+    model = get_peft_model(base, LoraConfig(target_modules=["wte"], init_lora_weights=False))
+    model.eval().save_pretrained(source)
+    run(KCONV, "dequant", source, tmp_path / "out")
+    merged = GPT2DoubleHeadsModel.from_pretrained(tmp_path / "out")
+    ids = torch.tensor([IDS])
+    assert (merged(ids).logits - model(ids).logits).abs().max() < 1e-3
 
 
 def test_experts_that_are_stored_with_their_inputs_first_are_merged(tmp_path):
