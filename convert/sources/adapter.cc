@@ -28,6 +28,11 @@ constexpr std::string_view kTypesWithOtherHeads =
     "git megatron-bert roberta roberta-prelayernorm roc_bert roformer trocr whisper xlm-roberta "
     "xlm-roberta-xl xmod";
 
+// Their embedding ends in a norm, and peft adds to what comes out of that.
+constexpr std::string_view kTypesWithNormedEmbeddings =
+    "inkling2 inkling2_loop inkling2_loop_text inkling2_text inkling_mm_model inkling_text "
+    "muse_glimmer muse_glimmer_text muse_spark muse_spark_text";
+
 // transformers 5 holds a layer's experts in these parameters. Most checkpoints store them as
 // numbered modules, in either of two spellings.
 struct ExpertParameter {
@@ -369,6 +374,13 @@ class AdapterMerger {
     Weight& base = found->second;
     for (const auto& [key, part] : parts) base.stored_bytes += part.stored_bytes;
     const bool is_embedding = parts.contains("lora_embedding_A");
+    if (is_embedding && is_token_embedding(name) &&
+        is_among(checkpoint_.config()["model_type"].text(), kTypesWithNormedEmbeddings)) {
+      fail_input(
+          "{} acts after the embedding's norm, so no merged matrix computes the same; run the "
+          "adapter unmerged, in peft",
+          origin_of(first.stored->name, first.stored->data));
+    }
     const bool is_transposed = is_embedding || (is_conv1d(module) && !is_parameter);
     const uint64_t outputs = base.shape()[is_transposed ? 1 : 0];
     const uint64_t inputs = base.shape()[is_transposed ? 0 : 1];

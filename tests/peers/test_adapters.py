@@ -228,6 +228,20 @@ def test_a_class_with_two_heads_keeps_its_tied_one(tmp_path):
     assert (merged(ids).logits - model(ids).logits).abs().max() < 1e-3
 
 
+def test_lora_after_an_embeddings_norm_is_refused(tmp_path):
+    source = tmp_path / "source"
+    sizes = TEXT | {"moe_intermediate_size": 16, "n_routed_experts": 8}
+    base = AutoModelForCausalLM.from_config(AutoConfig.for_model("inkling_text", **sizes))
+    base.save_pretrained(source)
+    settings = LoraConfig(target_modules=["embed_tokens"], init_lora_weights=False)
+    model = get_peft_model(base, settings)
+    model.save_pretrained(source)
+    ids = torch.tensor([IDS])
+    unmerged = model.get_input_embeddings()(ids)
+    assert (model.merge_and_unload().get_input_embeddings()(ids) - unmerged).abs().max() > 0.1
+    assert "embedding's norm" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
+
+
 def test_experts_that_are_stored_with_their_inputs_first_are_merged(tmp_path):
     sizes = {"num_key_value_heads": 2, "num_local_experts": 6, "intermediate_size": 96}
     source = write_random_model(tmp_path / "source", "gpt_oss", sizes)
