@@ -26,6 +26,10 @@ constexpr auto kTokenizerFiles = std::to_array<std::string_view>(
     {"token", "vocab", "merges.txt", "dict.txt", ".model", ".spm", ".bpe", "bpe.codes"});
 constexpr auto kChoiceFiles =
     std::to_array<std::string_view>({"chat_template", "generation_config", "special_tokens_map"});
+// Of the others that a loader acts on: code, a processor's settings, and the modules of
+// sentence-transformers.
+constexpr auto kLoadedFiles =
+    std::to_array<std::string_view>({".py", "processor_config", "modules.json", "sentence_", "/"});
 
 // The weights that transformers ties to an embedding, and the embeddings.
 constexpr auto kTiedEndings = std::to_array<std::string_view>(
@@ -144,6 +148,8 @@ void compare_configs(const Json& found, const Json& expected, const std::string&
   }
 }
 
+bool is_module_config(std::string_view name) { return name.ends_with("/config.json"); }
+
 // A copy that was saved again may differ and mean the same.
 void compare_companions(const Checkpoint& checkpoint, const Checkpoint& source, Verdict& verdict) {
   std::set<std::string> names;
@@ -152,8 +158,9 @@ void compare_companions(const Checkpoint& checkpoint, const Checkpoint& source, 
   }
   for (const std::string& name : names) {
     const auto is_in_name = [&](std::string_view part) { return contains(name, part); };
-    const bool is_free = std::ranges::any_of(kChoiceFiles, is_in_name);
-    if (!is_free && std::ranges::none_of(kTokenizerFiles, is_in_name)) continue;
+    const bool is_choice = std::ranges::any_of(kChoiceFiles, is_in_name);
+    const bool cuts_text = !is_choice && std::ranges::any_of(kTokenizerFiles, is_in_name);
+    if (!is_choice && !cuts_text && std::ranges::none_of(kLoadedFiles, is_in_name)) continue;
     const std::string path = join_path(checkpoint.folder(), name);
     const InputFile* found = checkpoint.companion(name);
     const InputFile* expected = source.companion(name);
@@ -163,14 +170,29 @@ void compare_companions(const Checkpoint& checkpoint, const Checkpoint& source, 
       continue;
     }
     if (read_whole(*found->file) == read_whole(*expected->file)) continue;
-    if (is_free) {
-      verdict.warnings.push_back(path + ": differs from the source's");
-    } else {
+    if (cuts_text) {
       verdict.problems.push_back(problem_with(
           ProblemKind::kUnchecked, path,
           "differs from the source's, and kconv cannot tell whether it cuts texts alike"));
+    } else if (!is_module_config(name)) {
+      verdict.warnings.push_back(path + ": differs from the source's");
     }
   }
+}
+
+void compare_module_configs(const Checkpoint& checkpoint, const Checkpoint& source,
+                            Verdict& verdict) {
+  for (const InputFile* input : checkpoint.companions()) {
+    if (!is_module_config(input->name) || source.companion(input->name) == nullptr) continue;
+    compare_configs(checkpoint.companion_json(input->name), source.companion_json(input->name), "",
+                    input->path, false, verdict);
+  }
+}
+
+// Llama 3's scaling, and some ramps of YaRN, give a tensor in place of keys.
+std::vector<float> rope_divisors(const Model& model) {
+  const TensorPtr divisors = model.find("rope_freqs.weight");
+  return divisors ? fetch_values(*divisors, divisors->whole()) : std::vector<float>();
 }
 
 void compare_descriptions(const Checkpoint& checkpoint, const Description& own,
@@ -180,6 +202,7 @@ void compare_descriptions(const Checkpoint& checkpoint, const Description& own,
     verdict.problems.push_back({ProblemKind::kMalformed, checkpoint.folder(), own.failure});
     return;
   }
+  const std::string config = join_path(checkpoint.folder(), kConfigName);
   if (own.model && expected.model && own.has_vocabulary == expected.has_vocabulary) {
     const bool ranks_alike = spells_out(own.vocabulary, expected.vocabulary) ||
                              spells_out(expected.vocabulary, own.vocabulary);
@@ -188,11 +211,21 @@ void compare_descriptions(const Checkpoint& checkpoint, const Description& own,
     };
     compare_keys(keys_of(*own.model), keys_of(*expected.model), KeysOf::kCheckpoint, choices,
                  verdict);
+    if (rope_divisors(*own.model) != rope_divisors(*expected.model)) {
+      verdict.problems.push_back(key_problem(
+          ProblemKind::kDiffers, config,
+          checkpoint.config()["rope_parameters"].is_null() ? "rope_scaling" : "rope_parameters",
+          "does not give the source's frequencies"));
+    }
   } else {
-    compare_configs(checkpoint.config(), source.config(), "",
-                    join_path(checkpoint.folder(), kConfigName), may_untie(checkpoint), verdict);
+    compare_configs(checkpoint.config(), source.config(), "", config, may_untie(checkpoint),
+                    verdict);
   }
   if (!expected.has_vocabulary) compare_companions(checkpoint, source, verdict);
+  // No key names a reranker's two tokens.
+  if (!expected.has_vocabulary || (expected.model && expected.model->find("cls.output.weight"))) {
+    compare_module_configs(checkpoint, source, verdict);
+  }
 }
 
 // Exporters add and drop these: RoPE's frequencies, positions, attention masks, and biases of

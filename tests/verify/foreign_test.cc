@@ -321,6 +321,41 @@ TEST_F(ASavedAgainCheckpoint, FailsWithoutItsSlidingWindow) {
 }
 
 // With "rstrip", the tokenizers library drops the spaces that follow the token.
+// Llama 3.1 is published with a factor of 8, and 3.2 with one of 32.
+TEST_F(ASavedAgainCheckpoint, FailsWithOtherScalingOfLlama3) {
+  const std::string plain = case_model("sampling-defaults");
+  for (const std::string factor : {"8", "32"}) {
+    for (const std::string& name : list_tree(plain)) {
+      write_file(path(factor + "/" + name), read_file(plain + "/" + name));
+    }
+    replace_in_file(path(factor + "/config.json"), R"("rope_theta")",
+                    R"("rope_scaling": {"rope_type": "llama3", "factor": )" + factor +
+                        R"(, "low_freq_factor": 1, "high_freq_factor": 4,
+                        "original_max_position_embeddings": 64}, "rope_theta")");
+  }
+  for (const char* name : {"8", "sampling-defaults"}) {
+    EXPECT_THAT(problems(name, {.source = path("32")}), ElementsAre("differs rope_scaling"));
+  }
+  replace_in_file(path("8/config.json"), R"("factor": 8)", R"("factor": 32.0)");
+  EXPECT_THAT(problems("8", {.source = path("32")}), IsEmpty());
+}
+
+TEST_F(ASavedAgainCheckpoint, IsJudgedByItsModulesToo) {
+  const std::string model = "checkpoints/qwen3-reranker/Qwen3-Reranker-Tundra";
+  const std::string source = copy_of(model, "source");
+  const std::string copy = copy_of(model, "copy");
+  replace_in_file(copy + "/1_LogitScore/config.json", "257", "256");
+  EXPECT_THAT(problems("copy", {.source = source}), ElementsAre("differs true_token_id"));
+
+  for (const std::string& folder : {source, copy}) {
+    replace_in_file(folder + "/config.json", R"("silu")", R"("relu")");  // which no GGUF has
+  }
+  EXPECT_THAT(problems("copy", {.source = source}), ElementsAre("differs true_token_id"));
+  remove_path(copy + "/modules.json");
+  EXPECT_THAT(verdict("copy", {.source = source}).warnings,
+              testing::Contains(HasSubstr("modules.json: is only in the source")));
+}
+
 TEST_F(ASavedAgainCheckpoint, FailsWithoutARuleOfItsTokenizer) {
   const std::string source = case_model("yarn-context");
   save_again(source, [](const std::string& name) { return name; });
