@@ -288,6 +288,17 @@ void report_stopped_transfer(FileSystem& files, const std::string& folder, const
   }
 }
 
+// For those that are in the first download among them.
+std::string command_to_fetch(std::span<const Downloads::Record> records) {
+  const Download* first = nullptr;
+  std::vector<std::string> names;
+  for (const Downloads::Record& record : records) {
+    if (first == nullptr && !record.download->files.empty()) first = record.download;
+    if (record.download == first) names.push_back(record.name);
+  }
+  return first != nullptr ? first->command_for(names) : "";
+}
+
 }  // namespace
 
 std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& location,
@@ -300,6 +311,17 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
   for (const auto& [name, published] : download.files) {
     if (names_folder) names.insert(name);
   }
+  // A link has the record of the file that it leads to.
+  Downloads others(files);
+  const auto record_of = [&](const std::string& name) {
+    const Downloads::Record own{&download, name, download.find(name)};
+    return own.published != nullptr ? own : others.find(join_path(folder, name)).value_or(own);
+  };
+  if (names_folder) {
+    for (const std::string& name : sorted_names(files, folder)) {
+      if (record_of(name).published != nullptr) names.insert(name);
+    }
+  }
 
   Verdict verdict{.basis = "download", .has_read_contents = true};
   std::vector<Candidate> candidates;
@@ -307,7 +329,7 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
   for (const std::string& name : names) {
     const std::string path = join_path(folder, name);
     const std::optional<FileStatus> status = files.status(path);
-    const PublishedFile* published = download.find(name);
+    const PublishedFile* published = record_of(name).published;
     if (!status) {
       if (needed.contains(name)) {
         candidates.push_back({path, published, size_problem(path, FolderSizes::kAbsent, 0), name});
@@ -349,7 +371,9 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
     report_stopped_transfer(files, folder, download, verdict);
   }
   if (names_folder || needed.size() > 1) warn_of_outdated(files, folder, download, needed, verdict);
-  if (!bad.empty()) verdict.download_command = download.command_for(bad);
+  std::vector<Downloads::Record> records;
+  for (const std::string& name : bad) records.push_back(record_of(name));
+  verdict.download_command = command_to_fetch(records);
   return verdict;
 }
 

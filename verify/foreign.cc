@@ -57,7 +57,6 @@ void check_own_hashes(FileSystem& files, const ModelLocation& location, const Pl
                       const VerifyOptions& options, Verdict& verdict) {
   const std::optional<Verdict> own =
       options.checksums ? check_download(files, location, options) : std::nullopt;
-  // This also follows links into a download.
   if (!own) return SourceShards(files, model, options, verdict).check_all();
   verdict.problems.insert(verdict.problems.end(), own->problems.begin(), own->problems.end());
   verdict.warnings.insert(verdict.warnings.end(), own->warnings.begin(), own->warnings.end());

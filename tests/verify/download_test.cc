@@ -58,11 +58,28 @@ TEST_F(FalsePass, ADownloadThatIsComparedWithASourceMustHaveItsOwnHashes) {
        {std::pair("d/a.gguf", VerifyOptions{.source = source}),
         {"d/a.gguf", {.checksums = true, .source = source}},
         {"d/a.gguf", {.checksums = true, .source = source, .sample = 1}},
+        {"link.gguf", {.checksums = true}},
+        {"link.gguf", {.checksums = true, .source = source, .sample = 1}},
         {"link.gguf", {.source = source}},
         {"link.gguf", {.checksums = true, .source = source}}}) {
     EXPECT_THAT(problems(name, options), ElementsAre("bad_checksum "));
     EXPECT_THAT(verdict(name, options).download_command, HasSubstr("a.gguf --revision"));
   }
+}
+
+TEST_F(FalsePass, AFolderOfLinksHasTheHashesOfItsDownload) {
+  const std::string folder = copy_of("kimi-k2", "d");
+  const std::vector<std::string> names = list_tree(folder);
+  write_download_records(folder);
+  system_files().make_directories(path("links"));
+  for (const std::string& name : names) link_file(path("d/" + name), path("links/" + name), true);
+  EXPECT_THAT(problems("links", {.checksums = true}), IsEmpty());
+  EXPECT_EQ(verdict("links", {.checksums = true}).file_count, names.size());
+
+  replace_in_file(folder + "/config.json", "50000", "50001");
+  EXPECT_THAT(problems("links", {.checksums = true}), ElementsAre("bad_checksum "));
+  EXPECT_EQ(verdict("links", {.checksums = true}).download_command,
+            verdict("d", {.checksums = true}).download_command);
 }
 
 TEST_F(FalsePass, ADownloadThatIsComparedWithASourceKeepsItsWarnings) {
