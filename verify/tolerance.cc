@@ -9,6 +9,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "convert/sources/conv1d.h"
+
 namespace kconv {
 namespace {
 
@@ -146,14 +148,22 @@ Tolerance Tolerance::of(const Weight& weight, const Tensor& source) {
   }
   const double bits = 8.0 * static_cast<double>(weight.stored_bytes) /
                       static_cast<double>(std::max<uint64_t>(1, element_count(weight.shape())));
-  return quantized_tolerance(weight.encoding, bits - 0.5, true);
+  Tolerance tolerance = quantized_tolerance(weight.encoding, bits - 0.5, true);
+  // A scale that serves many rows comes to less than a byte for each. A Conv1D's serve columns.
+  const uint64_t groups = divide_up(weight.tensor->columns(), std::max(weight.group_weights, 1U));
+  tolerance.has_row_scales =
+      weight.stored_bytes - weight.stored->data.size_bytes >= weight.tensor->rows() * groups &&
+      !has_conv1d_name(weight.name.substr(0, weight.name.rfind('.')));
+  return tolerance;
 }
 
 std::optional<Excess> find_excess(const Tolerance& tolerance, Floats expected, Floats found,
                                   uint64_t columns) {
-  const double negligible =
-      std::max(tolerance.negligible,
-               tolerance.shared_step != 0 ? tolerance.shared_step * largest_of(expected) : 0);
+  const auto negligible_among = [&](Floats values) {
+    return std::max(tolerance.negligible,
+                    tolerance.shared_step != 0 ? tolerance.shared_step * largest_of(values) : 0);
+  };
+  double negligible = negligible_among(expected);
   Sums run;
   std::vector<Sums> blocks(divide_up(columns, tolerance.block_weights));
   for (uint64_t row = 0; row < found.size() / columns; ++row) {
@@ -162,6 +172,9 @@ std::optional<Excess> find_excess(const Tolerance& tolerance, Floats expected, F
       return values.subspan(row * columns + column,
                             std::min(tolerance.block_weights, columns - column));
     };
+    if (tolerance.has_row_scales) {
+      negligible = negligible_among(expected.subspan(row * columns, columns));
+    }
     Sums whole;
     for (uint64_t i = 0; i < blocks.size(); ++i) {
       blocks[i] = Sums::of(block_of(expected, i), block_of(found, i));

@@ -22,7 +22,8 @@ struct Tolerance {
   double negligible = 0;                // an absolute error that the range of the scales explains
   // Where one scale may serve many blocks, its step as a share of the largest weight.
   double shared_step = 0;
-  bool compensates = false;  // a block may carry the errors of the rest of its row
+  bool has_row_scales = false;  // so the largest weight that counts is the row's own
+  bool compensates = false;     // a block may carry the errors of the rest of its row
 
   static Tolerance of(const Codec& codec, const Tensor& source);
   static Tolerance of(const Weight& weight, const Tensor& source);

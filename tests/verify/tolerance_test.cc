@@ -66,5 +66,24 @@ TEST(Tolerance, OfFloatsThatAreRoundedAsTheyAreReadIsThatOfTheirCodes) {
   EXPECT_TRUE(find_excess(tolerance, exact, rounded, 256).has_value());
 }
 
+// Steps of 100 round the second row to zeros, but only if it has the first row's scale.
+TEST(Tolerance, ALargeWeightExcusesZerosOnlyInTheRowsThatShareItsScale) {
+  std::vector<float> exact(size_t{64} * 128, 7);
+  exact[0] = 700;
+  std::vector<float> found = exact;
+  std::fill_n(&found[128], 128, 0);
+  const TensorPtr source = stored_tensor("m.weight", kF32, {64, 128}, {});
+  StoredTensor codes{"m.weight_packed", find_dtype("I32"), {64, 16}};
+  codes.data.size_bytes = exact.size() / 2;
+  const auto fails_with = [&](uint64_t scale_count) {
+    const Weight weight{
+        "m.weight", source,  &codes, "INT4", codes.data.size_bytes + 2 * scale_count,
+        true,       nullptr, 128};
+    return find_excess(Tolerance::of(weight, *source), exact, found, 128).has_value();
+  };
+  EXPECT_TRUE(fails_with(64));
+  EXPECT_FALSE(fails_with(1));
+}
+
 }  // namespace
 }  // namespace kconv
