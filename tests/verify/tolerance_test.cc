@@ -66,6 +66,27 @@ TEST(Tolerance, OfFloatsThatAreRoundedAsTheyAreReadIsThatOfTheirCodes) {
   EXPECT_TRUE(find_excess(tolerance, exact, rounded, 256).has_value());
 }
 
+// INT4 has 15 steps across a group, whatever lies beside it. peft saves an adapter in F32.
+TEST(Tolerance, OfAPackedWeightIsNoTighterForItsAdapter) {
+  constexpr uint64_t kRows = 512;
+  constexpr uint64_t kColumns = 3584;
+  constexpr uint64_t kRank = 64;
+  const std::vector<float> exact = gaussian(kColumns);
+  const float step = std::max(std::ranges::max(exact), -std::ranges::min(exact)) / 7.5F;
+  std::vector<float> rounded = exact;
+  for (float& value : rounded) value = step * std::round(value / step);
+  const TensorPtr source = stored_tensor("m.weight", kF32, {kRows, kColumns}, {});
+  StoredTensor codes{"m.weight_packed", find_dtype("I32"), {kRows, kColumns / 8}};
+  codes.data.size_bytes = kRows * kColumns / 2;
+  const uint64_t bytes =
+      codes.data.size_bytes + 2 * kRows * kColumns / 128 + 4 * kRank * (kRows + kColumns);
+  const Weight weight{"m.weight", source, &codes, "INT4", bytes, true, nullptr, 128, true, true};
+  const Tolerance tolerance = Tolerance::of(weight, *source);
+  EXPECT_FALSE(find_excess(tolerance, exact, rounded, kColumns).has_value());
+  std::fill_n(&rounded[128], 128, 0);
+  EXPECT_TRUE(find_excess(tolerance, exact, rounded, kColumns).has_value());
+}
+
 // Steps of 100 round the second row to zeros, but only if it has the first row's scale.
 TEST(Tolerance, ALargeWeightExcusesZerosOnlyInTheRowsThatShareItsScale) {
   std::vector<float> exact(size_t{64} * 128, 7);
