@@ -30,6 +30,9 @@ constexpr auto kChoiceFiles =
 // sentence-transformers.
 constexpr auto kLoadedFiles =
     std::to_array<std::string_view>({".py", "processor_config", "modules.json", "sentence_", "/"});
+// Parts of the names of a config's keys for a vision tower and its projector.
+constexpr auto kVisionKeys =
+    std::to_array<std::string_view>({"vision", "image", "video", "media", "projection"});
 
 // The weights that transformers ties to an embedding, and the embeddings.
 constexpr auto kTiedEndings = std::to_array<std::string_view>(
@@ -128,12 +131,16 @@ bool may_untie(const Checkpoint& checkpoint) {
          });
 }
 
-// Without the class's defaults, a key that only one config has may or may not matter.
+// Without the class's defaults, a key that only one config has may or may not matter. Any `parts`
+// choose the keys, by their names.
 void compare_configs(const Json& found, const Json& expected, const std::string& prefix,
-                     const std::string& path, bool allows_untying, Verdict& verdict) {
+                     const std::string& path, bool allows_untying, Verdict& verdict,
+                     std::span<const std::string_view> parts = {}) {
   std::set<std::string> keys(found.keys().begin(), found.keys().end());
   keys.insert(expected.keys().begin(), expected.keys().end());
   for (const std::string& key : keys) {
+    const auto is_in_key = [&](std::string_view part) { return contains(key, part); };
+    if (!parts.empty() && std::ranges::none_of(parts, is_in_key)) continue;
     if (std::ranges::count(kStorageKeys, key) != 0) continue;
     if (allows_untying && key == "tie_word_embeddings" && found[key].boolean() == false) continue;
     if (found[key].is_object() && expected[key].is_object()) {
@@ -150,8 +157,10 @@ void compare_configs(const Json& found, const Json& expected, const std::string&
 
 bool is_module_config(std::string_view name) { return name.ends_with("/config.json"); }
 
-// A copy that was saved again may differ and mean the same.
-void compare_companions(const Checkpoint& checkpoint, const Checkpoint& source, Verdict& verdict) {
+// A copy that was saved again may differ and mean the same. A vocabulary's keys stand for the
+// tokenizer's files and the publisher's choices.
+void compare_companions(const Checkpoint& checkpoint, const Checkpoint& source, bool has_vocabulary,
+                        Verdict& verdict) {
   std::set<std::string> names;
   for (const Checkpoint* side : {&checkpoint, &source}) {
     for (const InputFile* input : side->companions()) names.insert(input->name);
@@ -159,7 +168,9 @@ void compare_companions(const Checkpoint& checkpoint, const Checkpoint& source, 
   for (const std::string& name : names) {
     const auto is_in_name = [&](std::string_view part) { return contains(name, part); };
     const bool is_choice = std::ranges::any_of(kChoiceFiles, is_in_name);
-    const bool cuts_text = !is_choice && std::ranges::any_of(kTokenizerFiles, is_in_name);
+    if (is_choice && has_vocabulary) continue;
+    const bool cuts_text =
+        !is_choice && !has_vocabulary && std::ranges::any_of(kTokenizerFiles, is_in_name);
     if (!is_choice && !cuts_text && std::ranges::none_of(kLoadedFiles, is_in_name)) continue;
     const std::string path = join_path(checkpoint.folder(), name);
     const InputFile* found = checkpoint.companion(name);
@@ -217,11 +228,12 @@ void compare_descriptions(const Checkpoint& checkpoint, const Description& own,
           checkpoint.config()["rope_parameters"].is_null() ? "rope_scaling" : "rope_parameters",
           "does not give the source's frequencies"));
     }
+    compare_configs(checkpoint.config(), source.config(), "", config, false, verdict, kVisionKeys);
   } else {
     compare_configs(checkpoint.config(), source.config(), "", config, may_untie(checkpoint),
                     verdict);
   }
-  if (!expected.has_vocabulary) compare_companions(checkpoint, source, verdict);
+  compare_companions(checkpoint, source, expected.has_vocabulary, verdict);
   // No key names a reranker's two tokens.
   if (!expected.has_vocabulary || (expected.model && expected.model->find("cls.output.weight"))) {
     compare_module_configs(checkpoint, source, verdict);

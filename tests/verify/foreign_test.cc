@@ -320,7 +320,6 @@ TEST_F(ASavedAgainCheckpoint, FailsWithoutItsSlidingWindow) {
               ElementsAre("differs qwen2.attention.sliding_window"));
 }
 
-// With "rstrip", the tokenizers library drops the spaces that follow the token.
 // Llama 3.1 is published with a factor of 8, and 3.2 with one of 32.
 TEST_F(ASavedAgainCheckpoint, FailsWithOtherScalingOfLlama3) {
   const std::string plain = case_model("sampling-defaults");
@@ -356,6 +355,25 @@ TEST_F(ASavedAgainCheckpoint, IsJudgedByItsModulesToo) {
               testing::Contains(HasSubstr("modules.json: is only in the source")));
 }
 
+// The keys are those of transformers' Kimi_K25Config.
+TEST_F(ASavedAgainCheckpoint, IsJudgedByWhatOnlyItsLoaderReads) {
+  for (const std::string size : {"1", "2"}) {
+    const std::string folder = copy_of("kimi-k3", size);
+    replace_in_file(folder + "/config.json", R"("text_config")",
+                    fmt::format(R"("vision_config": {{"merge_kernel_size": [{0}, {0}]}},
+                                   "image_token_id": 40{0}, "text_config")",
+                                size));
+    write_file(folder + "/preprocessor_config.json", R"({"image_std": )" + size + "}");
+    write_file(folder + "/tokenization_kimi.py", "x = " + size);
+  }
+  EXPECT_THAT(problems("1", {.source = path("2")}),
+              ElementsAre("differs image_token_id", "differs vision_config.merge_kernel_size"));
+  EXPECT_THAT(verdict("1", {.source = path("2")}).warnings,
+              ElementsAre(HasSubstr("preprocessor_config.json: differs"),
+                          HasSubstr("tokenization_kimi.py: differs")));
+}
+
+// With "rstrip", the tokenizers library drops the spaces that follow the token.
 TEST_F(ASavedAgainCheckpoint, FailsWithoutARuleOfItsTokenizer) {
   const std::string source = case_model("yarn-context");
   save_again(source, [](const std::string& name) { return name; });
