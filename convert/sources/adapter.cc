@@ -79,6 +79,14 @@ bool is_token_embedding(const std::string& name) {
   return is_among(module.substr(module.rfind('.') + 1), "embed_tokens wte word_embeddings");
 }
 
+bool ties_embeddings(const Json& config) {
+  return config["tie_word_embeddings"].boolean().value_or(true);
+}
+
+bool is_encoder_decoder(const Json& config) {
+  return config["is_encoder_decoder"].boolean().value_or(false);
+}
+
 // Phi-4-multimodal, for one, has LoRA layers that its own code switches on and off.
 bool has_lora_of_its_own(const Json& config) {
   return !config["auto_map"].is_null() &&
@@ -250,7 +258,8 @@ class AdapterMerger {
     const auto embedding =
         std::ranges::find_if(base_, is_token_embedding, &ByName::value_type::first);
     const Json& config = checkpoint_.config();
-    if (!config["tie_word_embeddings"].boolean().value_or(true) &&
+    if (!ties_embeddings(config) &&
+        !(config["decoder"].is_object() && ties_embeddings(config["decoder"])) &&
         (!ties_text_model(config) || saved_.contains(kHeadWeight))) {
       return;
     }
@@ -274,6 +283,7 @@ class AdapterMerger {
                             has_class("HeadsModel") || has_class("Decoder") ||
                             config_.is_for_language_model();
     if (has_class("ForConditionalGeneration") || has_class("ForMaskedLM") ||
+        has_class("ForPreTraining") || is_encoder_decoder(config) ||
         (needs_head && is_among(config["model_type"].text(), kTypesWithOtherHeads))) {
       refuse_adapter_part(embedding->second, "is tied to a head, which the adapter would undo");
     }
@@ -520,9 +530,8 @@ const Weight* find_untied(const std::vector<Weight>& weights) {
 
 // T5's setting also scales its logits, and the others' shares further tensors.
 bool ties_more_than_head(const Json& config) {
-  return config["tie_word_embeddings"].boolean().value_or(true) &&
-         config["scale_decoder_outputs"].boolean().value_or(true) &&
-         (config["is_encoder_decoder"].boolean().value_or(false) ||
+  return ties_embeddings(config) && config["scale_decoder_outputs"].boolean().value_or(true) &&
+         (is_encoder_decoder(config) ||
           is_among(config["model_type"].text(), "prophetnet zamba zamba2"));
 }
 

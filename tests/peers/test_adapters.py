@@ -12,6 +12,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForPreTraining,
     AutoModelForSeq2SeqLM,
     GPT2DoubleHeadsModel,
 )
@@ -169,6 +170,35 @@ def test_an_embedding_that_is_tied_to_a_head_of_another_name_is_refused(
     base.save_pretrained(source)
     model = get_peft_model(base, LoraConfig(target_modules=[embedding]))
     model.save_pretrained(source, save_embedding_layers=False)
+    assert "tied to a head" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
+
+
+DECODER = {"model_type": "gpt2", "add_cross_attention": True} | TEXT
+SEQ2SEQ = {"vocab_size": 64, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
+SEQ2SEQ |= {"pad_token_id": 1, "decoder_start_token_id": 1}
+OTHER_CLASSES = {
+    "bert": (AutoModelForPreTraining, TEXT),
+    "marian": (AutoModelForSeq2SeqLM, SEQ2SEQ | {"share_encoder_decoder_embeddings": False}),
+    "encoder-decoder": (
+        AutoModelForSeq2SeqLM,
+        {"encoder": {"model_type": "bert"} | TEXT, "decoder": DECODER},
+    ),
+    "vision-encoder-decoder": (
+        AutoModelForImageTextToText,
+        {"encoder": {"model_type": "vit"} | TEXT, "decoder": DECODER},
+    ),
+}
+
+
+@pytest.mark.parametrize("model_type", OTHER_CLASSES)
+def test_a_tied_embedding_in_a_class_of_another_name_is_refused(model_type, tmp_path):
+    source = tmp_path / "source"
+    loader, sizes = OTHER_CLASSES[model_type]
+    base = loader.from_config(AutoConfig.for_model(model_type, **deepcopy(sizes)))
+    base.save_pretrained(source)
+    head = base.get_output_embeddings().weight
+    tied = [name for name, part in base.named_modules() if getattr(part, "weight", None) is head]
+    get_peft_model(base, LoraConfig(target_modules=tied[:1])).save_pretrained(source)
     assert "tied to a head" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
 
 
