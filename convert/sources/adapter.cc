@@ -138,6 +138,7 @@ class AdapterMerger {
         if (config_.saves(stem_of(name, ".weight")) == is_own_copy) replace(name, weight);
       }
     }
+    refuse_old_vocabulary();
     for (auto& [module, parts] : modules_) apply(module, parts);
     std::vector<Weight> merged;
     merged.reserve(base_.size());
@@ -312,8 +313,24 @@ class AdapterMerger {
           origin_of(saved.stored->name, saved.stored->data), to_string(shape),
           to_string(base->second.shape()), kConfigName);
     }
+    if (shape != base->second.shape() && has_floats(base->second, 2)) {
+      old_token_count_ = base->second.shape()[0];
+    }
     count_dropped(dropped_, "tensors that the adapter replaces");
     base->second = saved;
+  }
+
+  // peft never saves BART's bias for the logits, and may save an embedding without its head.
+  void refuse_old_vocabulary() const {
+    for (const auto& [name, weight] : base_) {
+      const Shape& shape = weight.shape();
+      if (!has_floats(weight, 2) || weight.is_adapted) continue;
+      const bool has_token_rows = is_head(name) || is_token_embedding(name);
+      if ((has_token_rows && shape[0] == old_token_count_) ||
+          (name == "final_logits_bias" && shape[1] == old_token_count_)) {
+        refuse_adapter_part(weight, "is for the vocabulary that the adapter has resized");
+      }
+    }
   }
 
   // False unless this is a stack of experts whose matrices the base stores one by one.
@@ -510,6 +527,7 @@ class AdapterMerger {
   ByName saved_;
   std::map<std::string, ByName> modules_;  // each with its parts of LoRA
   std::set<std::string> adapter_names_;
+  uint64_t old_token_count_ = 0;  // 0 unless the adapter has resized the vocabulary
 };
 
 bool has_adapter(const Checkpoint& checkpoint) {

@@ -246,6 +246,25 @@ def test_a_grown_vocabulary_is_taken_once_the_config_has_it(model_type, tmp_path
     check_merge(source, model, tmp_path, in_krun=False)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "left"), [("bart", "final_logits_bias"), ("phi3", "lm_head.weight")]
+)
+def test_a_vocabulary_that_grew_in_only_some_tensors_is_refused(model_type, left, tmp_path):
+    source = tmp_path / "source"
+    is_bart = model_type == "bart"
+    config = AutoConfig.for_model(model_type, **SEQ2SEQ if is_bart else TEXT | {"pad_token_id": 0})
+    base = (AutoModelForSeq2SeqLM if is_bart else AutoModelForCausalLM).from_config(config)
+    base.save_pretrained(source)
+    base.resize_token_embeddings(68)
+    base.config.save_pretrained(source)
+    saved = None if is_bart else ["embed_tokens"]
+    model = get_peft_model(
+        base, LoraConfig(target_modules=["fc1", "o_proj"], modules_to_save=saved)
+    )
+    model.save_pretrained(source, save_embedding_layers=is_bart)
+    assert left in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
+
+
 def test_a_class_with_two_heads_keeps_its_tied_one(tmp_path):
     source = tmp_path / "source"
     base = GPT2DoubleHeadsModel(config_for("gpt2", {}))
