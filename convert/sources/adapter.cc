@@ -247,6 +247,11 @@ class AdapterMerger {
                                [&](const Json& name) { return name.text().ends_with(ending); });
   }
 
+  // The base may have been saved from a class without a head, and trained in one that has it.
+  bool runs_in(std::string_view ending) const {
+    return has_class(ending) || config_.base_class().ends_with(ending);
+  }
+
   // The base then stores one, under whatever name.
   bool has_untied_head() const {
     const Json& config = checkpoint_.config();
@@ -279,12 +284,11 @@ class AdapterMerger {
     }
     const bool stores_head = std::ranges::any_of(base_, is_head, &ByName::value_type::first);
     if (stores_head || (!changes_head && !changes_embedding)) return;
-    // The base may have been saved from a class without a head, and trained in one that has it.
-    const bool needs_head = changes_head || has_class("ForCausalLM") || has_class("LMHeadModel") ||
-                            has_class("HeadsModel") || has_class("Decoder") ||
+    const bool needs_head = changes_head || runs_in("ForCausalLM") || runs_in("LMHeadModel") ||
+                            runs_in("HeadsModel") || runs_in("Decoder") ||
                             config_.is_for_language_model();
-    if (has_class("ForConditionalGeneration") || has_class("ForMaskedLM") ||
-        has_class("ForPreTraining") || is_encoder_decoder(config) ||
+    if (runs_in("ForConditionalGeneration") || runs_in("ForMaskedLM") ||
+        runs_in("ForPreTraining") || runs_in("ForBlockDiffusion") || is_encoder_decoder(config) ||
         (needs_head && is_among(config["model_type"].text(), kTypesWithOtherHeads))) {
       refuse_adapter_part(embedding->second, "is tied to a head, which the adapter would undo");
     }

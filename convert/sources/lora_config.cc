@@ -13,11 +13,11 @@ namespace kconv {
 namespace {
 
 constexpr std::string_view kLoraKeys =
-    "alpha_pattern bias ensure_weight_tying exclude_modules fan_in_fan_out init_lora_weights "
-    "layers_pattern layers_to_transform lora_alpha lora_bias modules_to_save peft_type r "
-    "rank_pattern target_modules target_parameters task_type use_dora use_rslora "
+    "alpha_pattern auto_mapping bias ensure_weight_tying exclude_modules fan_in_fan_out "
+    "init_lora_weights layers_pattern layers_to_transform lora_alpha lora_bias modules_to_save "
+    "peft_type r rank_pattern target_modules target_parameters task_type use_dora use_rslora "
     // These say where it came from, or matter only in training or along with a refused key.
-    "auto_mapping base_model_name_or_path eva_config inference_mode loftq_config lora_dropout "
+    "base_model_name_or_path eva_config inference_mode loftq_config lora_dropout "
     "megatron_core peft_version qalora_group_size revision runtime_config "
     "unsloth_fixed velora_config";
 

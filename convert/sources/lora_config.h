@@ -18,6 +18,8 @@ class LoraConfig {
   const std::string& origin() const { return config_.origin(); }
   bool flag(std::string_view key) const { return config_.flag(key, false); }
   bool is_for_language_model() const { return json_["task_type"].text() == "CAUSAL_LM"; }
+  // peft names the class that it was trained in, if it has no task_type.
+  std::string_view base_class() const { return json_["auto_mapping"]["base_model_class"].text(); }
   bool targets(const std::string& module) const;
   // peft adapts what is no linear layer, such as a router or a stack of experts, by this name. Its
   // rank and scale go by that name too.

@@ -176,7 +176,12 @@ def test_an_embedding_that_is_tied_to_a_head_of_another_name_is_refused(
 DECODER = {"model_type": "gpt2", "add_cross_attention": True} | TEXT
 SEQ2SEQ = {"vocab_size": 64, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
 SEQ2SEQ |= {"pad_token_id": 1, "decoder_start_token_id": 1}
+DIFFUSION = TEXT | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
 OTHER_CLASSES = {
+    "diffusion_gemma": (
+        AutoModelForImageTextToText,
+        {"text_config": DIFFUSION, "vision_config": {"model_type": "gemma4_vision"} | TEXT},
+    ),
     "bert": (AutoModelForPreTraining, TEXT),
     "marian": (AutoModelForSeq2SeqLM, SEQ2SEQ | {"share_encoder_decoder_embeddings": False}),
     "encoder-decoder": (
@@ -198,7 +203,7 @@ def test_a_tied_embedding_in_a_class_of_another_name_is_refused(model_type, tmp_
     base.save_pretrained(source)
     head = base.get_output_embeddings().weight
     tied = [name for name, part in base.named_modules() if getattr(part, "weight", None) is head]
-    get_peft_model(base, LoraConfig(target_modules=tied[:1])).save_pretrained(source)
+    get_peft_model(base, LoraConfig(target_modules=[tied[-2]])).save_pretrained(source)
     assert "tied to a head" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
 
 
@@ -263,6 +268,17 @@ def test_a_vocabulary_that_grew_in_only_some_tensors_is_refused(model_type, left
     )
     model.save_pretrained(source, save_embedding_layers=is_bart)
     assert left in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
+
+
+def test_a_base_without_a_head_keeps_the_one_that_it_was_trained_with(tmp_path):
+    source = tmp_path / "source"
+    config = AutoConfig.for_model("llama", tie_word_embeddings=True, **TEXT)
+    base = AutoModelForCausalLM.from_config(config)
+    base.model.save_pretrained(source)
+    settings = LoraConfig(target_modules=["embed_tokens"], init_lora_weights=False)
+    model = get_peft_model(base, settings).eval()
+    model.save_pretrained(source)
+    check_merge(source, model, tmp_path, in_krun=False)
 
 
 def test_a_class_with_two_heads_keeps_its_tied_one(tmp_path):
