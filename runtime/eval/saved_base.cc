@@ -12,6 +12,7 @@ namespace {
 
 constexpr uint32_t kVersion = 1;
 constexpr std::string_view kFrequenciesKey = "base.rope_frequencies";
+constexpr std::string_view kKeysHashKey = "base.keys_hash";
 enum Part : uint8_t { kLogits, kSketches, kContinuations, kChecksums, kPartCount };
 // The places of the checksums. One for each row of logits follows.
 enum Checked : uint8_t { kOfKeys, kOfSketches, kOfContinuations, kOfLogits };
@@ -34,6 +35,14 @@ uint64_t checksum_of_keys(const Chunks& chunks, const Hash& vocabulary) {
   return checksum_of(std::span(chunks.tokens)) ^ vocabulary.low ^ vocabulary.high;
 }
 
+std::string hash_of_other_keys(const GgufMetadata& metadata) {
+  std::string bytes;
+  for (const GgufMetadata::Entry& entry : metadata.entries()) {
+    if (entry.key != kKeysHashKey) bytes.append(entry.key).append(entry.encoded);
+  }
+  return hash_of(bytes_of(bytes)).hex();
+}
+
 GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const Tokenizer& tokenizer,
                          const Reach& reach, bool is_indexer_unjudged) {
   const Endings endings = endings_of(tokenizer);
@@ -54,6 +63,7 @@ GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const Tok
   metadata.set_i32s("base.windows", reach.windows);
   metadata.set_f32s(kFrequenciesKey, reach.frequencies);
   if (is_indexer_unjudged) metadata.set_bool("base.unjudged_indexer", true);
+  metadata.set_string(kKeysHashKey, hash_of_other_keys(metadata));
   return metadata;
 }
 
@@ -222,6 +232,9 @@ std::optional<SavedBase> read_base(std::unique_ptr<InputFile> input) {
   std::vector<GgufTensor> parts;
   const GgufMetadata metadata = read_gguf_header(*input, parts);
   if (metadata.count("base.version") != kVersion) return std::nullopt;
+  if (metadata.has(kKeysHashKey) && metadata.string(kKeysHashKey) != hash_of_other_keys(metadata)) {
+    refuse(input->path);
+  }
   const std::vector<int32_t> tokens = metadata.i32s("base.tokens");
   Chunks chunks{metadata.count("base.chunk_size"), {tokens.begin(), tokens.end()}};
   const std::optional<Hash> vocabulary = Hash::from_hex(metadata.string("base.vocabulary"));

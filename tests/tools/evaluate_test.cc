@@ -277,6 +277,9 @@ TEST_F(Evaluating, RefusesWhatItCannotDoAndLosesNothing) {
   write_file(path("zeroed"), read_file(path("saved")));
   patch_file(path("zeroed"), 4096, std::string(512, '\0'));
   GgufMetadata keys = gguf_keys(path("saved"));
+  keys.set_u32("base.eos_token", keys.count("base.eos_token") ^ 1);
+  write_gguf(path("flipped"), keys, gguf_tensors(path("saved")));
+  keys.remove_if([](std::string_view key) { return key == "base.keys_hash"; });
   keys.set_u32("base.chunk_size", 4);
   write_gguf(path("damaged"), keys, gguf_tensors(path("saved")));
   keys.set_u32("base.version", 2);
@@ -299,6 +302,7 @@ TEST_F(Evaluating, RefusesWhatItCannotDoAndLosesNothing) {
            {"perplexity --save-base L1-E0.bin --force", 2, "an expert file"},
            {"perplexity --save-base scribe.kconv --force", 2, "name of a manifest"},
            {"compare --base damaged", 3, "damaged: is damaged"},
+           {"compare --base flipped", 3, "flipped: is damaged"},
            {"compare --base later", 3, "later krun"},
            {"imatrix -o out", 2, "a text is required"},
            {"imatrix -f text -o text --force", 2, "same file as the input"},
