@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "convert/executor/only_copy.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 #include "verify/checksums.h"
@@ -152,6 +153,13 @@ std::vector<bool> repair(FileSystem& files, SourceComparison& comparison,
         target.form == Target::Form::kMisfit || !target.data_in_hole.empty() ||
         std::ranges::any_of(own, [&](const Difference& one) { return may_mend(one, force); });
     if (!has_work || !file.is_possible(force)) continue;
+    const auto needs_force = [&](const Difference& one) {
+      return may_mend(one, force) && !may_mend(one, false);
+    };
+    // The source that was consumed may have had a bad shard, and now have that one anew.
+    if (std::ranges::any_of(own, needs_force) && !comparison.plan().source.has_consumed()) {
+      refuse_if_only_copy(files, target.path, "leave out --force to mend only its damage");
+    }
     repairs.push_back(file);
     if (target.form == Target::Form::kMisfit) {
       verdict.repaired.push_back(problem_with(

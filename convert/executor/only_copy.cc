@@ -131,7 +131,7 @@ bool guard_only_copy(FileSystem& files, const Plan& plan, const JobOptions& opti
   return consumer.has_value();
 }
 
-void refuse_if_only_copy(FileSystem& files, const std::string& path) {
+void refuse_if_only_copy(FileSystem& files, const std::string& path, std::string_view remedy) {
   const std::string real = files.follow_links(path);
   refuse_if_needed(files, std::array{path, real});
   const std::string name = file_name(real);
@@ -156,7 +156,7 @@ void refuse_if_only_copy(FileSystem& files, const std::string& path) {
     const std::string remains = remains_folder_for(files, artifacts[i], "");
     if (read_consumer(files, remains) &&
         (i < first_folder || has_file_named(files, artifacts[i], artifacts.front()))) {
-      refuse_only_copy(path, remains, "choose another output");
+      refuse_only_copy(path, remains, remedy);
     }
   }
 }

@@ -10,6 +10,7 @@ bool guard_only_copy(FileSystem& files, const Plan& plan, const JobOptions& opti
                      const Hash& identity);
 
 // For any other writer: a usage error if the path is, or is to become, a file or a record of one.
-void refuse_if_only_copy(FileSystem& files, const std::string& path);
+void refuse_if_only_copy(FileSystem& files, const std::string& path,
+                         std::string_view remedy = "choose another output");
 
 }  // namespace kconv

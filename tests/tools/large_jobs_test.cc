@@ -169,6 +169,17 @@ TEST_F(LargeJobs, TheOnlyCopyIsGuardedUnderEveryNameAndStillChecked) {
   succeeds("kconv verify b.gguf --source other --repair");
 }
 
+TEST_F(LargeJobs, AForcedRepairDoesNotMakeTheOnlyCopyAnotherModel) {
+  patch_tensor(copy_of("kimi-k2", "tuned"), "lm_head.weight", "a<a<");
+  succeeds("kconv quantize k2 a.gguf --consume-source");
+  const std::string original = read_file(path("a.gguf"));
+  expect_refusal("kconv verify a.gguf --source tuned --repair --force", 2, "is the only copy");
+  EXPECT_TRUE(read_file(path("a.gguf")) == original);
+  patch_file(path("a.gguf"), 1000000, "damage");
+  succeeds("kconv verify a.gguf --repair --force --source " + data_path("kimi-k2"));
+  EXPECT_TRUE(read_file(path("a.gguf")) == original);
+}
+
 TEST_F(LargeJobs, AForcedRepairIsNotTakenForTheOldSource) {
   patch_tensor(copy_of("kimi-k2", "tuned"), "lm_head.weight", "a<a<");
   succeeds("kconv quantize k2 a.gguf");
