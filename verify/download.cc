@@ -5,6 +5,7 @@
 #include <set>
 
 #include "convert/executor/source_buffer.h"
+#include "convert/executor/source_check.h"
 #include "convert/executor/zero_report.h"
 #include "convert/text.h"
 #include "formats/checkpoint.h"
@@ -394,16 +395,22 @@ void SourceShards::check(const std::set<uint32_t>& shards) {
   std::vector<Candidate> candidates;
   std::vector<uint32_t> numbers;
   uint64_t total_bytes = 0;
-  for (const InputFile* shard : source_.shards()) {
-    const PublishedFile* published = hashes_.published(shard->index);
-    if (published == nullptr || shard->status.is_consumed || !shards.contains(shard->index) ||
+  std::vector<const InputFile*> unpublished;
+  for (const InputFile* shard : source_.bulk_inputs()) {
+    if (shard->status.is_consumed || !shards.contains(shard->index) ||
         !checked_.insert(shard->index).second) {
+      continue;
+    }
+    const PublishedFile* published = hashes_.published(shard->index);
+    if (published == nullptr) {
+      unpublished.push_back(shard);
       continue;
     }
     candidates.push_back({shard->path, published});
     numbers.push_back(shard->index);
     total_bytes += shard->status.size_bytes;
   }
+  if (!unpublished.empty()) check_by_manifest(unpublished);
   if (candidates.empty()) return;
   check_hashes(files_, candidates, total_bytes, options_);
   for (size_t i = 0; i < candidates.size(); ++i) {
@@ -412,12 +419,24 @@ void SourceShards::check(const std::set<uint32_t>& shards) {
     verdict_.problems.push_back(*problem);
     damaged_.push_back(numbers[i]);
   }
-  if (has_damage()) verdict_.download_command = hashes_.command_for(damaged_);
+  if (!damaged_.empty()) verdict_.download_command = hashes_.command_for(damaged_);
+}
+
+void SourceShards::check_by_manifest(std::span<const InputFile* const> shards) {
+  find_own_damage(
+      files_, source_, shards, checking_lanes(options_), options_.supervision,
+      [&](const InputFile& shard, const ManifestPiece& piece, const std::string& manifest) {
+        if (piece.type.empty() || !changed_.insert(shard.index).second) return;
+        verdict_.problems.push_back(tensor_problem(
+            ProblemKind::kBadChecksum, shard.path, piece.tensor,
+            "has a wrong checksum; repair the source, or if it was edited on purpose delete " +
+                manifest));
+      });
 }
 
 void SourceShards::check_all() {
   std::set<uint32_t> all;
-  for (const InputFile* shard : source_.shards()) all.insert(shard->index);
+  for (const InputFile* shard : source_.bulk_inputs()) all.insert(shard->index);
   check(all);
 }
 
@@ -457,7 +476,8 @@ void SourceShards::warn_of_zeros() {
 
 bool SourceShards::has_damage_in(std::span<const Extent> reads) const {
   return std::ranges::any_of(reads, [&](const Extent& read) {
-    return std::ranges::count(damaged_, read.input->index) != 0;
+    return std::ranges::count(damaged_, read.input->index) != 0 ||
+           changed_.contains(read.input->index);
   });
 }
 

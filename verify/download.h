@@ -12,8 +12,9 @@ namespace kconv {
 std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& location,
                                       const VerifyOptions& options);
 
-// Compares a source's shards with their download's hashes, each at most once, and adds those that
-// fail to the verdict. Shards are numbered as inputs. What it is given must outlive it.
+// Compares a source's files of weights with their download's hashes, or else with its manifest,
+// each at most once, and adds those that fail to the verdict. They are numbered as inputs. What it
+// is given must outlive it.
 class SourceShards {
  public:
   SourceShards(FileSystem& files, PlanSource source, const VerifyOptions& options,
@@ -25,18 +26,21 @@ class SourceShards {
   void check_all();
   // Reads the shards that have no hash, for an artifact with no manifest to tell of their zeros.
   void warn_of_zeros();
-  bool has_damage() const { return !damaged_.empty(); }
+  bool has_damage() const { return !damaged_.empty() || !changed_.empty(); }
   // Whether any of the extents is in a shard that has failed.
   bool has_damage_in(std::span<const Extent> reads) const;
 
  private:
+  void check_by_manifest(std::span<const InputFile* const> shards);
+
   FileSystem& files_;
   PlanSource source_;
   SourceHashes hashes_;
   const VerifyOptions& options_;
   Verdict& verdict_;
   std::set<uint32_t> checked_;
-  std::vector<uint32_t> damaged_;
+  std::vector<uint32_t> damaged_;  // by the download's hashes
+  std::set<uint32_t> changed_;     // by the manifest
 };
 
 }  // namespace kconv

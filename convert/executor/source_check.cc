@@ -1,5 +1,6 @@
 #include "convert/executor/source_check.h"
 
+#include <algorithm>
 #include <map>
 
 #include "convert/executor/source_pass.h"
@@ -51,37 +52,51 @@ void demand_downloads(const JobContext& job, const JobState& state) {
   job.downloads.finish({&imatrix, 1}, 1);
 }
 
-void check_own_source(const JobContext& job) {
-  const PlanSource& source = job.plan.source;
+void find_own_damage(FileSystem& files, const PlanSource& source,
+                     std::span<const InputFile* const> inputs, size_t lanes,
+                     const Supervision& supervision, const OwnDamageReport& report) {
   const std::string artifact = source.gguf != nullptr
-                                   ? artifact_of_gguf(job.files, source.shards().front()->path)
-                                   : job.files.follow_links(source.folder());
+                                   ? artifact_of_gguf(files, source.shards().front()->path)
+                                   : files.follow_links(source.folder());
   const std::string path = manifest_path_for(artifact);
-  // Once a shard is gone, this has been done.
-  if (source.has_consumed() || !job.files.status(path).value_or(FileStatus{}).is_regular ||
-      !starts_as_manifest(*job.files.open(path, Access::kRead))) {
+  if (!files.status(path).value_or(FileStatus{}).is_regular ||
+      !starts_as_manifest(*files.open(path, Access::kRead))) {
     return;
   }
-  ManifestReader manifest(job.files, path);
+  ManifestReader manifest(files, path);
   ManifestHead head = manifest.head();
   // Splits may share their name with a folder.
   if (head.is_folder != (source.gguf == nullptr)) return;
   head.follow_rename(artifact);
   const std::string root = head.is_folder ? artifact : parent_path(artifact);
+  std::vector<const InputFile*> listed;
   std::vector<bool> readable;
   for (const ManifestFile& file : head.files) {
-    const std::optional<FileStatus> status = job.files.status(join_path(root, file.path));
-    readable.push_back(status && status->size_bytes == file.size_bytes);
+    const std::optional<FileStatus> status = files.status(join_path(root, file.path));
+    const auto input = std::ranges::find_if(
+        inputs, [&](const InputFile* one) { return status && status->same_file(one->status); });
+    listed.push_back(input != inputs.end() ? *input : nullptr);
+    readable.push_back(input != inputs.end() && status->size_bytes == file.size_bytes);
   }
-  find_damaged_pieces(
-      job.files, root, head, manifest, readable, job.budget.lanes, job.options.supervision,
-      [&](const std::string& file, const ManifestPiece& piece) {
+  find_damaged_pieces(files, root, head, manifest, readable, lanes, supervision,
+                      [&](const std::string&, const ManifestPiece& piece) {
+                        report(*listed[piece.file], piece, path);
+                      });
+}
+
+void check_own_source(const JobContext& job) {
+  const PlanSource& source = job.plan.source;
+  // Once a shard is gone, this has been done.
+  if (source.has_consumed()) return;
+  find_own_damage(
+      job.files, source, source.inputs(), job.budget.lanes, job.options.supervision,
+      [&](const InputFile& input, const ManifestPiece& piece, const std::string& manifest) {
         const bool consumes = job.options.consumption != nullptr;
         if (piece.type.empty() && !consumes) return;
         fail_input(
             "{}: wrong checksum for \"{}\"; repair it before it {}, or if it was edited on purpose "
             "delete {}",
-            file, piece.tensor, consumes ? "is consumed" : "replaces anything", path);
+            input.path, piece.tensor, consumes ? "is consumed" : "replaces anything", manifest);
       });
 }
 

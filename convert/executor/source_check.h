@@ -9,8 +9,16 @@ namespace kconv {
 // what they do not get to the run that joins them.
 void demand_downloads(const JobContext& job, const JobState& state);
 
-// A source that kconv wrote has a manifest in place of a download's hashes. This refuses one whose
-// tensors have changed since, or, if it is to be consumed, any of its bytes.
+using OwnDamageReport =
+    std::function<void(const InputFile&, const ManifestPiece&, const std::string& manifest)>;
+
+// A source that kconv wrote has a manifest in place of a download's hashes. This reports the pieces
+// of those of its inputs that have changed since.
+void find_own_damage(FileSystem& files, const PlanSource& source,
+                     std::span<const InputFile* const> inputs, size_t lanes,
+                     const Supervision& supervision, const OwnDamageReport& report);
+
+// Refuses such a source if its tensors have changed, or, if it is to be consumed, any of its bytes.
 void check_own_source(const JobContext& job);
 
 // Reads all that the rest of the job will, and writes nothing. It fails as that does, and as the

@@ -32,6 +32,33 @@ TEST_F(FalsePass, ADamagedDownloadIsNamedAndMendsNothing) {
   EXPECT_FALSE(exists(path("a.gguf")));
 }
 
+TEST_F(FalsePass, ADamagedModuleOfADownloadMendsNothing) {
+  const std::string source = copy_of("kimi-k2");
+  const std::string weights = "/2_Dense/model.safetensors";
+  write_file(source + "/modules.json", R"([{"path": "2_Dense"}])");
+  write_file(source + weights, "weights");
+  write_download_records(source);
+  dequant(source, path("a"));
+  write_file(source + weights, "damaged");
+  EXPECT_THAT(problems("a", {.source = source, .repairs = true, .force = true}),
+              ElementsAre("bad_checksum "));
+  EXPECT_EQ(read_file(path("a") + weights), "weights");
+}
+
+TEST_F(FalsePass, ASourceThatFailsItsOwnManifestIsNamedAndMendsNothing) {
+  const std::string source = path("bf16");
+  dequant(data_path("kimi-k2"), source);
+  quantize(source, path("before.gguf"));
+  const std::string whole = read_file(path("before.gguf"));
+  patch_tensor(source, "lm_head.weight", "a<a<");
+  quantize(source, path("after.gguf"));
+  for (const char* name : {"before.gguf", "after.gguf"}) {
+    EXPECT_THAT(problems(name, {.source = source, .repairs = true, .force = true}),
+                ElementsAre("bad_checksum lm_head.weight"));
+  }
+  EXPECT_TRUE(read_file(path("before.gguf")) == whole);
+}
+
 TEST_F(FalsePass, ASourcesConfigThatFailsItsHashIsNotPlainOk) {
   const std::string source = copy_of("kimi-k2");
   write_download_records(source);
