@@ -53,7 +53,8 @@ ModelSummary summarize_checkpoint(const Checkpoint& checkpoint) {
     const Weights weights(checkpoint);
     summary.notes = weights.notes();
     for (const Weight& weight : weights.all()) {
-      add_tensor(summary, {weight.name, weight.encoding, weight.shape(), weight.stored_bytes});
+      add_tensor(summary, {weight.name, weight.encoding, weight.shape(),
+                           weight.stored_bytes + weight.adapter_bytes});
     }
   } catch (const Error& error) {
     summary.notes.push_back(

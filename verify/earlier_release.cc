@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
-#include "convert/sources/adapter.h"
 #include "convert/sources/settings_keys.h"
+#include "convert/sources/tied_head.h"
 #include "convert/text.h"
 #include "formats/io/path.h"
 #include "formats/json_writer.h"

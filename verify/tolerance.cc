@@ -146,21 +146,14 @@ Tolerance Tolerance::of(const Weight& weight, const Tensor& source) {
   if (weight.stored->dtype->codec != nullptr) {
     return quantized_tolerance(weight.encoding, weight.encoding.back() - '0' - 0.5, true);
   }
-  // An adapter's bytes count among a weight's, and make it no finer. Scales take at most four
-  // bytes each, and a bit for each weight.
-  const uint64_t row_groups =
-      divide_up(weight.tensor->columns(), std::max(weight.group_weights, 1U));
-  const uint64_t groups = weight.tensor->rows() * row_groups;
-  const uint64_t code_bytes = weight.stored->data.size_bytes;
-  const uint64_t weights = std::max<uint64_t>(1, element_count(weight.shape()));
-  const uint64_t scale_bytes =
-      std::min({weight.stored_bytes - code_bytes, 4 * groups, weights / 8});
-  const double bits =
-      8.0 * static_cast<double>(code_bytes + scale_bytes) / static_cast<double>(weights);
+  const double bits = 8.0 * static_cast<double>(weight.stored_bytes) /
+                      static_cast<double>(std::max<uint64_t>(1, element_count(weight.shape())));
   Tolerance tolerance = quantized_tolerance(weight.encoding, bits - 0.5, true);
   // A scale that serves many rows comes to less than a byte for each. A Conv1D's serve columns.
-  tolerance.has_row_scales = scale_bytes >= groups && (row_groups > 1 || !weight.is_adapted) &&
-                             !has_conv1d_name(weight.name.substr(0, weight.name.rfind('.')));
+  const uint64_t groups = divide_up(weight.tensor->columns(), std::max(weight.group_weights, 1U));
+  tolerance.has_row_scales =
+      weight.stored_bytes - weight.stored->data.size_bytes >= weight.tensor->rows() * groups &&
+      !has_conv1d_name(weight.name.substr(0, weight.name.rfind('.')));
   return tolerance;
 }
 

@@ -2,31 +2,24 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 #include <optional>
 #include <set>
 
 #include "convert/graph/folded.h"
 #include "convert/graph/leaves.h"
 #include "convert/graph/transforms.h"
+#include "convert/sources/adapter_tensors.h"
 #include "convert/sources/conv1d.h"
 #include "convert/sources/lora_config.h"
 #include "convert/sources/peft_names.h"
 #include "convert/sources/settings_keys.h"
+#include "convert/sources/tied_head.h"
 #include "convert/text.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 
 namespace kconv {
 namespace {
-
-constexpr const char* kHeadWeight = "lm_head.weight";
-
-// The model types that tie a head of another name to an embedding of a usual one.
-constexpr std::string_view kTypesWithOtherHeads =
-    "bert bert-generation big_bird biogpt blip_text_model camembert data2vec-text electra ernie "
-    "git megatron-bert roberta roberta-prelayernorm roc_bert roformer trocr whisper xlm-roberta "
-    "xlm-roberta-xl xmod";
 
 // Their embedding ends in a norm, and peft adds to what comes out of that.
 constexpr std::string_view kTypesWithNormedEmbeddings =
@@ -62,31 +55,6 @@ struct LowRankUpdate {
   TensorPtr right;
 };
 
-[[noreturn]] void refuse_adapter_part(const Weight& part, std::string_view cause) {
-  fail_input("{} {}; use the base and the {} that belong to this LoRA adapter, or merge it in peft",
-             origin_of(part.stored->name, part.stored->data), cause, kAdapterConfigName);
-}
-
-bool has_floats(const Weight& weight, size_t dimensions) {
-  return weight.is_numeric() && weight.shape().size() == dimensions &&
-         element_count(weight.shape()) != 0;
-}
-
-bool is_head(const std::string& name) { return name.ends_with(kHeadWeight); }
-
-bool is_token_embedding(const std::string& name) {
-  const std::string module = stem_of(name, ".weight");
-  return is_among(module.substr(module.rfind('.') + 1), "embed_tokens wte word_embeddings");
-}
-
-bool ties_embeddings(const Json& config) {
-  return config["tie_word_embeddings"].boolean().value_or(true);
-}
-
-bool is_encoder_decoder(const Json& config) {
-  return config["is_encoder_decoder"].boolean().value_or(false);
-}
-
 // Phi-4-multimodal, for one, has LoRA layers that its own code switches on and off.
 bool has_lora_of_its_own(const Json& config) {
   return !config["auto_map"].is_null() &&
@@ -121,7 +89,7 @@ class AdapterMerger {
 
   std::vector<Weight> merge(std::vector<Weight> stored) {
     for (Weight& weight : stored) sort_in(std::move(weight));
-    if (modules_.empty()) {
+    if (tensors_.modules.empty()) {
       fail_input(
           "{}: describes an adapter, but no LoRA tensors are there; download {}, or delete this "
           "file if the adapter is merged already",
@@ -131,29 +99,28 @@ class AdapterMerger {
       fail_input("{}: holds the LoRA adapters \"{}\" and \"{}\"; save the model with only one",
                  checkpoint_.folder(), *adapter_names_.begin(), *adapter_names_.rbegin());
     }
-    restore_embedding();
+    TiedHead tied_head(checkpoint_, config_, tensors_);
+    tied_head.restore_embedding();
     for (const bool is_own_copy : {false, true}) {
-      if (is_own_copy) untie_head();
-      for (const auto& [name, weight] : saved_) {
+      if (is_own_copy) tied_head.untie();
+      for (const auto& [name, weight] : tensors_.saved) {
         if (config_.saves(stem_of(name, ".weight")) == is_own_copy) replace(name, weight);
       }
     }
     refuse_old_vocabulary();
-    for (auto& [module, parts] : modules_) apply(module, parts);
+    for (auto& [module, parts] : tensors_.modules) apply(module, parts);
     std::vector<Weight> merged;
-    merged.reserve(base_.size());
-    for (auto& [name, weight] : base_) {
+    merged.reserve(tensors_.base.size());
+    for (auto& [name, weight] : tensors_.base) {
       weight.name = name;
       merged.push_back(std::move(weight));
     }
     return merged;
   }
 
-  size_t module_count() const { return modules_.size(); }
+  size_t module_count() const { return tensors_.modules.size(); }
 
  private:
-  using ByName = std::map<std::string, Weight>;
-
   void sort_in(Weight weight) {
     const PeftName name(weight.name);
     const bool is_in_file = weight.stored->data.input == checkpoint_.adapter();
@@ -174,9 +141,9 @@ class AdapterMerger {
     }
     weight.is_adapted = is_trained || is_in_file;
     if (!name.adapter.empty()) adapter_names_.insert(name.adapter);
-    ByName& place = name.is_lora()             ? modules_[name.plain]
-                    : is_trained || is_in_file ? saved_
-                                               : base_;
+    WeightsByName& place = name.is_lora()             ? tensors_.modules[name.plain]
+                           : is_trained || is_in_file ? tensors_.saved
+                                                      : tensors_.base;
     const std::string key = name.is_lora()
                                 ? name.nesting + name.marker + (name.is_lora_bias ? ".bias" : "")
                                 : name.plain;
@@ -185,126 +152,16 @@ class AdapterMerger {
     }
   }
 
-  ByName::iterator find_base(const std::string& name) {
-    for (const std::string& spelling : stored_names(name)) {
-      if (const auto found = base_.find(spelling); found != base_.end()) return found;
-    }
-    return base_.end();
-  }
-
-  bool changes(const std::string& weight_name) {
-    const auto target = base_.find(weight_name);
-    const auto is_target = [&](const std::string& name) {
-      return name == weight_name || (target != base_.end() && find_base(name) == target);
-    };
-    return std::ranges::any_of(
-               modules_, [&](const auto& entry) { return is_target(entry.first + ".weight"); }) ||
-           std::ranges::any_of(saved_, [&](const auto& entry) {
-             return config_.saves(stem_of(entry.first, ".weight")) && is_target(entry.first);
-           });
-  }
-
-  // peft ignores the flag unless the adapter has the head, or an embedding of the usual name.
-  bool keeps_tie(const std::string& embedding) {
-    return config_.flag("ensure_weight_tying") &&
-           (embedding.ends_with("embed_tokens.weight") || changes(kHeadWeight) ||
-            saved_.contains(kHeadWeight));
-  }
-
-  // A checkpoint may store a tied pair as its head alone.
-  void restore_embedding() {
-    const Json& config = checkpoint_.config();
-    const bool is_gpt2 = config["model_type"].text() == "gpt2";
-    const std::string name = is_gpt2 ? "transformer.wte.weight" : "model.embed_tokens.weight";
-    if (!config["tie_word_embeddings"].boolean().value_or(is_gpt2) ||
-        !base_.contains(kHeadWeight) ||
-        std::ranges::any_of(base_, is_token_embedding, &ByName::value_type::first)) {
-      return;
-    }
-    const bool is_named = changes(name) || saved_.contains(name);
-    if (!is_named && !(changes(kHeadWeight) && (is_gpt2 || base_.contains("model.norm.weight")))) {
-      return;
-    }
-    base_.emplace(name, base_.at(kHeadWeight));
-    if (keeps_tie(name)) base_.erase(kHeadWeight);
-  }
-
-  // Where the embedding cannot be told by its name, any matrix with a row for each token may be it.
-  void refuse_change_to_tied_matrix() {
-    const ModelConfig config(checkpoint_.config(), checkpoint_.folder());
-    for (const auto& [name, weight] : base_) {
-      const bool has_token_rows =
-          has_floats(weight, 2) && config["vocab_size"].count() == weight.shape()[0];
-      if ((name == kHeadWeight || has_token_rows) && changes(name)) {
-        refuse_adapter_part(weight,
-                            "is adapted, and may stand for both the embedding and the head");
-      }
-    }
-  }
-
-  bool has_class(std::string_view ending) const {
-    return std::ranges::any_of(checkpoint_.config()["architectures"].items(),
-                               [&](const Json& name) { return name.text().ends_with(ending); });
-  }
-
-  // The base may have been saved from a class without a head, and trained in one that has it.
-  bool runs_in(std::string_view ending) const {
-    return has_class(ending) || config_.base_class().ends_with(ending);
-  }
-
-  // The base then stores one, under whatever name.
-  bool has_untied_head() const {
-    const Json& config = checkpoint_.config();
-    return config["tie_word_embeddings"].boolean() == false && !ties_text_model(config) &&
-           (has_class("ForCausalLM") || has_class("ForConditionalGeneration"));
-  }
-
-  // An adapter on the embedding does not act on a head that is tied to it, nor the other way round.
-  void untie_head() {
-    const auto embedding =
-        std::ranges::find_if(base_, is_token_embedding, &ByName::value_type::first);
-    const Json& config = checkpoint_.config();
-    if (!ties_embeddings(config) &&
-        !(config["decoder"].is_object() && ties_embeddings(config["decoder"])) &&
-        (!ties_text_model(config) || saved_.contains(kHeadWeight))) {
-      return;
-    }
-    if (embedding == base_.end()) {
-      refuse_change_to_tied_matrix();
-      return;
-    }
-    const bool changes_head = changes(kHeadWeight);
-    const bool changes_embedding = changes(embedding->first);
-    if (changes_head != changes_embedding && keeps_tie(embedding->first)) {
-      // The head then follows the embedding, which a stale copy of it would not.
-      if (changes_embedding && (saved_.contains(kHeadWeight) || !base_.contains(kHeadWeight))) {
-        return;
-      }
-      config_.refuse("ensure_weight_tying");
-    }
-    const bool stores_head = std::ranges::any_of(base_, is_head, &ByName::value_type::first);
-    if (stores_head || (!changes_head && !changes_embedding)) return;
-    const bool needs_head = changes_head || runs_in("ForCausalLM") || runs_in("LMHeadModel") ||
-                            runs_in("HeadsModel") || runs_in("Decoder") ||
-                            config_.is_for_language_model();
-    if (runs_in("ForConditionalGeneration") || runs_in("ForMaskedLM") ||
-        runs_in("ForPreTraining") || runs_in("ForBlockDiffusion") || is_encoder_decoder(config) ||
-        (needs_head && is_among(config["model_type"].text(), kTypesWithOtherHeads))) {
-      refuse_adapter_part(embedding->second, "is tied to a head, which the adapter would undo");
-    }
-    if (needs_head) base_.emplace(kHeadWeight, embedding->second);
-  }
-
   // With a tensor that was trained whole, or saved because the vocabulary grew.
   void replace(const std::string& name, const Weight& saved) {
-    const auto base = find_base(name);
-    if (base == base_.end()) {
+    const auto base = tensors_.find_base(name);
+    if (base == tensors_.base.end()) {
       if (replace_experts(name, saved)) return;
       // A tied head is saved along with its embedding.
-      if (name != kHeadWeight || has_untied_head()) {
+      if (name != kHeadWeight || has_untied_head(checkpoint_.config())) {
         refuse_adapter_part(saved, "replaces no tensor of the base model");
       }
-      base_.emplace(name, saved);
+      tensors_.base.emplace(name, saved);
       return;
     }
     const Shape& shape = saved.shape();
@@ -326,7 +183,7 @@ class AdapterMerger {
 
   // peft never saves BART's bias for the logits, and may save an embedding without its head.
   void refuse_old_vocabulary() const {
-    for (const auto& [name, weight] : base_) {
+    for (const auto& [name, weight] : tensors_.base) {
       const Shape& shape = weight.shape();
       if (!has_floats(weight, 2) || weight.is_adapted) continue;
       const bool has_token_rows = is_head(name) || is_token_embedding(name);
@@ -361,7 +218,7 @@ class AdapterMerger {
            (config_.flag("fan_in_fan_out") || uses_conv1d(checkpoint_.config()));
   }
 
-  static Weight take_part(ByName& parts, const std::string& key, const Shape& shape,
+  static Weight take_part(WeightsByName& parts, const std::string& key, const Shape& shape,
                           const Weight& sibling) {
     auto node = parts.extract(key);
     if (node.empty()) refuse_adapter_part(sibling, "has no " + key);
@@ -373,7 +230,7 @@ class AdapterMerger {
     return std::move(node.mapped());
   }
 
-  void apply(const std::string& module, ByName& parts) {
+  void apply(const std::string& module, WeightsByName& parts) {
     const Weight first = parts.begin()->second;
     std::vector<ExpertStack> stacks;
     for (const ExpertParameter& parameter : kExpertParameters) {
@@ -392,10 +249,10 @@ class AdapterMerger {
     }
   }
 
-  void apply_to_matrix(const std::string& module, ByName& parts, const Weight& first) {
+  void apply_to_matrix(const std::string& module, WeightsByName& parts, const Weight& first) {
     const std::string name = module + ".weight";
-    const auto found = find_base(name);
-    if (found == base_.end() || !has_floats(found->second, 2)) {
+    const auto found = tensors_.find_base(name);
+    if (found == tensors_.base.end() || !has_floats(found->second, 2)) {
       refuse_adapter_part(first, "adapts no matrix of the base model");
     }
     const bool is_parameter = config_.targets_parameter(name);
@@ -403,7 +260,7 @@ class AdapterMerger {
       refuse_adapter_part(first, "is for a module that is no target");
     }
     Weight& base = found->second;
-    for (const auto& [key, part] : parts) base.stored_bytes += part.stored_bytes;
+    for (const auto& [key, part] : parts) base.adapter_bytes += part.stored_bytes;
     const bool is_embedding = parts.contains("lora_embedding_A");
     if (is_embedding && is_token_embedding(name) &&
         is_among(checkpoint_.config()["model_type"].text(), kTypesWithNormedEmbeddings)) {
@@ -437,16 +294,17 @@ class AdapterMerger {
   std::optional<ExpertStack> find_stack(const std::string& module,
                                         const ExpertParameter& parameter) {
     const std::string name = fmt::format("{}.{}", module, parameter.name);
-    if (const auto found = find_base(name); found != base_.end() && has_floats(found->second, 3)) {
+    if (const auto found = tensors_.find_base(name);
+        found != tensors_.base.end() && has_floats(found->second, 3)) {
       return ExpertStack{name, {&found->second}, found->second.shape()};
     }
     const size_t step = parameter.matrices_per_expert;
     for (const auto& spelling : parameter.spellings) {
       std::vector<Weight*> weights;
       for (size_t i = 0;; ++i) {
-        const auto found =
-            find_base(fmt::format("{}.{}.{}.weight", module, i / step, spelling.at(i % step)));
-        if (found == base_.end() || !has_floats(found->second, 2) ||
+        const auto found = tensors_.find_base(
+            fmt::format("{}.{}.{}.weight", module, i / step, spelling.at(i % step)));
+        if (found == tensors_.base.end() || !has_floats(found->second, 2) ||
             (i != 0 && found->second.shape() != weights[0]->shape())) {
           break;
         }
@@ -459,7 +317,8 @@ class AdapterMerger {
     return std::nullopt;
   }
 
-  void apply_to_stacks(std::span<const ExpertStack> stacks, ByName& parts, const Weight& first) {
+  void apply_to_stacks(std::span<const ExpertStack> stacks, WeightsByName& parts,
+                       const Weight& first) {
     const auto nesting = [&](const ExpertStack& experts) -> std::string {
       return &experts == &stacks.back() ? "" : "base_layer.";
     };
@@ -511,12 +370,12 @@ class AdapterMerger {
       experts.weights[i]->tensor = merged[i];
       experts.weights[i]->scales = nullptr;
     }
-    experts.weights[0]->stored_bytes += a.stored_bytes + b.stored_bytes;
+    experts.weights[0]->adapter_bytes += a.stored_bytes + b.stored_bytes;
   }
 
   void add_bias(const std::string& module, const TensorPtr& addend, float scale) {
-    const auto found = find_base(module + ".bias");
-    if (found == base_.end() || found->second.tensor->shape() != addend->shape() ||
+    const auto found = tensors_.find_base(module + ".bias");
+    if (found == tensors_.base.end() || found->second.tensor->shape() != addend->shape() ||
         !found->second.is_numeric() || config_.flag("use_dora")) {
       config_.refuse("lora_bias");
     }
@@ -527,9 +386,7 @@ class AdapterMerger {
   const Checkpoint& checkpoint_;
   LoraConfig config_;
   std::vector<DroppedTensors>& dropped_;
-  ByName base_;
-  ByName saved_;
-  std::map<std::string, ByName> modules_;  // each with its parts of LoRA
+  AdapterTensors tensors_;
   std::set<std::string> adapter_names_;
   uint64_t old_token_count_ = 0;  // 0 unless the adapter has resized the vocabulary
 };
@@ -538,32 +395,7 @@ bool has_adapter(const Checkpoint& checkpoint) {
   return checkpoint.companion(kAdapterConfigName) != nullptr;
 }
 
-// The head or the embedding, if the adapter has changed it and the other is there too.
-const Weight* find_untied(const std::vector<Weight>& weights) {
-  if (std::ranges::none_of(weights, is_head, &Weight::name) ||
-      std::ranges::none_of(weights, is_token_embedding, &Weight::name)) {
-    return nullptr;
-  }
-  const auto found = std::ranges::find_if(weights, [](const Weight& weight) {
-    return weight.is_adapted && (is_head(weight.name) || is_token_embedding(weight.name));
-  });
-  return found != weights.end() ? &*found : nullptr;
-}
-
-// T5's setting also scales its logits, and the others' shares further tensors.
-bool ties_more_than_head(const Json& config) {
-  return ties_embeddings(config) && config["scale_decoder_outputs"].boolean().value_or(true) &&
-         (is_encoder_decoder(config) ||
-          is_among(config["model_type"].text(), "prophetnet zamba zamba2"));
-}
-
 }  // namespace
-
-bool ties_text_model(const Json& config) {
-  return config["text_config"]["tie_word_embeddings"].boolean().value_or(false);
-}
-
-bool is_untied_by_adapter(const Weights& weights) { return find_untied(weights.all()) != nullptr; }
 
 void merge_adapter(const Checkpoint& checkpoint, std::vector<Weight>& weights,
                    std::vector<DroppedTensors>& dropped, std::vector<std::string>& notes) {
@@ -573,10 +405,7 @@ void merge_adapter(const Checkpoint& checkpoint, std::vector<Weight>& weights,
   }
   AdapterMerger merger(checkpoint, dropped);
   weights = merger.merge(std::move(weights));
-  if (const Weight* untied = find_untied(weights);
-      untied != nullptr && ties_more_than_head(checkpoint.config())) {
-    refuse_adapter_part(*untied, "is adapted and tied, and untying this model changes more");
-  }
+  refuse_unknown_untying(checkpoint.config(), weights);
   notes.push_back(fmt::format("the LoRA adapter of {} is merged into {}",
                               join_path(checkpoint.folder(), kAdapterConfigName),
                               count_of(merger.module_count(), "module")));

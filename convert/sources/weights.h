@@ -21,7 +21,8 @@ struct Weight {
   // If it is packed: how many weights of a row share a scale, and whether the scales are BF16.
   uint32_t group_weights = 0;
   bool has_bf16_scales = false;
-  bool is_adapted = false;  // a matrix that an adapter adds to, or a tensor that it brings
+  bool is_adapted = false;     // a matrix that an adapter adds to, or a tensor that it brings
+  uint64_t adapter_bytes = 0;  // of the LoRA tensors that add to it
 
   static Weight plain(const StoredTensor& tensor);
   const Shape& shape() const { return is_packed ? tensor->shape() : stored->shape; }

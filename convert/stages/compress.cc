@@ -8,8 +8,8 @@
 #include "convert/lanes.h"
 #include "convert/models/architecture.h"
 #include "convert/regex.h"
-#include "convert/sources/adapter.h"
 #include "convert/sources/settings_keys.h"
+#include "convert/sources/tied_head.h"
 #include "convert/text.h"
 #include "quant/error.h"
 

@@ -6,8 +6,8 @@
 
 #include "convert/graph/leaves.h"
 #include "convert/models/architecture.h"
-#include "convert/sources/adapter.h"
 #include "convert/sources/encoding.h"
+#include "convert/sources/tied_head.h"
 #include "convert/text.h"
 #include "formats/io/path.h"
 #include "formats/json_writer.h"

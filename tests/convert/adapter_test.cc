@@ -89,7 +89,8 @@ TEST_F(Adapters, EitherOfATiedPairThatIsStoredAsTheHeadChangesAlone) {
   const auto save_tied = [&](const std::string& a, const std::string& b) {
     adapter_ = {{a, f32_tensor({1, 2}, {1, 2})}, {b, f32_tensor({2, 1}, {1, 2})}};
     save();
-    write_file(path("source/config.json"), R"({"tie_word_embeddings": true})");
+    write_file(path("source/config.json"),
+               R"({"model_type": "llama", "tie_word_embeddings": true})");
   };
   save_tied("model.embed_tokens.lora_embedding_A", "model.embed_tokens.lora_embedding_B");
   EXPECT_THAT(merged("model.embed_tokens.weight"), ElementsAre(3, 4, 4, 9));
@@ -143,7 +144,7 @@ TEST_F(Adapters, TheHeadOfABaseClassKeepsTheEmbeddingAsItWas) {
               {"base_model.model.model.embed_tokens.lora_embedding_B", f32_tensor({2, 1}, {3, 4})}};
   save(R"(, "task_type": "CAUSAL_LM")");
   write_file(path("source/config.json"),
-             R"({"architectures": ["LlamaModel"], "tie_word_embeddings": true})");
+             R"({"architectures": ["LlamaModel"], "model_type": "llama"})");
   EXPECT_THAT(merged("embed_tokens.weight"), ElementsAre(7, 8, 12, 17));
   EXPECT_THAT(merged("lm_head.weight"), ElementsAre(1, 0, 0, 1));
   EXPECT_THAT(read_file(path("out/config.json")), HasSubstr("false"));

@@ -1,6 +1,5 @@
 """LoRA adapters that peft saves, merged by kconv, against peft's unmerged model."""
 
-import json
 from copy import deepcopy
 
 import numpy as np
@@ -12,14 +11,12 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    AutoModelForPreTraining,
     AutoModelForSeq2SeqLM,
-    GPT2DoubleHeadsModel,
 )
 
 import judges
 from programs import KCONV, run
-from test_architectures import CASES, config_for, save_random, write_random_model
+from test_architectures import CASES, write_random_model
 
 IDS = list(range(3, 40))
 TIED = ("llama", {"tie_word_embeddings": True})
@@ -79,35 +76,10 @@ def test_an_adapter_beside_its_base_is_merged(name, tmp_path):
     check_merge(source, PeftModel.from_pretrained(base, source), tmp_path)
 
 
-@pytest.mark.parametrize("saved", ["embed_tokens", "lm_head"])
-def test_a_tie_that_only_the_text_config_states_is_heeded(saved, tmp_path):
-    vision = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
-    vision |= {"num_attention_heads": 2}
-    text = config_for(*TIED).to_dict()
-    config = AutoConfig.for_model("llava", text_config=text, vision_config=vision)
-    source = save_random(AutoModelForImageTextToText.from_config(config), tmp_path / "source")
-    stored = json.loads((source / "config.json").read_text()) | {"tie_word_embeddings": False}
-    (source / "config.json").write_text(json.dumps(stored))
-    model = get_peft_model(
-        AutoModelForImageTextToText.from_pretrained(source),
-        LoraConfig(target_modules=["up_proj"], modules_to_save=[saved]),
-    ).eval()
-    for tensor in model.parameters():
-        if tensor.requires_grad:
-            tensor.data += 0.1 * torch.randn_like(tensor)
-    model.save_pretrained(source)
-    if saved == "embed_tokens":
-        assert "tied to a head" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
-        return
-    run(KCONV, "dequant", source, tmp_path / "out")
-    merged = AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
-    assert not merged.config.tie_word_embeddings
-    ids = torch.tensor([IDS])
-    assert (merged(input_ids=ids).logits - model(input_ids=ids).logits).abs().max() < 1e-3
-
-
 TEXT = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
 TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
+SEQ2SEQ = {"vocab_size": 64, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
+SEQ2SEQ |= {"pad_token_id": 1, "decoder_start_token_id": 1}
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "depth": 1}
 TOWER |= {"num_attention_heads": 2, "num_heads": 2, "out_hidden_size": 32}
 RENAMED = {
@@ -153,90 +125,6 @@ def test_modules_that_transformers_renames_are_merged(name, tmp_path):
         assert "replaces no tensor" in refusal.stderr
 
 
-@pytest.mark.parametrize(
-    ("model_type", "embedding"),
-    [
-        ("biogpt", "embed_tokens"),
-        ("roberta", "word_embeddings"),
-        ("bert-generation", "word_embeddings"),
-    ],
-)
-def test_an_embedding_that_is_tied_to_a_head_of_another_name_is_refused(
-    model_type, embedding, tmp_path
-):
-    source = tmp_path / "source"
-    base = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TEXT))
-    assert "lm_head.weight" not in base.state_dict()
-    base.save_pretrained(source)
-    model = get_peft_model(base, LoraConfig(target_modules=[embedding]))
-    model.save_pretrained(source, save_embedding_layers=False)
-    assert "tied to a head" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
-
-
-DECODER = {"model_type": "gpt2", "add_cross_attention": True} | TEXT
-SEQ2SEQ = {"vocab_size": 64, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
-SEQ2SEQ |= {"pad_token_id": 1, "decoder_start_token_id": 1}
-DIFFUSION = TEXT | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
-OTHER_CLASSES = {
-    "diffusion_gemma": (
-        AutoModelForImageTextToText,
-        {"text_config": DIFFUSION, "vision_config": {"model_type": "gemma4_vision"} | TEXT},
-    ),
-    "bert": (AutoModelForPreTraining, TEXT),
-    "marian": (AutoModelForSeq2SeqLM, SEQ2SEQ | {"share_encoder_decoder_embeddings": False}),
-    "encoder-decoder": (
-        AutoModelForSeq2SeqLM,
-        {"encoder": {"model_type": "bert"} | TEXT, "decoder": DECODER},
-    ),
-    "vision-encoder-decoder": (
-        AutoModelForImageTextToText,
-        {"encoder": {"model_type": "vit"} | TEXT, "decoder": DECODER},
-    ),
-}
-
-
-@pytest.mark.parametrize("model_type", OTHER_CLASSES)
-def test_a_tied_embedding_in_a_class_of_another_name_is_refused(model_type, tmp_path):
-    source = tmp_path / "source"
-    loader, sizes = OTHER_CLASSES[model_type]
-    base = loader.from_config(AutoConfig.for_model(model_type, **deepcopy(sizes)))
-    base.save_pretrained(source)
-    head = base.get_output_embeddings().weight
-    tied = [name for name, part in base.named_modules() if getattr(part, "weight", None) is head]
-    get_peft_model(base, LoraConfig(target_modules=[tied[-2]])).save_pretrained(source)
-    assert "tied to a head" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
-
-
-def test_a_tie_that_scales_the_logits_is_kept(tmp_path):
-    source = tmp_path / "source"
-    config = AutoConfig.for_model("t5", vocab_size=64, d_model=32, d_ff=32, num_layers=1)
-    base = AutoModelForSeq2SeqLM.from_config(config)
-    # As a trainer that gathers the whole state saves it with transformers 4.
-    del base.config.scale_decoder_outputs
-    base.save_pretrained(source, state_dict={k: v.clone() for k, v in base.state_dict().items()})
-    base = AutoModelForSeq2SeqLM.from_pretrained(source)
-    settings = LoraConfig(target_modules=["q"], init_lora_weights=False)
-    model = get_peft_model(deepcopy(base), settings).eval()
-    model.save_pretrained(source)
-    run(KCONV, "dequant", source, tmp_path / "out")
-    merged = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "out")
-    ids = dict.fromkeys(["input_ids", "decoder_input_ids"], torch.tensor([IDS]))
-    assert (merged(**ids).logits - model(**ids).logits).abs().max() < 1e-3
-    get_peft_model(base, LoraConfig(target_modules=["lm_head"])).save_pretrained(source)
-    assert "untying" in run(KCONV, "dequant", source, tmp_path / "other", status=3).stderr
-
-
-def test_a_tie_that_shares_layers_too_is_not_undone(tmp_path):
-    source = tmp_path / "source"
-    sizes = {"vocab_size": 64, "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
-    config = AutoConfig.for_model("zamba2", layers_block_type=["hybrid"] * 2, **sizes)
-    base = AutoModelForCausalLM.from_config(config)
-    base.save_pretrained(source)
-    settings = LoraConfig(target_modules=["in_proj"], modules_to_save=["lm_head"])
-    get_peft_model(base, settings).save_pretrained(source)
-    assert "untying" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
-
-
 @pytest.mark.parametrize("model_type", ["gemma2", "phi3"])
 def test_a_grown_vocabulary_is_taken_once_the_config_has_it(model_type, tmp_path):
     source = tmp_path / "source"
@@ -268,29 +156,6 @@ def test_a_vocabulary_that_grew_in_only_some_tensors_is_refused(model_type, left
     )
     model.save_pretrained(source, save_embedding_layers=is_bart)
     assert left in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
-
-
-def test_a_base_without_a_head_keeps_the_one_that_it_was_trained_with(tmp_path):
-    source = tmp_path / "source"
-    config = AutoConfig.for_model("llama", tie_word_embeddings=True, **TEXT)
-    base = AutoModelForCausalLM.from_config(config)
-    base.model.save_pretrained(source)
-    settings = LoraConfig(target_modules=["embed_tokens"], init_lora_weights=False)
-    model = get_peft_model(base, settings).eval()
-    model.save_pretrained(source)
-    check_merge(source, model, tmp_path, in_krun=False)
-
-
-def test_a_class_with_two_heads_keeps_its_tied_one(tmp_path):
-    source = tmp_path / "source"
-    base = GPT2DoubleHeadsModel(config_for("gpt2", {}))
-    base.save_pretrained(source)
-    model = get_peft_model(base, LoraConfig(target_modules=["wte"], init_lora_weights=False))
-    model.eval().save_pretrained(source)
-    run(KCONV, "dequant", source, tmp_path / "out")
-    merged = GPT2DoubleHeadsModel.from_pretrained(tmp_path / "out")
-    ids = torch.tensor([IDS])
-    assert (merged(ids).logits - model(ids).logits).abs().max() < 1e-3
 
 
 def test_lora_after_an_embeddings_norm_is_refused(tmp_path):

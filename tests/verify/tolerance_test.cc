@@ -78,9 +78,9 @@ TEST(Tolerance, OfAPackedWeightIsNoTighterForItsAdapter) {
   const TensorPtr source = stored_tensor("m.weight", kF32, {kRows, kColumns}, {});
   StoredTensor codes{"m.weight_packed", find_dtype("I32"), {kRows, kColumns / 8}};
   codes.data.size_bytes = kRows * kColumns / 2;
-  const uint64_t bytes =
-      codes.data.size_bytes + 2 * kRows * kColumns / 128 + 4 * kRank * (kRows + kColumns);
-  const Weight weight{"m.weight", source, &codes, "INT4", bytes, true, nullptr, 128, true, true};
+  const uint64_t bytes = codes.data.size_bytes + 2 * kRows * kColumns / 128;
+  Weight weight{"m.weight", source, &codes, "INT4", bytes, true, nullptr, 128, true, true};
+  weight.adapter_bytes = 4 * kRank * (kRows + kColumns);
   const Tolerance tolerance = Tolerance::of(weight, *source);
   EXPECT_FALSE(find_excess(tolerance, exact, rounded, kColumns).has_value());
   std::fill_n(&rounded[128], 128, 0);
