@@ -158,10 +158,10 @@ class AdapterMerger {
     if (base == tensors_.base.end()) {
       if (replace_experts(name, saved)) return;
       // A tied head is saved along with its embedding.
-      if (name != kHeadWeight || has_untied_head(checkpoint_.config())) {
+      if (!names_main_head(name) || has_untied_head(checkpoint_.config())) {
         refuse_adapter_part(saved, "replaces no tensor of the base model");
       }
-      tensors_.base.emplace(name, saved);
+      tensors_.base.emplace(kHeadWeight, saved);
       return;
     }
     const Shape& shape = saved.shape();

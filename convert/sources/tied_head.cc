@@ -1,6 +1,7 @@
 #include "convert/sources/tied_head.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "convert/sources/settings_keys.h"
 #include "convert/text.h"
@@ -14,16 +15,18 @@ namespace {
 // tensors by it (Zamba). tests/peers/test_tied_adapters.py compares each of these with peft.
 constexpr std::string_view kTypesThatUntie =
     "bloom cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4 falcon gemma "
-    "gemma2 "
-    "gemma3 gemma3_text gemma4 gemma4_text glm4 glm4_moe gpt2 gpt_bigcode gpt_neo gpt_oss granite "
-    "granitemoe "
-    "granitemoehybrid hunyuan_v1_dense lfm2 lfm2_moe llama llava ministral ministral3 mistral "
-    "mistral3 mixtral olmo "
-    "olmo2 olmo3 opt phi3 qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_5 qwen3_5_text qwen3_moe "
-    "qwen3_next qwen3_vl smollm3 starcoder2";
+    "gemma2 gemma3 gemma3_text gemma4 gemma4_text glm4 glm4_moe gpt2 gpt_bigcode gpt_neo gpt_oss "
+    "granite granitemoe granitemoehybrid hunyuan_v1_dense lfm2 lfm2_moe llama llava ministral "
+    "ministral3 mistral mistral3 mixtral olmo olmo2 olmo3 opt phi3 qwen2 qwen2_5_vl qwen2_moe "
+    "qwen2_vl qwen3 qwen3_5 qwen3_5_text qwen3_moe qwen3_next qwen3_vl smollm3 starcoder2";
 
-bool ties_embeddings(const Json& config) {
-  return config["tie_word_embeddings"].boolean().value_or(true);
+// transformers 4 left the key out if it was true, and 5 does if the type has no such setting. Some
+// multimodal models, such as Llama 3.2 Vision, have it only in their text_config.
+bool ties_embeddings(const Json& config, bool stores_head = false) {
+  const bool is_usual =
+      std::strtoul(config["transformers_version"].text().c_str(), nullptr, 10) < 5;
+  return config["tie_word_embeddings"].boolean().value_or(
+      !stores_head || config["text_config"]["tie_word_embeddings"].boolean().value_or(is_usual));
 }
 
 void refuse_unless_it_unties(const Json& config, const Weight& weight) {
@@ -75,10 +78,10 @@ void TiedHead::restore_embedding() {
 void TiedHead::untie() {
   WeightsByName& base = tensors_.base;
   const Json& config = checkpoint_.config();
-  const bool saves_head = tensors_.saved.contains(kHeadWeight);
-  if (!ties_embeddings(config) &&
+  const bool stores_head = std::ranges::any_of(base, is_head, &WeightsByName::value_type::first);
+  if (!ties_embeddings(config, stores_head) &&
       !(config["decoder"].is_object() && ties_embeddings(config["decoder"])) &&
-      (!ties_text_model(config) || saves_head)) {
+      (!ties_text_model(config) || saves_head())) {
     return;
   }
   const auto embedding =
@@ -92,20 +95,22 @@ void TiedHead::untie() {
   if (!changes_head && !changes_embedding) return;
   if (changes_head != changes_embedding && keeps_tie(embedding->first)) {
     // The head then follows the embedding, which a stale copy of it would not.
-    if (changes_embedding && (saves_head || !base.contains(kHeadWeight))) return;
+    if (changes_embedding && (saves_head() || !base.contains(kHeadWeight))) return;
     lora_.refuse("ensure_weight_tying");
   }
   if (!changes_head && runs_without_head()) return;
   refuse_unless_it_unties(config, embedding->second);
-  if (std::ranges::none_of(base, is_head, &WeightsByName::value_type::first)) {
-    base.emplace(kHeadWeight, embedding->second);
-  }
+  if (!stores_head) base.emplace(kHeadWeight, embedding->second);
+}
+
+bool TiedHead::saves_head() const {
+  return std::ranges::any_of(tensors_.saved, names_main_head, &WeightsByName::value_type::first);
 }
 
 bool TiedHead::changes(const std::string& weight_name) {
   const auto target = tensors_.base.find(weight_name);
   const auto is_target = [&](const std::string& name) {
-    return name == weight_name ||
+    return name == weight_name || (weight_name == kHeadWeight && names_main_head(name)) ||
            (target != tensors_.base.end() && tensors_.find_base(name) == target);
   };
   return std::ranges::any_of(
@@ -119,8 +124,7 @@ bool TiedHead::changes(const std::string& weight_name) {
 // peft ignores the flag unless the adapter has the head, or an embedding of the usual name.
 bool TiedHead::keeps_tie(const std::string& embedding) {
   return lora_.flag("ensure_weight_tying") &&
-         (embedding.ends_with("embed_tokens.weight") || changes(kHeadWeight) ||
-          tensors_.saved.contains(kHeadWeight));
+         (embedding.ends_with("embed_tokens.weight") || changes(kHeadWeight) || saves_head());
 }
 
 // The base may have been saved from a class without a head, and trained in one that has it.
@@ -149,9 +153,13 @@ bool is_untied_by_adapter(const Weights& weights) { return find_untied(weights.a
 
 void refuse_unknown_untying(const Json& config, const std::vector<Weight>& merged) {
   const Weight* untied = find_untied(merged);
-  if (untied != nullptr && (ties_embeddings(config) || ties_text_model(config))) {
+  if (untied != nullptr && (ties_embeddings(config, true) || ties_text_model(config))) {
     refuse_unless_it_unties(config, *untied);
   }
+}
+
+bool names_main_head(const std::string& name) {
+  return name == kHeadWeight || name == "language_model.lm_head.weight";
 }
 
 bool has_untied_head(const Json& config) {

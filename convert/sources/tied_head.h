@@ -20,6 +20,7 @@ class TiedHead {
 
  private:
   bool changes(const std::string& weight_name);
+  bool saves_head() const;
   bool keeps_tie(const std::string& embedding);
   bool runs_without_head() const;
   void refuse_change_to_tied_matrix();
@@ -34,6 +35,8 @@ bool is_untied_by_adapter(const Weights& weights);
 // An input error if it has done so in a tied model that is not known to stay the same otherwise.
 void refuse_unknown_untying(const Json& config, const std::vector<Weight>& merged);
 
+// As an adapter has it. transformers 4 held a multimodal model's head inside its text model.
+bool names_main_head(const std::string& name);
 // The base then stores one, under whatever name.
 bool has_untied_head(const Json& config);
 // transformers then ties a multimodal model's head, whatever the outer config says.

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -27,7 +28,7 @@ TYPES = re.search(r"kTypesThatUntie =(.*?);", TABLE, re.DOTALL)[1].replace('"', 
 TINY = TEXT | {"tie_word_embeddings": True, "pad_token_id": 0}
 EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 ATTENTION = {"layer_types": ["full_attention"]}
-VISION = TOWER | {"embed_dim": 32}
+VISION = {"qwen2_vl": {"embed_dim": 32}}
 ROPE = {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}}
 SIZES = {
     "deepseek_v2": EXPERTS | {"n_routed_experts": 4},
@@ -58,7 +59,8 @@ TEXT_MODELS = {
 
 def tiny_tied_model(model_type):
     if model_type in TEXT_MODELS:
-        sizes = {"text_config": TINY | TEXT_MODELS[model_type], "vision_config": VISION}
+        vision = TOWER | VISION.get(model_type, {})
+        sizes = {"text_config": TINY | TEXT_MODELS[model_type], "vision_config": vision}
         config = AutoConfig.for_model(model_type, tie_word_embeddings=True, **deepcopy(sizes))
         return AutoModelForImageTextToText.from_config(config)
     sizes = {
@@ -85,6 +87,63 @@ def test_either_of_a_tied_pair_changes_alone(model_type, tmp_path):
         expected = model(input_ids=ids).logits
         assert (base(input_ids=ids).logits - expected).abs().max() > 0.01
         assert (merged(input_ids=ids).logits - expected).abs().max() < 1e-3
+
+
+HEAD_ADAPTERS = {
+    "adapted": ({"target_modules": ["lm_head"]}, False),
+    "adapted-and-stored": ({"target_modules": ["lm_head"]}, True),
+    "saved": ({"target_modules": ["v_proj"], "modules_to_save": ["lm_head"]}, False),
+}
+
+
+def save_head_adapter(base, name, folder):
+    settings, saves_both = HEAD_ADAPTERS[name]
+    base.save_pretrained(folder)
+    model = get_peft_model(base, LoraConfig(**settings)).eval()
+    for tensor in model.parameters():
+        if tensor.requires_grad:
+            tensor.data += 0.1 * torch.randn_like(tensor)
+    model.save_pretrained(folder, save_embedding_layers=saves_both)
+    return model
+
+
+def check_head_merge(folder, model):
+    run(KCONV, "dequant", folder, folder / "out")
+    merged = type(model.get_base_model()).from_pretrained(folder / "out")
+    ids = torch.tensor([IDS])
+    assert (merged(input_ids=ids).logits - model(input_ids=ids).logits).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("name", HEAD_ADAPTERS)
+@pytest.mark.parametrize("model_type", ["gemma3", "llava"])
+def test_a_tied_head_may_have_the_name_that_transformers_4_gave_it(model_type, name, tmp_path):
+    model = save_head_adapter(tiny_tied_model(model_type), name, tmp_path)
+    path = tmp_path / "adapter_model.safetensors"
+    tensors = {}
+    for key, tensor in load_file(path).items():
+        old_key = key.replace(".model.language_model.", ".language_model.model.")
+        tensors[old_key.replace(".lm_head.", ".language_model.lm_head.")] = tensor.clone()
+    save_file(tensors, path)
+    check_head_merge(tmp_path, model)
+
+
+@pytest.mark.parametrize("name", HEAD_ADAPTERS)
+def test_a_head_that_only_the_text_config_calls_untied_is_adapted(name, tmp_path):
+    text = TEXT | {"pad_token_id": 0, "cross_attention_layers": []}
+    vision = TOWER | {"attention_heads": 2, "num_global_layers": 1, "vision_output_dim": 64}
+    vision |= {"intermediate_layers_indices": [0], "image_size": 28}
+    config = AutoConfig.for_model("mllama", text_config=text, vision_config=vision)
+    model = save_head_adapter(AutoModelForImageTextToText.from_config(config), name, tmp_path)
+    assert "tie_word_embeddings" not in json.loads((tmp_path / "config.json").read_text())
+    check_head_merge(tmp_path, model)
+
+
+@pytest.mark.parametrize("name", HEAD_ADAPTERS)
+def test_the_head_of_a_type_that_never_ties_is_adapted(name, tmp_path):
+    config = AutoConfig.for_model("inkling_text", **TEXT | EXPERTS, n_routed_experts=8)
+    model = save_head_adapter(AutoModelForCausalLM.from_config(config), name, tmp_path)
+    assert "tie_word_embeddings" not in json.loads((tmp_path / "config.json").read_text())
+    check_head_merge(tmp_path, model)
 
 
 def test_a_type_that_comes_with_its_own_code_is_not_untied(tmp_path):
