@@ -10,7 +10,7 @@ namespace kconv {
 // What reading a source has shown. Files are numbered as in PlanSource::inputs().
 struct SourceFindings {
   std::vector<SourceRange> zeros;
-  std::set<uint32_t> checked;  // these have their download's hash
+  std::set<uint32_t> checked;  // these have their download's hash, or their manifest's
 
   void add(const SourceFindings& other);
   // Of findings that number the files as `recorded` does, those that hold for `source`. A file with

@@ -124,7 +124,7 @@ struct ManifestHead {
   uint64_t planned_files = 0;  // more than are listed, if runs have selected only some
   std::vector<std::pair<std::string, std::string>> options;
   std::vector<SourceStamp> sources;
-  std::vector<uint32_t> checked;  // the sources that had their download's hash
+  std::vector<uint32_t> checked;  // the sources that had their download's hash, or their manifest's
   std::vector<SourceRange> zeros;
   Origin origin;
   std::optional<ExpertGeometry> experts;

@@ -50,7 +50,10 @@ void Consumer::expect_in_place(const InputFile& input) const {
 
 void Consumer::prepare() {
   lock_shards();
-  if (consumption_.deletes()) check_source(job_, state_);
+  if (consumption_.deletes()) {
+    check_own_source(job_);
+    check_source(job_, state_);
+  }
   const bool is_suspect = !suspect_zeros(job_, state_.findings.zeros).empty();
   state_.keeps_source = is_suspect || !consumption_.deletes();
   if (!state_.keeps_source) {

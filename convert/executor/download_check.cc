@@ -1,15 +1,33 @@
 #include "convert/executor/download_check.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "convert/executor/source_manifest.h"
 #include "quant/error.h"
 
 namespace kconv {
 
 DownloadCheck::DownloadCheck(FileSystem& files, const PlanSource& source,
                              const Supervision& supervision)
-    : supervision_(supervision), hashes_(files, source) {
+    : source_(source), supervision_(supervision), hashes_(files, source) {
   for (const InputFile* file : source.inputs()) inputs_.emplace_back().file = file;
+  std::vector<const InputFile*> unpublished = source.shards();
+  std::erase_if(unpublished, [&](const InputFile* shard) { return has_hash(shard->index); });
+  if (unpublished.empty()) return;
+  SourceManifest manifest(files, source, unpublished);
+  if (!manifest.reader) return;
+  manifest.reader->for_each_piece([&](const ManifestPiece& piece) {
+    const InputFile* shard = manifest.listed[piece.file];
+    if (shard == nullptr || piece.type.empty()) return;
+    inputs_[shard->index].pieces.push_back(
+        {piece.offset_bytes, piece.offset_bytes + piece.size_bytes, piece.digest.output});
+    manifest_ = manifest.path;
+  });
+}
+
+bool DownloadCheck::has_hash(uint32_t input) const {
+  return hashes_.published(input) != nullptr || !inputs_[input].pieces.empty();
 }
 
 void DownloadCheck::trust(uint32_t input) {
@@ -18,9 +36,10 @@ void DownloadCheck::trust(uint32_t input) {
 
 void DownloadCheck::demand(uint32_t input) {
   Input& one = inputs_[input];
-  const PublishedFile* published = hashes_.published(input);
-  if (published == nullptr || one.state != State::kUnwanted || one.file->status.is_consumed) return;
-  one.hasher = std::make_unique<PublishedHasher>(*published, one.file->status.size_bytes);
+  if (!has_hash(input) || one.state != State::kUnwanted || one.file->status.is_consumed) return;
+  if (const PublishedFile* published = hashes_.published(input)) {
+    one.hasher = std::make_unique<PublishedHasher>(*published, one.file->status.size_bytes);
+  }
   one.state = State::kPending;
 }
 
@@ -37,14 +56,33 @@ std::vector<uint32_t> DownloadCheck::in_state(State state) const {
   return found;
 }
 
+bool DownloadCheck::Input::add_to_pieces(uint64_t offset, Bytes bytes) {
+  const uint64_t end = offset + bytes.size();
+  for (; passed_pieces < pieces.size(); ++passed_pieces) {
+    const WrittenPiece& piece = pieces[passed_pieces];
+    if (!piece_hasher) piece_hasher = std::make_unique<Hasher>();
+    const uint64_t first = std::clamp(piece.offset_bytes, offset, end);
+    piece_hasher->add(
+        bytes.subspan(first - offset, std::clamp(piece.end_bytes, first, end) - first));
+    if (piece.end_bytes > end) break;
+    if (std::exchange(piece_hasher, nullptr)->result() != piece.hash) return false;
+  }
+  return true;
+}
+
 void DownloadCheck::add(uint32_t input, uint64_t offset, Bytes bytes) {
   Input& one = inputs_[input];
   require(offset <= one.hashed_bytes);
   if (offset + bytes.size() <= one.hashed_bytes) return;
-  one.hasher->add(bytes.subspan(one.hashed_bytes - offset));
+  const Bytes fresh = bytes.subspan(one.hashed_bytes - offset);
+  if (one.hasher) {
+    one.hasher->add(fresh);
+  } else if (is_pending(input) && !one.add_to_pieces(one.hashed_bytes, fresh)) {
+    one.state = State::kDamaged;
+  }
   one.hashed_bytes = offset + bytes.size();
-  if (one.hashed_bytes != one.file->status.size_bytes) return;
-  one.state = one.hasher->matches() ? State::kPassed : State::kDamaged;
+  if (one.hashed_bytes != one.file->status.size_bytes || !is_pending(input)) return;
+  one.state = !one.hasher || one.hasher->matches() ? State::kPassed : State::kDamaged;
 }
 
 void DownloadCheck::read_until(uint32_t input, uint64_t end, const StreamBuffer& buffer) {
@@ -75,14 +113,28 @@ void DownloadCheck::finish(std::span<const uint32_t> inputs, size_t lanes) {
       [&](size_t, size_t i) { read_until(pending[i], UINT64_MAX, StreamBuffer(kBufferBytes)); },
       [&] {
         if (total_bytes == 0) return;
-        supervision_.report({"checking the download", total_bytes - left_bytes(), total_bytes});
+        supervision_.report({hashes_.is_empty() ? "checking the source" : "checking the download",
+                             total_bytes - left_bytes(), total_bytes});
       });
   refuse_damaged();
 }
 
 void DownloadCheck::refuse_damaged() const {
   const std::vector<uint32_t> bad = damaged();
-  if (!bad.empty()) fail(ErrorKind::kInput, hashes_.complaint(bad));
+  if (bad.empty()) return;
+  const Input& first = inputs_[bad.front()];
+  if (first.hasher) fail(ErrorKind::kInput, hashes_.complaint(bad));
+  const WrittenPiece& piece = first.pieces[first.passed_pieces];
+  std::string tensor;
+  source_.for_each_tensor(
+      [&](const std::string& name, std::string_view, const Shape&, const Extent& data) {
+        if (data.input == first.file && data.offset_bytes < piece.end_bytes &&
+            piece.offset_bytes < data.end_bytes()) {
+          tensor = name;
+        }
+      });
+  fail_input("{}: wrong checksum for \"{}\"; repair it, or if it was edited on purpose delete {}",
+             first.file->path, tensor, manifest_);
 }
 
 }  // namespace kconv

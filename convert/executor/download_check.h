@@ -1,4 +1,5 @@
-// Checks a source's shards against the hashes that they were downloaded with.
+// Checks a source's shards against the hashes that they were downloaded with. One that has none,
+// and that kconv wrote, has its tensors checked against its manifest.
 #pragma once
 
 #include <atomic>
@@ -6,6 +7,7 @@
 
 #include "convert/lanes.h"
 #include "convert/source_hashes.h"
+#include "formats/hash.h"
 
 namespace kconv {
 
@@ -19,6 +21,9 @@ class DownloadCheck {
   DownloadCheck(FileSystem& files, const PlanSource& source, const Supervision& supervision);
 
   const SourceHashes& hashes() const { return hashes_; }
+  // Of either kind.
+  bool has_hash(uint32_t input) const;
+  bool has_hashes() const { return !hashes_.is_empty() || !manifest_.empty(); }
   // For a file that an earlier run has checked.
   void trust(uint32_t input);
   // Makes it pending, unless it has no hash, has passed, or is gone.
@@ -30,7 +35,7 @@ class DownloadCheck {
   std::vector<uint32_t> passed() const { return in_state(State::kPassed); }
   std::vector<uint32_t> damaged() const { return in_state(State::kDamaged); }
 
-  // These three are for a pending file. Its last byte settles it.
+  // These three are for a pending file. Its last byte settles it, as does a wrong piece.
   uint64_t hashed_bytes(uint32_t input) const { return inputs_[input].hashed_bytes; }
   // Takes what is new among these bytes, which must leave no gap.
   void add(uint32_t input, uint64_t offset, Bytes bytes);
@@ -40,23 +45,39 @@ class DownloadCheck {
   // Reads the rest of those that are pending, and then does as the next.
   void finish(std::span<const uint32_t> inputs, size_t lanes);
   void finish_all(size_t lanes) { finish(in_state(State::kPending), lanes); }
-  // An input error, with the command that fetches them, if any file is damaged.
+  // An input error, with the remedy, if any file is damaged.
   void refuse_damaged() const;
 
  private:
   enum class State : uint8_t { kUnwanted, kPending, kPassed, kDamaged };
+
+  // Without its tensor's name, which would take most of the memory.
+  struct WrittenPiece {
+    uint64_t offset_bytes;
+    uint64_t end_bytes;
+    Hash hash;
+  };
 
   struct Input {
     const InputFile* file = nullptr;
     std::atomic<State> state = State::kUnwanted;
     std::atomic<uint64_t> hashed_bytes = 0;
     std::unique_ptr<PublishedHasher> hasher;
+    // In place of that.
+    std::vector<WrittenPiece> pieces;
+    size_t passed_pieces = 0;
+    std::unique_ptr<Hasher> piece_hasher;  // of the next one
+
+    // False if a piece that ends among these bytes is wrong.
+    bool add_to_pieces(uint64_t offset, Bytes bytes);
   };
 
   std::vector<uint32_t> in_state(State state) const;
 
+  const PlanSource& source_;
   const Supervision& supervision_;
   SourceHashes hashes_;
+  std::string manifest_;  // empty unless some input has pieces
   std::deque<Input> inputs_;
 };
 

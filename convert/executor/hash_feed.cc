@@ -45,9 +45,9 @@ std::optional<uint64_t> first_gap(const std::map<uint64_t, uint64_t>& used, uint
 
 HashFeed::HashFeed(const JobContext& job, std::span<const PieceRun> runs)
     : job_(job),
-      buffer_(job.downloads.hashes().is_empty() ? 0 : DownloadCheck::kBufferBytes),
+      buffer_(job.downloads.has_hashes() ? DownloadCheck::kBufferBytes : 0),
       held_space_(job.budget.held_space_bytes()) {
-  if (job.downloads.hashes().is_empty()) return;
+  if (!job.downloads.has_hashes()) return;
   for (uint32_t run = 0; run < runs.size(); ++run) add_visits(run, runs[run].pieces(job.plan));
   std::map<uint32_t, std::vector<Visit*>> by_shard;
   for (Visit& visit : visits_) by_shard[visit.input].push_back(&visit);

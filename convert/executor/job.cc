@@ -63,8 +63,10 @@ void write_manifest(const JobContext& job, const JobState& state) {
       .experts = plan.experts,
       .homes = plan.homes,
       .follows_replacement = state.follows_replacement};
+  // A manifest does not vouch for zeros, which kconv may have copied from a broken download.
   std::erase_if(head.zeros, [&](const SourceRange& range) {
-    return state.findings.checked.contains(range.source);
+    return state.findings.checked.contains(range.source) &&
+           job.downloads.hashes().published(range.source) != nullptr;
   });
   std::vector<const PlannedFile*> published;
   for (size_t i = 0; i < plan.files.size(); ++i) {
@@ -151,9 +153,8 @@ class Job {
   // The last of the checks, for a job that gives something up before it ends, or that follows one
   // which replaces its old files. They read the source.
   void check_before_losses(bool follows_replacement) {
+    // Any other job's checks come with the writing, and the old files stay until its end.
     if (options_.consumption == nullptr && !context_.plan.is_in_place && !follows_replacement) {
-      // The other checks come with the writing, and the old files stay until its end.
-      if (replaces()) check_own_source(context_);
       return;
     }
     // The old store stops working with its first new file, so a run that writes only some layers
@@ -271,7 +272,7 @@ class Job {
     paths_.check_safe(files);
     check_manifest_place(files, paths_);
     const Budget budget =
-        divide_memory(files, plan, options_, fixed_memory_bytes, !downloads.hashes().is_empty());
+        divide_memory(files, plan, options_, fixed_memory_bytes, downloads.has_hashes());
     options_.supervision.check();
     if (!options_.is_dry_run) {
       files.make_directories(parent_path(paths_.manifest()));
@@ -322,7 +323,7 @@ std::vector<JobReport> run_jobs(FileSystem& files, std::span<const Plan> plans,
   const auto warn = [&](const std::string& warning) {
     if (told.insert(warning).second && options.on_warning) options.on_warning(warning);
   };
-  const uint64_t fixed_bytes = fixed_memory_bytes(plans);
+  const uint64_t fixed_bytes = fixed_memory_bytes(plans);  // with the hashes, which are held by now
   std::deque<Job> jobs;
   for (const Plan& plan : plans) {
     require(plan.source.inputs() == source.inputs());

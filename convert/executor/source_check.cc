@@ -1,11 +1,10 @@
 #include "convert/executor/source_check.h"
 
-#include <algorithm>
 #include <map>
 
+#include "convert/executor/source_manifest.h"
 #include "convert/executor/source_pass.h"
 #include "convert/piece_check.h"
-#include "formats/io/path.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -33,7 +32,7 @@ void check_values(const JobContext& job, JobState& state) {
 void demand_downloads(const JobContext& job, const JobState& state) {
   const Plan& plan = job.plan;
   for (const uint32_t input : state.findings.checked) job.downloads.trust(input);
-  if (job.downloads.hashes().is_empty()) return;
+  if (!job.downloads.has_hashes()) return;
   // A shard falls to whoever writes the last file that is made from it.
   std::map<uint32_t, bool> is_ours;
   for (size_t i = 0; i < plan.files.size(); ++i) {
@@ -55,32 +54,12 @@ void demand_downloads(const JobContext& job, const JobState& state) {
 void find_own_damage(FileSystem& files, const PlanSource& source,
                      std::span<const InputFile* const> inputs, size_t lanes,
                      const Supervision& supervision, const OwnDamageReport& report) {
-  const std::string artifact = source.gguf != nullptr
-                                   ? artifact_of_gguf(files, source.shards().front()->path)
-                                   : files.follow_links(source.folder());
-  const std::string path = manifest_path_for(artifact);
-  if (!files.status(path).value_or(FileStatus{}).is_regular ||
-      !starts_as_manifest(*files.open(path, Access::kRead))) {
-    return;
-  }
-  ManifestReader manifest(files, path);
-  ManifestHead head = manifest.head();
-  // Splits may share their name with a folder.
-  if (head.is_folder != (source.gguf == nullptr)) return;
-  head.follow_rename(artifact);
-  const std::string root = head.is_folder ? artifact : parent_path(artifact);
-  std::vector<const InputFile*> listed;
-  std::vector<bool> readable;
-  for (const ManifestFile& file : head.files) {
-    const std::optional<FileStatus> status = files.status(join_path(root, file.path));
-    const auto input = std::ranges::find_if(
-        inputs, [&](const InputFile* one) { return status && status->same_file(one->status); });
-    listed.push_back(input != inputs.end() ? *input : nullptr);
-    readable.push_back(input != inputs.end() && status->size_bytes == file.size_bytes);
-  }
-  find_damaged_pieces(files, root, head, manifest, readable, lanes, supervision,
-                      [&](const std::string&, const ManifestPiece& piece) {
-                        report(*listed[piece.file], piece, path);
+  SourceManifest manifest(files, source, inputs);
+  if (!manifest.reader) return;
+  const std::vector<bool> readable(manifest.listed.begin(), manifest.listed.end());
+  find_damaged_pieces(files, manifest.root, manifest.head, *manifest.reader, readable, lanes,
+                      supervision, [&](const std::string&, const ManifestPiece& piece) {
+                        report(*manifest.listed[piece.file], piece, manifest.path);
                       });
 }
 
@@ -91,17 +70,15 @@ void check_own_source(const JobContext& job) {
   find_own_damage(
       job.files, source, source.inputs(), job.budget.lanes, job.options.supervision,
       [&](const InputFile& input, const ManifestPiece& piece, const std::string& manifest) {
-        const bool consumes = job.options.consumption != nullptr;
-        if (piece.type.empty() && !consumes) return;
         fail_input(
-            "{}: wrong checksum for \"{}\"; repair it before it {}, or if it was edited on purpose "
-            "delete {}",
-            input.path, piece.tensor, consumes ? "is consumed" : "replaces anything", manifest);
+            "{}: wrong checksum for \"{}\"; repair it before it is consumed, or if it was edited "
+            "on "
+            "purpose delete {}",
+            input.path, piece.tensor, manifest);
       });
 }
 
 void check_source(const JobContext& job, JobState& state) {
-  check_own_source(job);
   check_values(job, state);
   job.downloads.finish_all(job.budget.lanes);
 }

@@ -12,13 +12,12 @@ void demand_downloads(const JobContext& job, const JobState& state);
 using OwnDamageReport =
     std::function<void(const InputFile&, const ManifestPiece&, const std::string& manifest)>;
 
-// A source that kconv wrote has a manifest in place of a download's hashes. This reports the pieces
-// of those of its inputs that have changed since.
+// Reports the pieces of those inputs that have changed since kconv wrote them, if it did.
 void find_own_damage(FileSystem& files, const PlanSource& source,
                      std::span<const InputFile* const> inputs, size_t lanes,
                      const Supervision& supervision, const OwnDamageReport& report);
 
-// Refuses such a source if its tensors have changed, or, if it is to be consumed, any of its bytes.
+// Refuses to consume such a source if any of its bytes has changed, even outside its tensors.
 void check_own_source(const JobContext& job);
 
 // Reads all that the rest of the job will, and writes nothing. It fails as that does, and as the

@@ -107,7 +107,7 @@ class Survey {
     size_t fetched = 0;
     for (uint32_t i = 0; i < stamps.size(); ++i) {
       if (stamps[i] == head.sources[i]) continue;
-      if (job_.downloads.hashes().published(i) == nullptr || checked.contains(i)) return false;
+      if (!job_.downloads.has_hash(i) || checked.contains(i)) return false;
       ++fetched;
     }
     return fetched != 0 && fetched != stamps.size();
@@ -271,13 +271,12 @@ class Survey {
   bool awaits_download(uint32_t piece) const {
     const auto file = std::ranges::upper_bound(plan_.files, piece, {}, &PlannedFile::end_piece);
     return state_.files[file - plan_.files.begin()] != FileState::kPublished &&
-           std::ranges::all_of(inputs_of(plan_, {&plan_.pieces[piece], 1}), [&](uint32_t input) {
-             return job_.downloads.hashes().published(input) != nullptr;
-           });
+           std::ranges::all_of(inputs_of(plan_, {&plan_.pieces[piece], 1}),
+                               [&](uint32_t input) { return job_.downloads.has_hash(input); });
   }
 
   void compare_source() {
-    const bool may_mend = job_.is_only_copy || (resumes_ && !job_.downloads.hashes().is_empty());
+    const bool may_mend = job_.is_only_copy || (resumes_ && job_.downloads.has_hashes());
     const std::vector<uint32_t> changed =
         changed_pieces(job_, state_, recorded_stamps_, may_mend, rescanned_);
     if (changed.empty()) return;

@@ -1,4 +1,5 @@
-// A download's own hashes are checked while it is converted.
+// A download's own hashes are checked while it is converted, as is the manifest of kconv's output.
+#include "convert/executor/zero_report.h"
 #include "convert/reuse.h"
 #include "formats/io/read_only_file.h"
 #include "tests/support/commands.h"
@@ -250,6 +251,96 @@ TEST_F(Downloaded, AShardThatHasPassedIsNotReadForItsHashAgain) {
                          return plan;
                        }),
             whole / 20);
+}
+
+class OwnSource : public Downloaded {
+ protected:
+  static constexpr const char* kTensor = "model.layers.2.mlp.experts.3.up_proj.weight";
+
+  OwnSource() { succeeds("kconv dequant k2 bf --max-shard-size 1M"); }
+
+  void expect_tensor_named(const std::string& command, const std::string& tensor = kTensor) const {
+    const Outcome outcome = typed("kconv " + command);
+    EXPECT_EQ(outcome.status, 3) << command;
+    EXPECT_THAT(outcome.err, HasSubstr("wrong checksum for \"" + tensor + "\"; repair it, or if"));
+  }
+  void repair() const { succeeds("kconv verify bf --checksums --repair --source k2"); }
+};
+
+TEST_F(OwnSource, ADamagedTensorIsNamedAndTheSameCommandGoesOnOnceItIsRepaired) {
+  const auto command = [](const std::string& out) {
+    return fmt::format("quantize bf {}/a.gguf --split-max-tensors 30", out);
+  };
+  succeeds("kconv " + command("clean"));
+  // The last goes into the plan, and the one before is a NaN.
+  for (const auto& [tensor, bytes] :
+       {std::pair{kTensor, "a<a<"}, {kTensor, "\xFF\xFF\xFF\xFF"}, {"model.norm.weight", "a<a<"}}) {
+    remove_path(path("out"));
+    patch_tensor(path("bf"), tensor, bytes);
+    expect_tensor_named(command("out"), tensor);
+    EXPECT_NE(typed("kconv verify out/a.gguf").status, 0);
+    repair();
+    succeeds("kconv " + command("out"));
+    Hashes made = hash_tree(path("out"));
+    made["a.gguf.kconv"] = hash_tree(path("clean"))["a.gguf.kconv"];
+    EXPECT_EQ(made, hash_tree(path("clean"))) << tensor;
+  }
+}
+
+TEST_F(OwnSource, PartsAndTheirJoinLeaveNoHole) {
+  patch_tensor(path("bf"), kTensor, "a<a<");
+  const std::string command = "dequant bf a --max-shard-size 2M";
+  const auto part = [&](int number) {
+    return typed(fmt::format("kconv {} --part {}/2", command, number)).status;
+  };
+  EXPECT_THAT((std::array{part(1), part(2)}), testing::UnorderedElementsAre(0, 3));
+  expect_tensor_named(command);
+  repair();
+  succeeds("kconv " + command);
+  succeeds("kconv verify a --source bf");
+}
+
+TEST_F(OwnSource, SplitsMayHaveOtherKeysButNoOtherTensors) {
+  succeeds("kconv quantize k2 m.gguf --no-tensor-first-split --split-max-tensors 1000");
+  const std::string first = "m-00001-of-00002.gguf";
+  succeeds("kconv edit " + first + " --override-kv general.name=str:mine");
+  replace_in_file(path(first), "mine", "ours");
+  succeeds("kconv merge " + first + " good.gguf");
+  const GgufModel model = read_gguf(system_files(), path(first));
+  const GgufTensor& last = model.tensors.back();
+  patch_file(last.data.input->path, last.data.end_bytes() - 6, "damage");
+  expect_tensor_named("merge " + first + " bad.gguf", last.name);
+  EXPECT_FALSE(exists(path("bad.gguf")));
+  remove_path(path("m.gguf.kconv"));
+  succeeds("kconv merge " + first + " bad.gguf");
+}
+
+TEST_F(OwnSource, AnEditedConfigConverts) {
+  replace_in_file(path("bf/config.json"), "  ", "\t ");
+  succeeds("kconv quantize bf a.gguf");
+}
+
+TEST_F(OwnSource, AManifestDoesNotVouchForZeros) {
+  patch_tensor(path("bf"), kTensor, std::string(128 * kKiB, 0));
+  remove_path(path("bf.kconv"));
+  succeeds("kconv dequant bf zeroed");
+  const auto warns = HasSubstr("as a broken download leaves it");
+  EXPECT_THAT(succeeds("kconv quantize zeroed a.gguf").err, warns);
+  EXPECT_THAT(ManifestReader(system_files(), path("a.gguf.kconv")).head().checked, Not(IsEmpty()));
+  EXPECT_THAT(recorded_zeros(system_files(), path("a.gguf.kconv")), ElementsAre(warns));
+}
+
+TEST_F(OwnSource, TheCheckReadsLittleThatTheJobDoesNotAndOnlyOnce) {
+  const auto read_for = [&](const std::string& out) {
+    return bytes_read(path("bf"), [&](const Checkpoint& from) {
+      return plan_quantize(Weights(from), path(out), {});
+    });
+  };
+  const uint64_t checked = read_for("a.gguf");
+  EXPECT_LT(read_for("a.gguf"), checked / 20);
+  remove_path(path("bf.kconv"));
+  const uint64_t unchecked = read_for("b.gguf");
+  EXPECT_LT(checked, unchecked + unchecked / 20);
 }
 
 }  // namespace

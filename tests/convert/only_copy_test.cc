@@ -339,10 +339,11 @@ TEST_F(OnlyCopy, TheLibraryChecksASourceThatKconvWrote) {
       failure_of(ErrorKind::kInput,
                  [&] { consume(system_files(), path("own"), path("a.gguf"), to_gguf("a.gguf")); }),
       HasSubstr("repair it before it is consumed"));
+  EXPECT_EQ(hash_tree(path()), before);
   EXPECT_THAT(failure_of(ErrorKind::kInput,
                          [&] { quantize(path("own"), path("old.gguf"), {}, {.force = true}); }),
-              HasSubstr("repair it before it replaces anything"));
-  EXPECT_EQ(hash_tree(path()), before);
+              HasSubstr("wrong checksum for \"lm_head.weight\""));
+  EXPECT_THAT(hash_tree(path()), testing::IsSupersetOf(before));
 }
 
 TEST_F(OnlyCopy, AStoreGivesWayOnlyToACheckedSource) {

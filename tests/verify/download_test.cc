@@ -51,7 +51,9 @@ TEST_F(FalsePass, ASourceThatFailsItsOwnManifestIsNamedAndMendsNothing) {
   quantize(source, path("before.gguf"));
   const std::string whole = read_file(path("before.gguf"));
   patch_tensor(source, "lm_head.weight", "a<a<");
+  move_path(path("bf16.kconv"), path("aside"));
   quantize(source, path("after.gguf"));
+  move_path(path("aside"), path("bf16.kconv"));
   for (const char* name : {"before.gguf", "after.gguf"}) {
     EXPECT_THAT(problems(name, {.source = source, .repairs = true, .force = true}),
                 ElementsAre("bad_checksum lm_head.weight"));

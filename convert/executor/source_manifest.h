@@ -1,0 +1,22 @@
+// A source that kconv wrote has a manifest in place of a download's hashes.
+#pragma once
+
+#include "convert/plan_source.h"
+#include "formats/manifest.h"
+
+namespace kconv {
+
+struct SourceManifest {
+  // Looks for it beside the source, and for `inputs` among its files.
+  SourceManifest(FileSystem& files, const PlanSource& source,
+                 std::span<const InputFile* const> inputs);
+
+  std::string path;
+  std::optional<ManifestReader> reader;  // empty if the source has no manifest
+  std::string root;                      // of the head's files
+  ManifestHead head;
+  // For each of those. Null if it is none of the inputs, or has another size by now.
+  std::vector<const InputFile*> listed;
+};
+
+}  // namespace kconv
