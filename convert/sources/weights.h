@@ -25,7 +25,7 @@ struct Weight {
   uint64_t adapter_bytes = 0;  // of the LoRA tensors that add to it
 
   static Weight plain(const StoredTensor& tensor);
-  const Shape& shape() const { return is_packed ? tensor->shape() : stored->shape; }
+  const Shape& shape() const { return is_numeric() ? tensor->shape() : stored->shape; }
   bool is_numeric() const { return is_packed || stored->dtype->codec != nullptr; }
 };
 

@@ -15,6 +15,7 @@ from compressed_tensors.quantization import (
     preset_name_to_scheme,
 )
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import judges
@@ -237,3 +238,43 @@ def test_stacks_of_nvfp4_experts_are_repacked(tmp_path):
             assert tensors[f"blk.0.ffn_{role}_exps.weight"].tensor_type.name == "NVFP4"
     for model in (source, converted):
         assert np.abs(judges.krun_logits(model, ids) - expected).max() < 1e-3
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "llama4"])
+def test_llama_4_with_a_module_for_each_expert_loads_once_unpacked(model_type, tmp_path):
+    text = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 96, "pad_token_id": 0}
+    text |= {"intermediate_size_mlp": 32, "num_hidden_layers": 2, "num_local_experts": 12}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+    text |= {"initializer_range": 0.2}
+    vision = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 28, "vision_output_dim": 32}
+    vision |= {"projector_input_dim": 32, "projector_output_dim": 32}
+    loader, sizes = AutoModelForCausalLM, text
+    if model_type == "llama4":
+        loader, sizes = AutoModelForImageTextToText, {"text_config": text, "vision_config": vision}
+    source = tmp_path / "source"
+    loader.from_config(AutoConfig.for_model(model_type, **sizes)).save_pretrained(source)
+    tensors = load_file(source / "model.safetensors")
+    for stack in [name for name in tensors if ".experts." in name]:
+        prefix, roles = stack.removesuffix("_proj").rsplit(".", 1)
+        for expert, joined in enumerate(tensors.pop(stack)):
+            for role, matrix in zip(roles.split("_"), joined.T.split(96), strict=True):
+                name = f"{prefix}.{expert}.{role}_proj.weight"
+                tensors[name] = matrix.clone()
+                # Maverick's FP8 release leaves some layers' experts as floats.
+                if ".layers.1." in name:
+                    scales = tensors[name + "_scale"] = matrix.abs().amax(1, keepdim=True) / 400
+                    tensors[name] = (matrix / scales).to(torch.float8_e4m3fn)
+    weights = {"num_bits": 8, "type": "float", "strategy": "channel"}
+    settings = {"quant_method": "compressed-tensors", "quantization_status": "compressed"}
+    settings["format"] = "float-quantized"
+    settings["config_groups"] = {"g": {"targets": [r"re:.*\.1\..*experts\..*_proj"]}}
+    settings["config_groups"]["g"]["weights"] = weights
+    config = json.loads((source / "config.json").read_text())
+    save(source, config | {"quantization_config": settings}, tensors)
+
+    dequantized(source, "--dtype", "f32")
+    run(KCONV, "verify", tmp_path / "out", "--source", source)
+    ids = torch.arange(1, 100)[None]
+    expected, found = (loader.from_pretrained(path)(ids) for path in (source, tmp_path / "out"))
+    assert (found.logits - expected.logits).abs().max() < 1e-3
