@@ -6,7 +6,7 @@
 
 #include "convert/graph/leaves.h"
 #include "convert/sources/adapter.h"
-#include "convert/sources/llama4_experts.h"
+#include "convert/sources/expert_stacks.h"
 #include "convert/sources/quantization.h"
 
 namespace kconv {
@@ -42,7 +42,7 @@ Weights::Weights(const Checkpoint& checkpoint) : checkpoint_(checkpoint) {
     if (!claims.is_claimed(tensor)) all_.push_back(Weight::plain(tensor));
   }
   merge_adapter(checkpoint, all_, dropped_, notes_);
-  stack_llama4_experts(checkpoint, all_);
+  stack_experts(checkpoint, all_);
   std::sort(all_.begin(), all_.end(), [](const Weight& a, const Weight& b) {
     return std::tie(a.stored->data.input->index, a.stored->data.offset_bytes, a.name) <
            std::tie(b.stored->data.input->index, b.stored->data.offset_bytes, b.name);

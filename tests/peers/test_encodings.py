@@ -15,7 +15,12 @@ from compressed_tensors.quantization import (
     preset_name_to_scheme,
 )
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForPreTraining,
+)
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import judges
@@ -240,6 +245,15 @@ def test_stacks_of_nvfp4_experts_are_repacked(tmp_path):
         assert np.abs(judges.krun_logits(model, ids) - expected).max() < 1e-3
 
 
+def save_with_fp8_experts(source, tensors, target=r"re:.*experts\..*_proj"):
+    weights = {"num_bits": 8, "type": "float", "strategy": "channel"}
+    settings = {"quant_method": "compressed-tensors", "quantization_status": "compressed"}
+    settings["format"] = "float-quantized"
+    settings["config_groups"] = {"g": {"targets": [target], "weights": weights}}
+    config = json.loads((source / "config.json").read_text())
+    save(source, config | {"quantization_config": settings}, tensors)
+
+
 @pytest.mark.parametrize("model_type", ["llama4_text", "llama4"])
 def test_llama_4_with_a_module_for_each_expert_loads_once_unpacked(model_type, tmp_path):
     text = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 96, "pad_token_id": 0}
@@ -265,16 +279,93 @@ def test_llama_4_with_a_module_for_each_expert_loads_once_unpacked(model_type, t
                 if ".layers.1." in name:
                     scales = tensors[name + "_scale"] = matrix.abs().amax(1, keepdim=True) / 400
                     tensors[name] = (matrix / scales).to(torch.float8_e4m3fn)
-    weights = {"num_bits": 8, "type": "float", "strategy": "channel"}
-    settings = {"quant_method": "compressed-tensors", "quantization_status": "compressed"}
-    settings["format"] = "float-quantized"
-    settings["config_groups"] = {"g": {"targets": [r"re:.*\.1\..*experts\..*_proj"]}}
-    settings["config_groups"]["g"]["weights"] = weights
-    config = json.loads((source / "config.json").read_text())
-    save(source, config | {"quantization_config": settings}, tensors)
+    save_with_fp8_experts(source, tensors, r"re:.*\.1\..*experts\..*_proj")
 
     dequantized(source, "--dtype", "f32")
     run(KCONV, "verify", tmp_path / "out", "--source", source)
     ids = torch.arange(1, 100)[None]
     expected, found = (loader.from_pretrained(path)(ids) for path in (source, tmp_path / "out"))
     assert (found.logits - expected.logits).abs().max() < 1e-3
+
+
+def write_single_experts(source, model_type, width=48, module="experts"):
+    """Gives the model, whose stacks hold what the FP8 codes of its single experts stand for."""
+    sizes = {"vocab_size": 128, "hidden_size": 64, "pad_token_id": 0, "num_hidden_layers": 2}
+    sizes |= {"intermediate_size": width, "moe_intermediate_size": width}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+    counts = {"gemma4_text": "num_experts", "mistral4": "n_routed_experts"}
+    sizes[counts.get(model_type, "num_local_experts")] = 12
+    loader = AutoModelForCausalLM
+    if model_type == "gemma4_text":
+        sizes |= {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0}
+    if model_type == "mistral4":
+        loader = AutoModelForPreTraining
+    if model_type == "granitemoehybrid":
+        sizes |= {"layer_types": ["attention"] * 2}
+    if model_type == "qwen3_vl_moe":
+        vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+        vision |= {"out_hidden_size": 64, "deepstack_visual_indexes": [0]}
+        loader, sizes = AutoModelForImageTextToText, {"text_config": sizes, "vision_config": vision}
+    model = loader.from_config(AutoConfig.for_model(model_type, **sizes))
+    model.save_pretrained(source, save_original_format=False)
+    tensors = load_file(source / "model.safetensors")
+    for stack in [name for name in tensors if re.search(r"\.experts\..*_proj$", name)]:
+        prefix, roles = stack.removesuffix("_proj").split(".experts.")
+        roles = roles.split("_")
+        del tensors[stack]
+        for expert, joined in enumerate(model.state_dict()[stack]):
+            for role, matrix in zip(roles, joined.chunk(len(roles)), strict=True):
+                name = f"{prefix}.{module}.{expert}.{role}_proj.weight"
+                scales = tensors[name + "_scale"] = matrix.abs().amax(1, keepdim=True) / 400
+                tensors[name] = (matrix / scales).to(torch.float8_e4m3fn)
+                matrix.copy_(tensors[name].float() * scales)
+    save_with_fp8_experts(source, tensors)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model_type", "width", "module"),
+    [
+        ("gemma4_text", 48, "experts"),
+        ("gemma4_text", 48, "moe.experts"),
+        ("granitemoe", 48, "experts"),
+        ("granitemoehybrid", 48, "experts"),
+        ("granitemoeshared", 48, "experts"),
+        ("mistral4", 48, "experts"),
+        ("qwen3_vl_moe", 48, "experts"),
+        ("qwen3_vl_moe", 32, "experts"),
+    ],
+)
+def test_single_experts_become_the_stacks_that_load(model_type, width, module, tmp_path):
+    model = write_single_experts(tmp_path / "source", model_type, width, module)
+    dequantized(tmp_path / "source", "--dtype", "f32")
+    run(KCONV, "verify", tmp_path / "out", "--source", tmp_path / "source")
+    found = type(model).from_pretrained(tmp_path / "out").state_dict()
+    for name, expected in model.state_dict().items():
+        assert torch.equal(found[name], expected), name
+
+
+@pytest.mark.parametrize(
+    ("model_type", "count", "words"),
+    [
+        ("granitemoe", 13, 'experts.12.gate_proj.weight", which is missing'),
+        ("granitemoe", 11, 'has no place for "model.layers.0.block_sparse_moe.experts.11.'),
+        ("gpt_oss", 12, "in a form that would have to become a stack"),
+    ],
+)
+def test_single_experts_that_make_no_stack_are_refused(model_type, count, words, tmp_path):
+    source = tmp_path / "source"
+    write_single_experts(source, model_type)
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"num_local_experts": count}))
+    assert words in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
+
+
+def test_single_experts_under_other_names_are_refused(tmp_path):
+    source = tmp_path / "source"
+    write_single_experts(source, "qwen3_vl_moe")
+    tensors = load_file(source / "model.safetensors")
+    pattern = re.compile(r"experts\.(\d+)\.(\w+)")
+    renamed = {pattern.sub(r"experts.\2.\1", name): t.clone() for name, t in tensors.items()}
+    save_with_fp8_experts(source, renamed)
+    assert "down_proj.0.weight" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
