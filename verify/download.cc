@@ -387,7 +387,10 @@ SourceShards::SourceShards(FileSystem& files, PlanSource source, const VerifyOpt
       verdict_(verdict) {
   // A split with only keys is there to be edited.
   for (const uint32_t input : hashes_.edited_files()) checked_.insert(input);
-  for (std::string& edit : hashes_.edit_warnings()) verdict_.warnings.push_back(std::move(edit));
+  for (std::string& edit :
+       hashes_.is_empty() ? own_edit_warnings(files, source_) : hashes_.edit_warnings()) {
+    verdict_.warnings.push_back(std::move(edit));
+  }
   if (const auto mixture = hashes_.mixture_warning()) verdict_.warnings.push_back(*mixture);
 }
 
@@ -425,12 +428,16 @@ void SourceShards::check(const std::set<uint32_t>& shards) {
 void SourceShards::check_by_manifest(std::span<const InputFile* const> shards) {
   find_own_damage(
       files_, source_, shards, checking_lanes(options_), options_.supervision,
-      [&](const InputFile& shard, const ManifestPiece& piece, const std::string& manifest) {
-        if (piece.type.empty() || !changed_.insert(shard.index).second) return;
-        verdict_.problems.push_back(tensor_problem(
-            ProblemKind::kBadChecksum, shard.path, piece.tensor,
+      [&](const SourceManifest& manifest, const ManifestPiece& piece) {
+        const InputFile& shard = *manifest.listed[piece.file];
+        if (!manifest.holds_weights(piece) || !changed_.insert(shard.index).second) return;
+        const std::string cause =
             "has a wrong checksum; repair the source, or if it was edited on purpose delete " +
-                manifest));
+            manifest.path;
+        verdict_.problems.push_back(
+            piece.type.empty()
+                ? problem_with(ProblemKind::kBadChecksum, shard.path, cause)
+                : tensor_problem(ProblemKind::kBadChecksum, shard.path, piece.tensor, cause));
       });
 }
 

@@ -12,14 +12,16 @@ DownloadCheck::DownloadCheck(FileSystem& files, const PlanSource& source,
                              const Supervision& supervision)
     : source_(source), supervision_(supervision), hashes_(files, source) {
   for (const InputFile* file : source.inputs()) inputs_.emplace_back().file = file;
-  std::vector<const InputFile*> unpublished = source.shards();
-  std::erase_if(unpublished, [&](const InputFile* shard) { return has_hash(shard->index); });
+  std::vector<const InputFile*> unpublished = source.bulk_inputs();
+  std::erase_if(unpublished, [&](const InputFile* file) {
+    return file == source.imatrix || has_hash(file->index);
+  });
   if (unpublished.empty()) return;
   SourceManifest manifest(files, source, unpublished);
   if (!manifest.reader) return;
   manifest.reader->for_each_piece([&](const ManifestPiece& piece) {
     const InputFile* shard = manifest.listed[piece.file];
-    if (shard == nullptr || piece.type.empty()) return;
+    if (shard == nullptr || !manifest.holds_weights(piece)) return;
     inputs_[shard->index].pieces.push_back(
         {piece.offset_bytes, piece.offset_bytes + piece.size_bytes, piece.digest.output});
     manifest_ = manifest.path;
@@ -125,16 +127,16 @@ void DownloadCheck::refuse_damaged() const {
   const Input& first = inputs_[bad.front()];
   if (first.hasher) fail(ErrorKind::kInput, hashes_.complaint(bad));
   const WrittenPiece& piece = first.pieces[first.passed_pieces];
-  std::string tensor;
+  std::string what = "its contents";
   source_.for_each_tensor(
       [&](const std::string& name, std::string_view, const Shape&, const Extent& data) {
         if (data.input == first.file && data.offset_bytes < piece.end_bytes &&
             piece.offset_bytes < data.end_bytes()) {
-          tensor = name;
+          what = fmt::format("\"{}\"", name);
         }
       });
-  fail_input("{}: wrong checksum for \"{}\"; repair it, or if it was edited on purpose delete {}",
-             first.file->path, tensor, manifest_);
+  fail_input("{}: wrong checksum for {}; repair it, or if it was edited on purpose delete {}",
+             first.file->path, what, manifest_);
 }
 
 }  // namespace kconv

@@ -10,6 +10,7 @@
 #include "convert/executor/only_copy.h"
 #include "convert/executor/output_lock.h"
 #include "convert/executor/source_check.h"
+#include "convert/executor/source_manifest.h"
 #include "convert/executor/space.h"
 #include "convert/executor/survey.h"
 #include "convert/executor/zero_report.h"
@@ -337,7 +338,9 @@ std::vector<JobReport> run_jobs(FileSystem& files, std::span<const Plan> plans,
     refuse_if_short(space, plans.back().artifact);
     for (const Job& job : jobs) job.try_holes();
   }
-  std::vector<std::string> edits = downloads.hashes().edit_warnings();
+  std::vector<std::string> edits = downloads.hashes().is_empty()
+                                       ? own_edit_warnings(files, source)
+                                       : downloads.hashes().edit_warnings();
   if (const auto mixture = downloads.hashes().mixture_warning()) edits.push_back(*mixture);
   std::ranges::for_each(edits, warn);
   if (options.on_start) options.on_start();

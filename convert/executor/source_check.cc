@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "convert/executor/source_manifest.h"
 #include "convert/executor/source_pass.h"
 #include "convert/piece_check.h"
 #include "quant/error.h"
@@ -57,10 +56,9 @@ void find_own_damage(FileSystem& files, const PlanSource& source,
   SourceManifest manifest(files, source, inputs);
   if (!manifest.reader) return;
   const std::vector<bool> readable(manifest.listed.begin(), manifest.listed.end());
-  find_damaged_pieces(files, manifest.root, manifest.head, *manifest.reader, readable, lanes,
-                      supervision, [&](const std::string&, const ManifestPiece& piece) {
-                        report(*manifest.listed[piece.file], piece, manifest.path);
-                      });
+  find_damaged_pieces(
+      files, manifest.root, manifest.head, *manifest.reader, readable, lanes, supervision,
+      [&](const std::string&, const ManifestPiece& piece) { report(manifest, piece); });
 }
 
 void check_own_source(const JobContext& job) {
@@ -69,12 +67,11 @@ void check_own_source(const JobContext& job) {
   if (source.has_consumed()) return;
   find_own_damage(
       job.files, source, source.inputs(), job.budget.lanes, job.options.supervision,
-      [&](const InputFile& input, const ManifestPiece& piece, const std::string& manifest) {
+      [&](const SourceManifest& manifest, const ManifestPiece& piece) {
         fail_input(
             "{}: wrong checksum for \"{}\"; repair it before it is consumed, or if it was edited "
-            "on "
-            "purpose delete {}",
-            input.path, piece.tensor, manifest);
+            "on purpose delete {}",
+            manifest.listed[piece.file]->path, piece.tensor, manifest.path);
       });
 }
 

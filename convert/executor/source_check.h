@@ -2,6 +2,7 @@
 #pragma once
 
 #include "convert/executor/job_state.h"
+#include "convert/executor/source_manifest.h"
 
 namespace kconv {
 
@@ -9,8 +10,7 @@ namespace kconv {
 // what they do not get to the run that joins them.
 void demand_downloads(const JobContext& job, const JobState& state);
 
-using OwnDamageReport =
-    std::function<void(const InputFile&, const ManifestPiece&, const std::string& manifest)>;
+using OwnDamageReport = std::function<void(const SourceManifest&, const ManifestPiece&)>;
 
 // Reports the pieces of those inputs that have changed since kconv wrote them, if it did.
 void find_own_damage(FileSystem& files, const PlanSource& source,

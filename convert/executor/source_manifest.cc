@@ -1,17 +1,29 @@
 #include "convert/executor/source_manifest.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "formats/io/path.h"
 #include "formats/journal.h"
 
 namespace kconv {
+namespace {
+
+// A folder may hold links to the shards of another, with a config of its own.
+std::string artifact_of_source(FileSystem& files, const PlanSource& source) {
+  const std::vector<const InputFile*> shards = source.shards();
+  if (source.gguf != nullptr) return artifact_of_gguf(files, shards.front()->path);
+  std::string folder = files.follow_links(source.folder());
+  if (shards.empty() || files.status(manifest_path_for(folder))) return folder;
+  return files.follow_links(parent_path(files.follow_links(shards.front()->path)));
+}
+
+}  // namespace
 
 SourceManifest::SourceManifest(FileSystem& files, const PlanSource& source,
                                std::span<const InputFile* const> inputs) {
-  const std::string artifact = source.gguf != nullptr
-                                   ? artifact_of_gguf(files, source.shards().front()->path)
-                                   : files.follow_links(source.folder());
+  const std::string artifact = artifact_of_source(files, source);
   path = manifest_path_for(artifact);
   if (!files.status(path).value_or(FileStatus{}).is_regular ||
       !starts_as_manifest(*files.open(path, Access::kRead))) {
@@ -32,6 +44,32 @@ SourceManifest::SourceManifest(FileSystem& files, const PlanSource& source,
     });
     listed.push_back(input != inputs.end() ? *input : nullptr);
   }
+  copied_weights = source.bulk_inputs();
+  for (const InputFile* shard : source.shards()) std::erase(copied_weights, shard);
+}
+
+bool SourceManifest::holds_weights(const ManifestPiece& piece) const {
+  return !piece.type.empty() || std::ranges::count(copied_weights, listed[piece.file]) != 0;
+}
+
+std::vector<std::string> own_edit_warnings(FileSystem& files, const PlanSource& source) {
+  SourceManifest manifest(files, source, source.inputs());
+  if (!manifest.reader) return {};
+  std::vector<std::string> warnings;
+  std::vector<uint8_t> bytes;
+  manifest.reader->for_each_piece([&](const ManifestPiece& piece) {
+    const InputFile*& input = manifest.listed[piece.file];
+    if (input == nullptr || input->status.is_consumed || manifest.holds_weights(piece)) return;
+    bytes.resize(piece.size_bytes);
+    input->file->read(piece.offset_bytes, bytes);
+    if (hash_of(bytes) == piece.digest.output) return;
+    warnings.push_back(fmt::format(
+        "{}: is not as kconv wrote it, by the checksum for its {} in {}; unless it was edited on "
+        "purpose, repair it",
+        input->path, piece.tensor, manifest.path));
+    input = nullptr;  // it is named once
+  });
+  return warnings;
 }
 
 }  // namespace kconv

@@ -11,12 +11,19 @@ struct SourceManifest {
   SourceManifest(FileSystem& files, const PlanSource& source,
                  std::span<const InputFile* const> inputs);
 
+  // Of a listed file: whether it is a tensor, or part of a file of weights that was copied whole.
+  bool holds_weights(const ManifestPiece& piece) const;
+
   std::string path;
   std::optional<ManifestReader> reader;  // empty if the source has no manifest
   std::string root;                      // of the head's files
   ManifestHead head;
   // For each of those. Null if it is none of the inputs, or has another size by now.
   std::vector<const InputFile*> listed;
+  std::vector<const InputFile*> copied_weights;  // such as a module's
 };
+
+// For such a source's headers and small files that have changed, since people edit those.
+std::vector<std::string> own_edit_warnings(FileSystem& files, const PlanSource& source);
 
 }  // namespace kconv

@@ -1,4 +1,6 @@
 // A download's own hashes are checked while it is converted, as is the manifest of kconv's output.
+#include <filesystem>
+
 #include "convert/executor/zero_report.h"
 #include "convert/reuse.h"
 #include "formats/io/read_only_file.h"
@@ -318,6 +320,44 @@ TEST_F(OwnSource, SplitsMayHaveOtherKeysButNoOtherTensors) {
 TEST_F(OwnSource, AnEditedConfigConverts) {
   replace_in_file(path("bf/config.json"), "  ", "\t ");
   succeeds("kconv quantize bf a.gguf");
+}
+
+TEST_F(OwnSource, AChangedConfigOrHeaderIsNamedAndIsNotPlainOk) {
+  succeeds("kconv quantize bf m.gguf");
+  replace_in_file(path("bf/config.json"), "rope_theta", "rope_thetA");
+  replace_in_file(path("m.gguf"), "rope.freq_base", "rope.freq_basE");
+  for (const auto& [command, verify, file] :
+       {std::tuple{"dequant bf a", "a --source bf", "bf/config.json"},
+        {"merge m.gguf n.gguf", "n.gguf --source m.gguf", "m.gguf"}}) {
+    const std::string warning = fmt::format("{}: is not as kconv wrote it", file);
+    EXPECT_THAT(succeeds(fmt::format("kconv {}", command)).err, HasSubstr(warning));
+    const Outcome verified = succeeds(fmt::format("kconv verify {}", verify));
+    EXPECT_THAT(verified.out + verified.err, HasSubstr(warning));
+  }
+}
+
+TEST_F(OwnSource, ADamagedModuleNeitherConvertsNorMends) {
+  const std::string weights = "/2_Dense/model.safetensors";
+  write_file(path("bf/modules.json"), R"([{"path": "2_Dense"}])");
+  write_file(path("bf") + weights, "weights");
+  succeeds("kconv dequant bf own");
+  succeeds("kconv dequant own good");
+  write_file(path("own") + weights, "damaged");
+  const Outcome refused = typed("kconv dequant own bad");
+  EXPECT_EQ(refused.status, 3);
+  EXPECT_THAT(refused.err, HasSubstr("own" + weights + ": wrong checksum for its contents"));
+  EXPECT_EQ(typed("kconv verify good --source own --repair --force").status, 1);
+  EXPECT_EQ(read_file(path("good") + weights), "weights");
+}
+
+TEST_F(OwnSource, LinksToItsShardsAreCheckedToo) {
+  std::filesystem::create_directory(path("links"));
+  for (const auto& file : std::filesystem::directory_iterator(path("bf"))) {
+    std::filesystem::create_symlink(file, path("links") / file.path().filename());
+  }
+  succeeds("kconv dequant links good");
+  patch_tensor(path("bf"), kTensor, "a<a<");
+  expect_tensor_named("dequant links bad");
 }
 
 TEST_F(OwnSource, AManifestDoesNotVouchForZeros) {
