@@ -14,11 +14,25 @@
 namespace kconv {
 namespace {
 
+constexpr std::string_view kExperts = ".experts.";
+
 // A multimodal model goes by the type of its text model.
 constexpr std::string_view kLlama4Types = "llama4 llama4_text";
 constexpr std::string_view kQwenVlTypes = "qwen3_vl_moe qwen3_vl_moe_text";
 constexpr std::string_view kTypesWithPlainStacks =
-    "gemma4 gemma4_text granitemoe granitemoehybrid granitemoeshared mistral4";
+    "diffusion_gemma diffusion_gemma_text gemma4 gemma4_text granitemoe granitemoe_swa "
+    "granitemoehybrid granitemoeshared hy_v4 hy_v4_vl hy_v4_vl_text inkling2 inkling2_loop "
+    "inkling2_loop_text inkling2_text inkling_mm_model inkling_text lara_mini mistral4 muse_spark "
+    "muse_spark_text zaya";
+// transformers joins their single experts itself, but only under the names w1, w2 and w3.
+constexpr std::string_view kTypesWithNumberedMatrices =
+    "deepseek_v4 kimi_linear lfm2_moe minimax minimax_m2 mixtral phimoe";
+// Their releases have those names too, but only stacks load in every class.
+constexpr std::string_view kTypesWithEither =
+    "minimax_m3_vl minimax_m3_vl_text mistral_large4 mistral_large4_text";
+// These have biases, interleaved rows, no gate, or other names or axes.
+constexpr std::string_view kTypesWithOtherStacks =
+    "aria aria_text ergo gpt_oss openai_privacy_filter step3p5 step3p7";
 
 uint64_t experts_in_stack(const ModelConfig& config) {
   for (const std::string_view key : {"num_experts", "n_routed_experts"}) {
@@ -73,25 +87,37 @@ Weight take_stack(WeightsByName& singles, const std::string& prefix,
   return joined;
 }
 
+void number_matrices(std::vector<Weight>& weights) {
+  for (Weight& weight : weights) {
+    if (!contains(weight.name, kExperts)) continue;
+    for (const auto& [role, number] : {std::pair(".gate_proj.weight", ".w1.weight"),
+                                       {".down_proj.weight", ".w2.weight"},
+                                       {".up_proj.weight", ".w3.weight"}}) {
+      if (weight.name.ends_with(role)) weight.name = stem_of(weight.name, role) + number;
+    }
+  }
+}
+
 }  // namespace
 
 void stack_experts(const Checkpoint& checkpoint, std::vector<Weight>& weights) {
   const ModelConfig config(checkpoint.config(), join_path(checkpoint.folder(), kConfigName));
   const std::string& type = config["model_type"].text();
+  if (is_among(type, kTypesWithNumberedMatrices)) number_matrices(weights);
   const bool is_known = is_among(type, kLlama4Types) || is_among(type, kQwenVlTypes) ||
-                        is_among(type, kTypesWithPlainStacks);
-  if ((!is_known && type != "gpt_oss") || checkpoint.is_partial()) return;
-  constexpr std::string_view kExperts = ".experts.";
+                        is_among(type, kTypesWithPlainStacks) || is_among(type, kTypesWithEither);
+  if ((!is_known && !is_among(type, kTypesWithOtherStacks)) || checkpoint.is_partial()) return;
   WeightsByName singles;
   std::erase_if(weights, [&](const Weight& weight) {
-    return contains(weight.name, kExperts) && weight.name.ends_with(".weight") &&
-           weight.shape().size() == 2 && singles.emplace(weight.name, weight).second;
-  });
-  // gpt-oss interleaves the gate's rows with the others, and has biases.
-  for (const auto& [name, weight] : singles) {
-    if (is_known && name.ends_with("_proj.weight")) continue;
+    const std::string& name = weight.name;
+    if (!contains(name, kExperts) || !name.ends_with(".weight") || weight.shape().size() != 2) {
+      return false;
+    }
+    if (is_known && name.ends_with("_proj.weight")) return singles.emplace(name, weight).second;
+    // Plain ones may be for the model's own code, and stay what they are in the source.
+    if (!weight.is_packed || is_among(type, kTypesWithEither)) return false;
     refuse_feature(*weight.stored, "is one expert's, in a form that would have to become a stack");
-  }
+  });
   while (!singles.empty()) {
     const std::string& name = singles.begin()->first;
     const std::string prefix = name.substr(0, name.find(kExperts) + kExperts.size());

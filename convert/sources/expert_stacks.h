@@ -8,7 +8,7 @@
 
 namespace kconv {
 
-// Joins such layers into the plain model's stacks.
+// Joins such layers into the plain model's stacks, or names them so that transformers does.
 void stack_experts(const Checkpoint& checkpoint, std::vector<Weight>& weights);
 
 }  // namespace kconv

@@ -294,10 +294,13 @@ def write_single_experts(source, model_type, width=48, module="experts"):
     sizes |= {"intermediate_size": width, "moe_intermediate_size": width}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2}
     counts = {"gemma4_text": "num_experts", "mistral4": "n_routed_experts"}
+    counts |= {"zaya": "num_experts", "inkling_text": "n_routed_experts"}
     sizes[counts.get(model_type, "num_local_experts")] = 12
     loader = AutoModelForCausalLM
     if model_type == "gemma4_text":
         sizes |= {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0}
+    if model_type == "zaya":
+        sizes["num_experts_per_tok"] = 1
     if model_type == "mistral4":
         loader = AutoModelForPreTraining
     if model_type == "granitemoehybrid":
@@ -331,9 +334,16 @@ def write_single_experts(source, model_type, width=48, module="experts"):
         ("granitemoe", 48, "experts"),
         ("granitemoehybrid", 48, "experts"),
         ("granitemoeshared", 48, "experts"),
+        ("granitemoe_swa", 48, "experts"),
+        ("inkling_text", 48, "experts"),
+        ("minimax_m2", 48, "experts"),
+        ("minimax_m3_vl_text", 48, "experts"),
         ("mistral4", 48, "experts"),
+        ("mixtral", 48, "experts"),
+        ("phimoe", 48, "experts"),
         ("qwen3_vl_moe", 48, "experts"),
         ("qwen3_vl_moe", 32, "experts"),
+        ("zaya", 48, "experts"),
     ],
 )
 def test_single_experts_become_the_stacks_that_load(model_type, width, module, tmp_path):
