@@ -427,6 +427,20 @@ void report_unused(const WeightSet& side, const std::function<bool(const Weight&
                                          problem_for(*spare.front()).message, spare.size()));
 }
 
+bool lacks_loadable_experts(const Weights& weights) {
+  return quantization_config(weights.checkpoint().config()).is_null() &&
+         std::ranges::any_of(weights.all(), &Weight::has_quantizers_layout);
+}
+
+// Their values are right, but transformers would put random ones in their place.
+void report_unloadable_experts(const Weights& found, const Weights& given, Verdict& verdict) {
+  if (!lacks_loadable_experts(found) || lacks_loadable_experts(given)) return;
+  for (const Weight& weight : found.all()) {
+    if (!weight.has_quantizers_layout) continue;
+    verdict.problems.push_back(missing_tensor(found.checkpoint().folder(), weight.name));
+  }
+}
+
 }  // namespace
 
 void compare_checkpoint(const Checkpoint& checkpoint, const Checkpoint& source, const Scope& scope,
@@ -436,6 +450,7 @@ void compare_checkpoint(const Checkpoint& checkpoint, const Checkpoint& source, 
   const Description own(found);
   const Description expected(given);
   compare_descriptions(checkpoint, own, source, expected, scope.choices, verdict);
+  report_unloadable_experts(found, given, verdict);
 
   std::vector<TensorPair> pairs;
   const auto add_pair = [&](const std::string& name, const Weight& weight, const Weight& other) {

@@ -81,6 +81,7 @@ Weight take_stack(WeightsByName& singles, const std::string& prefix,
   }
   joined.tensor = reshape(stack(std::move(parts)), shape);
   joined.scales = nullptr;
+  joined.has_quantizers_layout = true;
   if (!has_inputs_first(config, shape)) return joined;
   joined.tensor = transpose(joined.tensor);
   joined.group_weights = 1;  // the groups now run down the columns
@@ -93,7 +94,9 @@ void number_matrices(std::vector<Weight>& weights) {
     for (const auto& [role, number] : {std::pair(".gate_proj.weight", ".w1.weight"),
                                        {".down_proj.weight", ".w2.weight"},
                                        {".up_proj.weight", ".w3.weight"}}) {
-      if (weight.name.ends_with(role)) weight.name = stem_of(weight.name, role) + number;
+      if (!weight.name.ends_with(role)) continue;
+      weight.name = stem_of(weight.name, role) + number;
+      weight.has_quantizers_layout = true;
     }
   }
 }

@@ -23,6 +23,7 @@ struct Weight {
   bool has_bf16_scales = false;
   bool is_adapted = false;     // a matrix that an adapter adds to, or a tensor that it brings
   uint64_t adapter_bytes = 0;  // of the LoRA tensors that add to it
+  bool has_quantizers_layout = false;  // experts stored as no plain model loads them
 
   static Weight plain(const StoredTensor& tensor);
   const Shape& shape() const { return is_numeric() ? tensor->shape() : stored->shape; }

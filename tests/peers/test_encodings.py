@@ -379,3 +379,18 @@ def test_single_experts_under_other_names_are_refused(tmp_path):
     renamed = {pattern.sub(r"experts.\2.\1", name): t.clone() for name, t in tensors.items()}
     save_with_fp8_experts(source, renamed)
     assert "down_proj.0.weight" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
+
+
+@pytest.mark.parametrize("model_type", ["granitemoe", "mixtral"])
+def test_unpacked_single_experts_that_would_not_load_fail_verify(model_type, tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    model = write_single_experts(source, model_type)
+    tensors = load_file(source / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(".weight_scale")]:
+        weight = name.removesuffix("_scale")
+        tensors[weight] = tensors[weight].float() * tensors.pop(name)
+    save(out, model.config.to_dict(), tensors)
+    _, loading = type(model).from_pretrained(out, output_loading_info=True)
+    assert any(".experts." in name for name in loading["missing_keys"])
+    verdict = run(KCONV, "verify", out, "--source", source, status=1)
+    assert ".experts." in verdict.stdout + verdict.stderr
