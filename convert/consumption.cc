@@ -73,9 +73,12 @@ std::string doubt_about(const Plan& plan, const SourceHashes& hashes) {
   }
   if (hashes.mixture_warning()) return "the shards may be of two revisions, as the warning says";
   const std::vector<uint32_t> edited = hashes.edited_files();
-  return edited.empty() ? ""
-                        : plan.source.inputs()[edited.front()]->path +
-                              " does not have the hash that it was published with";
+  if (!edited.empty()) {
+    return plan.source.inputs()[edited.front()]->path +
+           " does not have the hash that it was published with";
+  }
+  return hashes.edit_warnings().empty() ? ""
+                                        : "a file of the model is missing, as the warning says";
 }
 
 // Such as a vision tower's. A head is left out only if it repeats the embedding.

@@ -5,11 +5,22 @@
 #include <algorithm>
 #include <set>
 
+#include "formats/io/path.h"
+
 namespace kconv {
 
 SourceHashes::SourceHashes(FileSystem& files, const PlanSource& source)
     : source_(source), downloads_(files) {
   for (const InputFile* input : source.inputs()) records_.push_back(downloads_.find(input->path));
+  if (source.checkpoint == nullptr || source.shards().empty()) return;
+  const std::optional<Downloads::Record>& record = records_[source.shards().front()->index];
+  if (!record) return;
+  for (const auto& [name, published] : record->download->files) {
+    const std::string path = join_path(source.folder(), name);
+    if (is_missed(files, source.folder(), name) && !files.status(path)) {
+      absence_warnings_.push_back(absence_warning(path, *record->download, name));
+    }
+  }
 }
 
 bool SourceHashes::is_empty() const {
@@ -56,7 +67,7 @@ std::vector<uint32_t> SourceHashes::edited_files() const {
 }
 
 std::vector<std::string> SourceHashes::edit_warnings() const {
-  std::vector<std::string> warnings;
+  std::vector<std::string> warnings = absence_warnings_;
   for (const uint32_t input : edited_files()) {
     if (const std::optional<Downloads::Record>& record = records_[input]) {
       warnings.push_back(edit_warning(source_.inputs()[input]->path, *record));

@@ -27,7 +27,8 @@ class SourceHashes {
   // Reads those that hold no weights, such as the config or a first split with only keys, and
   // returns the ones that differ.
   std::vector<uint32_t> edited_files() const;
-  // For those. They may have been edited on purpose, which no hash can tell from damage.
+  // For those, and for settings or an adapter that were published and are absent. Either may be on
+  // purpose, which no hash can tell from damage.
   std::vector<std::string> edit_warnings() const;
   // If an update that was stopped may have left shards of two revisions.
   std::optional<std::string> mixture_warning() const;
@@ -36,6 +37,7 @@ class SourceHashes {
   const PlanSource& source_;
   Downloads downloads_;
   std::vector<std::optional<Downloads::Record>> records_;
+  std::vector<std::string> absence_warnings_;
 };
 
 }  // namespace kconv

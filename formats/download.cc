@@ -1,8 +1,10 @@
 #include "formats/download.h"
 
 #include <algorithm>
+#include <array>
 #include <sstream>
 
+#include "formats/checkpoint_entry.h"
 #include "formats/io/path.h"
 #include "formats/json.h"
 #include "formats/limits.h"
@@ -15,6 +17,14 @@ namespace {
 constexpr std::string_view kLocalRecords = ".cache/huggingface";
 constexpr std::string_view kRepositoryMark = "models--";
 constexpr size_t kSha1Digits = 40;
+
+// A model may load without these, and then read or end a text otherwise.
+constexpr auto kSettingsFiles = std::to_array<std::string_view>(
+    {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja",
+     kAdapterName, kAdapterConfigName});
+// A tokenizer.json takes the place of these.
+constexpr auto kVocabularyFiles = std::to_array<std::string_view>(
+    {"tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt", "added_tokens.json"});
 
 bool is_hash(std::string_view text) {
   return (text.size() == kSha1Digits || text.size() == kSha256Digits) &&
@@ -234,6 +244,18 @@ std::string edit_warning(const std::string& path, const Downloads::Record& recor
   return fmt::format(
       "{}: does not have the hash that it was published with; unless you edited it, run {}", path,
       record.download->command_for({&record.name, 1}));
+}
+
+bool is_missed(FileSystem& files, const std::string& folder, std::string_view name) {
+  return std::ranges::count(kSettingsFiles, name) != 0 ||
+         (std::ranges::count(kVocabularyFiles, name) != 0 &&
+          !files.status(join_path(folder, "tokenizer.json")));
+}
+
+std::string absence_warning(const std::string& path, const Download& download,
+                            const std::string& name) {
+  return fmt::format("{}: is part of this model, but is missing; fetch it with {}", path,
+                     download.command_for({&name, 1}));
 }
 
 std::optional<std::string> mixture_warning(std::span<const Downloads::Record> shards) {

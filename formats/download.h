@@ -65,6 +65,12 @@ class Downloads {
 // For a file without weights that fails its hash. No hash can tell an edit from damage.
 std::string edit_warning(const std::string& path, const Downloads::Record& record);
 
+// Whether the checkpoint in `folder` is another model without the file of that name.
+bool is_missed(FileSystem& files, const std::string& folder, std::string_view name);
+// For such a file, which was published and is absent.
+std::string absence_warning(const std::string& path, const Download& download,
+                            const std::string& name);
+
 // For any of these shards that may be of another revision than the rest.
 std::optional<std::string> mixture_warning(std::span<const Downloads::Record> shards);
 

@@ -20,13 +20,6 @@
 namespace kconv {
 namespace {
 
-// A model may load without these, and then read or end a text otherwise.
-constexpr auto kSettingsFiles = std::to_array<std::string_view>(
-    {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja",
-     kAdapterName, kAdapterConfigName});
-// A tokenizer.json takes the place of these.
-constexpr auto kVocabularyFiles = std::to_array<std::string_view>(
-    {"tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt", "added_tokens.json"});
 constexpr auto kWeightEndings = std::to_array<std::string_view>(
     {".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".npz", ".onnx"});
 // Starts of the names of what transformers' Trainer saves beside the weights, with such endings.
@@ -35,12 +28,6 @@ constexpr auto kTrainerFiles = std::to_array<std::string_view>(
 // Pickles count only in a folder that has no safetensors to load.
 constexpr auto kIndexesByEnding = std::to_array<std::pair<std::string_view, std::string_view>>(
     {{".safetensors", kIndexName}, {".bin", "pytorch_model.bin.index.json"}});
-
-bool is_missed(FileSystem& files, const std::string& folder, std::string_view name) {
-  return std::ranges::count(kSettingsFiles, name) != 0 ||
-         (std::ranges::count(kVocabularyFiles, name) != 0 &&
-          !files.status(join_path(folder, "tokenizer.json")));
-}
 
 bool is_weight_file(const std::string& path) {
   const std::string name = file_name(path);
@@ -335,9 +322,7 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
       if (needed.contains(name)) {
         candidates.push_back({path, published, size_problem(path, FolderSizes::kAbsent, 0), name});
       } else if (is_missed(files, folder, name) && !holds_only_ggufs(files, folder, download)) {
-        verdict.warnings.push_back(
-            fmt::format("{}: is part of this model, but is missing; fetch it with {}", path,
-                        download.command_for({&name, 1})));
+        verdict.warnings.push_back(absence_warning(path, download, name));
       }
     } else if (published == nullptr) {
       verdict.problems.push_back(problem_with(

@@ -73,6 +73,9 @@ void check_own_source(const JobContext& job) {
             "on purpose delete {}",
             manifest.listed[piece.file]->path, piece.tensor, manifest.path);
       });
+  if (const std::vector<std::string> edits = own_edit_warnings(job.files, source); !edits.empty()) {
+    fail_input("{}, and otherwise delete that manifest before it is consumed", edits.front());
+  }
 }
 
 void check_source(const JobContext& job, JobState& state) {

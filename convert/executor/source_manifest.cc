@@ -4,8 +4,10 @@
 
 #include <algorithm>
 
+#include "convert/text.h"
 #include "formats/io/path.h"
 #include "formats/journal.h"
+#include "quant/error.h"
 
 namespace kconv {
 namespace {
@@ -37,15 +39,24 @@ SourceManifest::SourceManifest(FileSystem& files, const PlanSource& source,
   }
   head.follow_rename(artifact);
   root = head.is_folder ? artifact : parent_path(artifact);
-  for (const ManifestFile& file : head.files) {
-    const std::optional<FileStatus> status = files.status(join_path(root, file.path));
-    const auto input = std::ranges::find_if(inputs, [&](const InputFile* one) {
-      return status && status->same_file(one->status) && status->size_bytes == file.size_bytes;
-    });
-    listed.push_back(input != inputs.end() ? *input : nullptr);
-  }
   copied_weights = source.bulk_inputs();
   for (const InputFile* shard : source.shards()) std::erase(copied_weights, shard);
+  for (const ManifestFile& file : head.files) {
+    const std::optional<FileStatus> status = files.status(join_path(root, file.path));
+    const auto found = std::ranges::find_if(
+        inputs, [&](const InputFile* one) { return status && status->same_file(one->status); });
+    const InputFile* input = found != inputs.end() ? *found : nullptr;
+    const bool is_resized = input != nullptr && status->size_bytes != file.size_bytes;
+    listed.push_back(is_resized ? nullptr : input);
+    if (!is_resized) continue;
+    // No reader opens these, so nothing else finds one that was cut short.
+    if (std::ranges::count(copied_weights, input) != 0) {
+      fail_input(
+          "{}: has {} bytes, expected {}; repair it, or if it was edited on purpose delete {}",
+          input->path, status->size_bytes, file.size_bytes, path);
+    }
+    resized.push_back(input);
+  }
 }
 
 bool SourceManifest::holds_weights(const ManifestPiece& piece) const {
@@ -56,6 +67,22 @@ std::vector<std::string> own_edit_warnings(FileSystem& files, const PlanSource& 
   SourceManifest manifest(files, source, source.inputs());
   if (!manifest.reader) return {};
   std::vector<std::string> warnings;
+  const auto warn = [&](const std::string& path, std::string_view evidence) {
+    warnings.push_back(fmt::format(
+        "{}: is not as kconv wrote it, by {} in {}; unless it was edited on purpose, repair it",
+        path, evidence, manifest.path));
+  };
+  for (const InputFile* input : manifest.resized) warn(input->path, "its size");
+  for (const ManifestFile& file : manifest.head.files) {
+    // The reader misses a shard that it needs, and the others may have been consumed.
+    const bool is_shard = file.path.ends_with(".safetensors") && !contains(file.path, "/");
+    if (source.gguf != nullptr || is_shard || files.status(join_path(source.folder(), file.path))) {
+      continue;
+    }
+    warnings.push_back(
+        fmt::format("{}: is missing, but {} lists it; unless it was deleted on purpose, repair it",
+                    join_path(source.folder(), file.path), manifest.path));
+  }
   std::vector<uint8_t> bytes;
   manifest.reader->for_each_piece([&](const ManifestPiece& piece) {
     const InputFile*& input = manifest.listed[piece.file];
@@ -63,10 +90,7 @@ std::vector<std::string> own_edit_warnings(FileSystem& files, const PlanSource& 
     bytes.resize(piece.size_bytes);
     input->file->read(piece.offset_bytes, bytes);
     if (hash_of(bytes) == piece.digest.output) return;
-    warnings.push_back(fmt::format(
-        "{}: is not as kconv wrote it, by the checksum for its {} in {}; unless it was edited on "
-        "purpose, repair it",
-        input->path, piece.tensor, manifest.path));
+    warn(input->path, "the checksum for its " + piece.tensor);
     input = nullptr;  // it is named once
   });
   return warnings;

@@ -7,7 +7,8 @@
 namespace kconv {
 
 struct SourceManifest {
-  // Looks for it beside the source, and for `inputs` among its files.
+  // Looks for it beside the source, and for `inputs` among its files. Fails if a copied file of
+  // weights has another size.
   SourceManifest(FileSystem& files, const PlanSource& source,
                  std::span<const InputFile* const> inputs);
 
@@ -20,10 +21,11 @@ struct SourceManifest {
   ManifestHead head;
   // For each of those. Null if it is none of the inputs, or has another size by now.
   std::vector<const InputFile*> listed;
+  std::vector<const InputFile*> resized;
   std::vector<const InputFile*> copied_weights;  // such as a module's
 };
 
-// For such a source's headers and small files that have changed, since people edit those.
+// For such a source's headers and small files that have changed or gone, since people edit those.
 std::vector<std::string> own_edit_warnings(FileSystem& files, const PlanSource& source);
 
 }  // namespace kconv

@@ -255,6 +255,27 @@ TEST_F(Downloaded, AShardThatHasPassedIsNotReadForItsHashAgain) {
             whole / 20);
 }
 
+TEST_F(Downloaded, APublishedAdapterThatNeverArrivedIsNamedAndKeepsTheSource) {
+  const std::string commit(40, 'a');
+  add_to_cache(path("k2"), path("hub"), "org--name", commit);
+  write_file(path(fmt::format("hub/models--org--name/trees/{}.json", commit)),
+             fmt::format(R"({{"files": {{"adapter_model.safetensors": {{"blob_id": "{0}"}},
+                                         "README.md": {{"blob_id": "{0}"}}}}}})",
+                         commit));
+  const auto names_it =
+      testing::AllOf(HasSubstr("hf download org/name adapter_model.safetensors --revision"),
+                     Not(HasSubstr("README.md")));
+  EXPECT_THAT(succeeds("kconv dequant hub/models--org--name a").err, names_it);
+  EXPECT_THAT(succeeds("kconv verify a --source hub/models--org--name").out, names_it);
+
+  write_download_records(path("k2"));
+  remove_path(path("k2/tokenizer_config.json"));
+  const Hashes before = hash_tree(path("k2"));
+  EXPECT_THAT(succeeds("kconv dequant k2 b --consume-source").err,
+              HasSubstr("tokenizer_config.json: is part of this model, but is missing"));
+  EXPECT_EQ(hash_tree(path("k2")), before);
+}
+
 class OwnSource : public Downloaded {
  protected:
   static constexpr const char* kTensor = "model.layers.2.mlp.experts.3.up_proj.weight";
@@ -348,6 +369,25 @@ TEST_F(OwnSource, ADamagedModuleNeitherConvertsNorMends) {
   EXPECT_THAT(refused.err, HasSubstr("own" + weights + ": wrong checksum for its contents"));
   EXPECT_EQ(typed("kconv verify good --source own --repair --force").status, 1);
   EXPECT_EQ(read_file(path("good") + weights), "weights");
+}
+
+TEST_F(OwnSource, WhatAStoppedCopyLeftShortOrOutIsNamed) {
+  const std::string weights = "/2_Dense/model.safetensors";
+  write_file(path("bf/modules.json"), R"([{"path": "2_Dense"}])");
+  write_file(path("bf") + weights, "weights");
+  write_file(path("bf/chat_template.jinja"), "{{ messages }}");
+  succeeds("kconv dequant bf own");
+  write_file(path("own") + weights, "wei");
+  const Outcome refused = typed("kconv dequant own bad");
+  EXPECT_EQ(refused.status, 3);
+  EXPECT_THAT(refused.err, HasSubstr("own" + weights + ": has 3 bytes, expected 7"));
+
+  remove_path(path("own") + weights);
+  write_file(path("own/chat_template.jinja"), "");
+  const auto names_both = testing::AllOf(HasSubstr("own" + weights + ": is missing"),
+                                         HasSubstr("own/chat_template.jinja: is not as kconv"));
+  EXPECT_THAT(succeeds("kconv dequant own a").err, names_both);
+  EXPECT_THAT(succeeds("kconv verify a --source own").out, names_both);
 }
 
 TEST_F(OwnSource, LinksToItsShardsAreCheckedToo) {
