@@ -372,11 +372,9 @@ SourceShards::SourceShards(FileSystem& files, PlanSource source, const VerifyOpt
       verdict_(verdict) {
   // A split with only keys is there to be edited.
   for (const uint32_t input : hashes_.edited_files()) checked_.insert(input);
-  for (std::string& edit :
-       hashes_.is_empty() ? own_edit_warnings(files, source_) : hashes_.edit_warnings()) {
-    verdict_.warnings.push_back(std::move(edit));
+  for (std::string& warning : source_warnings(files, source_, hashes_)) {
+    verdict_.warnings.push_back(std::move(warning));
   }
-  if (const auto mixture = hashes_.mixture_warning()) verdict_.warnings.push_back(*mixture);
 }
 
 void SourceShards::check(const std::set<uint32_t>& shards) {

@@ -338,10 +338,7 @@ std::vector<JobReport> run_jobs(FileSystem& files, std::span<const Plan> plans,
     refuse_if_short(space, plans.back().artifact);
     for (const Job& job : jobs) job.try_holes();
   }
-  std::vector<std::string> edits = downloads.hashes().is_empty()
-                                       ? own_edit_warnings(files, source)
-                                       : downloads.hashes().edit_warnings();
-  if (const auto mixture = downloads.hashes().mixture_warning()) edits.push_back(*mixture);
+  std::vector<std::string> edits = source_warnings(files, source, downloads.hashes());
   std::ranges::for_each(edits, warn);
   if (options.on_start) options.on_start();
   if (!options.is_dry_run) {

@@ -96,4 +96,19 @@ std::vector<std::string> own_edit_warnings(FileSystem& files, const PlanSource& 
   return warnings;
 }
 
+std::vector<std::string> source_warnings(FileSystem& files, const PlanSource& source,
+                                         const SourceHashes& hashes) {
+  std::vector<std::string> warnings = hashes.edit_warnings();
+  if (const auto mixture = hashes.mixture_warning()) warnings.push_back(*mixture);
+  // Another input, such as an imatrix or a tokenizer, may be a download though the shards are not.
+  const auto is_unpublished = [&](const InputFile* shard) {
+    return hashes.published(shard->index) == nullptr;
+  };
+  if (std::ranges::any_of(source.shards(), is_unpublished)) {
+    const std::vector<std::string> own = own_edit_warnings(files, source);
+    warnings.insert(warnings.end(), own.begin(), own.end());
+  }
+  return warnings;
+}
+
 }  // namespace kconv

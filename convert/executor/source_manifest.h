@@ -2,6 +2,7 @@
 #pragma once
 
 #include "convert/plan_source.h"
+#include "convert/source_hashes.h"
 #include "formats/manifest.h"
 
 namespace kconv {
@@ -27,5 +28,9 @@ struct SourceManifest {
 
 // For such a source's headers and small files that have changed or gone, since people edit those.
 std::vector<std::string> own_edit_warnings(FileSystem& files, const PlanSource& source);
+
+// All that the manifest and any downloads' records have against a source, short of damaged weights.
+std::vector<std::string> source_warnings(FileSystem& files, const PlanSource& source,
+                                         const SourceHashes& hashes);
 
 }  // namespace kconv

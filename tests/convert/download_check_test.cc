@@ -357,6 +357,16 @@ TEST_F(OwnSource, AChangedConfigOrHeaderIsNamedAndIsNotPlainOk) {
   }
 }
 
+TEST_F(OwnSource, AChangedConfigIsNamedThoughAnotherInputIsADownload) {
+  write_file(path("fetched/chat_template.jinja"), "{{ messages }}");
+  write_download_records(path("fetched"));
+  std::filesystem::create_symlink(path("fetched/chat_template.jinja"), path("bf/fetched.jinja"));
+  replace_in_file(path("bf/config.json"), "rope_theta", "rope_thetA");
+  const auto names_it = HasSubstr("bf/config.json: is not as kconv wrote it");
+  EXPECT_THAT(succeeds("kconv dequant bf a").err, names_it);
+  EXPECT_THAT(succeeds("kconv verify a --source bf").out, names_it);
+}
+
 TEST_F(OwnSource, ADamagedModuleNeitherConvertsNorMends) {
   const std::string weights = "/2_Dense/model.safetensors";
   write_file(path("bf/modules.json"), R"([{"path": "2_Dense"}])");
