@@ -18,13 +18,29 @@ constexpr std::string_view kLocalRecords = ".cache/huggingface";
 constexpr std::string_view kRepositoryMark = "models--";
 constexpr size_t kSha1Digits = 40;
 
-// A model may load without these, and then read or end a text otherwise.
+// A model may load without these, and then read, end or pool a text otherwise.
 constexpr auto kSettingsFiles = std::to_array<std::string_view>(
     {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja",
-     kAdapterName, kAdapterConfigName});
+     "chat_template.json", "special_tokens_map.json", "hf_quant_config.json", "quant_config.json",
+     "quantize_config.json", "quantization_config.json", "modules.json",
+     "sentence_bert_config.json", "config_sentence_transformers.json", kAdapterName,
+     kAdapterConfigName});
 // A tokenizer.json takes the place of these.
 constexpr auto kVocabularyFiles = std::to_array<std::string_view>(
     {"tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt", "added_tokens.json"});
+
+// sentence-transformers numbers its modules' folders, as in "2_Dense". A pickle there is needed
+// only if there are no other weights.
+bool is_missed_by_module(FileSystem& files, const std::string& folder, std::string_view name) {
+  const size_t digits = name.find_first_not_of("0123456789");
+  if (digits == 0 || name.find('_') != digits || name.find('/') == std::string_view::npos ||
+      !files.status(join_path(folder, "modules.json"))) {
+    return false;
+  }
+  const std::string module = parent_path(join_path(folder, name));
+  if (name.ends_with(".bin")) return !files.status(join_path(module, kSingleShardName));
+  return name.ends_with(".json") || name.ends_with(".safetensors");
+}
 
 bool is_hash(std::string_view text) {
   return (text.size() == kSha1Digits || text.size() == kSha256Digits) &&
@@ -248,6 +264,8 @@ std::string edit_warning(const std::string& path, const Downloads::Record& recor
 
 bool is_missed(FileSystem& files, const std::string& folder, std::string_view name) {
   return std::ranges::count(kSettingsFiles, name) != 0 ||
+         name.starts_with("additional_chat_templates/") ||
+         is_missed_by_module(files, folder, name) ||
          (std::ranges::count(kVocabularyFiles, name) != 0 &&
           !files.status(join_path(folder, "tokenizer.json")));
 }

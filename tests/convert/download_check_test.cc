@@ -276,6 +276,22 @@ TEST_F(Downloaded, APublishedAdapterThatNeverArrivedIsNamedAndKeepsTheSource) {
   EXPECT_EQ(hash_tree(path("k2")), before);
 }
 
+TEST_F(Downloaded, AnEmbeddingModelsFilesThatNeverArrivedAreNamed) {
+  write_file(path("k2/modules.json"), R"([{"path": "2_Dense"}])");
+  for (const char* name : {"2_Dense/model.safetensors", "2_Dense/pytorch_model.bin"}) {
+    write_file(path("k2/") + name, "weights");
+  }
+  write_download_records(path("k2"));
+  remove_path(path("k2/2_Dense/pytorch_model.bin"));
+  EXPECT_THAT(succeeds("kconv verify k2 --checksums").out, HasSubstr("k2: ok,"));
+  for (const std::string name : {"2_Dense/model.safetensors", "modules.json"}) {
+    remove_path(path("k2/" + name));
+    const auto names_it = HasSubstr(name + ": is part of this model, but is missing");
+    EXPECT_THAT(succeeds("kconv verify k2 --checksums").out, names_it);
+    EXPECT_THAT(succeeds("kconv dequant k2 out --force").err, names_it);
+  }
+}
+
 class OwnSource : public Downloaded {
  protected:
   static constexpr const char* kTensor = "model.layers.2.mlp.experts.3.up_proj.weight";
