@@ -154,8 +154,10 @@ TEST_F(BestFit, TheBytesDependOnNeitherThreadsNorMemoryAndCanBeMadeAgain) {
   calibrate();
   const std::string flags = " --imatrix stats --target-bpw 5.5 --tensor-type blk.[02]=Q8_0";
   const Json first = quantize("a/out.gguf --json --threads 5" + flags).json();
-  quantize(fmt::format("b/out.gguf --threads 1 --max-memory {}{}",
-                       first["minimum_memory_bytes"].count().value_or(0), flags));
+  // The minimum counts a sanitizer's memory, which varies from run to run.
+  const uint64_t memory_bytes =
+      first["minimum_memory_bytes"].count().value_or(0) + (kIsSanitized ? 64 * kMiB : 0);
+  quantize(fmt::format("b/out.gguf --threads 1 --max-memory {}{}", memory_bytes, flags));
   const std::string expected = read_file(path("a/out.gguf"));
   EXPECT_TRUE(read_file(path("b/out.gguf")) == expected);
 
