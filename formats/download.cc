@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "formats/checkpoint_entry.h"
+#include "formats/io/input_file.h"
 #include "formats/io/path.h"
 #include "formats/json.h"
 #include "formats/limits.h"
@@ -18,25 +19,36 @@ constexpr std::string_view kLocalRecords = ".cache/huggingface";
 constexpr std::string_view kRepositoryMark = "models--";
 constexpr size_t kSha1Digits = 40;
 
-// A model may load without these, and then read, end or pool a text otherwise.
-constexpr auto kSettingsFiles = std::to_array<std::string_view>(
+// A model may load without the files whose names end so, and then read, end or pool a text
+// otherwise, or run other code.
+constexpr auto kSettingsEndings = std::to_array<std::string_view>(
     {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja",
-     "chat_template.json", "special_tokens_map.json", "hf_quant_config.json", "quant_config.json",
-     "quantize_config.json", "quantization_config.json", "modules.json",
-     "sentence_bert_config.json", "config_sentence_transformers.json", kAdapterName,
-     kAdapterConfigName});
+     "chat_template.json", "special_tokens_map.json", "quant_config.json", "quantize_config.json",
+     "quantization_config.json", "processor_config.json", ".py", "sentence_bert_config.json",
+     "config_sentence_transformers.json", "modules.json", kAdapterName, kAdapterConfigName});
 // A tokenizer.json takes the place of these.
-constexpr auto kVocabularyFiles = std::to_array<std::string_view>(
-    {"tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt", "added_tokens.json"});
+constexpr auto kVocabularyEndings =
+    std::to_array<std::string_view>({".model", ".tiktoken", ".spm", "vocab.json", "vocab.txt",
+                                     "merges.txt", "bpe.codes", "added_tokens.json"});
 
-// sentence-transformers numbers its modules' folders, as in "2_Dense". A pickle there is needed
-// only if there are no other weights.
-bool is_missed_by_module(FileSystem& files, const std::string& folder, std::string_view name) {
-  const size_t digits = name.find_first_not_of("0123456789");
-  if (digits == 0 || name.find('_') != digits || name.find('/') == std::string_view::npos ||
-      !files.status(join_path(folder, "modules.json"))) {
-    return false;
+bool is_in_listed_module(FileSystem& files, const std::string& folder, std::string_view name) {
+  const std::string list = "modules.json";
+  if (!files.status(join_path(folder, list))) return false;
+  try {
+    InputFiles inputs;
+    const Json modules = read_json_list(kJsonFileLimit, add_input(files, inputs, folder, list));
+    return std::ranges::any_of(modules.items(), [&](const Json& module) {
+      return name.starts_with(module["path"].text() + '/');
+    });
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kInput) throw;
+    return false;  // its own hash will show that
   }
+}
+
+// One of sentence-transformers. Its pickle is needed only if it has no other weights.
+bool is_missed_by_module(FileSystem& files, const std::string& folder, std::string_view name) {
+  if (!is_in_listed_module(files, folder, name)) return false;
   const std::string module = parent_path(join_path(folder, name));
   if (name.ends_with(".bin")) return !files.status(join_path(module, kSingleShardName));
   return name.ends_with(".json") || name.ends_with(".safetensors");
@@ -263,10 +275,13 @@ std::string edit_warning(const std::string& path, const Downloads::Record& recor
 }
 
 bool is_missed(FileSystem& files, const std::string& folder, std::string_view name) {
-  return std::ranges::count(kSettingsFiles, name) != 0 ||
-         name.starts_with("additional_chat_templates/") ||
-         is_missed_by_module(files, folder, name) ||
-         (std::ranges::count(kVocabularyFiles, name) != 0 &&
+  if (name.find('/') != std::string_view::npos) {
+    return name.starts_with("additional_chat_templates/") ||
+           is_missed_by_module(files, folder, name);
+  }
+  const auto ends_name = [&](std::string_view ending) { return name.ends_with(ending); };
+  return std::ranges::any_of(kSettingsEndings, ends_name) ||
+         (std::ranges::any_of(kVocabularyEndings, ends_name) &&
           !files.status(join_path(folder, "tokenizer.json")));
 }
 

@@ -292,6 +292,36 @@ TEST_F(Downloaded, AnEmbeddingModelsFilesThatNeverArrivedAreNamed) {
   }
 }
 
+TEST_F(Downloaded, AbsentCodeVocabulariesAndProcessorsAreNamedButSpareFilesAreNot) {
+  write_file(path("k2/modules.json"), R"([{"path": ""}, {"path": "pooling"}])");
+  const std::vector<std::string> spare{"inference/generate.py", "2_Dense_256/config.json"};
+  const std::vector<std::string> loaded{"modeling_deepseek.py",
+                                        "preprocessor_config.json",
+                                        "qwen.tiktoken",
+                                        "spiece.model",
+                                        "vocab.txt",
+                                        "pooling/config.json"};
+  for (const std::string& name : spare) write_file(path("k2/" + name), "{}");
+  for (const std::string& name : loaded) write_file(path("k2/" + name), "{}");
+  write_download_records(path("k2"));
+  for (const std::string& name : spare) remove_path(path("k2/" + name));
+  EXPECT_THAT(succeeds("kconv verify k2 --checksums").out, HasSubstr("k2: ok,"));
+
+  for (const std::string& name : loaded) remove_path(path("k2/" + name));
+  const Hashes before = hash_tree(path("k2"));
+  const std::string verified = succeeds("kconv verify k2 --checksums").out;
+  const std::string converted = succeeds("kconv dequant k2 out --consume-source").err;
+  for (const std::string& name : loaded) {
+    EXPECT_THAT(verified, HasSubstr(name + ": is part of this model, but is missing"));
+    EXPECT_THAT(converted, HasSubstr(name + ": is part of this model, but is missing"));
+  }
+  EXPECT_EQ(hash_tree(path("k2")), before);
+
+  write_file(path("k2/modules.json"), "[{");
+  EXPECT_THAT(typed("kconv verify k2 --checksums").out,
+              HasSubstr("modules.json: does not have the hash"));
+}
+
 class OwnSource : public Downloaded {
  protected:
   static constexpr const char* kTensor = "model.layers.2.mlp.experts.3.up_proj.weight";
