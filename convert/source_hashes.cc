@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <set>
 
-#include "formats/io/path.h"
-
 namespace kconv {
 
 SourceHashes::SourceHashes(FileSystem& files, const PlanSource& source)
@@ -14,13 +12,7 @@ SourceHashes::SourceHashes(FileSystem& files, const PlanSource& source)
   for (const InputFile* input : source.inputs()) records_.push_back(downloads_.find(input->path));
   if (source.checkpoint == nullptr || source.shards().empty()) return;
   const std::optional<Downloads::Record>& record = records_[source.shards().front()->index];
-  if (!record) return;
-  for (const auto& [name, published] : record->download->files) {
-    const std::string path = join_path(source.folder(), name);
-    if (is_missed(files, source.folder(), name) && !files.status(path)) {
-      absence_warnings_.push_back(absence_warning(path, *record->download, name));
-    }
-  }
+  if (record) absence_warnings_ = absence_warnings(files, source.folder(), *record->download);
 }
 
 bool SourceHashes::is_empty() const {

@@ -291,6 +291,18 @@ std::string absence_warning(const std::string& path, const Download& download,
                      download.command_for({&name, 1}));
 }
 
+std::vector<std::string> absence_warnings(FileSystem& files, const std::string& folder,
+                                          const Download& download) {
+  std::vector<std::string> warnings;
+  for (const auto& [name, published] : download.files) {
+    const std::string path = join_path(folder, name);
+    if (is_missed(files, folder, name) && !files.status(path)) {
+      warnings.push_back(absence_warning(path, download, name));
+    }
+  }
+  return warnings;
+}
+
 std::optional<std::string> mixture_warning(std::span<const Downloads::Record> shards) {
   const Download* first = nullptr;
   std::vector<std::string> names;

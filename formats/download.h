@@ -70,6 +70,9 @@ bool is_missed(FileSystem& files, const std::string& folder, std::string_view na
 // For such a file, which was published and is absent.
 std::string absence_warning(const std::string& path, const Download& download,
                             const std::string& name);
+// For every such file.
+std::vector<std::string> absence_warnings(FileSystem& files, const std::string& folder,
+                                          const Download& download);
 
 // For any of these shards that may be of another revision than the rest.
 std::optional<std::string> mixture_warning(std::span<const Downloads::Record> shards);

@@ -1,8 +1,12 @@
 #include "runtime/download_watch.h"
 
+#include <algorithm>
 #include <chrono>
+#include <iterator>
 
+#include "formats/checkpoint_entry.h"
 #include "formats/gguf.h"
+#include "formats/io/path.h"
 
 namespace kconv {
 namespace {
@@ -31,6 +35,10 @@ DownloadWatch::DownloadWatch(FileSystem& files, std::span<const LoadedModel* con
       const std::optional<Downloads::Record> record = downloads_.find(input->path);
       if (!record) continue;
       records.push_back(*record);
+      if (input->name == kConfigName) {
+        std::ranges::move(absence_warnings(files, parent_path(input->path), *record->download),
+                          std::back_inserter(warnings_));
+      }
       if (holds_weights(*input)) {
         shards_.push_back({input.get(), *record});
         total_bytes_ += input->status.size_bytes;

@@ -23,7 +23,7 @@ class DownloadWatch {
   // Gives up on what is left.
   ~DownloadWatch();
 
-  // For a config or a tokenizer that fails its hash, since people edit those on purpose, and for
+  // For a config or a tokenizer that fails its hash or is absent, which may be on purpose, and for
   // shards that may be of two revisions.
   const std::vector<std::string>& warnings() const { return warnings_; }
   uint64_t total_bytes() const { return total_bytes_; }

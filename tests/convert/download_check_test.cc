@@ -267,6 +267,7 @@ TEST_F(Downloaded, APublishedAdapterThatNeverArrivedIsNamedAndKeepsTheSource) {
                      Not(HasSubstr("README.md")));
   EXPECT_THAT(succeeds("kconv dequant hub/models--org--name a").err, names_it);
   EXPECT_THAT(succeeds("kconv verify a --source hub/models--org--name").out, names_it);
+  EXPECT_THAT(succeeds("krun -m hub/models--org--name -p Hi -n 1").err, names_it);
 
   write_download_records(path("k2"));
   remove_path(path("k2/tokenizer_config.json"));
