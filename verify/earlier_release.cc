@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "convert/executor/job_state.h"
 #include "convert/sources/settings_keys.h"
 #include "convert/sources/tied_head.h"
 #include "convert/text.h"
@@ -14,13 +15,9 @@
 namespace kconv {
 namespace {
 
-// A manifest has the hash of the source's config, and the sizes of its other small files.
+// A manifest has the hash of the source's configs, and the sizes of its other small files.
 bool has_other_settings(FileSystem& files, const PlanSource& source, const ManifestHead& head) {
-  if (source.checkpoint != nullptr &&
-      hash_of(bytes_of(JsonWriter().value(source.checkpoint->config()).finish())) !=
-          head.origin.config) {
-    return true;
-  }
+  if (source.checkpoint != nullptr && config_hash(source) != head.origin.config) return true;
   return std::ranges::any_of(head.sources, [&](const SourceStamp& stamp) {
     if (stamp.name == kConfigName || contains(stamp.name, ".safetensors")) return false;
     const std::optional<FileStatus> status = files.status(join_path(source.folder(), stamp.name));

@@ -47,9 +47,6 @@ bool supersedes_replacement(const JobContext& job, const JobState& state) {
 
 void write_manifest(const JobContext& job, const JobState& state) {
   const Plan& plan = job.plan;
-  const Checkpoint* checkpoint = plan.source.checkpoint;
-  const std::string config =
-      checkpoint == nullptr ? "" : JsonWriter().value(checkpoint->config()).finish();
   ManifestHead head{
       .stage = plan.stage,
       .plan = job.identity,
@@ -60,7 +57,7 @@ void write_manifest(const JobContext& job, const JobState& state) {
       .sources = source_stamps(plan),
       .checked = {state.findings.checked.begin(), state.findings.checked.end()},
       .zeros = joined(state.findings.zeros),
-      .origin = {hash_of(bytes_of(config)), plan.origin.resident_sample, plan.origin.expert_sample},
+      .origin = {config_hash(plan.source), plan.origin.resident_sample, plan.origin.expert_sample},
       .experts = plan.experts,
       .homes = plan.homes,
       .follows_replacement = state.follows_replacement};
@@ -87,7 +84,9 @@ void write_manifest(const JobContext& job, const JobState& state) {
                           parameters_hash(plan, piece), state.digests[i].value_or(PieceDigest{})});
     }
   }
-  if (checkpoint != nullptr) manifest.add_source_config(config);
+  if (const Checkpoint* checkpoint = plan.source.checkpoint) {
+    manifest.add_source_config(JsonWriter().value(checkpoint->config()).finish());
+  }
   plan.source.for_each_tensor(
       [&](const auto&... fields) { manifest.add_source_tensor(fields...); });
   manifest.commit();

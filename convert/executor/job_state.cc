@@ -1,11 +1,23 @@
 #include "convert/executor/job_state.h"
 
+#include "formats/json_writer.h"
+
 namespace kconv {
 
 std::vector<SourceStamp> source_stamps(const Plan& plan) {
   std::vector<SourceStamp> stamps;
   for (const InputFile* input : plan.source.inputs()) stamps.push_back(SourceStamp::of(*input));
   return stamps;
+}
+
+Hash config_hash(const PlanSource& source) {
+  std::string text;
+  if (const Checkpoint* checkpoint = source.checkpoint) {
+    text = JsonWriter().value(checkpoint->config()).finish();
+    const Json adapter = checkpoint->companion_json(kAdapterConfigName);
+    if (!adapter.is_null()) text += JsonWriter().value(adapter).finish();
+  }
+  return hash_of(bytes_of(text));
 }
 
 uint64_t share_bytes(const JobContext& job) {

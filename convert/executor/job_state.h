@@ -60,6 +60,8 @@ struct JobState {
 };
 
 std::vector<SourceStamp> source_stamps(const Plan& plan);
+// Of a checkpoint's config, and of any adapter's, which scales the merged weights.
+Hash config_hash(const PlanSource& source);
 uint64_t share_bytes(const JobContext& job);
 // How much of that is durable.
 uint64_t finished_bytes(const JobContext& job, const JobState& state);

@@ -172,5 +172,17 @@ TEST_F(EarlierRelease, FailsWhereItMisreadTheSource) {
   }
 }
 
+// PEFT scales the product by lora_alpha, so this source is another model, though a near one.
+TEST_F(EarlierRelease, DoesNotExcuseAnAdaptersOtherAlpha) {
+  const std::string source = case_model("lora-beside-base");
+  const std::string settings = source + "/adapter_config.json";
+  replace_in_file(settings, R"("lora_alpha": 4)", R"("lora_alpha": 0.01)");
+  dequant(source, path("merged"));
+  EXPECT_THAT(problems("merged", {.source = source}), IsEmpty());
+  replace_in_file(settings, R"("lora_alpha": 0.01)", R"("lora_alpha": 0.02)");
+  EXPECT_THAT(problems("merged", {.source = source}),
+              testing::Contains(HasSubstr("other_source model.layers.")));
+}
+
 }  // namespace
 }  // namespace kconv
