@@ -46,14 +46,14 @@ SourceManifest::SourceManifest(FileSystem& files, const PlanSource& source,
     const auto found = std::ranges::find_if(
         inputs, [&](const InputFile* one) { return status && status->same_file(one->status); });
     const InputFile* input = found != inputs.end() ? *found : nullptr;
-    const bool is_resized = input != nullptr && status->size_bytes != file.size_bytes;
+    const bool is_resized = input != nullptr && input->status.size_bytes != file.size_bytes;
     listed.push_back(is_resized ? nullptr : input);
     if (!is_resized) continue;
     // No reader opens these, so nothing else finds one that was cut short.
     if (std::ranges::count(copied_weights, input) != 0) {
       fail_input(
           "{}: has {} bytes, expected {}; repair it, or if it was edited on purpose delete {}",
-          input->path, status->size_bytes, file.size_bytes, path);
+          input->path, input->status.size_bytes, file.size_bytes, path);
     }
     resized.push_back(input);
   }
