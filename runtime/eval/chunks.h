@@ -59,7 +59,8 @@ Chunks cut_into_chunks(const Tokenizer& tokenizer, std::string_view text, size_t
 // Equal for two artifacts if their tokens are spelled the same and they cut up text alike. Tokens'
 // kinds and the names of spare ones are left out, since converters disagree about those.
 Hash vocabulary_fingerprint(const Tokenizer& tokenizer);
-// Tells apart pre-tokenizers that cut English prose alike.
+// Tells apart pre-tokenizers that cut English prose alike, and chat markers that are
+// not kept whole.
 Hash splitting_fingerprint(const Tokenizer& tokenizer);
 
 }  // namespace kconv

@@ -214,6 +214,17 @@ TEST_F(Evaluating, GateFailsOnSwappedControlTokens) {
               HasSubstr("variant.gguf: its vocabulary is not that of"));
 }
 
+TEST_F(Evaluating, GateFailsOnAChatMarkerThatIsCutIntoPieces) {
+  write_variant([](GgufMetadata& keys, RawTensors&) {
+    const std::vector<std::string_view> tokens = keys.strings("tokenizer.ggml.tokens");
+    std::vector<int32_t> types = keys.i32s("tokenizer.ggml.token_type");
+    types.at(std::ranges::find(tokens, "<|im_middle|>") - tokens.begin()) = kNormalToken;
+    keys.set_i32s("tokenizer.ggml.token_type", types);
+  });
+  EXPECT_THAT(compare("variant.gguf").err,
+              HasSubstr("variant.gguf: its vocabulary is not that of"));
+}
+
 TEST_F(Evaluating, FindsAStoresExpertsOnEitherSide) {
   succeeds("kconv extract scribe store");
   move_path(path("store/experts"), path("far"));
