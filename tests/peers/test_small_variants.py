@@ -1,5 +1,6 @@
 """The INT8 and INT4 safetensors that kconv writes, in transformers."""
 
+import json
 import re
 
 import numpy as np
@@ -141,6 +142,36 @@ def test_a_config_that_unties_a_stored_head_is_judged_by_the_head(tmp_path):
     del tensors["lm_head.weight"]
     save_file(tensors, theirs / "model.safetensors")
     run(KCONV, "verify", theirs, "--source", source, status=1)
+
+
+@pytest.mark.parametrize(
+    ("is_packed", "ignore"),
+    [
+        (True, ["lm_head"]),
+        (True, ["re:.*head", "down_proj", "re:down_proj"]),
+        (True, []),
+        (True, ["lm_head", "re:.*down_proj"]),
+        (True, ["lm_head", "model.layers.0.mlp.up_proj"]),
+        (False, ["lm_head"]),
+    ],
+)
+def test_a_config_passes_if_transformers_finds_the_modules_by_it(is_packed, ignore, tmp_path):
+    source = write_random_model(tmp_path / "source", "llama", WIDE | {"tie_word_embeddings": False})
+    small, back = judges.quantize(source, tmp_path / "small", "int8-g32"), tmp_path / "back"
+    run(KCONV, "dequant", small, back, "--dtype", "f32")
+    ids = list(range(3, 40))
+    expected = judges.transformers_logits(back, ids)
+    config = json.loads((small / "config.json").read_text())
+    config["quantization_config"]["ignore"] = ignore
+    judged = small if is_packed else back
+    (judged / "config.json").write_text(json.dumps(config))
+    judged.with_suffix(".kconv").unlink()
+    try:
+        is_right = np.abs(judges.transformers_logits(judged, ids) - expected).max() < 1e-4
+    except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError):
+        is_right = False
+    result = run(KCONV, "verify", judged, "--source", source, status=0 if is_right else 1)
+    assert is_right or "quantization_config" in result.stdout + result.stderr
 
 
 def test_a_tied_base_class_loads_with_or_without_a_head(tmp_path):
