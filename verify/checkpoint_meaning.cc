@@ -452,8 +452,9 @@ std::string packing_mismatch(const Checkpoint& checkpoint) {
   }
   std::set<std::string> packed;
   for (const StoredTensor& tensor : checkpoint.tensors()) {
-    if (tensor.name.ends_with(".weight_scale"))
+    if (tensor.name.ends_with(".weight_scale")) {
       packed.insert(stem_of(tensor.name, ".weight_scale"));
+    }
   }
   bool packs_linear = false;
   for (const Json& group : settings["config_groups"].items()) {
