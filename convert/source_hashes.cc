@@ -12,7 +12,12 @@ SourceHashes::SourceHashes(FileSystem& files, const PlanSource& source)
   for (const InputFile* input : source.inputs()) records_.push_back(downloads_.find(input->path));
   if (source.checkpoint == nullptr || source.shards().empty()) return;
   const std::optional<Downloads::Record>& record = records_[source.shards().front()->index];
-  if (record) absence_warnings_ = absence_warnings(files, source.folder(), *record->download);
+  if (!record) return;
+  // A job that has deleted a shard must be finished as it was begun.
+  if (!source.has_consumed()) {
+    unfetched_ = unfetched_complaint(files, source.folder(), *record->download);
+  }
+  if (!unfetched_) absence_warnings_ = absence_warnings(files, source.folder(), *record->download);
 }
 
 bool SourceHashes::is_empty() const {

@@ -27,9 +27,11 @@ class SourceHashes {
   // Reads those that hold no weights, such as the config or a first split with only keys, and
   // returns the ones that differ.
   std::vector<uint32_t> edited_files() const;
-  // For those, and for settings or an adapter that were published and are absent. Either may be on
+  // For those, and for published settings or an adapter that have been deleted. Either may be on
   // purpose, which no hash can tell from damage.
   std::vector<std::string> edit_warnings() const;
+  // "PATH: cause; remedy" if such files were never fetched.
+  const std::optional<std::string>& unfetched() const { return unfetched_; }
   // If an update that was stopped may have left shards of two revisions.
   std::optional<std::string> mixture_warning() const;
 
@@ -38,6 +40,7 @@ class SourceHashes {
   Downloads downloads_;
   std::vector<std::optional<Downloads::Record>> records_;
   std::vector<std::string> absence_warnings_;
+  std::optional<std::string> unfetched_;
 };
 
 }  // namespace kconv

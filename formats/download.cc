@@ -94,6 +94,9 @@ void read_cache(FileSystem& files, const std::string& repository, Download& down
   for (const std::string& name : files_below(files, download.root)) {
     if (const std::optional<std::string> blob = files.read_link(join_path(download.root, name))) {
       add_file(download, name, {file_name(*blob)});
+      if (name.starts_with(download.prefix) && files.status(join_path(download.root, name))) {
+        download.fetched.insert(name.substr(download.prefix.size()));
+      }
     }
   }
   for (const auto& [name, file] : read_tree(files, repository, download.commit)) {
@@ -178,10 +181,22 @@ void read_local(FileSystem& files, Download& download) {
     add_file(download, record.name, record.file);
     if (!record.name.starts_with(download.prefix)) continue;
     const std::string name = record.name.substr(download.prefix.size());
+    download.fetched.insert(name);
     if (record.is_outdated || record.differs_from(tree)) download.outdated.insert(name);
     if (record.is_outdated) download.maybe_mixed.insert(name);
   }
   for (const auto& [name, file] : tree) add_file(download, name, file);
+}
+
+std::vector<std::string> absent_names(FileSystem& files, const std::string& folder,
+                                      const Download& download) {
+  std::vector<std::string> names;
+  for (const auto& [name, published] : download.files) {
+    if (is_missed(files, folder, name) && !files.status(join_path(folder, name))) {
+      names.push_back(name);
+    }
+  }
+  return names;
 }
 
 // A model may lie below someone else's home, whose ".cache" is closed to us.
@@ -294,13 +309,26 @@ std::string absence_warning(const std::string& path, const Download& download,
 std::vector<std::string> absence_warnings(FileSystem& files, const std::string& folder,
                                           const Download& download) {
   std::vector<std::string> warnings;
-  for (const auto& [name, published] : download.files) {
-    const std::string path = join_path(folder, name);
-    if (is_missed(files, folder, name) && !files.status(path)) {
-      warnings.push_back(absence_warning(path, download, name));
-    }
+  for (const std::string& name : absent_names(files, folder, download)) {
+    warnings.push_back(absence_warning(join_path(folder, name), download, name));
   }
   return warnings;
+}
+
+bool is_unfetched(const Download& download, const std::string& name) {
+  return !download.fetched.contains(name) && !name.ends_with(".py") &&
+         !name.ends_with("processor_config.json");
+}
+
+std::optional<std::string> unfetched_complaint(FileSystem& files, const std::string& folder,
+                                               const Download& download) {
+  std::vector<std::string> names = absent_names(files, folder, download);
+  std::erase_if(names, [&](const std::string& name) { return !is_unfetched(download, name); });
+  if (names.empty()) return std::nullopt;
+  return fmt::format(
+      "{}: is part of this model, but was not downloaded; to do without it {}, and otherwise run "
+      "{}",
+      join_path(folder, names.front()), download.way_to_disown(), download.command_for(names));
 }
 
 std::optional<std::string> mixture_warning(std::span<const Downloads::Record> shards) {

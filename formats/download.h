@@ -34,6 +34,7 @@ struct Download {
   std::string repository;  // known only there
   std::string commit;
   std::map<std::string, PublishedFile, std::less<>> files;
+  std::set<std::string> fetched;   // those that the client has delivered, even if they are gone now
   std::set<std::string> outdated;  // those that came with an earlier revision, and may have changed
   // Those of them that are shards beside later ones, with no list to tell whether they did.
   std::set<std::string> maybe_mixed;
@@ -73,6 +74,13 @@ std::string absence_warning(const std::string& path, const Download& download,
 // For every such file.
 std::vector<std::string> absence_warnings(FileSystem& files, const std::string& folder,
                                           const Download& download);
+
+// Whether such a file was never fetched, and no loader would complain of its absence. Then nobody
+// chose the model that is left.
+bool is_unfetched(const Download& download, const std::string& name);
+// "PATH: cause; remedy" if the checkpoint in `folder` lacks any of those.
+std::optional<std::string> unfetched_complaint(FileSystem& files, const std::string& folder,
+                                               const Download& download);
 
 // For any of these shards that may be of another revision than the rest.
 std::optional<std::string> mixture_warning(std::span<const Downloads::Record> shards);

@@ -36,7 +36,11 @@ DownloadWatch::DownloadWatch(FileSystem& files, std::span<const LoadedModel* con
       if (!record) continue;
       records.push_back(*record);
       if (input->name == kConfigName) {
-        std::ranges::move(absence_warnings(files, parent_path(input->path), *record->download),
+        const std::string folder = parent_path(input->path);
+        if (const auto complaint = unfetched_complaint(files, folder, *record->download)) {
+          fail(ErrorKind::kInput, *complaint);
+        }
+        std::ranges::move(absence_warnings(files, folder, *record->download),
                           std::back_inserter(warnings_));
       }
       if (holds_weights(*input)) {

@@ -16,15 +16,16 @@ class DownloadWatch {
  public:
   using Alarm = std::function<void(const Error&)>;
 
-  // The models must outlive it. `alarm` may be empty, and is called on that thread.
+  // The models must outlive it. `alarm` may be empty, and is called on that thread. Fails if
+  // part of a model was never fetched.
   DownloadWatch(FileSystem& files, std::span<const LoadedModel* const> models, Alarm alarm = {});
   DownloadWatch(const DownloadWatch&) = delete;
   DownloadWatch& operator=(const DownloadWatch&) = delete;
   // Gives up on what is left.
   ~DownloadWatch();
 
-  // For a config or a tokenizer that fails its hash or is absent, which may be on purpose, and for
-  // shards that may be of two revisions.
+  // For a config or a tokenizer that fails its hash or was deleted, which may be on purpose, and
+  // for shards that may be of two revisions.
   const std::vector<std::string>& warnings() const { return warnings_; }
   uint64_t total_bytes() const { return total_bytes_; }
   bool is_done() const;

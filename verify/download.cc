@@ -319,9 +319,11 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
     const std::optional<FileStatus> status = files.status(path);
     const PublishedFile* published = record_of(name).published;
     if (!status) {
-      if (needed.contains(name)) {
+      const bool matters =
+          is_missed(files, folder, name) && !holds_only_ggufs(files, folder, download);
+      if (needed.contains(name) || (matters && is_unfetched(download, name))) {
         candidates.push_back({path, published, size_problem(path, FolderSizes::kAbsent, 0), name});
-      } else if (is_missed(files, folder, name) && !holds_only_ggufs(files, folder, download)) {
+      } else if (matters) {
         verdict.warnings.push_back(absence_warning(path, download, name));
       }
     } else if (published == nullptr) {
@@ -374,6 +376,9 @@ SourceShards::SourceShards(FileSystem& files, PlanSource source, const VerifyOpt
   for (const uint32_t input : hashes_.edited_files()) checked_.insert(input);
   for (std::string& warning : source_warnings(files, source_, hashes_)) {
     verdict_.warnings.push_back(std::move(warning));
+  }
+  if (const std::optional<std::string>& complaint = hashes_.unfetched()) {
+    verdict_.problems.push_back({ProblemKind::kMissing, source_.folder(), *complaint});
   }
 }
 

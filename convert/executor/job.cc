@@ -319,6 +319,9 @@ std::vector<JobReport> run_jobs(FileSystem& files, std::span<const Plan> plans,
                                 const JobOptions& options) {
   const PlanSource& source = plans.back().source;
   DownloadCheck downloads(files, source, options.supervision);
+  if (const std::optional<std::string>& complaint = downloads.hashes().unfetched()) {
+    fail(ErrorKind::kInput, *complaint);
+  }
   std::set<std::string> told;
   const auto warn = [&](const std::string& warning) {
     if (told.insert(warning).second && options.on_warning) options.on_warning(warning);

@@ -255,21 +255,35 @@ TEST_F(Downloaded, AShardThatHasPassedIsNotReadForItsHashAgain) {
             whole / 20);
 }
 
-TEST_F(Downloaded, APublishedAdapterThatNeverArrivedIsNamedAndKeepsTheSource) {
+TEST_F(Downloaded, APartOfTheModelThatWasNeverFetchedIsRefused) {
   const std::string commit(40, 'a');
+  const std::string model = " hub/models--org--name";
   add_to_cache(path("k2"), path("hub"), "org--name", commit);
-  write_file(path(fmt::format("hub/models--org--name/trees/{}.json", commit)),
-             fmt::format(R"({{"files": {{"adapter_model.safetensors": {{"blob_id": "{0}"}},
-                                         "README.md": {{"blob_id": "{0}"}}}}}})",
-                         commit));
-  const auto names_it =
-      testing::AllOf(HasSubstr("hf download org/name adapter_model.safetensors --revision"),
-                     Not(HasSubstr("README.md")));
-  EXPECT_THAT(succeeds("kconv dequant hub/models--org--name a").err, names_it);
-  EXPECT_THAT(succeeds("kconv verify a --source hub/models--org--name").out, names_it);
-  EXPECT_THAT(succeeds("krun -m hub/models--org--name -p Hi -n 1").err, names_it);
+  const auto publish = [&](const std::string& name) {
+    write_file(path(fmt::format("hub/models--org--name/trees/{}.json", commit)),
+               fmt::format(R"({{"files": {{"{1}": {{"blob_id": "{0}"}},
+                                           "README.md": {{"blob_id": "{0}"}}}}}})",
+                           commit, name));
+  };
+  publish("modeling_extra.py");
+  EXPECT_THAT(succeeds("kconv dequant" + model + " a").err, HasSubstr("modeling_extra.py"));
+  for (const std::string name : {"adapter_model.safetensors", "special_tokens_map.json"}) {
+    publish(name);
+    for (const auto& [command, status] :
+         std::map<std::string, int>{{"kconv dequant" + model + " b", 3},
+                                    {"krun -p Hi -n 1 -m" + model, 3},
+                                    {"kconv verify a --source" + model, 1},
+                                    {"kconv verify --checksums" + model, 1}}) {
+      const Outcome outcome = typed(command);
+      EXPECT_EQ(outcome.status, status) << command;
+      EXPECT_THAT(outcome.out + outcome.err,
+                  HasSubstr(fmt::format("hf download org/name {} --revision", name)));
+    }
+  }
+  EXPECT_FALSE(std::filesystem::exists(path("b")));
+}
 
-  write_download_records(path("k2"));
+TEST_F(Downloaded, AFileThatWasDeletedIsNamedAndKeepsTheSource) {
   remove_path(path("k2/tokenizer_config.json"));
   const Hashes before = hash_tree(path("k2"));
   EXPECT_THAT(succeeds("kconv dequant k2 b --consume-source").err,
@@ -277,7 +291,7 @@ TEST_F(Downloaded, APublishedAdapterThatNeverArrivedIsNamedAndKeepsTheSource) {
   EXPECT_EQ(hash_tree(path("k2")), before);
 }
 
-TEST_F(Downloaded, AnEmbeddingModelsFilesThatNeverArrivedAreNamed) {
+TEST_F(Downloaded, AnEmbeddingModelsDeletedFilesAreNamed) {
   write_file(path("k2/modules.json"), R"([{"path": "2_Dense"}])");
   for (const char* name : {"2_Dense/model.safetensors", "2_Dense/pytorch_model.bin"}) {
     write_file(path("k2/") + name, "weights");

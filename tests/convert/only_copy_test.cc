@@ -101,6 +101,18 @@ TEST_F(OnlyCopy, SoIsOneWhoseTypesAreInNoGguf) {
   succeeds("kconv verify a --source " + data_path("kimi-k2"));
 }
 
+// The first release took such a download.
+TEST_F(OnlyCopy, AJobIsFinishedThoughPartOfItsSourceWasNeverFetched) {
+  write_download_records(path("k2"));
+  dequant_until_gone(path("k2"), path("a"), {}, path("k2") + kFirst);
+  write_file(
+      path(fmt::format("k2/.cache/huggingface/trees/{}.json", kCommit)),
+      fmt::format(R"({{"files": {{"special_tokens_map.json": {{"blob_id": "{}"}}}}}})", kCommit));
+  EXPECT_THAT(succeeds("kconv dequant k2 a --consume-source").err,
+              HasSubstr("special_tokens_map.json: is part of this model, but is missing"));
+  succeeds("kconv verify a --source " + data_path("kimi-k2"));
+}
+
 TEST_F(OnlyCopy, ShardsMayShareTheirLastName) {
   std::string index = R"({"weight_map": {)";
   for (const char* name : {"1", "2", "3"}) {
