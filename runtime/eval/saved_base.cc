@@ -44,8 +44,9 @@ std::string hash_of_other_keys(const GgufMetadata& metadata) {
 }
 
 GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const Tokenizer& tokenizer,
-                         const Reach& reach, bool is_indexer_unjudged) {
+                         const Reach& reach, const LoadedModel& loaded) {
   const Endings endings = endings_of(tokenizer);
+  const Pooling pooling = Pooling::of(loaded.model());
   GgufMetadata metadata;
   metadata.set_string("general.type", kSavedBaseType);
   metadata.set_u32("base.version", kVersion);
@@ -62,7 +63,9 @@ GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const Tok
   metadata.set_u32("base.context_length", reach.context);
   metadata.set_i32s("base.windows", reach.windows);
   metadata.set_f32s(kFrequenciesKey, reach.frequencies);
-  if (is_indexer_unjudged) metadata.set_bool("base.unjudged_indexer", true);
+  metadata.set_u32("base.pooling_type", pooling.type);
+  if (pooling.has_head) metadata.set_bool("base.pooling_head", true);
+  if (has_unjudged_indexer(loaded, chunks)) metadata.set_bool("base.unjudged_indexer", true);
   metadata.set_string(kKeysHashKey, hash_of_other_keys(metadata));
   return metadata;
 }
@@ -75,10 +78,10 @@ class Saving final : public Predictions {
  public:
   Saving(std::unique_ptr<Predictions> source, FileSystem& files, const std::string& path,
          const Chunks& chunks, const Hash& vocabulary, const Tokenizer& tokenizer,
-         const Reach& reach, bool is_indexer_unjudged)
+         const Reach& reach, const LoadedModel& loaded)
       : source_(std::move(source)),
         scored_count_(chunks.scored_count()),
-        draft_(files, path, metadata_of(chunks, vocabulary, tokenizer, reach, is_indexer_unjudged),
+        draft_(files, path, metadata_of(chunks, vocabulary, tokenizer, reach, loaded),
                parts_of(chunks, vocabulary_size(), layer_count())) {
     write_checksum(kOfKeys, checksum_of_keys(chunks, vocabulary));
   }
@@ -227,6 +230,12 @@ std::optional<Reach> read_reach(const GgufMetadata& metadata) {
   return reach;
 }
 
+std::optional<Pooling> read_pooling(const GgufMetadata& metadata) {
+  if (!metadata.has("base.pooling_type")) return std::nullopt;
+  return Pooling{static_cast<uint32_t>(metadata.count("base.pooling_type")),
+                 metadata.flag("base.pooling_head", false)};
+}
+
 // Empty for a later version.
 std::optional<SavedBase> read_base(std::unique_ptr<InputFile> input) {
   std::vector<GgufTensor> parts;
@@ -250,6 +259,7 @@ std::optional<SavedBase> read_base(std::unique_ptr<InputFile> input) {
                    read_endings(metadata),
                    read_reach(metadata),
                    Hash::from_hex(metadata.string("base.splitting", "")),
+                   read_pooling(metadata),
                    metadata.flag("base.unjudged_indexer", false)};
 }
 
@@ -281,8 +291,7 @@ std::unique_ptr<Predictions> saving(std::unique_ptr<Predictions> source, FileSys
                                     const LoadedModel& loaded, const Tokenizer& tokenizer,
                                     const Reach& reach) {
   return std::make_unique<Saving>(std::move(source), files, path, chunks,
-                                  vocabulary_fingerprint(tokenizer), tokenizer, reach,
-                                  has_unjudged_indexer(loaded, chunks));
+                                  vocabulary_fingerprint(tokenizer), tokenizer, reach, loaded);
 }
 
 }  // namespace kconv

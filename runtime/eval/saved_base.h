@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/eval/endings.h"
+#include "runtime/eval/pooling.h"
 #include "runtime/eval/predictions.h"
 #include "runtime/eval/reach.h"
 
@@ -16,6 +17,7 @@ struct SavedBase {
   std::optional<Endings> endings;  // the first bases did not record them
   std::optional<Reach> reach;      // nor this
   std::optional<Hash> splitting;   // nor this
+  std::optional<Pooling> pooling;  // nor this
   bool is_indexer_unjudged = false;
 };
 

@@ -103,6 +103,26 @@ TEST_F(VerdictLine, CompareNamesWhatDiffersBeyondItsChunks) {
   EXPECT_EQ(verdict_of(plain, "rope -c 512"), "passed");
 }
 
+TEST_F(VerdictLine, CompareDoesNotPassWhatFollowsTheStates) {
+  const auto verdict_of = [&](const std::string& model, const std::string& rest) {
+    return typed(fmt::format("krun compare --json --max-kl 99 --chunks 1 -c 16 -m {} --base {}",
+                             model, rest))
+        .json()["verdict"]
+        .text();
+  };
+  const std::string embedder = case_model("qwen3-embedding");
+  quantize(embedder, path("a.gguf"));
+  succeeds("kconv quantize " + embedder + " b.gguf --override-kv qwen3.pooling_type=int:1");
+  EXPECT_EQ(verdict_of("a.gguf", embedder + " --save-base saved"), "passed");
+  EXPECT_EQ(verdict_of("a.gguf", "saved"), "passed");
+  EXPECT_EQ(verdict_of("b.gguf", embedder), "failed");
+  EXPECT_EQ(verdict_of("b.gguf", "saved"), "failed");
+
+  const std::string reranker = case_model("qwen3-reranker");
+  quantize(reranker, path("c.gguf"));
+  EXPECT_EQ(verdict_of("c.gguf", reranker), "partly_judged");
+}
+
 // With this vocabulary, Qwen2's pattern cuts English as Kimi's does.
 TEST_F(VerdictLine, CompareFailsAPreTokenizerThatDiffersOnlyBeyondEnglish) {
   const std::string source = data_path("scribe");

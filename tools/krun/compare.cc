@@ -40,6 +40,9 @@ constexpr Verdict kIndexerUnjudged{
     "partly_judged", "within the limits, but the indexer was not judged; raise --ctx-size"};
 constexpr Verdict kSettingsUnjudged{
     "partly_judged", "within the limits, but the two differ on longer texts; raise --ctx-size"};
+constexpr Verdict kPoolingUnjudged{
+    "partly_judged",
+    "within the limits, but the pooled result was not judged; use kconv verify --source"};
 constexpr Verdict kExpertsUnjudged{
     "partly_judged", "within the limits, but not every expert was judged; use more text"};
 
@@ -101,6 +104,7 @@ class Compare final : public TextCommand {
     } else {
       print_notes({base_ + " was saved without its end tokens, so those are not compared"});
     }
+    compare_pooling(side, base.pooling);
     if (!base.reach) {
       print_notes({base_ + " was saved without its sliding window and RoPE, so those are judged "
                            "only as far as a chunk goes"});
@@ -129,6 +133,7 @@ class Compare final : public TextCommand {
     refuse_if_empty(chunks);
     if (cuts.back().tokens != chunks.tokens) return refuse_vocabulary(side);
     compare_endings(side, endings_of(base.tokenizer));
+    compare_pooling(side, Pooling::of(base.loaded.model()));
     const std::array models{&side.loaded, &base.loaded};
     std::unique_ptr<OutputLock> lock;
     std::unique_ptr<Predictions> predictions = predict_with(base.loaded, backend, chunks);
@@ -168,6 +173,17 @@ class Compare final : public TextCommand {
         failures_.push_back(difference + "; convert it again from the same checkpoint");
       }
     }
+  }
+
+  void compare_pooling(const Side& side, const std::optional<Pooling>& base) {
+    const Pooling own = Pooling::of(side.loaded.model());
+    is_pooling_unjudged_ = own.has_head || (!base && own.type != 0);
+    if (!base || own == *base) return;
+    failures_.push_back(
+        fmt::format("{}: its pooling_type or the head that follows is not that of {}; convert it "
+                    "again from the "
+                    "same checkpoint",
+                    side.origin(), base_));
   }
 
   void compare_reach(const Side& side, const Reach& own, const Reach& base, size_t length) {
@@ -210,6 +226,7 @@ class Compare final : public TextCommand {
     add_chunks(document, chunks, comparison.batches);
     add_comparison(document, comparison, chunks, side.tokenizer);
     document.member("unjudged_indexer", is_indexer_unjudged)
+        .member("unjudged_pooling", is_pooling_unjudged_)
         .member("unjudged_settings", unjudged_settings_);
     add_statistics(document, side.loaded);
     if (!is_json()) {
@@ -236,6 +253,7 @@ class Compare final : public TextCommand {
     }
     if (!failures_.empty()) return kFailed;
     if (std::isinf(most_divergence_) && std::isinf(most_increase_)) return kNoLimit;
+    if (is_pooling_unjudged_) return kPoolingUnjudged;
     if (!unjudged_settings_.empty()) return kSettingsUnjudged;
     if (comparison.unjudged_experts() != 0) return kExpertsUnjudged;
     return is_indexer_unjudged ? kIndexerUnjudged : kPassed;
@@ -258,6 +276,7 @@ class Compare final : public TextCommand {
   double most_divergence_ = INFINITY;
   double most_increase_ = INFINITY;
   bool shows_layers_ = false;
+  bool is_pooling_unjudged_ = false;
   std::vector<std::string> unjudged_settings_;
   std::vector<std::string> failures_;
 };
