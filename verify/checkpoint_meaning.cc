@@ -4,12 +4,12 @@
 #include <map>
 #include <set>
 
-#include "convert/regex.h"
 #include "convert/text.h"
 #include "formats/io/path.h"
 #include "formats/vocabulary/plain_text.h"
 #include "quant/error.h"
 #include "verify/meaning.h"
+#include "verify/packed_modules.h"
 #include "verify/values.h"
 
 namespace kconv {
@@ -442,71 +442,56 @@ void report_unloadable_experts(const Weights& found, const Weights& given, Verdi
   }
 }
 
-// Where a config of compressed-tensors makes transformers look for a module in another form than it
-// is stored in. Empty if nowhere, as far as names tell: only the model's code knows the classes.
-std::string packing_mismatch(const Checkpoint& checkpoint) {
-  const Json& settings = quantization_config(checkpoint.config());
-  if (settings["quantization_status"].text() != "compressed" ||
-      settings["format"].text() == "dense" || checkpoint.is_partial()) {
-    return "";
+// vLLM and llama.cpp's converter choose the model's code by it. Classes of one family differ in
+// their heads, which are compared as tensors.
+void compare_classes(const Checkpoint& checkpoint, const Checkpoint& source, bool is_known,
+                     Verdict& verdict) {
+  const auto class_of = [](const Checkpoint& side) {
+    const Json& names = side.config()["architectures"];
+    return names.items().empty() ? "" : replace_all(names.items().front().text(), "FSDP", "");
+  };
+  const auto family_of = [](const std::string& name) {
+    return name.substr(0, std::min({name.find("For"), name.find("LMHead"), name.find("Model")}));
+  };
+  const std::string found = class_of(checkpoint);
+  const std::string expected = class_of(source);
+  if (found == expected) return;
+  Problem problem = key_problem(ProblemKind::kDiffers, join_path(checkpoint.folder(), kConfigName),
+                                "architectures",
+                                fmt::format(R"(is "{}", but "{}" in the source)", found, expected));
+  if (is_known || found.empty() || expected.empty() || family_of(found) == family_of(expected)) {
+    verdict.warnings.push_back(std::move(problem.message));
+  } else {
+    verdict.problems.push_back(std::move(problem));
   }
-  std::set<std::string> packed;
-  for (const StoredTensor& tensor : checkpoint.tensors()) {
-    if (tensor.name.ends_with(".weight_scale")) {
-      packed.insert(stem_of(tensor.name, ".weight_scale"));
-    }
-  }
-  bool packs_linear = false;
-  for (const Json& group : settings["config_groups"].items()) {
-    for (const Json& target : group["targets"].items()) {
-      packs_linear = packs_linear || (target.text() == "Linear" && group["weights"].is_object());
-    }
-  }
-  bool packs_head = packs_linear;
-  for (const Json& entry : settings["ignore"].items()) {
-    const std::string& text = entry.text();
-    const Regex pattern(text.starts_with("re:") ? text.substr(3) : "", Regex::Mode::kAtStart);
-    if (!pattern.fault().empty() || text == "Linear") return "";
-    const auto is_named = [&](const std::string& module) {
-      return text.starts_with("re:") ? pattern.matches(module) : std::optional(text == module);
-    };
-    packs_head = packs_head && is_named("lm_head") == false;
-    for (const std::string& module : packed) {
-      // transformers fuses experts under other names, and a tied head may have only scales.
-      if (contains(module, ".experts.") || is_named(module) != true) continue;
-      if (checkpoint.find(module + ".weight_packed") || checkpoint.find(module + ".weight")) {
-        return fmt::format("ignores \"{}\", which is packed", module);
-      }
-    }
-  }
-  if (packs_linear && packed.empty()) return "says that weights are packed, and none is";
-  if (packs_head && checkpoint.find("lm_head.weight") && !packed.contains("lm_head")) {
-    return "does not ignore \"lm_head\", which is not packed";
-  }
-  return "";
 }
 
-// A mismatch that the source has too may suit another engine.
-void report_packing_mismatch(const Checkpoint& checkpoint, const Checkpoint& source,
-                             Verdict& verdict) {
-  const std::string cause = packing_mismatch(checkpoint);
-  if (cause.empty() || cause == packing_mismatch(source)) return;
-  verdict.problems.push_back(key_problem(ProblemKind::kDiffers,
-                                         join_path(checkpoint.folder(), kConfigName),
-                                         "quantization_config", cause));
+// Empty, with a problem, if its config cannot describe its tensors.
+std::optional<Weights> weights_to_judge(const Checkpoint& checkpoint, Verdict& verdict) {
+  try {
+    return Weights(checkpoint);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kInput) throw;
+    verdict.problems.push_back({ProblemKind::kUnchecked, checkpoint.folder(), error.what()});
+    return std::nullopt;
+  }
 }
 
 }  // namespace
 
 void compare_checkpoint(const Checkpoint& checkpoint, const Checkpoint& source, const Scope& scope,
                         const VerifyOptions& options, Verdict& verdict) {
-  const Weights found(checkpoint);
   const Weights given(source);
+  const std::optional<Weights> judged = weights_to_judge(checkpoint, verdict);
+  if (!judged) return;
+  const Weights& found = *judged;
   const Description own(found);
   const Description expected(given);
   compare_descriptions(checkpoint, own, source, expected, scope.choices, verdict);
   report_unloadable_experts(found, given, verdict);
-  report_packing_mismatch(checkpoint, source, verdict);
+  report_packing_mismatch(found, given, verdict);
+  const bool is_known = own.model && expected.model;
+  compare_classes(checkpoint, source, is_known, verdict);
 
   std::vector<TensorPair> pairs;
   const auto add_pair = [&](const std::string& name, const Weight& weight, const Weight& other) {
@@ -535,7 +520,6 @@ void compare_checkpoint(const Checkpoint& checkpoint, const Checkpoint& source, 
   if (own.model && expected.model && !(strays.empty() && missing.empty())) {
     pair_by_role(found, *own.model, *expected.model, strays, missing, pairs, verdict);
   }
-  const bool is_known = own.model && expected.model;
   report_unused(
       strays, spares_among(found, given, is_known, scope.choices),
       [](const Weight& weight) {

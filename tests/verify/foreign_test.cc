@@ -1,4 +1,5 @@
 // Another tool's GGUF or checkpoint, compared with its source.
+#include <filesystem>
 #include <regex>
 
 #include "tests/support/verdicts.h"
@@ -371,6 +372,42 @@ TEST_F(ASavedAgainCheckpoint, IsJudgedByWhatOnlyItsLoaderReads) {
   EXPECT_THAT(verdict("1", {.source = path("2")}).warnings,
               ElementsAre(HasSubstr("preprocessor_config.json: differs"),
                           HasSubstr("tokenization_kimi.py: differs")));
+}
+
+// Which entries name a module is as in transformers' should_convert_module() and in GPTQModel.
+TEST_F(FalsePass, AConfigMustSayWhichModulesArePacked) {
+  const auto judged = [&](const std::string& name, std::string_view from, std::string_view to) {
+    for (const std::string& folder : {name, std::string("a")}) remove_path(path(folder));
+    const std::string source = case_model(name);
+    std::filesystem::copy(source, path("a"));
+    replace_in_file(path("a/config.json"), from, to);
+    return problems("a", {.source = source});
+  };
+  const auto fails = ElementsAre("differs quantization_config");
+  const std::string query = "model.layers.0.self_attn.q_proj";
+  EXPECT_THAT(judged("fbgemm-fp8", query, "q_proj"), IsEmpty());
+  EXPECT_THAT(judged("fbgemm-fp8", query, "model.layers.*.self_attn"), IsEmpty());
+  EXPECT_THAT(judged("fbgemm-fp8", query, "visual"), fails);
+  EXPECT_THAT(judged("fbgemm-fp8", "lm_head", "model.layers.0.mlp.gate"), IsEmpty());
+  EXPECT_THAT(judged("fbgemm-fp8", "lm_head", "model.layers.0.mlp"), fails);
+  const auto with_key = [&](const std::string& key) {
+    return judged("awq-symmetric", R"("bits")", key + R"(, "bits")");
+  };
+  EXPECT_THAT(with_key(R"("modules_to_not_convert": ["gate"])"), IsEmpty());
+  EXPECT_THAT(with_key(R"("modules_to_not_convert": ["down_proj"])"), fails);
+  EXPECT_THAT(with_key(R"("dynamic": {"-:.*attn.*": {}})"), fails);
+  EXPECT_THAT(judged("awq-symmetric", R"("awq")", R"("hqq")"), ElementsAre("unchecked "));
+}
+
+TEST_F(FalsePass, AnotherClassIsNamed) {
+  for (const std::string name : {"GemmaForCausalLM", "GemmaModel", "Gemma2ForCausalLM"}) {
+    write_tensors(path(name + "/model.safetensors"), {{"h.0.weight", noise_tensor({32})}});
+    write_file(path(name + "/config.json"), R"({"architectures": [")" + name + R"("]})");
+  }
+  const VerifyOptions options{.source = path("GemmaForCausalLM")};
+  EXPECT_THAT(problems("GemmaModel", options), IsEmpty());
+  EXPECT_THAT(verdict("GemmaModel", options).warnings, ElementsAre(HasSubstr("architectures")));
+  EXPECT_THAT(problems("Gemma2ForCausalLM", options), ElementsAre("differs architectures"));
 }
 
 // With "rstrip", the tokenizers library drops the spaces that follow the token.
