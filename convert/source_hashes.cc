@@ -15,9 +15,10 @@ SourceHashes::SourceHashes(FileSystem& files, const PlanSource& source)
   if (!record) return;
   // A job that has deleted a shard must be finished as it was begun.
   if (!source.has_consumed()) {
-    unfetched_ = unfetched_complaint(files, source.folder(), *record->download);
+    unfinished_ =
+        unfinished_download(files, source.folder(), *record->download, source.checkpoint->inputs());
   }
-  if (!unfetched_) absence_warnings_ = absence_warnings(files, source.folder(), *record->download);
+  if (!unfinished_) absence_warnings_ = absence_warnings(files, source.folder(), *record->download);
 }
 
 bool SourceHashes::is_empty() const {

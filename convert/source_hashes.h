@@ -30,8 +30,8 @@ class SourceHashes {
   // For those, and for published settings or an adapter that have been deleted. Either may be on
   // purpose, which no hash can tell from damage.
   std::vector<std::string> edit_warnings() const;
-  // "PATH: cause; remedy" if such files were never fetched.
-  const std::optional<std::string>& unfetched() const { return unfetched_; }
+  // "PATH: cause; remedy" if such files were never fetched, or an update stopped part of the way.
+  const std::optional<std::string>& unfinished() const { return unfinished_; }
   // If an update that was stopped may have left shards of two revisions.
   std::optional<std::string> mixture_warning() const;
 
@@ -40,7 +40,7 @@ class SourceHashes {
   Downloads downloads_;
   std::vector<std::optional<Downloads::Record>> records_;
   std::vector<std::string> absence_warnings_;
-  std::optional<std::string> unfetched_;
+  std::optional<std::string> unfinished_;
 };
 
 }  // namespace kconv

@@ -5,7 +5,6 @@
 #include <sstream>
 
 #include "formats/checkpoint_entry.h"
-#include "formats/io/input_file.h"
 #include "formats/io/path.h"
 #include "formats/json.h"
 #include "formats/limits.h"
@@ -19,31 +18,49 @@ constexpr std::string_view kLocalRecords = ".cache/huggingface";
 constexpr std::string_view kRepositoryMark = "models--";
 constexpr size_t kSha1Digits = 40;
 
-// A model may load without the files whose names end so, and then read, end or pool a text
-// otherwise, or run other code.
-constexpr auto kSettingsEndings = std::to_array<std::string_view>(
-    {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja",
-     "chat_template.json", "special_tokens_map.json", "quant_config.json", "quantize_config.json",
-     "quantization_config.json", "processor_config.json", ".py", "sentence_bert_config.json",
-     "config_sentence_transformers.json", "modules.json", kAdapterName, kAdapterConfigName});
+// A model loads without these files, and then reads, ends or pools a text otherwise.
+constexpr auto kSettingsNames = std::to_array<std::string_view>(
+    {kConfigName, "tokenizer.json", "tokenizer_config.json", "added_tokens.json",
+     "special_tokens_map.json", "generation_config.json", "chat_template.jinja",
+     "chat_template.json", "sentence_bert_config.json", "config_sentence_transformers.json",
+     "modules.json", kAdapterName, kAdapterConfigName});
+// transformers does not fetch the files whose names end so unless it needs them, and then it fails
+// without them.
+constexpr auto kExtraEndings = std::to_array<std::string_view>(
+    {"tokenizer.json", "tokenizer_config.json", "quant_config.json", "quantize_config.json",
+     "quantization_config.json", "processor_config.json", ".py"});
 // A tokenizer.json takes the place of these.
-constexpr auto kVocabularyEndings =
-    std::to_array<std::string_view>({".model", ".tiktoken", ".spm", "vocab.json", "vocab.txt",
-                                     "merges.txt", "bpe.codes", "added_tokens.json"});
+constexpr auto kVocabularyEndings = std::to_array<std::string_view>(
+    {".model", ".tiktoken", ".spm", "vocab.json", "vocab.txt", "merges.txt", "bpe.codes"});
 
-bool is_in_listed_module(FileSystem& files, const std::string& folder, std::string_view name) {
-  const std::string list = "modules.json";
-  if (!files.status(join_path(folder, list))) return false;
+bool ends_with_any(std::string_view name, std::span<const std::string_view> endings) {
+  return std::ranges::any_of(endings,
+                             [&](std::string_view ending) { return name.ends_with(ending); });
+}
+
+bool is_settings_name(std::string_view name) {
+  return std::ranges::count(kSettingsNames, name) != 0;
+}
+
+// Null if it is absent or malformed, which its own hash will show.
+Json settings_in(FileSystem& files, const std::string& folder, const std::string& name) {
+  if (!files.status(join_path(folder, name))) return {};
   try {
     InputFiles inputs;
-    const Json modules = read_json_list(kJsonFileLimit, add_input(files, inputs, folder, list));
-    return std::ranges::any_of(modules.items(), [&](const Json& module) {
-      return name.starts_with(module["path"].text() + '/');
-    });
+    const InputFile& input = add_input(files, inputs, folder, name);
+    return name == "modules.json" ? read_json_list(kJsonFileLimit, input)
+                                  : read_json(kJsonFileLimit, input);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kInput) throw;
-    return false;  // its own hash will show that
+    return {};
   }
+}
+
+bool is_in_listed_module(FileSystem& files, const std::string& folder, std::string_view name) {
+  const Json modules = settings_in(files, folder, "modules.json");
+  return std::ranges::any_of(modules.items(), [&](const Json& module) {
+    return name.starts_with(module["path"].text() + '/');
+  });
 }
 
 // One of sentence-transformers. Its pickle is needed only if it has no other weights.
@@ -95,7 +112,7 @@ void read_cache(FileSystem& files, const std::string& repository, Download& down
     if (const std::optional<std::string> blob = files.read_link(join_path(download.root, name))) {
       add_file(download, name, {file_name(*blob)});
       if (name.starts_with(download.prefix) && files.status(join_path(download.root, name))) {
-        download.fetched.insert(name.substr(download.prefix.size()));
+        download.fetched[name.substr(download.prefix.size())] = {download.commit};
       }
     }
   }
@@ -110,6 +127,7 @@ struct LocalRecord {
   std::string commit;
   PublishedFile file;
   double time = 0;
+  std::set<std::string> revisions;  // that are known to have this file
   bool is_outdated = false;
 
   bool differs_from(const Tree& tree) const {
@@ -150,6 +168,41 @@ void hold_to_one_revision(FileSystem& files, const std::string& records,
   }
 }
 
+void find_revisions(FileSystem& files, const std::string& records, std::span<LocalRecord> found) {
+  std::set<std::string> commits;
+  for (const LocalRecord& record : found) commits.insert(record.commit);
+  // Every record of a revision may have been renewed, though its files are still here.
+  if (is_folder(files, records + "/trees")) {
+    for (const std::string& name : sorted_names(files, records + "/trees")) {
+      commits.insert(name.substr(0, name.find('.')));
+    }
+  }
+  for (const std::string& commit : commits) {
+    const Tree tree = commits.size() > 1 ? read_tree(files, records, commit) : Tree();
+    for (LocalRecord& record : found) {
+      if (record.commit == commit || (tree.contains(record.name) && !record.differs_from(tree))) {
+        record.revisions.insert(commit);
+      }
+    }
+  }
+}
+
+// An update renews all the settings before the weights. With no list, any of those may have
+// changed. A config that was fetched by itself says nothing of them.
+void doubt_older_weights(const Download& download, std::span<LocalRecord> found) {
+  const auto config =
+      std::ranges::find(found, download.prefix + std::string(kConfigName), &LocalRecord::name);
+  const auto has_older_settings = [&](const LocalRecord& record) {
+    return record.name.starts_with(download.prefix) && record.commit != download.commit &&
+           is_settings_name(record.name.substr(download.prefix.size()));
+  };
+  if (config == found.end() || std::ranges::any_of(found, has_older_settings)) return;
+  for (LocalRecord& record : found) {
+    record.is_outdated |=
+        record.name.ends_with(".safetensors") && !config->revisions.contains(record.commit);
+  }
+}
+
 void read_local(FileSystem& files, Download& download) {
   constexpr std::string_view kEnding = ".metadata";
   const std::string records = join_path(download.root, kLocalRecords);
@@ -169,6 +222,7 @@ void read_local(FileSystem& files, Download& download) {
       std::tie(latest, download.commit) = std::tie(record.time, record.commit);
     }
   }
+  find_revisions(files, records, found);
   std::map<std::string, std::vector<LocalRecord*>> sets;
   for (LocalRecord& record : found) {
     if (is_hash(record.file.hash)) sets[set_of_shard(record.name)].push_back(&record);
@@ -177,11 +231,12 @@ void read_local(FileSystem& files, Download& download) {
   for (const auto& [set, shards] : sets) hold_to_one_revision(files, records, shards);
 
   const Tree tree = read_tree(files, records, download.commit);
+  if (tree.empty()) doubt_older_weights(download, found);
   for (const LocalRecord& record : found) {
     add_file(download, record.name, record.file);
     if (!record.name.starts_with(download.prefix)) continue;
     const std::string name = record.name.substr(download.prefix.size());
-    download.fetched.insert(name);
+    download.fetched[name] = record.revisions;
     if (record.is_outdated || record.differs_from(tree)) download.outdated.insert(name);
     if (record.is_outdated) download.maybe_mixed.insert(name);
   }
@@ -294,9 +349,13 @@ bool is_missed(FileSystem& files, const std::string& folder, std::string_view na
     return name.starts_with("additional_chat_templates/") ||
            is_missed_by_module(files, folder, name);
   }
-  const auto ends_name = [&](std::string_view ending) { return name.ends_with(ending); };
-  return std::ranges::any_of(kSettingsEndings, ends_name) ||
-         (std::ranges::any_of(kVocabularyEndings, ends_name) &&
+  // That of a processor counts only where the tokenizer has none.
+  if (name == "chat_template.json") {
+    return !files.status(join_path(folder, "chat_template.jinja")) &&
+           settings_in(files, folder, "tokenizer_config.json")["chat_template"].is_null();
+  }
+  return is_settings_name(name) || ends_with_any(name, kExtraEndings) ||
+         (ends_with_any(name, kVocabularyEndings) &&
           !files.status(join_path(folder, "tokenizer.json")));
 }
 
@@ -316,19 +375,44 @@ std::vector<std::string> absence_warnings(FileSystem& files, const std::string& 
 }
 
 bool is_unfetched(const Download& download, const std::string& name) {
-  return !download.fetched.contains(name) && !name.ends_with(".py") &&
-         !name.ends_with("processor_config.json");
+  return !download.fetched.contains(name) &&
+         (is_settings_name(name) || !ends_with_any(name, kExtraEndings));
 }
 
-std::optional<std::string> unfetched_complaint(FileSystem& files, const std::string& folder,
-                                               const Download& download) {
-  std::vector<std::string> names = absent_names(files, folder, download);
-  std::erase_if(names, [&](const std::string& name) { return !is_unfetched(download, name); });
+std::vector<std::string> left_behind(const Download& download, std::span<const std::string> names) {
+  std::map<std::string, size_t> counts;  // of the files that each revision has
+  size_t total = 0;
+  std::vector<std::string> outdated;
+  for (const std::string& name : names) {
+    const auto fetched = download.fetched.find(name);
+    if (fetched == download.fetched.end()) continue;
+    ++total;
+    for (const std::string& commit : fetched->second) ++counts[commit];
+    if (download.outdated.contains(name) && !download.maybe_mixed.contains(name)) {
+      outdated.push_back(name);
+    }
+  }
+  const auto has_all = [&](const auto& revision) { return revision.second == total; };
+  return std::ranges::any_of(counts, has_all) ? std::vector<std::string>() : outdated;
+}
+
+std::optional<std::string> unfinished_download(FileSystem& files, const std::string& folder,
+                                               const Download& download, const InputFiles& inputs) {
+  std::vector<std::string> used;
+  for (const auto& input : inputs) {
+    const std::string& name = input->name;
+    if (name.ends_with(".safetensors") || is_missed(files, folder, name)) used.push_back(name);
+  }
+  std::vector<std::string> names = left_behind(download, used);
+  const bool is_mixed = !names.empty();
+  for (const std::string& name : absent_names(files, folder, download)) {
+    if (is_unfetched(download, name)) names.push_back(name);
+  }
   if (names.empty()) return std::nullopt;
-  return fmt::format(
-      "{}: is part of this model, but was not downloaded; to do without it {}, and otherwise run "
-      "{}",
-      join_path(folder, names.front()), download.way_to_disown(), download.command_for(names));
+  return fmt::format("{}: {}; if that is on purpose {}, and otherwise run {}",
+                     join_path(folder, names.front()),
+                     is_mixed ? kLeftBehind : "is part of this model, but was not downloaded",
+                     download.way_to_disown(), download.command_for(names));
 }
 
 std::optional<std::string> mixture_warning(std::span<const Downloads::Record> shards) {
@@ -341,7 +425,7 @@ std::optional<std::string> mixture_warning(std::span<const Downloads::Record> sh
   }
   if (first == nullptr) return std::nullopt;
   return fmt::format(
-      "{}: is from an earlier revision than other shards, which may not belong with it; run {}",
+      "{}: is from an earlier revision than other files, which may not belong with it; run {}",
       join_path(first->root, first->prefix + names.front()), first->command_for(names));
 }
 

@@ -7,6 +7,7 @@
 
 #include "formats/digests.h"
 #include "formats/io/file_system.h"
+#include "formats/io/input_file.h"
 #include "formats/io/stream_buffer.h"
 
 namespace kconv {
@@ -34,9 +35,12 @@ struct Download {
   std::string repository;  // known only there
   std::string commit;
   std::map<std::string, PublishedFile, std::less<>> files;
-  std::set<std::string> fetched;   // those that the client has delivered, even if they are gone now
+  // Those that the client has delivered, even if they are gone now, and the commits that are known
+  // to have each as it was delivered.
+  std::map<std::string, std::set<std::string>> fetched;
   std::set<std::string> outdated;  // those that came with an earlier revision, and may have changed
-  // Those of them that are shards beside later ones, with no list to tell whether they did.
+  // Those of them that are weights beside later shards or a later config, with no list to tell
+  // whether they did.
   std::set<std::string> maybe_mixed;
 };
 
@@ -75,12 +79,16 @@ std::string absence_warning(const std::string& path, const Download& download,
 std::vector<std::string> absence_warnings(FileSystem& files, const std::string& folder,
                                           const Download& download);
 
-// Whether such a file was never fetched, and no loader would complain of its absence. Then nobody
-// chose the model that is left.
+// Whether such a file was never fetched, and the rest would load as another model without a word.
 bool is_unfetched(const Download& download, const std::string& name);
-// "PATH: cause; remedy" if the checkpoint in `folder` lacks any of those.
-std::optional<std::string> unfetched_complaint(FileSystem& files, const std::string& folder,
-                                               const Download& download);
+// Those of a model's files that a stopped update has left behind, if no revision has them all.
+std::vector<std::string> left_behind(const Download& download, std::span<const std::string> names);
+inline constexpr std::string_view kLeftBehind =
+    "is of an earlier revision than other files of the model, as after an update that stopped";
+// "PATH: cause; remedy" if the checkpoint in `folder`, which is read from `inputs`, has either
+// fault.
+std::optional<std::string> unfinished_download(FileSystem& files, const std::string& folder,
+                                               const Download& download, const InputFiles& inputs);
 
 // For any of these shards that may be of another revision than the rest.
 std::optional<std::string> mixture_warning(std::span<const Downloads::Record> shards);

@@ -37,7 +37,8 @@ DownloadWatch::DownloadWatch(FileSystem& files, std::span<const LoadedModel* con
       records.push_back(*record);
       if (input->name == kConfigName) {
         const std::string folder = parent_path(input->path);
-        if (const auto complaint = unfetched_complaint(files, folder, *record->download)) {
+        if (const auto complaint =
+                unfinished_download(files, folder, *record->download, model->inputs())) {
           fail(ErrorKind::kInput, *complaint);
         }
         std::ranges::move(absence_warnings(files, folder, *record->download),

@@ -17,7 +17,7 @@ class DownloadWatch {
   using Alarm = std::function<void(const Error&)>;
 
   // The models must outlive it. `alarm` may be empty, and is called on that thread. Fails if
-  // part of a model was never fetched.
+  // a download or its update is unfinished.
   DownloadWatch(FileSystem& files, std::span<const LoadedModel* const> models, Alarm alarm = {});
   DownloadWatch(const DownloadWatch&) = delete;
   DownloadWatch& operator=(const DownloadWatch&) = delete;

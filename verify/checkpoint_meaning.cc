@@ -132,10 +132,22 @@ bool may_untie(const Checkpoint& checkpoint) {
          });
 }
 
-// Without the class's defaults, a key that only one config has may or may not matter. Any `parts`
-// choose the keys, by their names.
+struct ConfigRules {
+  bool allows_untying = false;
+  bool has_one_version = false;  // of transformers saved both
+};
+
+// transformers 5 gathers in one object what version 4 has in several keys.
+const Json& setting_of(const Json& config, const std::string& key) {
+  if (!config[key].is_null()) return config[key];
+  return key == "rope_scaling" ? config["rope_parameters"] : config["rope_parameters"][key];
+}
+
+// Without the class's defaults, a key that only one config has may or may not matter. Only another
+// version of transformers has a reason to drop a number. Any `parts` choose the keys, by their
+// names.
 void compare_configs(const Json& found, const Json& expected, const std::string& prefix,
-                     const std::string& path, bool allows_untying, Verdict& verdict,
+                     const std::string& path, ConfigRules rules, Verdict& verdict,
                      std::span<const std::string_view> parts = {}) {
   std::set<std::string> keys(found.keys().begin(), found.keys().end());
   keys.insert(expected.keys().begin(), expected.keys().end());
@@ -143,13 +155,21 @@ void compare_configs(const Json& found, const Json& expected, const std::string&
     const auto is_in_key = [&](std::string_view part) { return contains(key, part); };
     if (!parts.empty() && std::ranges::none_of(parts, is_in_key)) continue;
     if (std::ranges::count(kStorageKeys, key) != 0) continue;
-    if (allows_untying && key == "tie_word_embeddings" && found[key].boolean() == false) continue;
-    if (found[key].is_object() && expected[key].is_object()) {
-      compare_configs(found[key], expected[key], prefix + key + '.', path, allows_untying, verdict);
-    } else if (found[key].is_null() != expected[key].is_null()) {
+    if (rules.allows_untying && key == "tie_word_embeddings" && found[key].boolean() == false)
+      continue;
+    if (found[key].is_null() && expected[key].is_null()) continue;
+    const Json& own = setting_of(found, key);
+    const Json& given = setting_of(expected, key);
+    if (own.is_object() && given.is_object()) {
+      compare_configs(own, given, prefix + key + '.', path, rules, verdict);
+    } else if (own.is_null() && given.number() && rules.has_one_version && !key.ends_with("_id")) {
+      verdict.problems.push_back(
+          key_problem(ProblemKind::kUnchecked, path, prefix + key,
+                      "is only in the source, and its default is not known"));
+    } else if (own.is_null() != given.is_null()) {
       verdict.warnings.push_back(fmt::format("{}: key \"{}{}\" is only {}", path, prefix, key,
-                                             found[key].is_null() ? "in the source" : "here"));
-    } else if (!is_same_json(found[key], expected[key])) {
+                                             own.is_null() ? "in the source" : "here"));
+    } else if (!is_same_json(own, given)) {
       verdict.problems.push_back(
           key_problem(ProblemKind::kDiffers, path, prefix + key, "differs from the source's"));
     }
@@ -176,6 +196,13 @@ void compare_companions(const Checkpoint& checkpoint, const Checkpoint& source, 
     const std::string path = join_path(checkpoint.folder(), name);
     const InputFile* found = checkpoint.companion(name);
     const InputFile* expected = source.companion(name);
+    // A tokenizer.json takes the place of the older files.
+    if (found == nullptr && cuts_text &&
+        (name == "tokenizer_config.json" || checkpoint.companion("tokenizer.json") == nullptr)) {
+      verdict.problems.push_back(
+          problem_with(ProblemKind::kMissing, path, "is in the source, but not here"));
+      continue;
+    }
     if (found == nullptr || expected == nullptr) {
       verdict.warnings.push_back(
           fmt::format("{}: is only {}", path, found == nullptr ? "in the source" : "here"));
@@ -197,7 +224,7 @@ void compare_module_configs(const Checkpoint& checkpoint, const Checkpoint& sour
   for (const InputFile* input : checkpoint.companions()) {
     if (!is_module_config(input->name) || source.companion(input->name) == nullptr) continue;
     compare_configs(checkpoint.companion_json(input->name), source.companion_json(input->name), "",
-                    input->path, false, verdict);
+                    input->path, {}, verdict);
   }
 }
 
@@ -229,10 +256,12 @@ void compare_descriptions(const Checkpoint& checkpoint, const Description& own,
           checkpoint.config()["rope_parameters"].is_null() ? "rope_scaling" : "rope_parameters",
           "does not give the source's frequencies"));
     }
-    compare_configs(checkpoint.config(), source.config(), "", config, false, verdict, kVisionKeys);
+    compare_configs(checkpoint.config(), source.config(), "", config, {}, verdict, kVisionKeys);
   } else {
-    compare_configs(checkpoint.config(), source.config(), "", config, may_untie(checkpoint),
-                    verdict);
+    const bool has_one_version = is_same_json(checkpoint.config()["transformers_version"],
+                                              source.config()["transformers_version"]);
+    compare_configs(checkpoint.config(), source.config(), "", config,
+                    {may_untie(checkpoint), has_one_version}, verdict);
   }
   compare_companions(checkpoint, source, expected.has_vocabulary, verdict);
   // No key names a reranker's two tokens.
@@ -442,28 +471,17 @@ void report_unloadable_experts(const Weights& found, const Weights& given, Verdi
   }
 }
 
-// vLLM and llama.cpp's converter choose the model's code by it. Classes of one family differ in
-// their heads, which are compared as tensors.
-void compare_classes(const Checkpoint& checkpoint, const Checkpoint& source, bool is_known,
-                     Verdict& verdict) {
+// vLLM and llama.cpp's converter choose the model's code by it. transformers goes by the model's
+// type, and saves its own name for the class.
+void compare_classes(const Checkpoint& checkpoint, const Checkpoint& source, Verdict& verdict) {
   const auto class_of = [](const Checkpoint& side) {
     const Json& names = side.config()["architectures"];
-    return names.items().empty() ? "" : replace_all(names.items().front().text(), "FSDP", "");
+    return names.items().empty() ? "" : names.items().front().text();
   };
-  const auto family_of = [](const std::string& name) {
-    return name.substr(0, std::min({name.find("For"), name.find("LMHead"), name.find("Model")}));
-  };
-  const std::string found = class_of(checkpoint);
-  const std::string expected = class_of(source);
-  if (found == expected) return;
-  Problem problem = key_problem(ProblemKind::kDiffers, join_path(checkpoint.folder(), kConfigName),
-                                "architectures",
-                                fmt::format(R"(is "{}", but "{}" in the source)", found, expected));
-  if (is_known || found.empty() || expected.empty() || family_of(found) == family_of(expected)) {
-    verdict.warnings.push_back(std::move(problem.message));
-  } else {
-    verdict.problems.push_back(std::move(problem));
-  }
+  if (class_of(checkpoint) == class_of(source)) return;
+  verdict.warnings.push_back(fmt::format(
+      R"({}: key "architectures" is "{}", but "{}" in the source)",
+      join_path(checkpoint.folder(), kConfigName), class_of(checkpoint), class_of(source)));
 }
 
 // Empty, with a problem, if its config cannot describe its tensors.
@@ -490,8 +508,7 @@ void compare_checkpoint(const Checkpoint& checkpoint, const Checkpoint& source, 
   compare_descriptions(checkpoint, own, source, expected, scope.choices, verdict);
   report_unloadable_experts(found, given, verdict);
   report_packing_mismatch(found, given, verdict);
-  const bool is_known = own.model && expected.model;
-  compare_classes(checkpoint, source, is_known, verdict);
+  compare_classes(checkpoint, source, verdict);
 
   std::vector<TensorPair> pairs;
   const auto add_pair = [&](const std::string& name, const Weight& weight, const Weight& other) {
@@ -520,6 +537,7 @@ void compare_checkpoint(const Checkpoint& checkpoint, const Checkpoint& source, 
   if (own.model && expected.model && !(strays.empty() && missing.empty())) {
     pair_by_role(found, *own.model, *expected.model, strays, missing, pairs, verdict);
   }
+  const bool is_known = own.model && expected.model;
   report_unused(
       strays, spares_among(found, given, is_known, scope.choices),
       [](const Weight& weight) {

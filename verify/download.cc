@@ -220,16 +220,27 @@ void warn_of_unrecorded(FileSystem& files, const std::string& folder,
       others.size() == 1 ? "has" : fmt::format("and {} more files have", others.size() - 1)));
 }
 
-// They may have been kept on purpose, but an update that was stopped also leaves them.
-void warn_of_outdated(FileSystem& files, const std::string& folder, const Download& download,
-                      const std::set<std::string>& needed, Verdict& verdict) {
+// A whole model of an earlier revision may have been kept on purpose. Adds any files that are
+// problems to `bad`, and passes over those that are there already.
+void report_outdated(FileSystem& files, const std::string& folder, const Download& download,
+                     const std::set<std::string>& needed, std::vector<std::string>& bad,
+                     Verdict& verdict) {
   std::vector<std::string> names;
-  for (const std::string& name : download.outdated) {
+  for (const auto& [name, revisions] : download.fetched) {
     if ((needed.contains(name) || is_missed(files, folder, name)) &&
         files.status(join_path(folder, name))) {
       names.push_back(name);
     }
   }
+  for (const std::string& name : left_behind(download, names)) {
+    if (std::ranges::count(bad, name) != 0) continue;
+    verdict.problems.push_back(
+        problem_with(ProblemKind::kMixed, join_path(folder, name), kLeftBehind));
+    bad.push_back(name);
+  }
+  std::erase_if(names, [&](const std::string& name) {
+    return !download.outdated.contains(name) || std::ranges::count(bad, name) != 0;
+  });
   if (names.empty()) return;
   verdict.warnings.push_back(
       fmt::format("{}: is from an earlier revision than other files here; update it with {}",
@@ -358,7 +369,9 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
   if (names_folder && verdict.problems.empty()) {
     report_stopped_transfer(files, folder, download, verdict);
   }
-  if (names_folder || needed.size() > 1) warn_of_outdated(files, folder, download, needed, verdict);
+  if (names_folder || needed.size() > 1) {
+    report_outdated(files, folder, download, needed, bad, verdict);
+  }
   std::vector<Downloads::Record> records;
   for (const std::string& name : bad) records.push_back(record_of(name));
   verdict.download_command = command_to_fetch(records);
@@ -377,8 +390,8 @@ SourceShards::SourceShards(FileSystem& files, PlanSource source, const VerifyOpt
   for (std::string& warning : source_warnings(files, source_, hashes_)) {
     verdict_.warnings.push_back(std::move(warning));
   }
-  if (const std::optional<std::string>& complaint = hashes_.unfetched()) {
-    verdict_.problems.push_back({ProblemKind::kMissing, source_.folder(), *complaint});
+  if (const std::optional<std::string>& complaint = hashes_.unfinished()) {
+    verdict_.problems.push_back({ProblemKind::kUnfinished, source_.folder(), *complaint});
   }
 }
 

@@ -1,6 +1,7 @@
 #include "verify/packed_modules.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <cstdlib>
 #include <set>
@@ -18,21 +19,23 @@ namespace {
 
 constexpr std::string_view kLayersPart = "layers.";
 
-// An entry of a config that makes an exception of some modules. Engines differ in how they read it.
-class Exclusion {
+// An entry of a config that names some modules. Engines differ in how they read it.
+class ModulePattern {
  public:
   // `key` is the list or table that has it.
-  Exclusion(std::string_view key, const std::string& text) : text_(text) {
+  ModulePattern(std::string_view key, const std::string& text)
+      : is_class_(!text.empty() && std::isupper(static_cast<unsigned char>(text.front())) != 0) {
     const bool is_marked =
         text.starts_with("re:") || text.starts_with("-:") || text.starts_with("+:");
     const std::string body = is_marked ? text.substr(text.find(':') + 1) : text;
     if (text.starts_with("re:") || text.starts_with("-:")) {
-      strict_.emplace(body, Regex::Mode::kAtStart);
+      strict_ = Regex(body, Regex::Mode::kAtStart);
     } else if (key == "modules_to_not_convert") {
-      strict_.emplace(fmt::format(R"((?:{0})(?:(?<=\.)|(?=\.|$))|.*\Q{0}\E$)", body),
+      strict_ = Regex(fmt::format(R"((?:{0})(?:(?<=\.)|(?=\.|$))|.*\Q{0}\E$)", body),
                       Regex::Mode::kAtStart);
-    } else if (is_among(key, "ignore ignored_layers")) {
-      strict_.emplace(fmt::format(R"(\Q{}\E$)", body), Regex::Mode::kAtStart);
+    } else {
+      strict_ = Regex(fmt::format(R"(\Q{}\E$)", replace_all(body, "*", R"(\E.*\Q)")),
+                      Regex::Mode::kAtStart);
     }
     // Engines rename a model's body and fuse projections, and some take a star for any text.
     std::string loose = body;
@@ -46,21 +49,22 @@ class Exclusion {
   }
 
   bool names(const std::string& module) const {
-    return strict_ && strict_->fault().empty() && strict_->matches(module) == true;
+    return strict_.fault().empty() && strict_.matches(module) == true;
   }
   bool may_name(const std::string& module) const {
-    return text_ == "Linear" || !loose_.fault().empty() || loose_.matches(module) != false;
+    return is_class_ || !loose_.fault().empty() || loose_.matches(module) != false;
   }
 
  private:
-  std::string text_;
-  std::optional<Regex> strict_;  // as transformers, compressed-tensors or GPTQModel reads it
+  bool is_class_;
+  Regex strict_;  // as its own library reads it
   Regex loose_;
 };
 
-std::vector<Exclusion> exclusions_in(const Json& settings) {
-  std::vector<Exclusion> all;
-  for (const std::string_view key : {"ignore", "ignored_layers", "modules_to_not_convert"}) {
+std::vector<ModulePattern> exclusions_in(const Json& settings) {
+  std::vector<ModulePattern> all;
+  for (const std::string_view key :
+       {"exclude_modules", "ignore", "ignored_layers", "modules_to_not_convert"}) {
     for (const Json& entry : settings[key].items()) all.emplace_back(key, entry.text());
   }
   for (const std::string_view key : {"dynamic", "extra_config"}) {
@@ -74,6 +78,37 @@ std::vector<Exclusion> exclusions_in(const Json& settings) {
   return all;
 }
 
+// Of compressed-tensors. Empty for any other method.
+std::vector<ModulePattern> targets_in(const Json& settings) {
+  std::vector<ModulePattern> all;
+  for (const Json& group : settings["config_groups"].items()) {
+    for (const Json& target : group["targets"].items()) all.emplace_back("targets", target.text());
+  }
+  return all;
+}
+
+bool may_name(std::span<const ModulePattern> patterns, const std::string& module) {
+  return std::ranges::any_of(patterns,
+                             [&](const ModulePattern& one) { return one.may_name(module); });
+}
+
+bool is_compressed_tensors(const Json& settings) {
+  return settings["quant_method"].text() == "compressed-tensors";
+}
+
+// Until its status says so, compressed-tensors expects floats beside the scales.
+bool expects_floats(const Json& settings) {
+  return is_compressed_tensors(settings) &&
+         (settings["quantization_status"].text() != "compressed" ||
+          settings["format"].text() == "dense");
+}
+
+bool has_codes(const Weights& weights) {
+  return std::ranges::any_of(weights.all(), [](const Weight& weight) {
+    return weight.is_packed && weight.stored->dtype->codec == nullptr;
+  });
+}
+
 // Whether every linear layer is packed but for the exclusions.
 bool packs_every_linear(const Json& settings) {
   for (const Json& group : settings["config_groups"].items()) {
@@ -82,7 +117,9 @@ bool packs_every_linear(const Json& settings) {
       return true;
     }
   }
-  return is_among(lower_case(settings["quant_method"].text()), "awq fbgemm_fp8 fp8 gptq") &&
+  const std::string method = lower_case(settings["quant_method"].text());
+  if (method == "modelopt") return is_among(settings["quant_algo"].text(), "FP8 NVFP4");
+  return is_among(method, "auto-round awq fbgemm_fp8 fp8 gptq") &&
          settings["modules_in_block_to_quantize"].items().empty() &&
          settings["inside_layer_modules"].items().empty();
 }
@@ -117,20 +154,18 @@ std::vector<std::string> float_projections(const Weights& weights,
 std::string packing_mismatch(const Weights& weights) {
   const Checkpoint& checkpoint = weights.checkpoint();
   const Json& settings = quantization_config(checkpoint.config());
-  const bool is_compressed_tensors = settings["quant_method"].text() == "compressed-tensors";
-  if (checkpoint.is_partial() ||
-      (is_compressed_tensors && (settings["quantization_status"].text() != "compressed" ||
-                                 settings["format"].text() == "dense"))) {
-    return "";
-  }
-  const std::vector<Exclusion> exclusions = exclusions_in(settings);
+  if (checkpoint.is_partial() || (expects_floats(settings) && !has_codes(weights))) return "";
+  const std::vector<ModulePattern> targets = targets_in(settings);
+  const std::vector<ModulePattern> exclusions = exclusions_in(settings);
   std::set<std::string> packed;
   for (const Weight& weight : weights.all()) {
     if (!weight.is_packed) continue;
     const std::string& module = *packed.insert(stem_of(weight.name, ".weight")).first;
     // transformers fuses experts under other names.
     if (contains(weight.name, ".experts.") || module.empty()) continue;
-    if (std::ranges::any_of(exclusions, [&](const Exclusion& one) { return one.names(module); })) {
+    const auto names_it = [&](const ModulePattern& one) { return one.names(module); };
+    if (std::ranges::any_of(exclusions, names_it) ||
+        (!targets.empty() && !may_name(targets, module))) {
       return fmt::format("leaves out \"{}\", which is packed", module);
     }
   }
@@ -138,12 +173,12 @@ std::string packing_mismatch(const Weights& weights) {
   if (packed.empty()) return "says that weights are packed, and none is";
   std::vector<std::string> floats = float_projections(weights, packed);
   // The other methods leave the head alone.
-  if (is_compressed_tensors && checkpoint.find("lm_head.weight") && !packed.contains("lm_head")) {
+  if (is_compressed_tensors(settings) && checkpoint.find("lm_head.weight") &&
+      !packed.contains("lm_head")) {
     floats.emplace_back("lm_head");
   }
   for (const std::string& module : floats) {
-    const auto may_name = [&](const Exclusion& one) { return one.may_name(module); };
-    if (std::ranges::none_of(exclusions, may_name)) {
+    if (!may_name(exclusions, module)) {
       return fmt::format("does not leave out \"{}\", which is not packed", module);
     }
   }
@@ -153,11 +188,19 @@ std::string packing_mismatch(const Weights& weights) {
 }  // namespace
 
 void report_packing_mismatch(const Weights& found, const Weights& source, Verdict& verdict) {
+  const std::string path = join_path(found.checkpoint().folder(), kConfigName);
+  const auto is_mislabelled = [](const Weights& weights) {
+    return expects_floats(quantization_config(weights.checkpoint().config())) && has_codes(weights);
+  };
+  if (is_mislabelled(found) && !is_mislabelled(source)) {
+    verdict.problems.push_back(
+        key_problem(ProblemKind::kDiffers, path, "quantization_status",
+                    "is not \"compressed\", so transformers would not load the packed weights"));
+  }
   const std::string cause = packing_mismatch(found);
   if (cause.empty() || cause == packing_mismatch(source)) return;
-  verdict.problems.push_back(key_problem(ProblemKind::kDiffers,
-                                         join_path(found.checkpoint().folder(), kConfigName),
-                                         "quantization_config", cause));
+  verdict.problems.push_back(
+      key_problem(ProblemKind::kDiffers, path, "quantization_config", cause));
 }
 
 }  // namespace kconv

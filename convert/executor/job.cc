@@ -164,7 +164,7 @@ class Job {
         std::ranges::none_of(state_.digests, &std::optional<PieceDigest>::has_value)) {
       checked.share.assign(checked.share.size(), true);
     }
-    if (context_.plan.is_in_place && !state_.is_finished) refuse_replacing_by_mixture();
+    if (context_.plan.is_in_place && !state_.is_finished) refuse_replacing_in_doubt();
     demand_downloads(checked, state_);
     if (options_.consumption != nullptr) {
       consumer_.emplace(context_, state_).prepare();
@@ -218,10 +218,14 @@ class Job {
     }
   }
 
-  void refuse_replacing_by_mixture() const {
-    if (options_.force || !context_.downloads.hashes().mixture_warning()) return;
+  void refuse_replacing_in_doubt() const {
+    if (options_.force ||
+        source_warnings(context_.files, context_.plan.source, context_.downloads.hashes())
+            .empty()) {
+      return;
+    }
     fail_input(
-        "{}: would be replaced from shards that may be of two revisions; finish the download, or "
+        "{}: would be replaced from a source that may be damaged, as the warning says; mend it, or "
         "add --force",
         context_.plan.artifact);
   }
@@ -319,7 +323,7 @@ std::vector<JobReport> run_jobs(FileSystem& files, std::span<const Plan> plans,
                                 const JobOptions& options) {
   const PlanSource& source = plans.back().source;
   DownloadCheck downloads(files, source, options.supervision);
-  if (const std::optional<std::string>& complaint = downloads.hashes().unfetched()) {
+  if (const std::optional<std::string>& complaint = downloads.hashes().unfinished()) {
     fail(ErrorKind::kInput, *complaint);
   }
   std::set<std::string> told;

@@ -13,8 +13,8 @@ struct Framing {
   std::optional<uint32_t> last;
 };
 
-void read_tiktoken(const InputFile& input, Vocabulary& vocabulary);
 // `settings` comes from read_tokenizer_settings().
+void read_tiktoken(const InputFile& input, const Json& settings, Vocabulary& vocabulary);
 void read_sentence_piece(const InputFile& input, const Json& settings, Vocabulary& vocabulary);
 // Takes scores from a tokenizer.model beside it, if that agrees with it.
 Framing read_tokenizer_json(const Checkpoint& checkpoint, const InputFile& input,

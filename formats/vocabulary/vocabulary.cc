@@ -54,7 +54,7 @@ std::optional<Framing> read_token_file(const Checkpoint& checkpoint, const Input
   } else if (input.name == "vocab.json") {
     read_vocab_and_merges(checkpoint, input, settings, vocabulary);
   } else {
-    read_tiktoken(input, vocabulary);
+    read_tiktoken(input, settings, vocabulary);
     if (checkpoint.companion(kTokenizerSettingsName) == nullptr) {
       fail_input("{}: is missing, and names the special tokens; download it",
                  join_path(checkpoint.folder(), kTokenizerSettingsName));

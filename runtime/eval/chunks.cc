@@ -102,12 +102,13 @@ Hash vocabulary_fingerprint(const Tokenizer& tokenizer) {
 Hash splitting_fingerprint(const Tokenizer& tokenizer) {
   Hasher hasher;
   for (const Token token : tokenizer.encode_plain(kVariedText)) hasher.add_field(token);
-  // A chat marker that has the type of a normal token is cut into pieces.
+  // A chat marker that has the type of a normal token is cut into pieces. Tools differ in which of
+  // the other types they give it.
   const Vocabulary& vocabulary = tokenizer.vocabulary();
   for (Token token = 0; token < vocabulary.types.size(); ++token) {
-    const std::string_view spelling = vocabulary.tokens[token];
-    const bool is_marker = spelling.starts_with("<|") || spelling.starts_with("<｜");
-    if (is_marker && vocabulary.types[token] == kNormalToken) hasher.add_field(token);
+    if (vocabulary.types[token] == kNormalToken || vocabulary.types[token] == kByteToken) {
+      hasher.add_field(token);
+    }
   }
   return hasher.result();
 }

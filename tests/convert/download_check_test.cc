@@ -174,7 +174,7 @@ TEST_F(Downloaded, ShardsThatMayBeOfTwoRevisionsAreNamedAndNotConsumed) {
     write_file(record, std::string(40, '2') + old.substr(start, old.find('\n', start + 1) - start) +
                            "\n1800000000.5\n");
   };
-  const auto warns = HasSubstr("is from an earlier revision than other shards");
+  const auto warns = HasSubstr("is from an earlier revision than other files");
   update("config.json");
   EXPECT_THAT(succeeds("kconv quantize k2 a.gguf").err, testing::Not(warns));
   update(kShard);
@@ -265,9 +265,12 @@ TEST_F(Downloaded, APartOfTheModelThatWasNeverFetchedIsRefused) {
                                            "README.md": {{"blob_id": "{0}"}}}}}})",
                            commit, name));
   };
-  publish("modeling_extra.py");
-  EXPECT_THAT(succeeds("kconv dequant" + model + " a").err, HasSubstr("modeling_extra.py"));
-  for (const std::string name : {"adapter_model.safetensors", "special_tokens_map.json"}) {
+  // transformers fetches none of these for such a model.
+  for (const std::string name : {"modeling_extra.py", "quantize_config.json"}) {
+    publish(name);
+    EXPECT_THAT(succeeds("kconv dequant" + model + " a").err, HasSubstr(name));
+  }
+  for (const std::string name : {"adapter_model.safetensors", "added_tokens.json"}) {
     publish(name);
     for (const auto& [command, status] :
          std::map<std::string, int>{{"kconv dequant" + model + " b", 3},
@@ -281,6 +284,85 @@ TEST_F(Downloaded, APartOfTheModelThatWasNeverFetchedIsRefused) {
     }
   }
   EXPECT_FALSE(std::filesystem::exists(path("b")));
+}
+
+TEST_F(Downloaded, ATemplateIsNeededInOneFormAndTheConfigAlways) {
+  const std::string folder = copy_of("checkpoints/eos-list/Badger-Tundra-Chat", "eos-list");
+  const std::string config = read_file(folder + "/config.json");
+  const auto publish = [&](const std::string& name) {
+    write_download_records(folder);
+    write_file(fmt::format("{}/.cache/huggingface/trees/{}.json", folder, kCommit),
+               fmt::format(R"({{"files": {{"{}": {{"blob_id": "{}"}}}}}})", name, kCommit));
+  };
+  remove_path(folder + "/config.json");
+  publish("config.json");
+  expect_refusal("kconv dequant eos-list a", 3, "config.json: is part of this model");
+  write_file(folder + "/config.json", config);
+  write_file(folder + "/tokenizer_config.json", "{}");
+  remove_path(folder + "/.cache");
+  publish("chat_template.json");
+  expect_refusal("kconv dequant eos-list a", 3, "chat_template.json: is part of this model");
+  write_file(folder + "/chat_template.jinja", "{{ messages }}");
+  EXPECT_THAT(succeeds("kconv dequant eos-list a").err, Not(HasSubstr("chat_template.json")));
+}
+
+// huggingface_hub lists the new revision, and then the small files are the first to arrive.
+TEST_F(Downloaded, ANewConfigBesideOldWeightsIsRefused) {
+  const std::string folder = copy_of("checkpoints/eos-list/Badger-Tundra-Chat", "eos-list");
+  write_download_records(folder);
+  const std::string records = folder + "/.cache/huggingface";
+  const std::string later(40, 'b');
+  const auto hash_of_file = [&](const std::string& name) {
+    return sha256(bytes_of(read_file(folder + "/" + name)));
+  };
+  const auto publish = [&](const std::string& weights_hash) {
+    std::string entries =
+        fmt::format(R"("model.safetensors": {{"lfs_sha256": "{}"}})", weights_hash);
+    for (const std::string& name : list_tree(folder)) {
+      if (name.starts_with('.') || !name.ends_with(".json")) continue;
+      entries += fmt::format(R"(, "{}": {{"lfs_sha256": "{}"}})", name, hash_of_file(name));
+      write_file(fmt::format("{}/download/{}.metadata", records, name),
+                 fmt::format("{}\n{}\n1800000000\n", later, hash_of_file(name)));
+    }
+    write_file(fmt::format("{}/trees/{}.json", records, later), R"({"files": {)" + entries + "}}");
+  };
+  replace_in_file(folder + "/config.json", "{", R"({"revised": 1, )");
+  publish(hash_of_file("model.safetensors"));
+  EXPECT_THAT(succeeds("kconv dequant eos-list a").err, Not(HasSubstr("warning")));
+
+  publish(std::string(64, 'c'));
+  for (const auto& [command, status] :
+       std::map<std::string, int>{{"kconv dequant eos-list b", 3},
+                                  {"krun -p Hi -n 1 -m eos-list", 3},
+                                  {"kconv verify a --source eos-list", 1},
+                                  {"kconv verify eos-list --checksums", 1}}) {
+    const Outcome outcome = typed(command);
+    EXPECT_EQ(outcome.status, status) << command;
+    EXPECT_THAT(outcome.out + outcome.err,
+                HasSubstr("MODEL model.safetensors --revision " + later));
+  }
+  remove_path(records + "/trees");
+  EXPECT_THAT(succeeds("kconv dequant eos-list b").err, HasSubstr("is from an earlier revision"));
+}
+
+TEST_F(Downloaded, NoStoreIsReplacedFromASourceWhoseTemplateFailsItsHash) {
+  write_file(path("k2/chat_template.jinja"), "{{ messages }}");
+  write_download_records(path("k2"));
+  succeeds("kconv extract k2 store");
+  const Hashes before = hash_tree(path("store"));
+  write_file(path("k2/chat_template.jinja"), "{{ mess");
+  EXPECT_EQ(typed("kconv extract k2 store --replace-in store/experts").status, 3);
+  EXPECT_EQ(hash_tree(path("store")), before);
+  succeeds("kconv extract k2 store --replace-in store/experts --force");
+}
+
+TEST_F(Downloaded, RanksThatEndEarlyAreRefused) {
+  const std::string ranks = copy_of("scribe", "s") + "/tiktoken.model";
+  const std::string whole = read_file(ranks);
+  for (const size_t end : {whole.size() / 2, whole.size() - 2}) {
+    write_file(ranks, whole.substr(0, whole.rfind('\n', end) + 1));
+    expect_refusal("kconv quantize s a.gguf", 3, "tiktoken.model: is cut short");
+  }
 }
 
 TEST_F(Downloaded, AFileThatWasDeletedIsNamedAndKeepsTheSource) {

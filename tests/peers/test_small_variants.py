@@ -145,24 +145,30 @@ def test_a_config_that_unties_a_stored_head_is_judged_by_the_head(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("is_packed", "ignore"),
+    ("is_packed", "changes"),
     [
-        (True, ["lm_head"]),
-        (True, ["re:.*head", "down_proj", "re:down_proj"]),
-        (True, []),
-        (True, ["lm_head", "re:.*down_proj"]),
-        (True, ["lm_head", "model.layers.0.mlp.up_proj"]),
-        (False, ["lm_head"]),
+        (True, {}),
+        (True, {"ignore": ["re:.*head", "down_proj", "re:down_proj"]}),
+        (True, {"ignore": []}),
+        (True, {"ignore": ["lm_head", "re:.*down_proj"]}),
+        (True, {"ignore": ["lm_head", "model.layers.0.mlp.up_proj"]}),
+        (True, {"targets": ["re:.*_proj"]}),
+        (True, {"targets": ["re:.*self_attn.*_proj"]}),
+        (True, {"quantization_status": "frozen"}),
+        (False, {}),
     ],
 )
-def test_a_config_passes_if_transformers_finds_the_modules_by_it(is_packed, ignore, tmp_path):
+def test_a_config_passes_if_transformers_finds_the_modules_by_it(is_packed, changes, tmp_path):
     source = write_random_model(tmp_path / "source", "llama", WIDE | {"tie_word_embeddings": False})
     small, back = judges.quantize(source, tmp_path / "small", "int8-g32"), tmp_path / "back"
     run(KCONV, "dequant", small, back, "--dtype", "f32")
     ids = list(range(3, 40))
     expected = judges.transformers_logits(back, ids)
     config = json.loads((small / "config.json").read_text())
-    config["quantization_config"]["ignore"] = ignore
+    settings = config["quantization_config"]
+    (group,) = settings["config_groups"].values()
+    settings["ignore"] = ["lm_head"]
+    (group if "targets" in changes else settings).update(changes)
     judged = small if is_packed else back
     (judged / "config.json").write_text(json.dumps(config))
     judged.with_suffix(".kconv").unlink()
@@ -171,7 +177,7 @@ def test_a_config_passes_if_transformers_finds_the_modules_by_it(is_packed, igno
     except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError):
         is_right = False
     result = run(KCONV, "verify", judged, "--source", source, status=0 if is_right else 1)
-    assert is_right or "quantization_config" in result.stdout + result.stderr
+    assert is_right or "quantization_" in result.stdout + result.stderr
 
 
 def test_a_tied_base_class_loads_with_or_without_a_head(tmp_path):

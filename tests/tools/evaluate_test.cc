@@ -1,4 +1,5 @@
 // perplexity, compare, imatrix and bench as users run them, on the bundled model.
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <bit>
@@ -215,14 +216,23 @@ TEST_F(Evaluating, GateFailsOnSwappedControlTokens) {
 }
 
 TEST_F(Evaluating, GateFailsOnAChatMarkerThatIsCutIntoPieces) {
+  for (const std::string_view marker : {"<|im_middle|>", "[BOS]"}) {
+    write_variant([&](GgufMetadata& keys, RawTensors&) {
+      const std::vector<std::string_view> tokens = keys.strings("tokenizer.ggml.tokens");
+      std::vector<int32_t> types = keys.i32s("tokenizer.ggml.token_type");
+      types.at(std::ranges::find(tokens, marker) - tokens.begin()) = kNormalToken;
+      keys.set_i32s("tokenizer.ggml.token_type", types);
+    });
+    EXPECT_THAT(compare("variant.gguf").err,
+                HasSubstr("variant.gguf: its vocabulary is not that of"));
+  }
+}
+
+TEST_F(Evaluating, GateNamesAnotherChatTemplate) {
   write_variant([](GgufMetadata& keys, RawTensors&) {
-    const std::vector<std::string_view> tokens = keys.strings("tokenizer.ggml.tokens");
-    std::vector<int32_t> types = keys.i32s("tokenizer.ggml.token_type");
-    types.at(std::ranges::find(tokens, "<|im_middle|>") - tokens.begin()) = kNormalToken;
-    keys.set_i32s("tokenizer.ggml.token_type", types);
+    keys.set_string("tokenizer.chat_template", "{{ messages }}");
   });
-  EXPECT_THAT(compare("variant.gguf").err,
-              HasSubstr("variant.gguf: its vocabulary is not that of"));
+  EXPECT_THAT(compare("variant.gguf").err, HasSubstr("its chat template is not that of"));
 }
 
 TEST_F(Evaluating, FindsAStoresExpertsOnEitherSide) {
@@ -386,6 +396,9 @@ TEST_F(Evaluating, AStoppedImatrixGoesOnToTheSameBytes) {
     process.wait();
     if (!exists(path("out"))) {
       EXPECT_THAT(start().wait().err, HasSubstr("going on from a stopped run"));
+    } else if (hash_tree(path()) != unbroken) {
+      // The signal came between the output's appearance and the removal of the temporaries.
+      succeeds(fmt::format("{} --force", fmt::join(words, " ")));
     }
     EXPECT_EQ(hash_tree(path()), unbroken);
   }

@@ -399,15 +399,33 @@ TEST_F(FalsePass, AConfigMustSayWhichModulesArePacked) {
   EXPECT_THAT(judged("awq-symmetric", R"("awq")", R"("hqq")"), ElementsAre("unchecked "));
 }
 
+TEST_F(FalsePass, AnUnknownModelMayNotLoseItsTokenizerOrASetting) {
+  const auto write = [&](const std::string& name, const std::string& keys) {
+    write_tensors(path(name + "/model.safetensors"), {{"h.0.weight", noise_tensor({32})}});
+    write_file(path(name + "/config.json"), "{" + keys + "}");
+    write_file(path(name + "/tokenizer.json"), "{}");
+  };
+  const auto judged = [&](const std::string& keys) {
+    write("a", keys);
+    return problems("a", {.source = path("source")});
+  };
+  write("source", R"("transformers_version": "4", "rope_theta": 5e5)");
+  EXPECT_THAT(judged(R"("transformers_version": "4")"), ElementsAre("unchecked rope_theta"));
+  EXPECT_THAT(judged(R"("rope_parameters": {"rope_theta": 1e4})"),
+              ElementsAre("differs rope_theta"));
+  EXPECT_THAT(judged(R"("rope_parameters": {"rope_theta": 500000})"), IsEmpty());
+  remove_path(path("a/tokenizer.json"));
+  EXPECT_THAT(problems("a", {.source = path("source")}), ElementsAre("missing "));
+}
+
 TEST_F(FalsePass, AnotherClassIsNamed) {
-  for (const std::string name : {"GemmaForCausalLM", "GemmaModel", "Gemma2ForCausalLM"}) {
+  for (const std::string name : {"MPTForCausalLM", "MptForCausalLM"}) {
     write_tensors(path(name + "/model.safetensors"), {{"h.0.weight", noise_tensor({32})}});
     write_file(path(name + "/config.json"), R"({"architectures": [")" + name + R"("]})");
   }
-  const VerifyOptions options{.source = path("GemmaForCausalLM")};
-  EXPECT_THAT(problems("GemmaModel", options), IsEmpty());
-  EXPECT_THAT(verdict("GemmaModel", options).warnings, ElementsAre(HasSubstr("architectures")));
-  EXPECT_THAT(problems("Gemma2ForCausalLM", options), ElementsAre("differs architectures"));
+  const VerifyOptions options{.source = path("MPTForCausalLM")};
+  EXPECT_THAT(problems("MptForCausalLM", options), IsEmpty());
+  EXPECT_THAT(verdict("MptForCausalLM", options).warnings, ElementsAre(HasSubstr("architectures")));
 }
 
 // With "rstrip", the tokenizers library drops the spaces that follow the token.

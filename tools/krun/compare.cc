@@ -134,6 +134,11 @@ class Compare final : public TextCommand {
     if (cuts.back().tokens != chunks.tokens) return refuse_vocabulary(side);
     compare_endings(side, endings_of(base.tokenizer));
     compare_pooling(side, Pooling::of(base.loaded.model()));
+    if (side.tokenizer.vocabulary().chat_templates != base.tokenizer.vocabulary().chat_templates) {
+      print_notes({fmt::format(
+          "{}: its chat template is not that of {}, and plain text does not judge that",
+          side.origin(), base_)});
+    }
     const std::array models{&side.loaded, &base.loaded};
     std::unique_ptr<OutputLock> lock;
     std::unique_ptr<Predictions> predictions = predict_with(base.loaded, backend, chunks);
