@@ -113,4 +113,11 @@ Hash splitting_fingerprint(const Tokenizer& tokenizer) {
   return hasher.result();
 }
 
+std::optional<Hash> template_fingerprint(const Tokenizer& tokenizer) {
+  const auto& templates = tokenizer.vocabulary().chat_templates;
+  const auto found = templates.find("default");
+  if (found == templates.end()) return std::nullopt;
+  return hash_of(bytes_of(found->second));
+}
+
 }  // namespace kconv

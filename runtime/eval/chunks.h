@@ -62,5 +62,7 @@ Hash vocabulary_fingerprint(const Tokenizer& tokenizer);
 // Tells apart pre-tokenizers that cut English prose alike, and chat markers that are
 // not kept whole.
 Hash splitting_fingerprint(const Tokenizer& tokenizer);
+// Of the main chat template, if there is one.
+std::optional<Hash> template_fingerprint(const Tokenizer& tokenizer);
 
 }  // namespace kconv

@@ -52,6 +52,9 @@ GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const Tok
   metadata.set_u32("base.version", kVersion);
   metadata.set_string("base.vocabulary", vocabulary.hex());
   metadata.set_string("base.splitting", splitting_fingerprint(tokenizer).hex());
+  if (const std::optional<Hash> hash = template_fingerprint(tokenizer)) {
+    metadata.set_string("base.chat_template", hash->hex());
+  }
   metadata.set_u32("base.chunk_size", chunks.length);
   metadata.set_i32s("base.tokens",
                     std::vector<int32_t>(chunks.tokens.begin(), chunks.tokens.end()));
@@ -260,6 +263,7 @@ std::optional<SavedBase> read_base(std::unique_ptr<InputFile> input) {
                    read_reach(metadata),
                    Hash::from_hex(metadata.string("base.splitting", "")),
                    read_pooling(metadata),
+                   Hash::from_hex(metadata.string("base.chat_template", "")),
                    metadata.flag("base.unjudged_indexer", false)};
 }
 

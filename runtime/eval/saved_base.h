@@ -18,6 +18,7 @@ struct SavedBase {
   std::optional<Reach> reach;      // nor this
   std::optional<Hash> splitting;   // nor this
   std::optional<Pooling> pooling;  // nor this
+  std::optional<Hash> chat_template;
   bool is_indexer_unjudged = false;
 };
 

@@ -232,7 +232,12 @@ TEST_F(Evaluating, GateNamesAnotherChatTemplate) {
   write_variant([](GgufMetadata& keys, RawTensors&) {
     keys.set_string("tokenizer.chat_template", "{{ messages }}");
   });
-  EXPECT_THAT(compare("variant.gguf").err, HasSubstr("its chat template is not that of"));
+  for (const std::string base : {"scribe --save-base saved -c 8", "saved"}) {
+    const Json report =
+        succeeds("krun compare --json --chunks 1 -m variant.gguf --base " + base).json();
+    ASSERT_EQ(report["unjudged_settings"].items().size(), 1);
+    EXPECT_EQ(report["unjudged_settings"].items().front().text(), "chat template");
+  }
 }
 
 TEST_F(Evaluating, FindsAStoresExpertsOnEitherSide) {

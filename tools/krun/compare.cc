@@ -39,7 +39,7 @@ constexpr Verdict kNoLimit{"no_limit", "none, since there is no limit; give one 
 constexpr Verdict kIndexerUnjudged{
     "partly_judged", "within the limits, but the indexer was not judged; raise --ctx-size"};
 constexpr Verdict kSettingsUnjudged{
-    "partly_judged", "within the limits, but the two differ on longer texts; raise --ctx-size"};
+    "partly_judged", "within the limits, but the two differ in a setting that was not judged"};
 constexpr Verdict kPoolingUnjudged{
     "partly_judged",
     "within the limits, but the pooled result was not judged; use kconv verify --source"};
@@ -105,6 +105,7 @@ class Compare final : public TextCommand {
       print_notes({base_ + " was saved without its end tokens, so those are not compared"});
     }
     compare_pooling(side, base.pooling);
+    compare_templates(side, base.chat_template);
     if (!base.reach) {
       print_notes({base_ + " was saved without its sliding window and RoPE, so those are judged "
                            "only as far as a chunk goes"});
@@ -134,11 +135,7 @@ class Compare final : public TextCommand {
     if (cuts.back().tokens != chunks.tokens) return refuse_vocabulary(side);
     compare_endings(side, endings_of(base.tokenizer));
     compare_pooling(side, Pooling::of(base.loaded.model()));
-    if (side.tokenizer.vocabulary().chat_templates != base.tokenizer.vocabulary().chat_templates) {
-      print_notes({fmt::format(
-          "{}: its chat template is not that of {}, and plain text does not judge that",
-          side.origin(), base_)});
-    }
+    compare_templates(side, template_fingerprint(base.tokenizer));
     const std::array models{&side.loaded, &base.loaded};
     std::unique_ptr<OutputLock> lock;
     std::unique_ptr<Predictions> predictions = predict_with(base.loaded, backend, chunks);
@@ -191,12 +188,22 @@ class Compare final : public TextCommand {
                     side.origin(), base_));
   }
 
+  // Publishers change templates on purpose.
+  void compare_templates(const Side& side, const std::optional<Hash>& base) {
+    if (!base || base == template_fingerprint(side.tokenizer)) return;
+    unjudged_settings_.emplace_back("chat template");
+    print_notes(
+        {fmt::format("{}: its chat template is not that of {}, and plain text does not judge that",
+                     side.origin(), base_)});
+  }
+
   void compare_reach(const Side& side, const Reach& own, const Reach& base, size_t length) {
-    unjudged_settings_ = unjudged_settings(own, base, length);
-    for (const std::string& name : unjudged_settings_) {
-      print_notes({fmt::format(
-          "{}: its {} is not that of {}, and chunks of {} tokens are too short to judge that",
-          side.origin(), name, base_, length)});
+    for (const std::string& name : unjudged_settings(own, base, length)) {
+      unjudged_settings_.push_back(name);
+      print_notes(
+          {fmt::format("{}: its {} is not that of {}, and chunks of {} tokens are too short to "
+                       "judge that; raise --ctx-size",
+                       side.origin(), name, base_, length)});
     }
     if (own.context < base.context) {
       print_notes({fmt::format("{}: its context is {} tokens, but that of {} is {}", side.origin(),
