@@ -5,17 +5,11 @@
 #include <algorithm>
 
 #include "convert/models/pooling.h"
+#include "convert/sources/tied_head.h"
 #include "quant/error.h"
 
 namespace kconv {
 namespace {
-
-// A fine-tune may have trained only the rows of its new tokens, so all are compared.
-bool has_same_values(const Tensor& a, const Tensor& b) {
-  return std::ranges::all_of(cut_tile(a.whole(), 64 * kKiB), [&](const Tile& tile) {
-    return fetch_values(a, tile) == fetch_values(b, tile);
-  });
-}
 
 // A wrapper holds the head, so its own setting counts besides its text_config's.
 bool ties_head(const ModelConfig& config) {
@@ -106,7 +100,7 @@ void map_head(TensorMap& map, const std::string& head, const std::string& embedd
   // transformers too keeps a head that differs, whatever the config says.
   if (is_tied && map.is_readable(name) && map.is_readable(embedding + ".weight")) {
     const Tensor& own = *map.weights().find(name)->tensor;
-    is_tied = own.shape() == table->shape() && has_same_values(own, *table);
+    is_tied = has_same_values(own, *table);
   }
   if (is_tied) {
     map.drop("a head that is tied to the embedding",

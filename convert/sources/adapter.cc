@@ -101,6 +101,7 @@ class AdapterMerger {
     }
     TiedHead tied_head(checkpoint_, config_, tensors_);
     tied_head.restore_embedding();
+    if (const auto twin = tied_head.unsaved_twin()) replace(twin->first, twin->second);
     for (const bool is_own_copy : {false, true}) {
       if (is_own_copy) tied_head.untie();
       for (const auto& [name, weight] : tensors_.saved) {

@@ -75,6 +75,31 @@ void TiedHead::restore_embedding() {
   if (keeps_tie(name)) base.erase(kHeadWeight);
 }
 
+std::optional<std::pair<std::string, Weight>> TiedHead::unsaved_twin() {
+  WeightsByName& base = tensors_.base;
+  const Json& config = checkpoint_.config();
+  const auto head = tensors_.find_base(kHeadWeight);
+  const auto embedding =
+      std::ranges::find_if(base, is_token_embedding, &WeightsByName::value_type::first);
+  const bool stores_head = head != base.end();
+  if (embedding == base.end() ||
+      !(ties_embeddings(config, stores_head) || ties_text_model(config))) {
+    return std::nullopt;
+  }
+  std::vector<std::string> saved;
+  for (const auto& [name, weight] : tensors_.saved) {
+    if (names_main_head(name) || tensors_.find_base(name) == embedding) saved.push_back(name);
+  }
+  // The head of a base that stores none follows the embedding by itself.
+  if (saved.size() != 1 || lora_.saves(stem_of(saved[0], ".weight")) ||
+      !(stores_head ? has_floats(head->second, 2) && has_floats(embedding->second, 2) &&
+                          has_same_values(*head->second.tensor, *embedding->second.tensor)
+                    : saves_head())) {
+    return std::nullopt;
+  }
+  return std::pair((saves_head() ? embedding : head)->first, tensors_.saved.at(saved[0]));
+}
+
 void TiedHead::untie() {
   WeightsByName& base = tensors_.base;
   const Json& config = checkpoint_.config();
@@ -156,6 +181,14 @@ void refuse_unknown_untying(const Json& config, const std::vector<Weight>& merge
   if (untied != nullptr && (ties_embeddings(config, true) || ties_text_model(config))) {
     refuse_unless_it_unties(config, *untied);
   }
+}
+
+// A fine-tune may have trained only the rows of its new tokens, so all are compared.
+bool has_same_values(const Tensor& a, const Tensor& b) {
+  return a.shape() == b.shape() &&
+         std::ranges::all_of(cut_tile(a.whole(), 64 * kKiB), [&](const Tile& tile) {
+           return fetch_values(a, tile) == fetch_values(b, tile);
+         });
 }
 
 bool names_main_head(const std::string& name) {

@@ -15,6 +15,8 @@ class TiedHead {
 
   // A checkpoint may store a tied pair as its head alone.
   void restore_embedding();
+  // peft may save the matrix that the pair shares under one of its names. This gives the other.
+  std::optional<std::pair<std::string, Weight>> unsaved_twin();
   // Gives the base a head of its own, if the adapter changes either of the pair.
   void untie();
 
@@ -34,6 +36,9 @@ class TiedHead {
 bool is_untied_by_adapter(const Weights& weights);
 // An input error if it has done so in a tied model that is not known to stay the same otherwise.
 void refuse_unknown_untying(const Json& config, const std::vector<Weight>& merged);
+
+// transformers ties a pair that is stored twice only if this holds.
+bool has_same_values(const Tensor& a, const Tensor& b);
 
 // As an adapter has it. transformers 4 held a multimodal model's head inside its text model.
 bool names_main_head(const std::string& name);

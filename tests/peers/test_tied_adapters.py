@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import (
     AutoConfig,
@@ -87,6 +87,33 @@ def test_either_of_a_tied_pair_changes_alone(model_type, tmp_path):
         expected = model(input_ids=ids).logits
         assert (base(input_ids=ids).logits - expected).abs().max() > 0.01
         assert (merged(input_ids=ids).logits - expected).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("stored", ["embedding", "head", "both", "unequal"])
+@pytest.mark.parametrize("target", ["embed_tokens", "lm_head"])
+@pytest.mark.parametrize("tokens", [64, 68])
+def test_a_shared_matrix_that_is_saved_once_replaces_both(stored, target, tokens, tmp_path):
+    base = tiny_tied_model("qwen2")
+    base.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    if stored != "embedding":
+        tensors["lm_head.weight"] = base.lm_head.weight.data + 0.1 * (stored == "unequal")
+    if stored == "head":
+        del tensors["model.embed_tokens.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    reloaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    base.resize_token_embeddings(tokens)
+    base.lm_head.weight.data[10:14] += 0.3
+    base.config.save_pretrained(tmp_path)
+    settings = LoraConfig(target_modules=[target], init_lora_weights=False)
+    get_peft_model(base, settings).save_pretrained(tmp_path)
+    if tokens != 64:
+        if stored == "unequal":
+            refusal = run(KCONV, "dequant", tmp_path, tmp_path / "out", status=3)
+            assert "has resized" in refusal.stderr
+            return
+        reloaded.resize_token_embeddings(tokens)
+    check_head_merge(tmp_path, PeftModel.from_pretrained(reloaded, tmp_path))
 
 
 HEAD_ADAPTERS = {
