@@ -101,6 +101,7 @@ class AdapterMerger {
     }
     TiedHead tied_head(checkpoint_, config_, tensors_);
     tied_head.restore_embedding();
+    if (checkpoint_.adapter() != nullptr) refuse_missing_copies(tied_head);
     if (const auto twin = tied_head.unsaved_twin()) replace(twin->first, twin->second);
     for (const bool is_own_copy : {false, true}) {
       if (is_own_copy) tied_head.untie();
@@ -151,6 +152,64 @@ class AdapterMerger {
     if (!place.emplace(key, weight).second && adapter_names_.size() < 2) {
       refuse_adapter_part(weight, "is there under two names");
     }
+  }
+
+  // A checkpoint may hold parts that were not loaded for training, such as prediction layers or a
+  // vision tower. So a tensor is missed only if the adapter has something of the same part.
+  void refuse_missing_copies(TiedHead& tied_head) {
+    const auto refuse = [&](std::string_view name) {
+      fail_input(
+          "{}: lacks \"{}\", which \"modules_to_save\" in its {} calls for; save the adapter "
+          "again, or take that module off the list if it was not trained",
+          checkpoint_.adapter()->path, name, kAdapterConfigName);
+    };
+    if (tied_head.lacks_copy_of_head()) refuse(kHeadWeight);
+    std::set<std::string> present;
+    const auto note = [&](const std::string& name) {
+      const auto found = tensors_.find_base(name);
+      present.insert(found != tensors_.base.end() ? found->first : name);
+    };
+    for (const auto& [name, weight] : tensors_.saved) {
+      note(name);
+      for (const ExpertParameter& parameter : kExpertParameters) {
+        const auto experts =
+            find_stack(stem_of(name, fmt::format(".{}", parameter.name)), parameter);
+        if (!experts) continue;
+        for (const Weight* matrix : experts->weights) note(PeftName(matrix->name).plain);
+      }
+    }
+    for (const auto& [module, parts] : tensors_.modules) note(module + ".weight");
+    const auto has_any_in = [&](const std::string& prefix) {
+      const auto next = present.lower_bound(prefix);
+      return next != present.end() && next->starts_with(prefix);
+    };
+    for (const auto& [name, weight] : tensors_.base) {
+      // Other tensors may be buffers that are no longer loaded.
+      const std::string module = name.substr(0, name.rfind('.'));
+      const bool is_parameter =
+          name.ends_with(".weight") ||
+          (name.ends_with(".bias") && tensors_.base.contains(module + ".weight"));
+      if (!is_parameter || present.contains(name) ||
+          (is_head(name) && config_.flag("ensure_weight_tying"))) {
+        continue;
+      }
+      if (const std::optional<std::string> part = part_with_copy(name); part && has_any_in(*part)) {
+        refuse(name);
+      }
+    }
+  }
+
+  // If a module around the tensor has a copy of its own: that module's layer, or else its parent.
+  std::optional<std::string> part_with_copy(const std::string& name) const {
+    std::string part;
+    bool is_layer = false;
+    for (size_t at = 0, end = 0; (end = name.find('.', at)) != std::string::npos; at = end + 1) {
+      if (config_.saves(name.substr(0, end))) return part;
+      if (is_layer) continue;
+      part = name.substr(0, end + 1);
+      is_layer = name.find_first_not_of("0123456789", at) == end;
+    }
+    return std::nullopt;
   }
 
   // With a tensor that was trained whole, or saved because the vocabulary grew.

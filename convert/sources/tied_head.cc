@@ -128,6 +128,13 @@ void TiedHead::untie() {
   if (!stores_head) base.emplace(kHeadWeight, embedding->second);
 }
 
+bool TiedHead::lacks_copy_of_head() {
+  const Json& config = checkpoint_.config();
+  return lora_.saves("lm_head") && !saves_head() && !changes(kHeadWeight) &&
+         !lora_.flag("ensure_weight_tying") && !runs_without_head() &&
+         is_among(config["model_type"].text(), kTypesThatUntie);
+}
+
 bool TiedHead::saves_head() const {
   return std::ranges::any_of(tensors_.saved, names_main_head, &WeightsByName::value_type::first);
 }

@@ -17,6 +17,8 @@ class TiedHead {
   void restore_embedding();
   // peft may save the matrix that the pair shares under one of its names. This gives the other.
   std::optional<std::pair<std::string, Weight>> unsaved_twin();
+  // Whether the adapter should have a copy of a head that the base only ties, and has none.
+  bool lacks_copy_of_head();
   // Gives the base a head of its own, if the adapter changes either of the pair.
   void untie();
 

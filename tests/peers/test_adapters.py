@@ -191,3 +191,40 @@ def test_a_trainers_whole_state_is_merged(name, tmp_path):
         source / "model.safetensors",
     )
     check_merge(source, model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "module", "lost"),
+    [
+        (UNTIED, "lm_head", "lm_head.weight"),
+        (TIED, "lm_head", "lm_head.weight"),
+        (TIED, "embed_tokens", "embed_tokens.weight"),
+        (UNTIED, "input_layernorm", "1.input_layernorm.weight"),
+        (CASES["biases"], "mlp", "0.mlp.up_proj.bias"),
+        (CASES["qwen3-moe"], "experts", "1.mlp.experts."),
+    ],
+)
+def test_an_adapter_without_a_module_that_it_trained_is_refused(kind, module, lost, tmp_path):
+    source = write_random_model(tmp_path / "source", *kind)
+    base = judges.load_whole(source)
+    trained(source, {"target_modules": ["q_proj"], "modules_to_save": [module]}).save_pretrained(
+        source
+    )
+    path = source / "adapter_model.safetensors"
+    save_file({name: t.clone() for name, t in load_file(path).items() if lost not in name}, path)
+    with pytest.raises(KeyError):
+        PeftModel.from_pretrained(base, source)
+    assert lost in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
+
+
+def test_an_adapter_needs_no_copies_of_what_was_never_loaded(tmp_path):
+    source = write_random_model(tmp_path / "source", *UNTIED)
+    model = trained(source, {"modules_to_save": ["input_layernorm", "norm", "score"]})
+    model.save_pretrained(source)
+    tensors = load_file(source / "model.safetensors")
+    for name in ("model.layers.9.input_layernorm.weight", "mtp.norm.weight"):
+        tensors[name] = tensors["model.norm.weight"].clone()
+    save_file(tensors, source / "model.safetensors")
+    run(KCONV, "dequant", source, tmp_path / "out")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
+    torch.testing.assert_close(merged, model.merge_and_unload().state_dict())
