@@ -141,7 +141,8 @@ void describe_experts(const ModelConfig& config, Model& model) {
 
 void describe_as(LatentLayout layout, const ModelConfig& config, Model& model) {
   const LatentSizes n = LatentSizes::of(config);
-  config.allow_only("rope_interleave", "true");
+  // V2's class has no such setting.
+  if (!is_v2(config)) config.allow_only("rope_interleave", "true");
   config.allow_only("attention_bias", "false");
   config.allow_only("mlp_bias", "false");
   if (n.shared % 2 != 0) config.refuse("qk_rope_head_dim", "an even number");

@@ -85,7 +85,7 @@ struct ModuleChoices {
     if (settings.has("bits")) widths.push_back(settings.size("bits"));
     if (!is_width(widths.back())) refuse_setting(settings, "bits");
     if (settings.has("group_size")) groups.push_back(group_size_in(settings, "group_size"));
-    is_symmetric = is_symmetric && settings.flag("sym", true);
+    is_symmetric = is_symmetric && is_on_unless_false(settings, "sym");
     is_reordered = is_reordered || says_reordered(settings);
   }
 
@@ -138,7 +138,7 @@ void claim_gptq_modules(const ModelConfig& settings, bool is_first_format, Claim
   const ModuleChoices choices(settings, true);
   // Tools have relabelled checkpoints without converting them, so the zero points decide.
   std::optional<bool> is_one_less;
-  if (!settings.flag("sym", true)) is_one_less = is_first_format;
+  if (!is_on_unless_false(settings, "sym")) is_one_less = is_first_format;
   for (const StoredTensor& codes : claims.checkpoint.tensors()) {
     const std::string name = stem_of(codes.name, ".qweight");
     if (name.empty()) continue;
@@ -219,7 +219,7 @@ void claim_awq(const ModelConfig& settings, Claims& claims) {
   for (const std::string_view key : {"version", "format", "checkpoint_format"}) {
     expect_setting(settings, key, "gemm");
   }
-  claim_awq_modules(settings, !settings.flag("zero_point", true), claims);
+  claim_awq_modules(settings, !is_on_unless_false(settings, "zero_point"), claims);
 }
 
 void claim_auto_round(const ModelConfig& settings, Claims& claims) {

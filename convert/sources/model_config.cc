@@ -36,9 +36,12 @@ const Json& ModelConfig::operator[](std::string_view key) const {
   const Json& inner = json_["text_config"];
   const Json& value = inner[key].is_null() ? json_[key] : inner[key];
   if (!value.is_null() || defaults_ == nullptr) return value;
-  const bool is_listed =
-      std::ranges::count(json_.keys(), key) != 0 || std::ranges::count(inner.keys(), key) != 0;
-  return is_listed ? value : (*defaults_)[key];
+  return is_listed(key) ? value : (*defaults_)[key];
+}
+
+bool ModelConfig::is_listed(std::string_view key) const {
+  return std::ranges::count(json_.keys(), key) != 0 ||
+         std::ranges::count(json_["text_config"].keys(), key) != 0;
 }
 
 const Json& ModelConfig::value_or_default(std::string_view key) const {
@@ -79,7 +82,7 @@ double ModelConfig::positive(std::string_view key, std::optional<double> fallbac
 bool ModelConfig::flag(std::string_view key, bool fallback) const {
   const std::optional<bool> value = (*this)[key].boolean();
   if (!value && has(key)) refuse(key, "true or false");
-  return value.value_or(fallback);
+  return value.value_or(fallback && !is_null(key));
 }
 
 std::string_view ModelConfig::text(std::string_view key, std::string_view fallback) const {
@@ -89,6 +92,7 @@ std::string_view ModelConfig::text(std::string_view key, std::string_view fallba
 }
 
 void ModelConfig::allow_only(std::string_view key, std::string_view only) const {
+  if (only == "true" && is_null(key)) refuse_unsupported(key);
   if (!has(key)) return;
   const std::optional<double> number = (*this)[key].number();
   if ((number ? fmt::format("{}", *number) : (*this)[key].text()) != only) refuse_unsupported(key);

@@ -24,6 +24,8 @@ class ModelConfig {
   const std::string& origin() const { return origin_; }
   const Json& operator[](std::string_view key) const;
   bool has(std::string_view key) const { return !(*this)[key].is_null(); }
+  // Whether the config has the key, with null for its value.
+  bool is_null(std::string_view key) const { return !has(key) && is_listed(key); }
   ModelConfig section(std::string_view key) const { return {(*this)[key], origin_}; }
 
   // May be 0. Always fits 31 bits, and the limit on layers, experts or tokens if it counts those.
@@ -32,16 +34,18 @@ class ModelConfig {
   uint64_t size(std::string_view key, std::optional<uint64_t> fallback = {}) const;
   double real(std::string_view key, std::optional<double> fallback = {}) const;
   double positive(std::string_view key, std::optional<double> fallback = {}) const;
+  // Null is false, as it is to transformers.
   bool flag(std::string_view key, bool fallback) const;
   std::string_view text(std::string_view key, std::string_view fallback) const;
 
-  // Refuses the key if it is present and not spelled `only`.
+  // Refuses the key if it is present and not spelled `only`. For a flag, null is "false".
   void allow_only(std::string_view key, std::string_view only) const;
   void allow_any_of(std::string_view key, std::initializer_list<std::string_view> names) const;
   [[noreturn]] void refuse_unsupported(std::string_view key) const;
   [[noreturn]] void refuse(std::string_view key, std::string_view expected) const;
 
  private:
+  bool is_listed(std::string_view key) const;
   const Json& value_or_default(std::string_view key) const;
 
   const Json& json_;

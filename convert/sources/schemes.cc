@@ -39,7 +39,8 @@ Scheme read_scheme(const ModelConfig& weights) {
   const uint64_t bits = weights.size("num_bits", 8);
   if (bits > 8 || (type == "float" && bits != 4 && bits != 8)) refuse_setting(weights, "num_bits");
   const std::string order = lower_case(weights["actorder"].text());
-  Scheme scheme{static_cast<unsigned>(bits), type == "float", weights.flag("symmetric", true),
+  Scheme scheme{static_cast<unsigned>(bits), type == "float",
+                is_on_unless_false(weights, "symmetric"),
                 order == "group" || order == "dynamic" || order == "true"};
   const std::string strategy =
       lower_case(weights.text("strategy", weights.has("group_size") ? "group" : "tensor"));

@@ -83,6 +83,10 @@ void refuse_setting(const ModelConfig& settings, std::string_view key) {
       settings.origin(), key, describe_setting(settings[key]));
 }
 
+bool is_on_unless_false(const ModelConfig& settings, std::string_view key) {
+  return !settings.has(key) || settings.flag(key, true);
+}
+
 std::string describe_setting(const Json& value) {
   constexpr size_t kMostShown = 60;
   const std::string text = JsonWriter().value(value).finish();

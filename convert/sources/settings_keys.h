@@ -20,6 +20,9 @@ void expect_known_keys(const ModelConfig& settings, std::string_view applied);
 void expect_setting(const ModelConfig& settings, std::string_view key, std::string_view values);
 [[noreturn]] void refuse_setting(const ModelConfig& settings, std::string_view key);
 
+// For a switch of a quantization that is usually on. Here null stands for the usual.
+bool is_on_unless_false(const ModelConfig& settings, std::string_view key);
+
 // "set to VALUE", or just "set" if the value is long.
 std::string describe_setting(const Json& value);
 

@@ -23,6 +23,7 @@ constexpr std::string_view kTypesThatUntie =
 // transformers 4 left the key out if it was true, and 5 does if the type has no such setting. Some
 // multimodal models, such as Llama 3.2 Vision, have it only in their text_config.
 bool ties_embeddings(const Json& config, bool stores_head = false) {
+  if (ModelConfig(config, "").is_null("tie_word_embeddings")) return false;
   const bool is_usual =
       std::strtoul(config["transformers_version"].text().c_str(), nullptr, 10) < 5;
   return config["tie_word_embeddings"].boolean().value_or(

@@ -60,6 +60,8 @@ CASES = {
     "llama3": ("llama", {"rope_parameters": LLAMA3}),
     "yarn": ("llama", {"rope_parameters": YARN | {"beta_fast": 2.0, "beta_slow": 0.5}}),
     "untruncated": ("llama", {"rope_parameters": YARN | {"truncate": False}}),
+    "null-truncate": ("llama", {"rope_parameters": YARN | {"truncate": None}}),
+    "v2-null-interleave": ("deepseek_v2", V2 | {"rope_interleave": None}),
     "qwen2-betas": ("qwen2", GROUPED | {"rope_parameters": YARN | {"beta_fast": 2.0}}),
     "dynamic": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
     "groups": ("deepseek_v3", DEEPSEEK),
@@ -191,6 +193,17 @@ def test_krun_follows_the_model_where_the_plan_says_that_llama_cpp_does_not(case
         count = len(krun_tokens(source, start))
         assert count <= 16
         assert llama_cpp_error(converted, expected[count - 1], prompt=start) < 1e-3
+
+
+@pytest.mark.parametrize(("case", "key"), [("groups", "rope_interleave"), ("qwen3", "is_causal")])
+def test_a_null_flag_that_makes_another_model_is_refused(case, key, tmp_path):
+    source = write_random_model(tmp_path / "source", *CASES[case])
+    ids = krun_tokens(source, PROMPT)
+    usual = transformers_logits(source, ids)
+    edit_config(source, lambda config: config.update({key: None}))
+    assert np.abs(transformers_logits(source, ids) - usual).max() > 0.01
+    with pytest.raises(AssertionError, match=f'"{key}" is null'):
+        quantize(source, tmp_path / "f32.gguf", "F32")
 
 
 NARROW = {"hidden_size": 32, "intermediate_size": 8, "head_dim": 8}
