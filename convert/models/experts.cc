@@ -42,8 +42,4 @@ void describe_expert_counts(const ModelConfig& config, uint64_t count, Model& mo
   model.set_count("expert_used_count", used);
 }
 
-uint64_t local_expert_count(const ModelConfig& config, uint64_t fallback) {
-  return config.size(config.has("num_experts") ? "num_experts" : "num_local_experts", fallback);
-}
-
 }  // namespace kconv

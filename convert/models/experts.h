@@ -13,7 +13,4 @@ void map_routed_experts(TensorMap& map, const std::string& from, const std::stri
 // How many there are, and how many a token takes.
 void describe_expert_counts(const ModelConfig& config, uint64_t count, Model& model);
 
-// Of Mixtral and Qwen3-MoE, for which transformers has two keys.
-uint64_t local_expert_count(const ModelConfig& config, uint64_t fallback);
-
 }  // namespace kconv

@@ -14,8 +14,8 @@ constexpr std::string_view kDefaults = R"({
   "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24,
   "num_attention_heads": 32, "num_key_value_heads": 4, "max_position_embeddings": 32768,
   "rms_norm_eps": 1e-6, "rope_theta": 1e4, "sliding_window": 4096, "moe_intermediate_size": 768,
-  "num_experts_per_tok": 8})";
-constexpr uint64_t kDefaultExperts = 128;
+  "num_experts_per_tok": 8, "num_experts": 128,
+  "attribute_map": {"num_experts": "num_local_experts"}})";
 
 bool is_dense(const ModelConfig& config, uint64_t layer) {
   return (layer + 1) % config.size("decoder_sparse_step", 1) != 0 ||
@@ -27,7 +27,7 @@ bool is_dense(const ModelConfig& config, uint64_t layer) {
 void map_tensors(TensorMap& map) {
   const ModelConfig& config = map.config();
   const uint64_t hidden = config.size("hidden_size");
-  const uint64_t experts = local_expert_count(config, kDefaultExperts);
+  const uint64_t experts = config.size("num_experts");
   map_decoder(map, [&](uint64_t layer, const LayerNames& names) {
     map_qwen3_attention(map, names);
     if (is_dense(config, layer)) return map_dense_layer(map, names);
@@ -43,7 +43,7 @@ void describe(const ModelConfig& config, Model& model) {
     if (is_dense(config, layer)) config.refuse_unsupported("mlp_only_layers");
   }
   describe_qwen3(config, std::nullopt, model);
-  describe_expert_counts(config, local_expert_count(config, kDefaultExperts), model);
+  describe_expert_counts(config, config.size("num_experts"), model);
   model.set_count("expert_feed_forward_length", config.size("moe_intermediate_size"));
   const bool normalizes = config.flag("norm_topk_prob", false);
   model.metadata.set_bool(model.key("expert_weights_norm"), normalizes);

@@ -206,6 +206,19 @@ def test_a_null_flag_that_makes_another_model_is_refused(case, key, tmp_path):
         quantize(source, tmp_path / "f32.gguf", "F32")
 
 
+@pytest.mark.parametrize(
+    ("case", "meant", "stale"),
+    [
+        ("qwen3-moe", "num_local_experts", "num_experts"),
+        ("mixtral", "num_experts", "num_local_experts"),
+    ],
+)
+def test_of_two_counts_of_experts_the_alias_decides(case, meant, stale, tmp_path):
+    source = write_random_model(tmp_path / "source", *CASES[case])
+    edit_config(source, lambda config: config.update({meant: 12, stale: 16}))
+    check_krun(source)
+
+
 NARROW = {"hidden_size": 32, "intermediate_size": 8, "head_dim": 8}
 THIN_MOE = NORMALIZED | NARROW | {"moe_intermediate_size": 8}
 LONE = {"n_routed_experts": 1, "num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
