@@ -45,14 +45,20 @@ void claim_fp8_model(const ModelConfig& settings, Claims& claims) {
     for (const std::string_view key : {"fmt", "format", "checkpoint_format"}) {
       expect_setting(holder, key, "e4m3 float8_e4m3fn fp8");
     }
+    expect_setting(holder, "data_type", "fp float fp8 fp8_sym block_fp8_sym");
     expect_setting(holder, "weight_scale_method", "tensor row block");
     expect_setting(holder, "weight_scale_semantics", "inverse");
   };
   check_words(settings);
-  for (const Json& entry : settings["dynamic"].items()) {
-    const ModelConfig exception(entry, settings.origin());
-    expect_known_keys(exception, "bits fmt format weight_scale_method weight_scale_semantics");
-    check_words(exception);
+  for (const std::string_view key : {"dynamic", "extra_config"}) {
+    for (const Json& entry : settings[key].items()) {
+      const ModelConfig exception(entry, settings.origin());
+      expect_known_keys(
+          exception,
+          "bits data_type fmt format group_size sym weight_scale_method weight_scale_semantics");
+      // Such a module stays floats.
+      if (exception.size("bits", 1) < 16) check_words(exception);
+    }
   }
   std::optional<BlockSize> block;
   if (settings.has("weight_block_size")) block = block_size_in(settings, "weight_block_size");
@@ -79,7 +85,8 @@ void claim_fbgemm(const ModelConfig& /*settings*/, Claims& claims) {
 }
 
 constexpr std::string_view kFp8Keys =
-    "bits checkpoint_format desc_act dynamic fmt format group_size sym weight_block_size "
+    "bits checkpoint_format data_type desc_act dynamic extra_config fmt format group_size sym "
+    "weight_block_size "
     "weight_scale_method weight_scale_semantics";
 
 }  // namespace

@@ -179,6 +179,20 @@ TEST_F(QuantizerOutput, AutoRoundHasThePackingThatItNames) {
   EXPECT_THAT(refusal(), HasSubstr("\"packing_format\""));
 }
 
+// The settings are those that AutoRound 0.16 writes, in both places.
+TEST_F(QuantizerOutput, AutoRoundsFp8IsPlainFp8) {
+  const std::string members = R"("bits": 8, "data_type": "fp", "group_size": [128, 128],
+      "sym": true, "act_bits": 8, "act_data_type": "fp", "autoround_version": "0.16.1",
+      "extra_config": {"lm_head": {"bits": 16, "data_type": "float", "act_bits": 16}})";
+  start_from("fp8-block");
+  add_setting(members);
+  write_file(source_ + "/quantization_config.json", R"({"quant_method": "fp8", )" + members + "}");
+  EXPECT_TRUE(gives_golden());
+  start_from("fp8-block");
+  add_setting(R"("extra_config": {"m": {"bits": 4, "data_type": "int"}})");
+  EXPECT_THAT(refusal(), HasSubstr("\"int\""));
+}
+
 TEST_F(QuantizerOutput, Fp8HasAScaleForEachStackMatrixOrRow) {
   const std::string model_opt = R"("quant_method": "modelopt", "quant_algo": "FP8")";
   start_with(model_opt, {{"up_proj", twos({2, 2, 1})}, {"up_proj_weight_scale", floats({}, {3})}});
