@@ -49,7 +49,7 @@ struct Coding {
   bool has_inverse_scales = false;             // which E4M3 codes are divided by
   const StoredTensor* stated_shape = nullptr;  // only for planes()
 
-  // What the config says. They decide the block type, and a repack checks them.
+  // What the config says, or a sample shows. They decide the block type, and a repack checks them.
   bool is_symmetric = true;
   bool is_reordered = false;
 

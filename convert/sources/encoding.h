@@ -28,6 +28,7 @@ class Claims {
   void drop(const StoredTensor& tensor, std::string_view rule);
 
   const Checkpoint& checkpoint;
+  bool repacks_as_0_1 = false;  // as in Weights
   std::vector<Weight> packed;
   std::vector<DroppedTensors> dropped;
   std::vector<std::string> notes;

@@ -15,6 +15,8 @@
 namespace kconv {
 namespace {
 
+constexpr uint64_t kSampledValues = 256;
+
 // A module's three matrices, and then the same as a weight has its rows and columns.
 struct ColumnModule {
   ColumnModule(const StoredTensor& tensor, const std::string& name, Claims& claims)
@@ -59,7 +61,7 @@ std::string_view spelling(const ModelConfig& settings, std::string_view usual,
 // the shapes say which one a module took.
 struct ModuleChoices {
   ModuleChoices(const ModelConfig& settings, bool is_usually_symmetric)
-      : is_symmetric(is_usually_symmetric), is_reordered(!settings.has("desc_act")) {
+      : is_symmetric(is_usually_symmetric), may_be_reordered(!settings.has("desc_act")) {
     const std::string_view bits_key = spelling(settings, "bits", "w_bit");
     widths.push_back(settings.size(bits_key));
     if (!is_width(widths[0])) refuse_setting(settings, bits_key);
@@ -68,12 +70,15 @@ struct ModuleChoices {
     groups = {0, 128};
     if (settings.has(group_key)) groups = {group_size_in(settings, group_key)};
     add(settings);
+    may_be_symmetric = is_symmetric;
     for (const std::string_view key : {"dynamic", "extra_config", "regex_config"}) {
       for (const Json& entry : settings[key].items()) {
         const ModelConfig exception(entry, settings.origin());
         expect_known_keys(exception, "bits data_type desc_act group_size static_groups sym");
         // Such a module stays floats.
-        if (exception.size("bits", 1) < 16) add(exception);
+        if (exception.size("bits", 1) >= 16) continue;
+        add(exception);
+        may_be_symmetric = may_be_symmetric || exception.flag("sym", false);
       }
     }
   }
@@ -86,7 +91,7 @@ struct ModuleChoices {
     if (!is_width(widths.back())) refuse_setting(settings, "bits");
     if (settings.has("group_size")) groups.push_back(group_size_in(settings, "group_size"));
     is_symmetric = is_symmetric && is_on_unless_false(settings, "sym");
-    is_reordered = is_reordered || says_reordered(settings);
+    may_be_reordered = may_be_reordered || says_reordered(settings);
   }
 
   static bool says_reordered(const ModelConfig& settings) {
@@ -109,29 +114,57 @@ struct ModuleChoices {
 
   std::vector<uint64_t> widths;
   std::vector<uint64_t> groups;
-  bool is_symmetric;
-  bool is_reordered;  // as the libraries assume, if the config does not say
+  bool is_symmetric;  // every module
+  bool may_be_symmetric = false;
+  bool may_be_reordered;  // the libraries differ, if the config does not say
 };
+
+// The start of a tensor. Empty if that is not to be had, and the config must do.
+Bytes sample_of(const StoredTensor& tensor, uint64_t size_bytes, const Claims& claims,
+                const FetchingSource& source) {
+  if (size_bytes > tensor.data.size_bytes || !claims.checkpoint.has_data(tensor.data)) return {};
+  try {
+    return source.view(tensor.data.part(0, size_bytes));
+  } catch (const Error&) {
+    // The job that deleted the shard without keeping these went by the config.
+    if (tensor.data.input->status.is_consumed) return {};
+    throw;
+  }
+}
 
 // A symmetric module has every zero point in the middle of the range, so its first few show whether
 // they are stored one less. Empty if they are not all the one or the other.
-std::optional<bool> stores_one_less(const StoredTensor& zeros, unsigned bits, uint64_t rows) {
-  std::array<uint8_t, 32> space{};
-  const MutableBytes fields = std::span(space).first(std::min<uint64_t>(rows, space.size()));
-  const Extent start = zeros.data.part(0, 4 * Fields{.bits = bits}.words_for(fields.size()));
-  if (start.size_bytes > zeros.data.size_bytes) return std::nullopt;
+std::optional<bool> stores_one_less(const StoredTensor& zeros, unsigned bits, uint64_t rows,
+                                    const Claims& claims) {
+  std::array<uint8_t, kSampledValues> space{};
+  const MutableBytes fields = std::span(space).first(std::min(rows, kSampledValues));
   const FetchingSource source;
-  try {
-    unpack_along(source.view(start), bits, true, 0, fields);
-  } catch (const Error&) {
-    // The job that deleted the shard without keeping these went by the config.
-    if (start.input->status.is_consumed) return std::nullopt;
-    throw;
-  }
+  const Bytes start =
+      sample_of(zeros, 4 * Fields{.bits = bits}.words_for(fields.size()), claims, source);
+  if (start.empty()) return std::nullopt;
+  unpack_along(start, bits, true, 0, fields);
   const unsigned middle = 1U << (bits - 1);
   if (std::ranges::min(fields) != std::ranges::max(fields)) return std::nullopt;
   if (fields[0] != middle && fields[0] != middle - 1) return std::nullopt;
   return fields[0] != middle;
+}
+
+// Where the config allows either, the start of a module's own tensors decides. A repack checks the
+// rest of them.
+void settle_repack(const ColumnModule& module, const ModuleChoices& choices, const Claims& claims,
+                   Coding& coding) {
+  coding.is_symmetric = choices.is_symmetric;
+  coding.is_reordered = coding.groups != nullptr && choices.may_be_reordered;
+  if (claims.repacks_as_0_1) return;
+  if (!choices.is_symmetric && choices.may_be_symmetric) {
+    coding.is_symmetric = stores_one_less(module.zeros, coding.codes.bits, coding.shape[0],
+                                          claims) == coding.zeros.is_one_less;
+  }
+  if (!coding.is_reordered) return;
+  const FetchingSource source;
+  const Bytes start =
+      sample_of(*coding.groups, 4 * std::min(coding.shape[1], kSampledValues), claims, source);
+  coding.is_reordered = start.empty() || !survey_groups(start, coding.block_columns).is_in_order;
 }
 
 void claim_gptq_modules(const ModelConfig& settings, bool is_first_format, Claims& claims) {
@@ -147,25 +180,22 @@ void claim_gptq_modules(const ModelConfig& settings, bool is_first_format, Claim
     const auto bits = static_cast<unsigned>(ModuleChoices::choose(choices.widths, [&](uint64_t b) {
       return divide_up(rows * b, 32) == module.zeros.shape[1];
     }));
-    if (!is_one_less && claims.checkpoint.has_data(module.zeros.data)) {
-      is_one_less = stores_one_less(module.zeros, bits, rows);
-    }
+    if (!is_one_less) is_one_less = stores_one_less(module.zeros, bits, rows, claims);
     Coding coding{.codes = {.bits = bits},
                   .zeros = {nullptr, bits, Fields::Order::kDownColumns, true,
                             is_one_less.value_or(is_first_format)},
-                  .groups = claims.find(name + ".g_idx"),
-                  .is_symmetric = choices.is_symmetric};
+                  .groups = claims.find(name + ".g_idx")};
     uint64_t columns = codes.shape[0] * 32 / bits;
     if (coding.groups != nullptr) {
       const uint64_t listed = element_count(coding.groups->shape);
       if (coding.codes.words_for(listed) == codes.shape[0]) columns = listed;
       expect_tensor(*coding.groups, "I32", {columns});
-      coding.is_reordered = choices.is_reordered;
     } else if (ModuleChoices::says_reordered(settings) && module.scales.shape[0] > 1) {
       refuse_tensor(codes, "has no g_idx, which \"desc_act\" calls for");
     }
     coding.shape = {rows, columns};
     coding.block_columns = choices.group_of(module, columns);
+    settle_repack(module, choices, claims, coding);
     module.add(name, std::move(coding), claims);
   }
 }
@@ -179,13 +209,12 @@ void claim_awq_modules(const ModelConfig& settings, bool is_symmetric, Claims& c
     if (name.empty()) continue;
     const ColumnModule module(codes, name, claims);
     const Fields fields{nullptr, 4, Fields::Order::kDownColumnsAwq};
-    module.add(name,
-               {.shape = {8 * codes.shape[1], codes.shape[0]},
-                .codes = fields,
-                .block_columns = choices.group_of(module, codes.shape[0]),
-                .zeros = fields,
-                .is_symmetric = choices.is_symmetric},
-               claims);
+    Coding coding{.shape = {8 * codes.shape[1], codes.shape[0]},
+                  .codes = fields,
+                  .block_columns = choices.group_of(module, codes.shape[0]),
+                  .zeros = fields};
+    settle_repack(module, choices, claims, coding);
+    module.add(name, std::move(coding), claims);
   }
 }
 

@@ -28,8 +28,10 @@ void count_dropped(std::vector<DroppedTensors>& dropped, std::string_view rule, 
   dropped.push_back({std::string(rule), count});
 }
 
-Weights::Weights(const Checkpoint& checkpoint) : checkpoint_(checkpoint) {
+Weights::Weights(const Checkpoint& checkpoint, bool repacks_as_0_1)
+    : checkpoint_(checkpoint), repacks_as_0_1_(repacks_as_0_1) {
   Claims claims(checkpoint);
+  claims.repacks_as_0_1 = repacks_as_0_1;
   if (checkpoint.is_partial()) {
     claims.notes.push_back(checkpoint.shards().front()->path +
                            " is one shard of several; for the whole model, name its folder");

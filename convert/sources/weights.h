@@ -41,9 +41,12 @@ void count_dropped(std::vector<DroppedTensors>& dropped, std::string_view rule, 
 class Weights {
  public:
   // Refuses an encoding that is not supported, by name. `checkpoint` must outlive this.
-  explicit Weights(const Checkpoint& checkpoint);
+  // To finish or verify what version 0.1.0 began, `repacks_as_0_1` leaves out the repacks that it
+  // missed. The values are the same either way.
+  explicit Weights(const Checkpoint& checkpoint, bool repacks_as_0_1 = false);
 
   const Checkpoint& checkpoint() const { return checkpoint_; }
+  bool repacks_as_0_1() const { return repacks_as_0_1_; }
   // In the order of the files.
   const std::vector<Weight>& all() const { return all_; }
   const Weight* find(std::string_view name) const;
@@ -52,6 +55,7 @@ class Weights {
 
  private:
   const Checkpoint& checkpoint_;
+  bool repacks_as_0_1_;
   std::vector<Weight> all_;
   std::vector<uint32_t> by_name_;
   std::vector<DroppedTensors> dropped_;

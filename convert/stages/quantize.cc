@@ -281,6 +281,9 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
   if (options.keeps_splits) {
     fail_usage("--keep-split: {} is not a GGUF; use --split-max-size instead", source.folder());
   }
+  if (options.types.uses_mixes_of_0_1 && !weights.repacks_as_0_1()) {
+    return plan_quantize(Weights(source, true), path, options);
+  }
   Model model = build_model(weights, options.unsplits_mla);
   check_compatibility(model.incompatibilities, options.allows_incompatible, model);
   model.metadata.set_string("general.type", "model");

@@ -259,6 +259,22 @@ TEST_F(Encodings, ARepackChecksWhatTheConfigPromised) {
   }
 }
 
+TEST_F(Encodings, TheFirstVersionChoseRepacksByTheConfigAlone) {
+  const std::string source = fresh("gptq-v1-int4");
+  for (const auto& [settings, type] : std::map<std::string, std::string>{
+           {R"("sym": true)", "F16"},
+           {R"("desc_act": false, "dynamic": {"+:x": {"sym": false}})", "Q5_0"}}) {
+    set_quantization(R"({"quant_method": "gptq", "bits": 4, "group_size": 64, )" + settings + "}");
+    const Checkpoint checkpoint(system_files(), source);
+    const auto type_of = [&](bool repacks_as_0_1) {
+      const Weights weights(checkpoint, repacks_as_0_1);
+      return weights.find("model.layers.0.mlp.down_proj.weight")->tensor->native_codec().name;
+    };
+    EXPECT_EQ(type_of(true), type);
+    EXPECT_EQ(type_of(false), "Q4_0");
+  }
+}
+
 // Ten fields of three bits fill one word either way, but an eleventh starts at bit 30 or bit 32.
 TEST_F(Encodings, TheWritersVersionDecidesWhereTheShapesCannot) {
   const std::string source = fresh("ct-int5-channel");

@@ -3,7 +3,9 @@
 import json
 import re
 import shutil
+from functools import partial
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -24,7 +26,7 @@ from transformers import (
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import judges
-from packers import PACKINGS, octets, save, scales_near, write_modules
+from packers import PACKINGS, gptq, octets, save, scales_near, write_modules
 from programs import KCONV, measure, run, run_json
 from test_architectures import CASES, PROMPT, write_random_model
 
@@ -119,8 +121,11 @@ WIDE = {"hidden_size": 128, "intermediate_size": 192, "moe_intermediate_size": 6
 LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32}
 
 
-def packed_model(folder, case, packing):
-    """A random model with its projections packed, and the same with their values as F32."""
+def packed_model(folder, case, packing, exceptions=()):
+    """A random model with its projections packed, and the same with their values as F32.
+
+    `exceptions` pairs parts of names with other packers.
+    """
     kind, settings = CASES[case]
     sizes = WIDE | (LATENT | {"v_head_dim": 32} if "deepseek" in kind else {"head_dim": 32})
     plain = write_random_model(folder / "plain", kind, settings | sizes)
@@ -129,7 +134,8 @@ def packed_model(folder, case, packing):
     floats, packed = load_file(plain / "model.safetensors"), {}
     for name, tensor in floats.items():
         if re.search(r"(_proj\w*|\.w\d)\.weight", name):
-            parts, make = packing[1](*tensor.shape)
+            pack = next((pack for part, pack in exceptions if part in name), packing[1])
+            parts, make = pack(*tensor.shape)
             floats[name] = make()
             packed |= {name.removesuffix("weight") + key: part for key, part in parts.items()}
         else:
@@ -215,6 +221,44 @@ def test_a_wider_mix_keeps_packed_weights_as_they_are(case, name, tmp_path):
     assert native.keys() == mixed.keys()
     packed = [n for n, tensor in native.items() if tensor.tensor_type.name in ("NVFP4", "Q5_0")]
     assert packed and all(np.array_equal(mixed[n].data, native[n].data) for n in packed)
+
+
+def check_exact_repacks(source, plain, types):
+    """Compares with the file that the same values give as floats."""
+    floats = judges.gguf_tensors(judges.quantize(plain, source.parent / "plain.gguf", "F32"))
+    for mix in ("native", "Q8_0"):
+        converted = judges.quantize(source, source.parent / f"{mix}.gguf", mix)
+        run(KCONV, "verify", converted, "--source", source)
+        tensors = judges.gguf_tensors(converted)
+        for name, kind in types.items():
+            found, expected = tensors[f"blk.{name}.weight"], floats[f"blk.{name}.weight"]
+            assert found.tensor_type.name == kind, name
+            assert np.array_equal(gguf.dequantize(found.data, found.tensor_type), expected.data)
+
+
+@pytest.mark.parametrize("settings", [{}, {"dynamic": {r"+:.*\.0\.mlp\.down": {"desc_act": True}}}])
+def test_a_module_whose_groups_are_in_order_is_repacked(settings, tmp_path):
+    config, pack = PACKINGS["gptq"]
+    config = config | settings if settings else {k: config[k] for k in config if k != "desc_act"}
+    reordered = [(".0.mlp.down", partial(gptq, sym=True, desc_act=True))]
+    source, plain = packed_model(tmp_path, "qwen3", (config, pack), reordered)
+    check_exact_repacks(source, plain, {"0.attn_q": "Q4_0", "1.ffn_down": "Q4_0"})
+    native = judges.gguf_tensors(tmp_path / "native.gguf")
+    assert native["blk.0.ffn_down.weight"].tensor_type.name == "F16"
+
+
+@pytest.mark.parametrize(
+    ("usual", "own", "types"),
+    [
+        ({"sym": False}, {"bits": 8, "sym": True}, ["Q5_0", "Q8_0"]),
+        ({"sym": True}, {"sym": False}, ["Q4_0", "Q5_0"]),
+    ],
+)
+def test_each_module_has_its_own_symmetry(usual, own, types, tmp_path):
+    config = PACKINGS["gptq"][0] | usual | {"dynamic": {"+:.*down_proj": own}}
+    packing, exception = (config, partial(gptq, **usual)), ("down_proj", partial(gptq, **own))
+    source, plain = packed_model(tmp_path, "qwen3", packing, [exception])
+    check_exact_repacks(source, plain, {"0.attn_q": types[0], "0.ffn_down": types[1]})
 
 
 def test_stacks_of_nvfp4_experts_are_repacked(tmp_path):
