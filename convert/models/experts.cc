@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "convert/graph/transforms.h"
+#include "convert/graph/widened.h"
 
 namespace kconv {
 
@@ -31,6 +32,7 @@ void map_routed_experts(TensorMap& map, const std::string& from, const std::stri
     for (uint64_t expert = 0; expert < count; ++expert) {
       parts.push_back(map.take(fmt::format("{}experts.{}.{}.weight", from, expert, matrix), shape));
     }
+    if (!map.weights().repacks_as_0_1()) parts = widened_alike(std::move(parts));
     put(role, stack(std::move(parts)));
   }
 }

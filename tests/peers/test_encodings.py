@@ -261,6 +261,30 @@ def test_each_module_has_its_own_symmetry(usual, own, types, tmp_path):
     check_exact_repacks(source, plain, {"0.attn_q": types[0], "0.ffn_down": types[1]})
 
 
+def test_experts_of_several_widths_are_repacked_to_the_widest(tmp_path):
+    owns = {"1.down_proj": {"bits": 8}, "2.down_proj": {"sym": False}, "3.up_proj": {"sym": False}}
+    config, pack = PACKINGS["gptq"]
+    config = config | {"dynamic": {rf"+:.*experts\.{name}": own for name, own in owns.items()}}
+    exceptions = [(f"experts.{n}", partial(gptq, **{"sym": True} | own)) for n, own in owns.items()]
+    source, plain = packed_model(tmp_path, "qwen3-moe", (config, pack), exceptions)
+    types = {"0.ffn_down_exps": "Q8_0", "0.ffn_up_exps": "Q5_0", "0.ffn_gate_exps": "Q4_0"}
+    check_exact_repacks(source, plain, types)
+    ids = judges.krun_tokens(source, PROMPT)
+    expected = judges.transformers_logits(plain, ids)
+    assert np.abs(judges.krun_logits(source, ids) - expected).max() < 1e-3
+
+
+def test_experts_in_order_take_the_type_of_those_that_are_not(tmp_path):
+    in_order = [("experts.1.", partial(gptq, desc_act=False))]
+    source, plain = packed_model(tmp_path, "qwen3-moe", PACKINGS["gptq-act-order"], in_order)
+    found, expected = (
+        judges.gguf_tensors(judges.quantize(model, model / "out.gguf", "native"))
+        for model in (source, plain)
+    )
+    name = "blk.0.ffn_up_exps.weight"
+    assert found[name].data.tobytes() == expected[name].data.astype(np.float16).tobytes()
+
+
 def test_stacks_of_nvfp4_experts_are_repacked(tmp_path):
     kind, settings = CASES["qwen3-moe"]
     plain = write_random_model(tmp_path / "plain", kind, settings | WIDE, fused=True)
