@@ -2,7 +2,7 @@
 #pragma once
 
 #include "convert/plan_source.h"
-#include "formats/download.h"
+#include "formats/download_gaps.h"
 
 namespace kconv {
 

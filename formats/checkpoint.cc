@@ -13,7 +13,6 @@
 namespace kconv {
 namespace {
 
-constexpr std::string_view kTemplateFolder = "additional_chat_templates";
 constexpr std::string_view kModuleListName = "modules.json";
 // Opening it refuses it.
 constexpr std::string_view kPickledAdapterName = "adapter_model.bin";

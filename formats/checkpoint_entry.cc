@@ -107,6 +107,28 @@ std::string other_series(FileSystem& files, const std::string& folder, const std
 
 }  // namespace
 
+bool is_settings_name(std::string_view name) {
+  static constexpr auto kNames = std::to_array<std::string_view>(
+      {kConfigName, "tokenizer.json", "tokenizer_config.json", "added_tokens.json",
+       "special_tokens_map.json", "generation_config.json", "chat_template.jinja",
+       "chat_template.json", "sentence_bert_config.json", "config_sentence_transformers.json",
+       "modules.json", kAdapterName, kAdapterConfigName});
+  return std::ranges::count(kNames, name) != 0;
+}
+
+bool is_loaded_companion(std::string_view name) {
+  static constexpr auto kNames = std::to_array<std::string_view>(
+      {"tokenizer.model", "tiktoken.model", "vocab.json", "vocab.txt", "merges.txt",
+       "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"});
+  return is_settings_name(name) || std::ranges::count(kNames, name) != 0 ||
+         (parent_path(std::string(name)) == kTemplateFolder && name.ends_with(".jinja"));
+}
+
+bool is_base_weights_name(std::string_view name) {
+  return (name.ends_with(".safetensors") || name.ends_with(".gguf")) &&
+         name.find(kAdapterName) == std::string_view::npos;
+}
+
 std::string find_entry(FileSystem& files, const std::string& folder, const std::string& variant) {
   const std::string single = single_name(variant);
   const std::string index = index_name(variant);

@@ -14,6 +14,16 @@ inline constexpr std::string_view kSingleShardName = "model.safetensors";
 inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
 inline constexpr std::string_view kAdapterName = "adapter_model.safetensors";
 inline constexpr std::string_view kAdapterConfigName = "adapter_config.json";
+inline constexpr std::string_view kTemplateFolder = "additional_chat_templates";
+
+// Whether a model loads without the file of this name, and then reads, ends or pools a text
+// otherwise. The config and an adapter count too.
+bool is_settings_name(std::string_view name);
+// Whether a loader acts on such a file beside a model: one of those, a vocabulary, a processor's
+// settings or a further template.
+bool is_loaded_companion(std::string_view name);
+// Of a model's own weights, and not an adapter's.
+bool is_base_weights_name(std::string_view name);
 
 // The name of the single file or else of the index, as transformers chooses. Folders hold other
 // safetensors files too, so this never globs. `variant` may be empty.

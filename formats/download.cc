@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <sstream>
+#include <tuple>
 
 #include "formats/checkpoint_entry.h"
 #include "formats/io/path.h"
@@ -17,59 +18,6 @@ namespace {
 constexpr std::string_view kLocalRecords = ".cache/huggingface";
 constexpr std::string_view kRepositoryMark = "models--";
 constexpr size_t kSha1Digits = 40;
-
-// A model loads without these files, and then reads, ends or pools a text otherwise.
-constexpr auto kSettingsNames = std::to_array<std::string_view>(
-    {kConfigName, "tokenizer.json", "tokenizer_config.json", "added_tokens.json",
-     "special_tokens_map.json", "generation_config.json", "chat_template.jinja",
-     "chat_template.json", "sentence_bert_config.json", "config_sentence_transformers.json",
-     "modules.json", kAdapterName, kAdapterConfigName});
-// transformers does not fetch the files whose names end so unless it needs them, and then it fails
-// without them.
-constexpr auto kExtraEndings = std::to_array<std::string_view>(
-    {"tokenizer.json", "tokenizer_config.json", "quant_config.json", "quantize_config.json",
-     "quantization_config.json", "processor_config.json", ".py"});
-// A tokenizer.json takes the place of these.
-constexpr auto kVocabularyEndings = std::to_array<std::string_view>(
-    {".model", ".tiktoken", ".spm", "vocab.json", "vocab.txt", "merges.txt", "bpe.codes"});
-
-bool ends_with_any(std::string_view name, std::span<const std::string_view> endings) {
-  return std::ranges::any_of(endings,
-                             [&](std::string_view ending) { return name.ends_with(ending); });
-}
-
-bool is_settings_name(std::string_view name) {
-  return std::ranges::count(kSettingsNames, name) != 0;
-}
-
-// Null if it is absent or malformed, which its own hash will show.
-Json settings_in(FileSystem& files, const std::string& folder, const std::string& name) {
-  if (!files.status(join_path(folder, name))) return {};
-  try {
-    InputFiles inputs;
-    const InputFile& input = add_input(files, inputs, folder, name);
-    return name == "modules.json" ? read_json_list(kJsonFileLimit, input)
-                                  : read_json(kJsonFileLimit, input);
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kInput) throw;
-    return {};
-  }
-}
-
-bool is_in_listed_module(FileSystem& files, const std::string& folder, std::string_view name) {
-  const Json modules = settings_in(files, folder, "modules.json");
-  return std::ranges::any_of(modules.items(), [&](const Json& module) {
-    return name.starts_with(module["path"].text() + '/');
-  });
-}
-
-// One of sentence-transformers. Its pickle is needed only if it has no other weights.
-bool is_missed_by_module(FileSystem& files, const std::string& folder, std::string_view name) {
-  if (!is_in_listed_module(files, folder, name)) return false;
-  const std::string module = parent_path(join_path(folder, name));
-  if (name.ends_with(".bin")) return !files.status(join_path(module, kSingleShardName));
-  return name.ends_with(".json") || name.ends_with(".safetensors");
-}
 
 bool is_hash(std::string_view text) {
   return (text.size() == kSha1Digits || text.size() == kSha256Digits) &&
@@ -112,7 +60,7 @@ void read_cache(FileSystem& files, const std::string& repository, Download& down
     if (const std::optional<std::string> blob = files.read_link(join_path(download.root, name))) {
       add_file(download, name, {file_name(*blob)});
       if (name.starts_with(download.prefix) && files.status(join_path(download.root, name))) {
-        download.fetched[name.substr(download.prefix.size())] = {download.commit};
+        download.fetched[name.substr(download.prefix.size())] = {download.commit, file_name(*blob)};
       }
     }
   }
@@ -127,8 +75,8 @@ struct LocalRecord {
   std::string commit;
   PublishedFile file;
   double time = 0;
-  std::set<std::string> revisions;  // that are known to have this file
-  bool is_outdated = false;
+  std::string delivered_hash;
+  std::string later_commit;  // one that may have changed it, and that left no list
 
   bool differs_from(const Tree& tree) const {
     const auto listed = tree.find(name);
@@ -164,50 +112,13 @@ void hold_to_one_revision(FileSystem& files, const std::string& records,
   const Tree tree = read_tree(files, records, latest);
   for (LocalRecord* shard : shards) {
     if (shard->differs_from(tree)) shard->file = tree.at(shard->name);
-    shard->is_outdated = tree.empty() && shard->commit != latest;
+    if (tree.empty() && shard->commit != latest) shard->later_commit = latest;
   }
 }
 
-void find_revisions(FileSystem& files, const std::string& records, std::span<LocalRecord> found) {
-  std::set<std::string> commits;
-  for (const LocalRecord& record : found) commits.insert(record.commit);
-  // Every record of a revision may have been renewed, though its files are still here.
-  if (is_folder(files, records + "/trees")) {
-    for (const std::string& name : sorted_names(files, records + "/trees")) {
-      commits.insert(name.substr(0, name.find('.')));
-    }
-  }
-  for (const std::string& commit : commits) {
-    const Tree tree = commits.size() > 1 ? read_tree(files, records, commit) : Tree();
-    for (LocalRecord& record : found) {
-      if (record.commit == commit || (tree.contains(record.name) && !record.differs_from(tree))) {
-        record.revisions.insert(commit);
-      }
-    }
-  }
-}
-
-// An update renews all the settings before the weights. With no list, any of those may have
-// changed. A config that was fetched by itself says nothing of them.
-void doubt_older_weights(const Download& download, std::span<LocalRecord> found) {
-  const auto config =
-      std::ranges::find(found, download.prefix + std::string(kConfigName), &LocalRecord::name);
-  const auto has_older_settings = [&](const LocalRecord& record) {
-    return record.name.starts_with(download.prefix) && record.commit != download.commit &&
-           is_settings_name(record.name.substr(download.prefix.size()));
-  };
-  if (config == found.end() || std::ranges::any_of(found, has_older_settings)) return;
-  for (LocalRecord& record : found) {
-    record.is_outdated |=
-        record.name.ends_with(".safetensors") && !config->revisions.contains(record.commit);
-  }
-}
-
-void read_local(FileSystem& files, Download& download) {
+std::vector<LocalRecord> read_records(FileSystem& files, const std::string& records) {
   constexpr std::string_view kEnding = ".metadata";
-  const std::string records = join_path(download.root, kLocalRecords);
   std::vector<LocalRecord> found;
-  double latest = 0;
   for (const std::string& name : files_below(files, records + "/download")) {
     const std::string path = fmt::format("{}/download/{}", records, name);
     if (!name.ends_with(kEnding) ||
@@ -218,11 +129,78 @@ void read_local(FileSystem& files, Download& download) {
     record.name = name.substr(0, name.size() - kEnding.size());
     std::istringstream lines(read_whole(files, path));
     lines >> record.commit >> record.file.hash >> record.time;
-    if (record.time >= latest && is_hash(record.commit)) {
-      std::tie(latest, download.commit) = std::tie(record.time, record.commit);
+    if (!is_hash(record.commit)) record.commit.clear();
+    record.delivered_hash = record.file.hash;
+  }
+  std::ranges::stable_sort(found, {}, &LocalRecord::time);
+  return found;
+}
+
+// A list may outlast every record of its revision, since an update renews those of unchanged files.
+void read_lists(FileSystem& files, const std::string& records, Download& download) {
+  if (!is_folder(files, records + "/trees")) return;
+  for (const std::string& list : sorted_names(files, records + "/trees")) {
+    const std::string commit = list.substr(0, list.find('.'));
+    for (const auto& [name, file] : read_tree(files, records, commit)) {
+      if (!name.starts_with(download.prefix)) continue;
+      download.lists[commit][name.substr(download.prefix.size())] = file.hash;
     }
   }
-  find_revisions(files, records, found);
+}
+
+// That of the latest weights or settings. One with a list is better, and an adapter's is the worst.
+std::string commit_of_model(const Download& download) {
+  const auto rank = [&](const auto& entry) {
+    const auto& [name, delivery] = entry;
+    const bool is_part = (is_base_weights_name(name) || is_settings_name(name)) &&
+                         !download.is_of_addition(delivery.commit);
+    return std::tuple(is_part, download.lists.contains(delivery.commit), delivery.time);
+  };
+  return std::ranges::max_element(download.fetched, {}, rank)->second.commit;
+}
+
+// Compares each file with the latest list of its kind.
+void find_outdated(Download& download) {
+  std::array<Delivery, 2> latest;
+  for (const auto& [name, delivery] : download.fetched) {
+    Delivery& own = latest[download.is_of_addition(delivery.commit) ? 1 : 0];
+    if (download.lists.contains(delivery.commit) && delivery.time >= own.time) own = delivery;
+  }
+  for (const auto& [name, delivery] : download.fetched) {
+    const Delivery& own = latest[download.is_of_addition(delivery.commit) ? 1 : 0];
+    if (delivery.time <= own.time && download.is_listed(name, own.commit) &&
+        !download.is_in_revision(name, own.commit)) {
+      download.outdated[name] = own.commit;
+    }
+  }
+}
+
+// An update renews all the settings before the weights. With no list, any of those may have
+// changed. A config that was fetched by itself says nothing of them.
+void doubt_older_weights(Download& download) {
+  const auto config = download.fetched.find(kConfigName);
+  if (config == download.fetched.end()) return;
+  const std::string& commit = config->second.commit;
+  const auto has_other_settings = [&](const auto& entry) {
+    return is_settings_name(entry.first) && entry.second.commit != commit;
+  };
+  if (download.lists.contains(commit) ||
+      std::ranges::any_of(download.fetched, has_other_settings)) {
+    return;
+  }
+  for (const auto& [name, delivery] : download.fetched) {
+    if (is_base_weights_name(name) && delivery.time < config->second.time &&
+        !download.is_in_revision(config->first, delivery.commit)) {
+      download.outdated[name] = commit;
+      download.maybe_mixed.insert(name);
+    }
+  }
+}
+
+void read_local(FileSystem& files, Download& download) {
+  const std::string records = join_path(download.root, kLocalRecords);
+  std::vector<LocalRecord> found = read_records(files, records);
+  if (found.empty()) return;
   std::map<std::string, std::vector<LocalRecord*>> sets;
   for (LocalRecord& record : found) {
     if (is_hash(record.file.hash)) sets[set_of_shard(record.name)].push_back(&record);
@@ -230,28 +208,28 @@ void read_local(FileSystem& files, Download& download) {
   sets.erase("");
   for (const auto& [set, shards] : sets) hold_to_one_revision(files, records, shards);
 
-  const Tree tree = read_tree(files, records, download.commit);
-  if (tree.empty()) doubt_older_weights(download, found);
   for (const LocalRecord& record : found) {
-    add_file(download, record.name, record.file);
     if (!record.name.starts_with(download.prefix)) continue;
     const std::string name = record.name.substr(download.prefix.size());
-    download.fetched[name] = record.revisions;
-    if (record.is_outdated || record.differs_from(tree)) download.outdated.insert(name);
-    if (record.is_outdated) download.maybe_mixed.insert(name);
+    download.fetched[name] = {record.commit, record.delivered_hash, record.time};
+    if (record.later_commit.empty()) continue;
+    download.outdated[name] = record.later_commit;
+    download.maybe_mixed.insert(name);
   }
-  for (const auto& [name, file] : tree) add_file(download, name, file);
-}
+  read_lists(files, records, download);
+  download.commit = download.fetched.empty() ? found.back().commit : commit_of_model(download);
+  find_outdated(download);
+  doubt_older_weights(download);
 
-std::vector<std::string> absent_names(FileSystem& files, const std::string& folder,
-                                      const Download& download) {
-  std::vector<std::string> names;
-  for (const auto& [name, published] : download.files) {
-    if (is_missed(files, folder, name) && !files.status(join_path(folder, name))) {
-      names.push_back(name);
+  const Tree tree = read_tree(files, records, download.commit);
+  for (const LocalRecord& record : found) {
+    // The record of a file outlasts its deletion, though the model may no longer have it.
+    if (tree.empty() || tree.contains(record.name) ||
+        files.status(join_path(download.root, record.name))) {
+      add_file(download, record.name, record.file);
     }
   }
-  return names;
+  for (const auto& [name, file] : tree) add_file(download, name, file);
 }
 
 // A model may lie below someone else's home, whose ".cache" is closed to us.
@@ -290,15 +268,41 @@ const PublishedFile* Download::find(std::string_view name) const {
   return found == files.end() ? nullptr : &found->second;
 }
 
+bool Download::is_listed(const std::string& name, const std::string& revision) const {
+  const auto list = lists.find(revision);
+  return list != lists.end() && list->second.contains(name);
+}
+
+bool Download::is_in_revision(const std::string& name, const std::string& revision) const {
+  const Delivery& delivery = fetched.at(name);
+  return delivery.commit == revision ||
+         (is_listed(name, revision) && lists.at(revision).at(name) == delivery.hash);
+}
+
+bool Download::is_of_addition(const std::string& revision) const {
+  const auto list = lists.find(revision);
+  return list != lists.end() && std::ranges::none_of(list->second, [](const auto& entry) {
+           return is_base_weights_name(entry.first);
+         });
+}
+
 std::string Download::command_for(std::span<const std::string> names) const {
+  const auto revision_of = [&](const std::string& name) {
+    if (outdated.contains(name)) return outdated.at(name);
+    return fetched.contains(name) ? fetched.at(name).commit : commit;
+  };
+  const std::string revision = names.empty() ? commit : revision_of(names.front());
   std::string command =
       "hf download " + (repository.empty() ? "OWNER/MODEL" : shell_word(repository));
-  for (const std::string& name : names) command += ' ' + shell_word(prefix + name);
-  if (!commit.empty()) command += " --revision " + shell_word(commit);
-  return command +
-         (cache.empty() ? " --local-dir " + shell_word(root)
-                        : " --cache-dir " + shell_word(cache)) +
-         " --force-download";
+  for (const std::string& name : names) {
+    // It may be of another repository.
+    if (is_of_addition(revision_of(name)) != is_of_addition(revision)) continue;
+    command += ' ' + shell_word(prefix + name);
+  }
+  if (!revision.empty()) command += " --revision " + shell_word(revision);
+  command +=
+      cache.empty() ? " --local-dir " + shell_word(root) : " --cache-dir " + shell_word(cache);
+  return names.empty() ? command : command + " --force-download";
 }
 
 std::string Download::way_to_disown() const {
@@ -342,91 +346,6 @@ std::string edit_warning(const std::string& path, const Downloads::Record& recor
   return fmt::format(
       "{}: does not have the hash that it was published with; unless you edited it, run {}", path,
       record.download->command_for({&record.name, 1}));
-}
-
-bool is_missed(FileSystem& files, const std::string& folder, std::string_view name) {
-  if (name.find('/') != std::string_view::npos) {
-    return name.starts_with("additional_chat_templates/") ||
-           is_missed_by_module(files, folder, name);
-  }
-  // That of a processor counts only where the tokenizer has none.
-  if (name == "chat_template.json") {
-    return !files.status(join_path(folder, "chat_template.jinja")) &&
-           settings_in(files, folder, "tokenizer_config.json")["chat_template"].is_null();
-  }
-  return is_settings_name(name) || ends_with_any(name, kExtraEndings) ||
-         (ends_with_any(name, kVocabularyEndings) &&
-          !files.status(join_path(folder, "tokenizer.json")));
-}
-
-std::string absence_warning(const std::string& path, const Download& download,
-                            const std::string& name) {
-  return fmt::format("{}: is part of this model, but is missing; fetch it with {}", path,
-                     download.command_for({&name, 1}));
-}
-
-std::vector<std::string> absence_warnings(FileSystem& files, const std::string& folder,
-                                          const Download& download) {
-  std::vector<std::string> warnings;
-  for (const std::string& name : absent_names(files, folder, download)) {
-    warnings.push_back(absence_warning(join_path(folder, name), download, name));
-  }
-  return warnings;
-}
-
-bool is_unfetched(const Download& download, const std::string& name) {
-  return !download.fetched.contains(name) &&
-         (is_settings_name(name) || !ends_with_any(name, kExtraEndings));
-}
-
-std::vector<std::string> left_behind(const Download& download, std::span<const std::string> names) {
-  std::map<std::string, size_t> counts;  // of the files that each revision has
-  size_t total = 0;
-  std::vector<std::string> outdated;
-  for (const std::string& name : names) {
-    const auto fetched = download.fetched.find(name);
-    if (fetched == download.fetched.end()) continue;
-    ++total;
-    for (const std::string& commit : fetched->second) ++counts[commit];
-    if (download.outdated.contains(name) && !download.maybe_mixed.contains(name)) {
-      outdated.push_back(name);
-    }
-  }
-  const auto has_all = [&](const auto& revision) { return revision.second == total; };
-  return std::ranges::any_of(counts, has_all) ? std::vector<std::string>() : outdated;
-}
-
-std::optional<std::string> unfinished_download(FileSystem& files, const std::string& folder,
-                                               const Download& download, const InputFiles& inputs) {
-  std::vector<std::string> used;
-  for (const auto& input : inputs) {
-    const std::string& name = input->name;
-    if (name.ends_with(".safetensors") || is_missed(files, folder, name)) used.push_back(name);
-  }
-  std::vector<std::string> names = left_behind(download, used);
-  const bool is_mixed = !names.empty();
-  for (const std::string& name : absent_names(files, folder, download)) {
-    if (is_unfetched(download, name)) names.push_back(name);
-  }
-  if (names.empty()) return std::nullopt;
-  return fmt::format("{}: {}; if that is on purpose {}, and otherwise run {}",
-                     join_path(folder, names.front()),
-                     is_mixed ? kLeftBehind : "is part of this model, but was not downloaded",
-                     download.way_to_disown(), download.command_for(names));
-}
-
-std::optional<std::string> mixture_warning(std::span<const Downloads::Record> shards) {
-  const Download* first = nullptr;
-  std::vector<std::string> names;
-  for (const Downloads::Record& shard : shards) {
-    if (!shard.download->maybe_mixed.contains(shard.name)) continue;
-    if (first == nullptr) first = shard.download;
-    if (shard.download == first) names.push_back(shard.name);
-  }
-  if (first == nullptr) return std::nullopt;
-  return fmt::format(
-      "{}: is from an earlier revision than other files, which may not belong with it; run {}",
-      join_path(first->root, first->prefix + names.front()), first->command_for(names));
 }
 
 PublishedHasher::PublishedHasher(const PublishedFile& published, uint64_t size_bytes)

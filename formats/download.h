@@ -7,7 +7,6 @@
 
 #include "formats/digests.h"
 #include "formats/io/file_system.h"
-#include "formats/io/input_file.h"
 #include "formats/io/stream_buffer.h"
 
 namespace kconv {
@@ -17,13 +16,27 @@ struct PublishedFile {
   std::optional<uint64_t> size_bytes;
 };
 
+// How the client last brought a file.
+struct Delivery {
+  std::string commit;
+  std::string hash;
+  double time = 0;
+};
+
 struct Download {
   // `path` is any folder of a download. With no records, there are no `files`.
   Download(FileSystem& file_system, const std::string& path);
 
   // By its path within the folder that was named. Null if there is no record of it.
   const PublishedFile* find(std::string_view name) const;
-  // The shell command that fetches these files again. Their names are as for find().
+  bool is_listed(const std::string& name, const std::string& revision) const;
+  // Whether the revision is known to have a fetched file as it was delivered.
+  bool is_in_revision(const std::string& name, const std::string& revision) const;
+  // Whether its list has no model's weights. An adapter or a tokenizer is often fetched from a
+  // repository of its own, into its model's folder.
+  bool is_of_addition(const std::string& revision) const;
+  // The shell command that fetches these files again, or with none finishes the download. Their
+  // names are as for find().
   std::string command_for(std::span<const std::string> names) const;
 
   // What to do about a file that was changed on purpose, so that its record no longer counts.
@@ -33,12 +46,13 @@ struct Download {
   std::string prefix;      // from there to the named one, with a slash unless it is empty
   std::string cache;       // the hub cache that it is in, if any
   std::string repository;  // known only there
-  std::string commit;
+  std::string commit;      // of the model
   std::map<std::string, PublishedFile, std::less<>> files;
-  // Those that the client has delivered, even if they are gone now, and the commits that are known
-  // to have each as it was delivered.
-  std::map<std::string, std::set<std::string>> fetched;
-  std::set<std::string> outdated;  // those that came with an earlier revision, and may have changed
+  std::map<std::string, Delivery, std::less<>> fetched;  // even if they are gone by now
+  // Of a --local-dir: by commit, the names and hashes that the client has listed.
+  std::map<std::string, std::map<std::string, std::string>> lists;
+  // The files that a later revision has changed or may have, each with that revision.
+  std::map<std::string, std::string> outdated;
   // Those of them that are weights beside later shards or a later config, with no list to tell
   // whether they did.
   std::set<std::string> maybe_mixed;
@@ -69,29 +83,6 @@ class Downloads {
 
 // For a file without weights that fails its hash. No hash can tell an edit from damage.
 std::string edit_warning(const std::string& path, const Downloads::Record& record);
-
-// Whether the checkpoint in `folder` is another model without the file of that name.
-bool is_missed(FileSystem& files, const std::string& folder, std::string_view name);
-// For such a file, which was published and is absent.
-std::string absence_warning(const std::string& path, const Download& download,
-                            const std::string& name);
-// For every such file.
-std::vector<std::string> absence_warnings(FileSystem& files, const std::string& folder,
-                                          const Download& download);
-
-// Whether such a file was never fetched, and the rest would load as another model without a word.
-bool is_unfetched(const Download& download, const std::string& name);
-// Those of a model's files that a stopped update has left behind, if no revision has them all.
-std::vector<std::string> left_behind(const Download& download, std::span<const std::string> names);
-inline constexpr std::string_view kLeftBehind =
-    "is of an earlier revision than other files of the model, as after an update that stopped";
-// "PATH: cause; remedy" if the checkpoint in `folder`, which is read from `inputs`, has either
-// fault.
-std::optional<std::string> unfinished_download(FileSystem& files, const std::string& folder,
-                                               const Download& download, const InputFiles& inputs);
-
-// For any of these shards that may be of another revision than the rest.
-std::optional<std::string> mixture_warning(std::span<const Downloads::Record> shards);
 
 // Takes a file's bytes in order. `published` must outlive it.
 class PublishedHasher {

@@ -4,7 +4,7 @@
 #include <future>
 
 #include "convert/lanes.h"
-#include "formats/download.h"
+#include "formats/download_gaps.h"
 #include "quant/error.h"
 #include "runtime/loaded_model.h"
 

@@ -9,7 +9,7 @@
 #include "convert/executor/zero_report.h"
 #include "convert/text.h"
 #include "formats/checkpoint.h"
-#include "formats/download.h"
+#include "formats/download_gaps.h"
 #include "formats/gguf.h"
 #include "formats/io/path.h"
 #include "formats/limits.h"
@@ -226,7 +226,7 @@ void report_outdated(FileSystem& files, const std::string& folder, const Downloa
                      const std::set<std::string>& needed, std::vector<std::string>& bad,
                      Verdict& verdict) {
   std::vector<std::string> names;
-  for (const auto& [name, revisions] : download.fetched) {
+  for (const auto& [name, delivery] : download.fetched) {
     if ((needed.contains(name) || is_missed(files, folder, name)) &&
         files.status(join_path(folder, name))) {
       names.push_back(name);
@@ -234,9 +234,9 @@ void report_outdated(FileSystem& files, const std::string& folder, const Downloa
   }
   for (const std::string& name : left_behind(download, names)) {
     if (std::ranges::count(bad, name) != 0) continue;
-    verdict.problems.push_back(
-        problem_with(ProblemKind::kMixed, join_path(folder, name), kLeftBehind));
-    bad.push_back(name);
+    verdict.problems.push_back(problem_with(ProblemKind::kMixed, join_path(folder, name),
+                                            why_left_behind(download, name)));
+    if (download.outdated.contains(name)) bad.push_back(name);
   }
   std::erase_if(names, [&](const std::string& name) {
     return !download.outdated.contains(name) || std::ranges::count(bad, name) != 0;

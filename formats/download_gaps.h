@@ -1,0 +1,34 @@
+// What a download lacks, or has left from another revision. See docs/formats.md.
+#pragma once
+
+#include "formats/download.h"
+#include "formats/io/input_file.h"
+
+namespace kconv {
+
+// Whether the checkpoint in `folder` is another model without the file of that name.
+bool is_missed(FileSystem& files, const std::string& folder, std::string_view name);
+// For such a file, which was published and is absent.
+std::string absence_warning(const std::string& path, const Download& download,
+                            const std::string& name);
+// For every such file.
+std::vector<std::string> absence_warnings(FileSystem& files, const std::string& folder,
+                                          const Download& download);
+
+// Whether such a file was never fetched, and the rest would load as another model without a word.
+bool is_unfetched(const Download& download, const std::string& name);
+// Whether it is weights, their index, or such a file.
+bool shapes_model(FileSystem& files, const std::string& folder, const std::string& name);
+// Those of a model's files that an update has left behind, if no revision has them all.
+std::vector<std::string> left_behind(const Download& download, std::span<const std::string> names);
+// For one of those.
+std::string_view why_left_behind(const Download& download, const std::string& name);
+// "PATH: cause; remedy" if the checkpoint in `folder`, which is read from `inputs`, has either
+// fault.
+std::optional<std::string> unfinished_download(FileSystem& files, const std::string& folder,
+                                               const Download& download, const InputFiles& inputs);
+
+// For any of these shards that may be of another revision than the rest.
+std::optional<std::string> mixture_warning(std::span<const Downloads::Record> shards);
+
+}  // namespace kconv
