@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "convert/source_hashes.h"
 #include "convert/sources/weights.h"
@@ -81,31 +82,66 @@ std::string doubt_about(const Plan& plan, const SourceHashes& hashes) {
                                         : "a file of the model is missing, as the warning says";
 }
 
-// Such as a vision tower's. A head is left out only if it repeats the embedding.
-void keep_unconverted_weights(const Plan& plan, std::span<Consumption::Shard> shards) {
-  std::map<std::pair<uint32_t, uint64_t>, std::pair<uint64_t, const std::string*>> by_end;
-  plan.source.for_each_tensor(
-      [&](const std::string& name, std::string_view, const Shape& shape, const Extent& data) {
-        if (plan.dropped.empty() || shape.size() < 2 || data.size_bytes == 0 ||
-            !contains(name, "weight") || contains(name, "lm_head.")) {
-          return;
-        }
-        by_end[{data.input->index, data.end_bytes()}] = {data.offset_bytes, &name};
-      });
+struct SourceTensor {
+  std::string_view name;
+  uint64_t offset_bytes;
+  bool is_matrix;  // of weights. A head is left out only if it repeats the embedding.
+};
+// By their files, and where they end there.
+using TensorPlaces = std::map<std::pair<uint32_t, uint64_t>, SourceTensor>;
+
+// Leaves those that the plan does not read, and gives the names of the rest in order.
+std::vector<std::string_view> take_converted(const Plan& plan, TensorPlaces& tensors) {
+  std::vector<std::string_view> names;
   for (const Piece& piece : plan.pieces) {
     for (const Extent& read : reads_of(plan, piece)) {
       const uint64_t offset = read.input->place_bytes + read.offset_bytes;
-      const auto tensor = by_end.upper_bound({read.input->index, offset});
-      if (tensor != by_end.end() && tensor->first.first == read.input->index &&
-          tensor->second.first <= offset) {
-        by_end.erase(tensor);
+      const auto tensor = tensors.upper_bound({read.input->index, offset});
+      if (tensor != tensors.end() && tensor->first.first == read.input->index &&
+          tensor->second.offset_bytes <= offset) {
+        names.push_back(tensor->second.name);
+        tensors.erase(tensor);
       }
     }
   }
+  std::ranges::sort(names);
+  return names;
+}
+
+// The outermost module around a tensor of which nothing is converted, or else the tensor itself.
+std::string_view unconverted_part(std::string_view name,
+                                  std::span<const std::string_view> converted) {
+  for (size_t dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.', dot + 1)) {
+    const std::string_view start = name.substr(0, dot + 1);
+    const auto next = std::ranges::lower_bound(converted, start);
+    if (next == converted.end() || !next->starts_with(start)) return start;
+  }
+  return name;
+}
+
+// Such as a vision tower, with its norms and biases. A part with no matrix is computed or unused.
+void keep_unconverted_weights(const Plan& plan, std::span<Consumption::Shard> shards) {
+  if (plan.dropped.empty()) return;
+  TensorPlaces left;
+  plan.source.for_each_tensor(
+      [&](const std::string& name, std::string_view, const Shape& shape, const Extent& data) {
+        if (data.size_bytes == 0) return;
+        left[{data.input->index, data.end_bytes()}] = {
+            name, data.offset_bytes,
+            shape.size() >= 2 && contains(name, "weight") && !contains(name, "lm_head.")};
+      });
+  const std::vector<std::string_view> converted = take_converted(plan, left);
+  std::set<std::string_view> parts;
+  for (const auto& [place, tensor] : left) {
+    if (tensor.is_matrix) parts.insert(unconverted_part(tensor.name, converted));
+  }
+  std::erase_if(left, [&](const auto& entry) {
+    return !parts.contains(unconverted_part(entry.second.name, converted));
+  });
   for (Consumption::Shard& shard : shards) {
-    const auto left = by_end.lower_bound({shard.input->index, 0});
-    if (left == by_end.end() || left->first.first != shard.input->index) continue;
-    shard.reason_to_keep = fmt::format("the output lacks its \"{}\"", *left->second.second);
+    const auto first = left.lower_bound({shard.input->index, 0});
+    if (first == left.end() || first->first.first != shard.input->index) continue;
+    shard.reason_to_keep = fmt::format("the output lacks its \"{}\"", first->second.name);
   }
 }
 

@@ -105,9 +105,10 @@ TEST_F(OnlyCopy, SoIsOneWhoseTypesAreInNoGguf) {
 TEST_F(OnlyCopy, AJobIsFinishedThoughPartOfItsSourceWasNeverFetched) {
   write_download_records(path("k2"));
   dequant_until_gone(path("k2"), path("a"), {}, path("k2") + kFirst);
-  write_file(
-      path(fmt::format("k2/.cache/huggingface/trees/{}.json", kCommit)),
-      fmt::format(R"({{"files": {{"special_tokens_map.json": {{"blob_id": "{}"}}}}}})", kCommit));
+  write_file(path(fmt::format("k2/.cache/huggingface/trees/{}.json", kCommit)),
+             fmt::format(R"({{"files": {{"special_tokens_map.json": {{"blob_id": "{0}"}},
+                                         "{1}": {{"blob_id": "{0}"}}}}}})",
+                         kCommit, file_name(kFirst)));
   EXPECT_THAT(succeeds("kconv dequant k2 a --consume-source").err,
               HasSubstr("special_tokens_map.json: is part of this model, but is missing"));
   succeeds("kconv verify a --source " + data_path("kimi-k2"));
@@ -285,6 +286,16 @@ TEST_F(OnlyCopy, Int8WeightsThatNoConfigDescribesStay) {
   EXPECT_THAT(succeeds("kconv dequant model.int8.safetensors a --consume-source").err,
               HasSubstr("may have been misread"));
   EXPECT_TRUE(exists(file));
+}
+
+TEST_F(OnlyCopy, AShardStaysForOneVectorOfAPartThatIsLeftOut) {
+  const std::string source = copy_of("kimi-k3", "k3");
+  RawTensors tensors = read_tensors(source + kFirst);
+  tensors["vision_tower.extra.bias"] = noise_tensor({32});
+  write_tensors(source + kFirst, tensors);
+  EXPECT_THAT(succeeds("kconv extract k3 a --consume-source").err,
+              HasSubstr("the output lacks its \"vision_tower.extra.bias\""));
+  EXPECT_TRUE(exists(source + kFirst));
 }
 
 TEST_F(OnlyCopy, AShardStaysIfItHasWeightsThatTheOutputLacks) {
