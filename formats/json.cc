@@ -219,6 +219,11 @@ Json read_json(const Limit& limit, const InputFile& input) {
   return Json::parse(read_within(limit, *input.file, input.path), input.path);
 }
 
+void expect_json_object(const Limit& limit, const InputFile& input) {
+  for_each_field(read_within(limit, *input.file, input.path), kJsonTableLimit, input.path,
+                 [](std::string_view, ondemand::value) {});
+}
+
 Json read_json_list(const Limit& limit, const InputFile& input) {
   Json list(Json::Kind::kArray, "");
   TreeBuilder builder(kJsonTreeLimit, input.path);

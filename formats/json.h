@@ -66,6 +66,8 @@ class Json {
 Json read_json(const Limit& limit, const InputFile& input);
 // The same for a file that holds an array.
 Json read_json_list(const Limit& limit, const InputFile& input);
+// Fails as read_json() does if the file is cut short or has holes, without building its tree.
+void expect_json_object(const Limit& limit, const InputFile& input);
 
 bool is_utf8(std::string_view text);
 

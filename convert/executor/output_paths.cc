@@ -26,6 +26,10 @@ OutputPaths::OutputPaths(FileSystem& files, const Plan& plan, const std::string&
     }
   }
   add_folder(files, ".");
+  if (const std::string name(kTemplateFolder);
+      plan.is_folder && is_folder(files, final_path(name))) {
+    add_folder(files, name);
+  }
   for (const Home& home : plan.homes) add_folder(files, home.name);
   for (const PlannedFile& file : plan.files) add_folder(files, parent_path(file.path));
 }

@@ -396,7 +396,16 @@ class Survey {
   }
 
   void find_stale_files() {
-    old_files_.insert(job_.paths.confusables().begin(), job_.paths.confusables().end());
+    // What has been added to this job's own output is the user's doing.
+    const bool keeps_additions = resumes_ ? !state_.may_replace : !recorded_stamps_.empty();
+    for (const std::string& name : job_.paths.confusables()) {
+      if (keeps_additions && is_loaded_companion(name)) continue;
+      if (name == kAdapterName) {
+        fail_usage("{}: would be applied to the output; move it away, or choose another output",
+                   job_.paths.final_path(name));
+      }
+      old_files_.insert(name);
+    }
     for (const std::string& name : old_files_) {
       if (file_named_.contains(name) || !is_within_output(name)) continue;
       const std::string path = job_.paths.final_path(name);

@@ -54,6 +54,38 @@ TEST_F(CheckpointFolders, OneShardIsNotWrittenAsIfItWereTheModel) {
   succeeds("kconv inspect model-00001-of-00002.safetensors");
 }
 
+TEST_F(CheckpointFolders, AnotherModelsSettingsDoNotStayInTheOutput) {
+  const std::string line = "kconv dequant " + data_path("kimi-k2") + " ";
+  for (const std::string name : {"special_tokens_map.json", "additional_chat_templates/a.jinja"}) {
+    remove_path(path("a"));
+    remove_path(path("a.kconv"));
+    write_file(path("a/" + name), "{}");
+    write_file(path("a/notes.json"), "{}");
+    expect_refusal(line + "a", 2, name + ": already exists");
+    succeeds(line + "a --force");
+    EXPECT_FALSE(exists(path("a/" + name)));
+    EXPECT_TRUE(exists(path("a/notes.json")));
+  }
+  write_file(path("a/special_tokens_map.json"), "{}");
+  succeeds(line + "a");
+  EXPECT_TRUE(exists(path("a/special_tokens_map.json")));
+
+  write_file(path("b/adapter_model.safetensors"), "trained");
+  expect_refusal(line + "b --force", 2, "adapter_model.safetensors: would be applied");
+}
+
+TEST_F(CheckpointFolders, ASettingsFileThatIsCutShortIsNotCopied) {
+  const std::string file = copy_of("kimi-k2", "k2") + "/tokenizer_config.json";
+  const std::string whole = read_file(file);
+  for (const size_t size : {size_t{0}, size_t{100}, whole.find('}') + 1}) {
+    write_file(file, whole.substr(0, size));
+    expect_refusal("kconv dequant k2 a", 3, "tokenizer_config.json");
+  }
+  write_file(file, whole);
+  write_file(path("k2/chat_template.jinja"), std::string(64, '\0'));
+  expect_refusal("kconv dequant k2 a", 3, "chat_template.jinja");
+}
+
 TEST_F(CheckpointFolders, SentenceTransformersModulesAreCarriedAlong) {
   write_file(path("m/config.json"), "{}");
   write_tensors(path("m/model.safetensors"), {{"x", noise_tensor({1})}});
