@@ -4,10 +4,12 @@
 #include <map>
 #include <set>
 
+#include "convert/models/labels.h"
 #include "convert/text.h"
 #include "formats/io/path.h"
 #include "formats/vocabulary/plain_text.h"
 #include "quant/error.h"
+#include "verify/activation_scales.h"
 #include "verify/meaning.h"
 #include "verify/packed_modules.h"
 #include "verify/values.h"
@@ -72,6 +74,7 @@ struct Description {
       Model& built = model.emplace(build_model(weights));
       vocabulary = read_vocabulary(weights.checkpoint(), built.find("token_embd.weight")->rows());
       write_vocabulary(vocabulary, built.metadata);
+      write_labels(weights.checkpoint(), built.metadata);
       has_vocabulary = true;
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kInput) throw;
@@ -484,6 +487,30 @@ void compare_classes(const Checkpoint& checkpoint, const Checkpoint& source, Ver
       join_path(checkpoint.folder(), kConfigName), class_of(checkpoint), class_of(source)));
 }
 
+// AWQ and SmoothQuant move a scale for each channel from a layer's norms into its matrices, and
+// leave the rest alone. The model is the same, but no weight shows that.
+void explain_rescaling(const Weights& found, Verdict& verdict) {
+  const auto is_error = [](const Problem& one) { return one.kind == ProblemKind::kLargeError; };
+  const auto is_of_norm = [&](const Problem& one) {
+    return is_error(one) && contains(one.tensor, "norm");
+  };
+  const auto is_outside_layers = [&](const Problem& one) {
+    return is_error(one) && !contains(one.tensor, "layers.");
+  };
+  if (std::ranges::none_of(found.all(), &Weight::is_packed) ||
+      std::ranges::none_of(verdict.problems, is_of_norm) ||
+      std::ranges::any_of(verdict.problems, is_outside_layers)) {
+    return;
+  }
+  const size_t count = std::erase_if(verdict.problems, is_error);
+  verdict.problems.push_back(problem_with(
+      ProblemKind::kUnchecked, found.checkpoint().folder(),
+      fmt::format(
+          "differs from the source in {}, norms among them, as a healthy model does after AWQ or "
+          "SmoothQuant; judge it with \"krun compare\"",
+          count_of(count, "tensor"))));
+}
+
 // Empty, with a problem, if its config cannot describe its tensors.
 std::optional<Weights> weights_to_judge(const Checkpoint& checkpoint, Verdict& verdict) {
   try {
@@ -508,6 +535,7 @@ void compare_checkpoint(const Checkpoint& checkpoint, const Checkpoint& source, 
   compare_descriptions(checkpoint, own, source, expected, scope.choices, verdict);
   report_unloadable_experts(found, given, verdict);
   report_packing_mismatch(found, given, verdict);
+  check_activation_scales(checkpoint, source, verdict);
   compare_classes(checkpoint, source, verdict);
 
   std::vector<TensorPair> pairs;
@@ -549,6 +577,7 @@ void compare_checkpoint(const Checkpoint& checkpoint, const Checkpoint& source, 
       [&](const Weight& weight) { return missing_tensor(checkpoint.folder(), weight.name); },
       verdict);
   compare_values(std::move(pairs), options, verdict);
+  explain_rescaling(found, verdict);
 }
 
 }  // namespace kconv

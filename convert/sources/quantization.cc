@@ -182,6 +182,8 @@ void refuse_left_over(const Claims& claims, bool is_described) {
 
 std::span<const SourceEncoding* const> all_source_encodings() { return kSourceEncodings; }
 
+bool is_for_activations(std::string_view name) { return ends_with_any(name, kActivationEndings); }
+
 bool is_int8_variant(const Checkpoint& checkpoint) {
   const auto is_so_named = [](const InputFile* shard) { return contains(shard->name, ".int8"); };
   return std::ranges::any_of(checkpoint.shards(), is_so_named) && all_settings(checkpoint).empty();

@@ -9,4 +9,7 @@ namespace kconv {
 // not supported, or if a tensor that belongs to a quantization is left over.
 void claim_quantized(Claims& claims);
 
+// Whether the tensor of this name is a scale or zero point for rounding activations or the cache.
+bool is_for_activations(std::string_view name);
+
 }  // namespace kconv

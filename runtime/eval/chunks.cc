@@ -114,10 +114,26 @@ Hash splitting_fingerprint(const Tokenizer& tokenizer) {
 }
 
 std::optional<Hash> template_fingerprint(const Tokenizer& tokenizer) {
-  const auto& templates = tokenizer.vocabulary().chat_templates;
-  const auto found = templates.find("default");
-  if (found == templates.end()) return std::nullopt;
-  return hash_of(bytes_of(found->second));
+  std::set<std::string_view> texts;  // tools spell their names differently
+  for (const auto& [name, text] : tokenizer.vocabulary().chat_templates) {
+    if (name != "rerank") texts.insert(text);
+  }
+  if (texts.empty()) return std::nullopt;
+  Hasher hasher;
+  for (const std::string_view text : texts) hasher.add_field(text);
+  return hasher.result();
+}
+
+Hash rules_fingerprint(const Tokenizer& tokenizer) {
+  const Vocabulary& vocabulary = tokenizer.vocabulary();
+  Hasher hasher;
+  hasher.add_field(vocabulary.composes ? "NFC" : "");
+  for (const auto& [token, rules] : vocabulary.rules) {
+    hasher.add_field(token);
+    for (const auto& [name, rule] : kTokenRules) hasher.add_field(rules.*rule ? name : "");
+  }
+  for (const Token token : vocabulary.suppressed_ids) hasher.add_field(token);
+  return hasher.result();
 }
 
 }  // namespace kconv

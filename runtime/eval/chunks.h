@@ -62,7 +62,10 @@ Hash vocabulary_fingerprint(const Tokenizer& tokenizer);
 // Tells apart pre-tokenizers that cut English prose alike, and chat markers that are
 // not kept whole.
 Hash splitting_fingerprint(const Tokenizer& tokenizer);
-// Of the main chat template, if there is one.
+// Of the chat templates, if there are any.
 std::optional<Hash> template_fingerprint(const Tokenizer& tokenizer);
+// Of what acts only on rare texts, and llama.cpp's converter leaves out: NFC, the added tokens'
+// rules, and the tokens that are never generated.
+Hash rules_fingerprint(const Tokenizer& tokenizer);
 
 }  // namespace kconv

@@ -55,6 +55,7 @@ GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const Tok
   if (const std::optional<Hash> hash = template_fingerprint(tokenizer)) {
     metadata.set_string("base.chat_template", hash->hex());
   }
+  metadata.set_string("base.token_rules", rules_fingerprint(tokenizer).hex());
   metadata.set_u32("base.chunk_size", chunks.length);
   metadata.set_i32s("base.tokens",
                     std::vector<int32_t>(chunks.tokens.begin(), chunks.tokens.end()));
@@ -264,6 +265,7 @@ std::optional<SavedBase> read_base(std::unique_ptr<InputFile> input) {
                    Hash::from_hex(metadata.string("base.splitting", "")),
                    read_pooling(metadata),
                    Hash::from_hex(metadata.string("base.chat_template", "")),
+                   Hash::from_hex(metadata.string("base.token_rules", "")),
                    metadata.flag("base.unjudged_indexer", false)};
 }
 

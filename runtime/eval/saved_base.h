@@ -19,6 +19,7 @@ struct SavedBase {
   std::optional<Hash> splitting;   // nor this
   std::optional<Pooling> pooling;  // nor this
   std::optional<Hash> chat_template;
+  std::optional<Hash> token_rules;
   bool is_indexer_unjudged = false;
 };
 

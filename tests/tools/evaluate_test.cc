@@ -228,6 +228,13 @@ TEST_F(Evaluating, GateFailsOnAChatMarkerThatIsCutIntoPieces) {
   }
 }
 
+TEST_F(Evaluating, GateNamesOtherTokenRules) {
+  write_variant([](GgufMetadata& keys, RawTensors&) {
+    keys.set_i32s("tokenizer.ggml.suppress_tokens", std::vector<int32_t>{7});
+  });
+  EXPECT_THAT(compare("variant.gguf").err, HasSubstr("in its token rules"));
+}
+
 TEST_F(Evaluating, GateNamesAnotherChatTemplate) {
   write_variant([](GgufMetadata& keys, RawTensors&) {
     keys.set_string("tokenizer.chat_template", "{{ messages }}");

@@ -418,6 +418,49 @@ TEST_F(FalsePass, AnUnknownModelMayNotLoseItsTokenizerOrASetting) {
   EXPECT_THAT(problems("a", {.source = path("source")}), ElementsAre("missing "));
 }
 
+TEST_F(FalsePass, AScaleOfActivationsMustBeUsable) {
+  const std::string source = case_model("fbgemm-fp8");
+  const std::string name = "model.layers.0.mlp.up_proj.input_scale";
+  std::filesystem::copy(source, path("a"));
+  replace_in_file(path("a/config.json"), R"("modules_to)",
+                  R"("activation_scheme": "static", "modules_to)");
+  EXPECT_THAT(problems("a", {.source = source}), ElementsAre("missing quantization_config"));
+  for (const float scale : {0.0F, NAN, 2.0F}) {
+    edit_tensors(path("a"), [&](RawTensors& tensors) {
+      tensors[name] = float_tensor(kF32, {1}, std::vector{scale});
+    });
+    EXPECT_EQ(problems("a", {.source = source}).empty(), scale == 2);
+  }
+  EXPECT_THAT(verdict("a", {.source = source}).warnings,
+              ElementsAre(HasSubstr("1 scale of activations")));
+  std::filesystem::copy(path("a"), path("b"));
+  EXPECT_THAT(verdict("b", {.source = path("a")}).warnings, IsEmpty());
+  edit_tensors(path("b"), [&](RawTensors& tensors) { tensors.erase(name); });
+  EXPECT_THAT(problems("b", {.source = path("a")}), ElementsAre("missing " + name));
+}
+
+TEST_F(FalsePass, APackedModelWithOtherNormsIsLeftToCompare) {
+  const std::string source = case_model("awq-symmetric");
+  std::filesystem::copy(source, path("a"));
+  const auto change = [&](const std::string& name) {
+    edit_tensors(path("a"),
+                 [&](RawTensors& tensors) { tensors[name] = noise_tensor(tensors[name].shape); });
+  };
+  change("model.layers.0.input_layernorm.weight");
+  EXPECT_THAT(problems("a", {.source = source}), ElementsAre("unchecked "));
+  change("model.embed_tokens.weight");
+  EXPECT_THAT(problems("a", {.source = source}), testing::Each(HasSubstr("large_error")));
+}
+
+TEST_F(FalsePass, ACheckpointsSamplingDefaultsAreCompared) {
+  const std::string source = case_model("sampling-defaults");
+  std::filesystem::copy(source, path("a"));
+  replace_in_file(path("a/generation_config.json"), R"("temperature")",
+                  R"("temperature": 5, "was")");
+  EXPECT_THAT(verdict("a", {.source = source}).warnings,
+              ElementsAre(HasSubstr("general.sampling.temp")));
+}
+
 TEST_F(FalsePass, AnotherClassIsNamed) {
   for (const std::string name : {"MPTForCausalLM", "MptForCausalLM"}) {
     write_tensors(path(name + "/model.safetensors"), {{"h.0.weight", noise_tensor({32})}});

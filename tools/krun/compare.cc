@@ -105,7 +105,7 @@ class Compare final : public TextCommand {
       print_notes({base_ + " was saved without its end tokens, so those are not compared"});
     }
     compare_pooling(side, base.pooling);
-    compare_templates(side, base.chat_template);
+    compare_chat_settings(side, base.chat_template, base.token_rules);
     if (!base.reach) {
       print_notes({base_ + " was saved without its sliding window and RoPE, so those are judged "
                            "only as far as a chunk goes"});
@@ -135,7 +135,8 @@ class Compare final : public TextCommand {
     if (cuts.back().tokens != chunks.tokens) return refuse_vocabulary(side);
     compare_endings(side, endings_of(base.tokenizer));
     compare_pooling(side, Pooling::of(base.loaded.model()));
-    compare_templates(side, template_fingerprint(base.tokenizer));
+    compare_chat_settings(side, template_fingerprint(base.tokenizer),
+                          rules_fingerprint(base.tokenizer));
     const std::array models{&side.loaded, &base.loaded};
     std::unique_ptr<OutputLock> lock;
     std::unique_ptr<Predictions> predictions = predict_with(base.loaded, backend, chunks);
@@ -188,13 +189,18 @@ class Compare final : public TextCommand {
                     side.origin(), base_));
   }
 
-  // Publishers change templates on purpose.
-  void compare_templates(const Side& side, const std::optional<Hash>& base) {
-    if (!base || base == template_fingerprint(side.tokenizer)) return;
-    unjudged_settings_.emplace_back("chat template");
-    print_notes(
-        {fmt::format("{}: its chat template is not that of {}, and plain text does not judge that",
-                     side.origin(), base_)});
+  // Publishers change templates on purpose, and other converters drop the rules.
+  void compare_chat_settings(const Side& side, const std::optional<Hash>& templates,
+                             const std::optional<Hash>& rules) {
+    const auto compare = [&](std::string_view name, const std::optional<Hash>& base,
+                             const std::optional<Hash>& own) {
+      if (!base || base == own) return;
+      unjudged_settings_.emplace_back(name);
+      print_notes({fmt::format("{}: differs from {} in its {}, and the text does not judge that",
+                               side.origin(), base_, name)});
+    };
+    compare("chat template", templates, template_fingerprint(side.tokenizer));
+    compare("token rules", rules, rules_fingerprint(side.tokenizer));
   }
 
   void compare_reach(const Side& side, const Reach& own, const Reach& base, size_t length) {
