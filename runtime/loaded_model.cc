@@ -42,7 +42,9 @@ LoadedModel::LoadedModel(FileSystem& files, const std::string& typed, const Stor
 
 Vocabulary LoadedModel::vocabulary() const {
   if (!checkpoint_) return read_vocabulary(gguf_.metadata);
-  return read_vocabulary(*checkpoint_, model_.find("token_embd.weight")->rows());
+  Vocabulary result = read_vocabulary(*checkpoint_, model_.find("token_embd.weight")->rows());
+  define_template_tokens(*checkpoint_, result);
+  return result;
 }
 
 }  // namespace kconv

@@ -294,6 +294,7 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
   Vocabulary vocabulary =
       read_vocabulary(source, model.find("token_embd.weight")->rows(), options.pre_tokenizer);
   add_rerank_template(model, vocabulary);
+  if (options.has_labels) define_template_tokens(source, vocabulary);
   write_vocabulary(vocabulary, model.metadata);
   for (const std::vector<std::string>* notes :
        {&weights.notes(), &std::as_const(vocabulary).notes}) {

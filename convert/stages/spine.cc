@@ -36,6 +36,7 @@ Model spine_model(const StoreSource& source, const SpineOptions& options) {
                      {source.packing(), source.geometry().file_bytes, options.primary_folder,
                       options.second_folder},
                      read_vocabulary(source.checkpoint(), model.find("token_embd.weight")->rows())};
+  if (options.repacks) define_template_tokens(source.checkpoint(), labels.vocabulary);
   if (labels.name.empty()) {
     labels.name = dialect != nullptr ? dialect->default_name : source.config()["model_type"].text();
   }

@@ -12,7 +12,8 @@ struct SpineOptions {
   // For smoke tests of an engine. The keys still describe the whole model.
   std::optional<uint64_t> layers;
   bool skips_embedding = false;
-  // Packed matrices keep their own values, unless the dialect has only Q8_0. Not so in 0.1.0.
+  // Packed matrices keep their own values, unless the dialect has only Q8_0. Not so in 0.1.0,
+  // which also left the chat templates as they were.
   bool repacks = true;
 };
 

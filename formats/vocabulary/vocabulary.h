@@ -92,6 +92,9 @@ struct Vocabulary {
 // `pre_tokenizer`, unless empty, is used instead of recognising the file's own.
 Vocabulary read_vocabulary(const Checkpoint& checkpoint, uint64_t token_count,
                            const std::string& pre_tokenizer = "");
+// Starts a template with a "set" for each token that it uses, such as bos_token, and that an engine
+// would give another value than transformers does.
+void define_template_tokens(const Checkpoint& checkpoint, Vocabulary& vocabulary);
 
 Vocabulary read_vocabulary(const GgufMetadata& metadata);
 void write_vocabulary(const Vocabulary& vocabulary, GgufMetadata& metadata);

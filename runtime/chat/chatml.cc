@@ -18,7 +18,14 @@ void write_bos(const Conversation& conversation, PromptWriter& out) {
   const bool is_wanted =
       conversation.source.empty() ? vocabulary.adds_bos : conversation.source_has("bos_token");
   const std::optional<Token> bos = out.tokenizer().find_special("bos");
-  if (is_wanted && bos) out.token(*bos);
+  if (!is_wanted) return;
+  const std::string usual = bos ? vocabulary.tokens[*bos] : "";
+  const std::string meant = bos_in(conversation.source, usual);
+  if (bos && meant == usual) {
+    out.token(*bos);
+  } else {
+    out.marker(meant);
+  }
 }
 
 void write(const Conversation& conversation, PromptWriter& out) {

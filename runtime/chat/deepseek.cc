@@ -38,7 +38,7 @@ void write(const Conversation& conversation, PromptWriter& out) {
       opens_past || conversation.source_has("thinking_start_token + thinking_end_token");
   const bool drops_reasoning = conversation.source_has("split('</think>'");
 
-  out.marker(kBegin).text(system_prompt(conversation));
+  out.marker(bos_in(conversation.source, kBegin)).text(system_prompt(conversation));
   for (const Message& message : conversation.messages) {
     if (message.role == kUserRole) out.marker(kUser).text(message.content);
     if (message.role != kAssistantRole) continue;

@@ -35,7 +35,7 @@ void write(const Conversation& conversation, PromptWriter& out) {
   const auto header = [&](std::string_view role) -> PromptWriter& {
     return out.marker(kHeaderStart).text(role).marker(kHeaderEnd).text("\n\n");
   };
-  out.marker(kBegin);
+  out.marker(bos_in(conversation.source, kBegin));
   std::span<const Message> messages = conversation.messages;
   if (const std::string opening = dates(conversation); !opening.empty()) {
     header(kSystemRole).text(opening);

@@ -71,7 +71,7 @@ void write(const Conversation& conversation, PromptWriter& out) {
   }
 
   const std::string system = system_prompt(conversation);
-  out.marker(kBegin);
+  out.marker(bos_in(conversation.source, kBegin));
   if (carrier == nullptr && !system.empty()) instruct(system, "");
   for (const Message& message : conversation.messages) {
     if (message.role == kUserRole) instruct(&message == carrier ? system : "", message.content);

@@ -128,6 +128,10 @@ std::optional<std::string> find_literal(std::string_view source, std::string_vie
   return std::nullopt;
 }
 
+std::string bos_in(std::string_view source, std::string_view usual) {
+  return find_literal(source, "{% set bos_token = \"", "\" %}").value_or(std::string(usual));
+}
+
 std::string_view trim(std::string_view text) {
   for (size_t size = kNowhere; size != text.size();) {
     size = text.size();

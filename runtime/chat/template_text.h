@@ -13,6 +13,9 @@ namespace kconv {
 std::optional<std::string> find_literal(std::string_view source, std::string_view start,
                                         std::string_view end);
 
+// What the template sets bos_token to, or else `usual`.
+std::string bos_in(std::string_view source, std::string_view usual);
+
 // The first words of each piece of prose that the template may write unasked, such as a default
 // system prompt. Errors do not count, nor what depends on tools or another option of a request.
 std::vector<std::string> find_prose(std::string_view source);

@@ -1,6 +1,7 @@
 """Chat prompts against transformers' apply_chat_template, on the models' own templates."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -10,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 import synthetic
 import vocabularies
 from judges import quantize
-from programs import KCONV, KRUN, PEER_FILES, run, run_json
+from programs import KCONV, KRUN, PEER_FILES, PEERS, run, run_json
 from serving import prompt_ids, serve
 from vocabularies import carrier
 
@@ -121,6 +122,31 @@ def qwen(tmp_path_factory):
 @pytest.mark.parametrize("name", ["qwen2", "qwen2_5", "qwen3_instruct_2507"])
 def test_qwen_in_plain_chatml(name, qwen):
     expect_template(template_path(name), *qwen)
+
+
+@pytest.mark.parametrize("bos_id", [151643, None])
+def test_token_variables_are_the_tokenizers(bos_id, qwen, tmp_path):
+    source = shutil.copytree(qwen[0], tmp_path / "model")
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"bos_token_id": bos_id}))
+    chatml = template_path("qwen2").read_text()
+
+    def converted(template):
+        (source / "chat_template.jinja").write_text(template)
+        return quantize(source, tmp_path / "model.gguf", "native", "--force")
+
+    template = "{{ bos_token }}" + chatml
+    for model in (converted(template), source):
+        expect_same_prompts(model, qwen[1], chat_template=template)
+
+    template = "\n{{ bos_token }}a{{ pad_token }}b{{ sep_token }}{{ eos_token }}" + chatml
+    model = converted(template)
+    words = ["--jinja", "-cnv", "-st", "-p", "Hi", "-n", 1, "-c", 128, "-t", 1, "--verbose-prompt"]
+    log = run(PEERS / "bin/llama-completion", "-m", model, *words, "-v").stderr
+    theirs = qwen[1].apply_chat_template(
+        turns("Hi"), chat_template=template, add_generation_prompt=True
+    )
+    assert [int(i) for i in re.findall(r"(\d+) -> '", log)] == theirs["input_ids"]
 
 
 def test_default_system_prompt_with_escapes(qwen, tmp_path):
