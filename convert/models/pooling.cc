@@ -3,6 +3,9 @@
 #include <algorithm>
 
 #include "convert/graph/transforms.h"
+#include "convert/models/rerank_prompt.h"
+#include "convert/sources/settings_keys.h"
+#include "convert/text.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 
@@ -10,16 +13,9 @@ namespace kconv {
 namespace {
 
 constexpr std::string_view kModulesName = "modules.json";
+constexpr std::string_view kSentenceSettingsName = "config_sentence_transformers.json";
 constexpr std::string_view kClassifierName = "cls.output.weight";
 constexpr uint32_t kRankPooling = 4;
-
-// Qwen3-Reranker was trained on this prompt.
-constexpr std::string_view kRerankTemplate =
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
-    "the Instruct provided. Note that the answer can only be \"yes\" or \"no\".<|im_end|>\n"
-    "<|im_start|>user\n<Instruct>: Given a web search query, retrieve relevant passages that "
-    "answer the query\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
-    "<|im_start|>assistant\n<think>\n\n</think>\n\n";
 
 struct PoolingMode {
   std::string_view name;  // in "pooling_mode"
@@ -106,9 +102,74 @@ void describe_pooling(const Checkpoint& checkpoint, Model& model) {
   }
 }
 
-void add_rerank_template(const Model& model, Vocabulary& vocabulary) {
-  if (model.find(kClassifierName) == nullptr) return;
-  vocabulary.chat_templates.emplace("rerank", kRerankTemplate);
+std::vector<std::string> apply_text_settings(const Checkpoint& checkpoint, const Model& model,
+                                             Vocabulary& vocabulary) {
+  std::vector<std::string> causes;
+  if (!model.metadata.has(model.key("pooling_type"))) return causes;
+  const bool ranks = model.find(kClassifierName) != nullptr;
+  const auto note = [&](std::string_view file, const std::optional<std::string>& key) {
+    if (!key) return;
+    causes.push_back(fmt::format("{}: sets \"{}\", which llama.cpp does not apply",
+                                 join_path(checkpoint.folder(), file), *key));
+  };
+
+  const Json outer = checkpoint.companion_json(kSentenceSettingsName);
+  note(kSentenceSettingsName,
+       find_unknown_key(outer,
+                        "__version__ activation_fn default_prompt_name keep_in_fp32_modules "
+                        "model_type prompts requirements similarity_fn_name truncate_dim"));
+  const std::string& prompt = outer["prompts"][outer["default_prompt_name"].text()].text();
+  if (!ranks && !prompt.empty()) note(kSentenceSettingsName, "default_prompt_name");
+  const uint64_t width = model.find("token_embd.weight")->columns();
+  if (outer["truncate_dim"].count().value_or(width) < width) {
+    note(kSentenceSettingsName, "truncate_dim");
+  }
+  // llama.cpp's score is the sigmoid's, and the logit ranks alike.
+  const std::string& activation = outer["activation_fn"].text();
+  if (!activation.empty() && !activation.ends_with(".Identity") &&
+      !activation.ends_with(".Sigmoid")) {
+    note(kSentenceSettingsName, "activation_fn");
+  }
+
+  const Json modules = checkpoint.companion_json(kModulesName);
+  const std::string& folder = modules.items().front()["path"].text();
+  const std::string inner_name = (folder.empty() ? "" : folder + "/") + "sentence_bert_config.json";
+  const Json inner = checkpoint.companion_json(inner_name);
+  note(inner_name, find_unknown_key(inner,
+                                    "backend max_seq_length modality_config module_output_name "
+                                    "processing_kwargs transformer_task unpad_inputs"));
+  // Those of a chat template count only where that is used, and then it must have no conditions.
+  if (find_unknown_key(inner["processing_kwargs"], "chat_template")) {
+    note(inner_name, "processing_kwargs");
+  }
+  const Json& modalities = inner["modality_config"];
+  const Json& text = modalities["text"];
+  const bool uses_template = modalities["message"].is_object();
+  if ((!ranks && uses_template) ||
+      (text.is_object() &&
+       (text["method"].text() != "forward" ||
+        text["method_output_name"].text() != (ranks ? "logits" : "last_hidden_state")))) {
+    note(inner_name, "modality_config");
+  }
+  if (!ranks || vocabulary.chat_templates.contains("rerank")) return causes;
+
+  const auto found = vocabulary.chat_templates.find("default");
+  const std::string source = found == vocabulary.chat_templates.end() ? "" : found->second;
+  std::optional<std::string> own;
+  if (modalities.is_null() && !contains(source, "query\"") && !contains(source, "query'")) {
+    own = qwen_rerank_prompt(prompt);
+  } else if (modalities.is_null() || uses_template) {
+    own = rerank_prompt_of(source, prompt);
+  }
+  if (own) {
+    vocabulary.chat_templates["rerank"] = *own;
+  } else {
+    causes.push_back(fmt::format(
+        "{}: has no chat template that only puts a query and a document into a text, nor that text "
+        "with {{query}} and {{document}} in additional_chat_templates/rerank.jinja",
+        checkpoint.folder()));
+  }
+  return causes;
 }
 
 }  // namespace kconv

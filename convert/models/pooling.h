@@ -12,7 +12,9 @@ bool pools_states(const Checkpoint& checkpoint);
 // Adds the keys and tensors by which llama.cpp applies the modules, and refuses any other module.
 void describe_pooling(const Checkpoint& checkpoint, Model& model);
 
-// Gives a reranker the prompt in which llama.cpp's server puts a query and a document.
-void add_rerank_template(const Model& model, Vocabulary& vocabulary);
+// Gives a reranker the prompt in which llama.cpp's server puts a query and a document. Returns a
+// "place: cause" for each setting of sentence-transformers that a GGUF cannot hold.
+std::vector<std::string> apply_text_settings(const Checkpoint& checkpoint, const Model& model,
+                                             Vocabulary& vocabulary);
 
 }  // namespace kconv

@@ -293,7 +293,13 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
   model.metadata.set_u32(kVersionKey, kQuantizationVersion);
   Vocabulary vocabulary =
       read_vocabulary(source, model.find("token_embd.weight")->rows(), options.pre_tokenizer);
-  add_rerank_template(model, vocabulary);
+  for (const std::string& cause : apply_text_settings(source, model, vocabulary)) {
+    if (!options.allows_incompatible && options.has_labels) {
+      fail_input("{}; add --allow-incompatible if the program that calls the model will see to it",
+                 cause);
+    }
+    model.notes.push_back(cause);
+  }
   if (options.has_labels) define_template_tokens(source, vocabulary);
   write_vocabulary(vocabulary, model.metadata);
   for (const std::vector<std::string>* notes :

@@ -105,5 +105,50 @@ TEST_F(Labels, ARerankerScoresWithItsOwnHeadAndStillRuns) {
   EXPECT_TRUE(logits_in_steps(path("out")) == logits);
 }
 
+// Each of these changes the result of sentence-transformers' encode().
+TEST_F(Labels, SettingsOfSentenceTransformersAreRefusedByName) {
+  add_module("Pooling", R"({"pooling_mode": "lasttoken"})");
+  const std::string inner = source_ + "/sentence_bert_config.json";
+  const std::string outer = source_ + "/config_sentence_transformers.json";
+  for (const auto& [file, key, value] : std::vector<std::array<std::string, 3>>{
+           {inner, "do_lower_case", "true"},
+           {inner, "modality_config", R"({"message": {"method": "forward"}})"},
+           {inner, "processing_kwargs", R"({"text": {"add_special_tokens": false}})"},
+           {inner, "unheard_of", "1"},
+           {outer, "default_prompt_name", R"("q", "prompts": {"q": "Query: "})"},
+           {outer, "truncate_dim", "16"}}) {
+    write_file(file, fmt::format(R"({{"{}": {}}})", key, value));
+    EXPECT_THAT(refusal(), HasSubstr(fmt::format("{}: sets \"{}\"", file, key)));
+    EXPECT_EQ(converted({.allows_incompatible = true}).count("qwen3.pooling_type"), 3);
+    remove_path(file);
+  }
+  write_file(inner, R"({"max_seq_length": 4096, "do_lower_case": false, "modality_config":
+      {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}})");
+  write_file(outer, R"({"prompts": {"query": "Instruct: ", "document": ""}, "truncate_dim": 32,
+      "default_prompt_name": null, "similarity_fn_name": "cosine", "__version__": {"a": "1"}})");
+  EXPECT_EQ(converted().count("qwen3.pooling_type"), 3);
+}
+
+// The prompts are what Jinja renders.
+TEST_F(Labels, ARerankersPromptIsItsOwn) {
+  add_module("LogitScore", R"({"true_token_id": 9, "false_token_id": 2})");
+  const auto prompt = [&] { return converted().string("tokenizer.chat_template.rerank"); };
+  write_file(source_ + "/chat_template.jinja", R"(
+{%- set task = messages | selectattr("role", "eq", "system") | map(attribute="content") | first | default("Find it") -%}
+{%- set q = messages | selectattr("role", "eq", "query") | map(attribute="content") | first -%}
+{{ task }}: {{ q }}
+Passage: {{ (messages|selectattr('role','eq','document')|first).content }}
+
+)");
+  EXPECT_EQ(prompt(), "Find it: {query}\nPassage: {document}\n");
+  write_file(source_ + "/config_sentence_transformers.json",
+             R"({"default_prompt_name": "query", "prompts": {"query": "Judge"}})");
+  EXPECT_EQ(prompt(), "Judge: {query}\nPassage: {document}\n");
+  replace_in_file(source_ + "/chat_template.jinja", "{{ q }}", "{{ q | lower }}");
+  EXPECT_THAT(refusal(), HasSubstr("rerank.jinja"));
+  write_file(source_ + "/additional_chat_templates/rerank.jinja", "{query}?{document}");
+  EXPECT_EQ(prompt(), "{query}?{document}");
+}
+
 }  // namespace
 }  // namespace kconv
