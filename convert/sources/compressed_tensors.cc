@@ -50,10 +50,16 @@ class Module {
   }
 
   void claim(const Schemes& schemes, const ModelConfig& settings) {
-    std::vector<Scheme> found = schemes.candidates(stem_of(name_, ".weight"));
+    const std::string module = stem_of(name_, ".weight");
+    std::vector<Scheme> found = schemes.candidates(module);
+    const std::optional<Scheme> loaded = schemes.of_loaded_name(module);
     // The planar kind checks its shape later, which saves a seek for each of Kimi K2's 69,120.
-    if (found.size() != 1 || !is_planar(found[0])) read_shape();
+    if (found.size() != 1 || !is_planar(found[0]) || (loaded && *loaded != found[0])) {
+      read_shape();
+    }
     std::erase_if(found, [&](const Scheme& scheme) { return !fits(scheme); });
+    // Not every model or version renames its modules, so that name only settles what is left open.
+    if (found.size() != 1 && loaded && fits(*loaded)) found = {*loaded};
     if (found.empty()) {
       refuse_tensor(scales_, fmt::format("does not suit codes of {} {} in any scheme of the config",
                                          codes_.dtype->name, to_string(codes_.shape)));

@@ -1,6 +1,7 @@
 #include "convert/sources/schemes.h"
 
 #include <algorithm>
+#include <array>
 
 #include "convert/sources/encoding.h"
 #include "convert/text.h"
@@ -11,6 +12,16 @@ namespace kconv {
 namespace {
 
 constexpr std::string_view kPatternMark = "re:";
+
+// From transformers' conversion_mapping.py: a part of a stored name, and what it is loaded as.
+constexpr auto kLoadedNames = std::to_array<std::pair<std::string_view, std::string_view>>(
+    {{".block_sparse_moe.", ".mlp."},
+     {"language_model.model.", "model.language_model."},
+     {"language_model.lm_head", "lm_head"},
+     {"model.", "model.language_model."},
+     {"multi_modal_projector.", "model.multi_modal_projector."},
+     {"vision_tower.", "model.vision_tower."},
+     {"visual.", "model.visual."}});
 
 void check_format(const ModelConfig& holder) {
   expect_setting(holder, "format",
@@ -106,27 +117,43 @@ Schemes::Schemes(const ModelConfig& settings) : origin_(settings.origin()) {
   }
 }
 
+std::optional<Scheme> Schemes::naming(const std::string& module) const {
+  for (const Target& target : targets_) {
+    const std::optional<bool> matches = target.text.starts_with(kPatternMark)
+                                            ? target.pattern.matches(module)
+                                            : target.text == module;
+    if (!matches) {
+      fail_input("{}: the target \"{}\" takes too long to match; simplify it", origin_,
+                 target.text);
+    }
+    if (*matches) return target.scheme;
+  }
+  return std::nullopt;
+}
+
 std::vector<Scheme> Schemes::candidates(const std::string& module) const {
   if (all_.size() == 1) return all_;
+  if (const std::optional<Scheme> named = naming(module)) return {*named};
   const bool is_embedding = contains(module, "embed") || module.ends_with("wte");
   std::vector<Scheme> by_class;
   for (const Target& target : targets_) {
-    if (target.text.starts_with(kPatternMark)) {
-      const std::optional<bool> matches = target.pattern.matches(module);
-      if (!matches) {
-        fail_input("{}: the target \"{}\" takes too long to match; simplify it", origin_,
-                   target.text);
-      }
-      if (*matches) return {target.scheme};
-    } else if (target.text == module) {
-      return {target.scheme};
-    } else if (target.text[0] >= 'A' && target.text[0] <= 'Z' &&
-               target.text.ends_with("Embedding") == is_embedding) {
+    if (target.text[0] >= 'A' && target.text[0] <= 'Z' &&
+        target.text.ends_with("Embedding") == is_embedding) {
       by_class.push_back(target.scheme);
     }
   }
   // Some targets are written for the names that an engine gives the modules.
   return by_class.empty() ? all_ : by_class;
+}
+
+std::optional<Scheme> Schemes::of_loaded_name(const std::string& module) const {
+  if (all_.size() == 1) return std::nullopt;
+  for (const auto& [stored, loaded] : kLoadedNames) {
+    const size_t at = module.find(stored);
+    if (at == std::string::npos || (at != 0 && !stored.starts_with('.'))) continue;
+    if (auto named = naming(std::string(module).replace(at, stored.size(), loaded))) return named;
+  }
+  return std::nullopt;
 }
 
 }  // namespace kconv

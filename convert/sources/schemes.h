@@ -1,6 +1,7 @@
 // The config_groups of compressed-tensors: how weights are quantized, and which modules by which.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "convert/regex.h"
@@ -31,8 +32,12 @@ class Schemes {
   // The one that targets the module by name or pattern. Failing that, those that may: what class a
   // module has is known only to the model's code.
   std::vector<Scheme> candidates(const std::string& module) const;
+  // The one that targets the module by the name that transformers gives it on loading.
+  std::optional<Scheme> of_loaded_name(const std::string& module) const;
 
  private:
+  std::optional<Scheme> naming(const std::string& module) const;
+
   struct Target {
     std::string text;
     Regex pattern;  // if the text starts with "re:"

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "convert/graph/computed.h"
+#include "formats/vocabulary/plain_text.h"
 #include "quant/codes.h"
 #include "tests/support/files.h"
 #include "tests/support/jobs.h"
@@ -333,6 +334,25 @@ TEST_F(Encodings, FloatsAreNotRoundedByScalesThatMayBeUnset) {
     set_quantization("{" + status + R"("quant_method": "compressed-tensors", "format": "dense",
         "config_groups": {"FP8": ["Linear"]}})");
     EXPECT_THAT(refusal(), HasSubstr("\"quantization_status\" does not say"));
+  }
+}
+
+TEST_F(Encodings, ATargetMayHaveTheNameThatTransformersLoads) {
+  for (const auto& [stored, target] : std::map<std::string, std::string>{
+           {"model.layers.0.block_sparse_moe.", "re:.*mlp.experts"},
+           {"language_model.model.layers.0.mlp.", "re:model.language_model.layers.0"},
+           {"model.layers.0.mlp.", "re:model.language_model.layers.0"}}) {
+    const std::string source = fresh("ct-int4-g32-asym");
+    for (const char* file : {"/model.safetensors", "/expected.safetensors"}) {
+      RawTensors renamed;
+      for (const auto& [name, tensor] : read_tensors(source + file)) {
+        renamed[replace_all(name, "model.layers.0.mlp.", stored)] = tensor;
+      }
+      write_tensors(source + file, renamed);
+    }
+    edit_config("\"Linear\"", "\"" + target + "\"");
+    edit_config("\"group_0\"", R"("W8A16": ["Linear"], "group_0")");
+    expect_golden();
   }
 }
 
