@@ -5,6 +5,8 @@
 #include <set>
 
 #include "convert/graph/leaves.h"
+#include "convert/graph/transforms.h"
+#include "convert/sources/conv1d.h"
 #include "convert/text.h"
 #include "formats/io/path.h"
 #include "formats/letter_case.h"
@@ -124,6 +126,28 @@ void add_missing_keys(const QuantizationSettings& other, QuantizationSettings& s
   }
 }
 
+// ModelOpt and AutoRound pack a Conv1D as a linear layer, and compressed-tensors itself as it lies.
+// A bias has one value for each output, so it tells which, unless the layer is square.
+void turn_conv1d_back(bool is_usually_linear, Claims& claims) {
+  if (!uses_conv1d(claims.checkpoint.config())) return;
+  bool is_linear = is_usually_linear;
+  std::vector<Weight*> layers;
+  for (Weight& weight : claims.packed) {
+    const std::string module = stem_of(weight.name, ".weight");
+    if (!has_conv1d_name(module.substr(0, module.rfind(".base_layer")))) continue;
+    layers.push_back(&weight);
+    const StoredTensor* bias = claims.checkpoint.find(module + ".bias");
+    if (bias != nullptr && weight.tensor->rows() != weight.tensor->columns()) {
+      is_linear = element_count(bias->shape) == weight.tensor->rows();
+    }
+  }
+  if (!is_linear) return;
+  for (Weight* weight : layers) {
+    weight->tensor = transpose(weight->tensor);
+    weight->scales = nullptr;
+  }
+}
+
 void claim_described(std::vector<QuantizationSettings> all, Claims& claims) {
   QuantizationSettings& settings = all.front();
   // A merge of a QLoRA adapter keeps the config of its base.
@@ -138,6 +162,7 @@ void claim_described(std::vector<QuantizationSettings> all, Claims& claims) {
     if (&other != &settings) add_missing_keys(other, settings);
   }
   encoding.claim(settings.config(), claims);
+  turn_conv1d_back(&encoding == &kModelOpt, claims);
   for (const StoredTensor& tensor : claims.checkpoint.tensors()) {
     if (!ends_with_any(tensor.name, kActivationEndings)) continue;
     claims.drop(tensor, "activation quantization");

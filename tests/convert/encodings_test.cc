@@ -378,6 +378,27 @@ TEST_F(Encodings, PackedConv1dLayersComeBackWithTheirInputsFirst) {
   EXPECT_THAT(refusal(), HasSubstr("may be a Conv1D or a linear layer"));
 }
 
+// A Conv1D is [inputs, outputs], and its bias has the outputs. E4M3's 0x38 is 1, and 0x40 is 2.
+TEST_F(Encodings, ABiasTellsHowAConv1dWasPacked) {
+  for (const bool is_linear : {true, false}) {
+    const std::string source = fresh("ct-fp8-tensor");
+    edit_config("\"fixture\"", "\"jais\"");
+    RawTensors packed;
+    packed["c_fc.weight"] = {"F8_E4M3", is_linear ? Shape{2, 1} : Shape{1, 2}, {0x38, 0x40}};
+    packed["c_proj.weight"] = {"F8_E4M3", {2, 2}, {0x38, 0x40, 0, 0}};
+    for (const std::string module : {"c_fc", "c_proj"}) {
+      packed[module + ".weight_scale"] = float_tensor(kF32, {1}, std::vector<float>{1});
+      packed[module + ".bias"] = float_tensor(kF32, {2}, std::vector<float>(2));
+    }
+    write_tensors(source + "/model.safetensors", packed);
+    const Checkpoint checkpoint(system_files(), source);
+    const Weights weights(checkpoint);
+    EXPECT_EQ(weights.find("c_fc.weight")->shape(), (Shape{1, 2}));
+    const Tensor& square = *weights.find("c_proj.weight")->tensor;
+    EXPECT_EQ(fetch_values(square, square.whole())[is_linear ? 2 : 1], 2);
+  }
+}
+
 TEST_F(Encodings, AnInt8VariantNeedsOnePlainScale) {
   const std::string file = path("model.int8.safetensors");
   const std::vector<float> scales{1, 2, 4, 8};
