@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "formats/io/path.h"
+#include "formats/vocabulary/byte_map.h"
 #include "formats/vocabulary/plain_text.h"
 #include "formats/vocabulary/token_files.h"
 #include "quant/error.h"
@@ -32,6 +33,13 @@ bool looks_like_control(std::string_view text) {
   };
   return between("<|", "|>") || between("<\uFF5C", "\uFF5C>") || between("<unused", ">") ||
          text == "<pad>" || text == "<mask>";
+}
+
+// Whether it is the byte map's spelling of some text, as \u0120the is. One letter, such as \u00E9,
+// is more likely meant as itself.
+bool spells_other_text(const std::string& spelling) {
+  const std::string bytes = unspell_bytes(spelling).value_or(spelling);
+  return bytes != spelling && (bytes.size() > 1 || is_utf8(bytes));
 }
 
 // In the order in which transformers gives ids to those that have none.
@@ -121,6 +129,9 @@ class TokenAdder {
       } else if (vocabulary_.types[id] == kByteToken || spelling != text) {
         return;  // text reaches these through the pieces that they already are
       }
+    } else if (!is_control && is_plain(id) && vocabulary_.tokens[id] == text &&
+               spells_other_text(text)) {
+      return;  // likewise, and an added token would print its spelling
     }
     set_token(vocabulary_, origin_, id, spelling, is_control ? kControlToken : kUserDefinedToken);
     vocabulary_.whole_pieces.erase(static_cast<uint32_t>(id));

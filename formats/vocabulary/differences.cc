@@ -1,6 +1,8 @@
 // What a vocabulary does that llama.cpp does not.
 #include <algorithm>
+#include <unordered_map>
 
+#include "formats/vocabulary/byte_map.h"
 #include "formats/vocabulary/pre_tokenizers.h"
 #include "formats/vocabulary/token_files.h"
 #include "quant/error.h"
@@ -18,6 +20,47 @@ bool has_marked_addition(const Vocabulary& vocabulary) {
   return false;
 }
 
+std::vector<std::string_view> added_spellings(const Vocabulary& vocabulary) {
+  std::vector<std::string_view> spellings;
+  for (size_t id = 0; id < vocabulary.tokens.size(); ++id) {
+    if (vocabulary.types[id] == kUserDefinedToken) spellings.push_back(vocabulary.tokens[id]);
+  }
+  return spellings;
+}
+
+// Whether one of them is how the byte map spells a word.
+bool spell_a_word(std::span<const std::string_view> spellings) {
+  return std::ranges::any_of(spellings, [](std::string_view spelling) {
+    const std::optional<std::string> bytes = unspell_bytes(spelling);
+    return bytes && *bytes != spelling && is_utf8(*bytes);
+  });
+}
+
+// Whether one can end with the start of another that is no shorter. Runs of one character, such as
+// spaces, come out alike from either end.
+bool overlap(std::vector<std::string_view> spellings) {
+  constexpr size_t kLongest = 64;
+  std::erase_if(spellings, [](std::string_view text) {
+    return text.empty() || text.size() > kLongest ||
+           text.find_first_not_of(text[0]) == std::string_view::npos;
+  });
+  std::unordered_map<std::string_view, std::string_view> longest;  // by each of its starts
+  std::ranges::sort(spellings, {}, &std::string_view::size);
+  for (const std::string_view text : spellings) {
+    for (size_t size = 1; size < text.size(); ++size) longest[text.substr(0, size)] = text;
+  }
+  for (const std::string_view text : spellings) {
+    for (size_t start = 1; start < text.size(); ++start) {
+      const auto other = longest.find(text.substr(start));
+      if (other != longest.end() && other->second.size() >= text.size() &&
+          !other->second.starts_with(text)) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 std::vector<std::string> differences_in_llama_cpp(const Vocabulary& vocabulary) {
@@ -26,9 +69,13 @@ std::vector<std::string> differences_in_llama_cpp(const Vocabulary& vocabulary) 
     if (!applies) return;
     notes.push_back(fmt::format("some text gets other tokens in llama.cpp, which {}", difference));
   };
+  const std::vector<std::string_view> added = added_spellings(vocabulary);
   if (const PreTokenizer* known = pre_tokenizer_of(vocabulary)) {
     note_if(!known->difference.empty(), known->difference);
+    note_if(known->merging == Merging::kWholeThenListed && spell_a_word(added),
+            "takes an added token such as \u0120word for the word that it spells");
   }
+  note_if(overlap(added), "takes the longer of two added tokens that overlap, and not the first");
   note_if(vocabulary.composes, "does not normalize it to NFC");
   note_if(vocabulary.space_prefix == SpacePrefix::kFirstBarePart,
           "adds a space after each special token, and before a text that starts with one");

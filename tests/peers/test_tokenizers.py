@@ -144,6 +144,29 @@ def test_byte_level(pre, tmp_path):
     expect_tokens(folder, encoder(tokenizer), [text], *noted, pre=pre)
 
 
+@pytest.mark.parametrize(
+    ("added", "text", "noted"),
+    [
+        (["Ġkconv"], "Run kconv now", "the word that it spells"),
+        (["研究", "研究生", "生命科学"], "研究生命科学", "that overlap"),
+    ],
+)
+def test_added_tokens_that_llama_cpp_finds_otherwise(added, text, noted, tmp_path):
+    tokenizer = vocabularies.llama3({})
+    tokenizer.add_tokens(added)
+    expect_tokens(saved(tokenizer, tmp_path / "model"), encoder(tokenizer), [text], noted)
+
+
+def test_an_ordinary_token_that_is_also_added_prints_as_its_word(tmp_path):
+    tokenizer = vocabularies.llama3({})
+    tokenizer.add_tokens(["Ġthe", "Ã©"])
+    text = "in the café é"
+    expect_tokens(saved(tokenizer, tmp_path / "model"), encoder(tokenizer), [text])
+    converted = tmp_path / "converted.gguf"
+    pieces = run(PEERS / "bin/llama-tokenize", "-m", converted, "-p", text, "--log-disable")
+    assert "' the'" in pieces.stdout
+
+
 def test_kimi(kimi_files, tmp_path):
     folder = carrier(tmp_path / "model", 163840)
     for name in ("tiktoken.model", "tokenizer_config.json"):
