@@ -125,8 +125,7 @@ bool is_loaded_companion(std::string_view name) {
 }
 
 bool is_base_weights_name(std::string_view name) {
-  return (name.ends_with(".safetensors") || name.ends_with(".gguf")) &&
-         name.find(kAdapterName) == std::string_view::npos;
+  return name.ends_with(".safetensors") && name.find(kAdapterName) == std::string_view::npos;
 }
 
 std::string find_entry(FileSystem& files, const std::string& folder, const std::string& variant) {

@@ -142,7 +142,7 @@ void read_lists(FileSystem& files, const std::string& records, Download& downloa
   for (const std::string& list : sorted_names(files, records + "/trees")) {
     const std::string commit = list.substr(0, list.find('.'));
     for (const auto& [name, file] : read_tree(files, records, commit)) {
-      if (!name.starts_with(download.prefix)) continue;
+      if (!name.starts_with(download.prefix) || !is_hash(file.hash)) continue;
       download.lists[commit][name.substr(download.prefix.size())] = file.hash;
     }
   }
@@ -197,6 +197,25 @@ void doubt_older_weights(Download& download) {
   }
 }
 
+// The client keeps part of a file under a name with its hash. A stopped update of the model itself
+// is judged by its revisions, since the earlier one may be whole.
+void find_stopped(FileSystem& files, const std::string& records, Download& download) {
+  for (const std::string& part : files_below(files, records + "/download")) {
+    if (!part.ends_with(".incomplete")) continue;
+    for (const auto& [commit, list] : download.lists) {
+      for (const auto& [name, hash] : list) {
+        if (!is_settings_name(name) || part.find(hash) == std::string::npos) continue;
+        if (download.fetched.contains(name) &&
+            (!download.is_of_addition(commit) || download.is_in_revision(name, commit))) {
+          continue;
+        }
+        download.stopped.insert(name);
+        download.outdated[name] = commit;
+      }
+    }
+  }
+}
+
 void read_local(FileSystem& files, Download& download) {
   const std::string records = join_path(download.root, kLocalRecords);
   std::vector<LocalRecord> found = read_records(files, records);
@@ -220,6 +239,7 @@ void read_local(FileSystem& files, Download& download) {
   download.commit = download.fetched.empty() ? found.back().commit : commit_of_model(download);
   find_outdated(download);
   doubt_older_weights(download);
+  find_stopped(files, records, download);
 
   const Tree tree = read_tree(files, records, download.commit);
   for (const LocalRecord& record : found) {
@@ -282,7 +302,8 @@ bool Download::is_in_revision(const std::string& name, const std::string& revisi
 bool Download::is_of_addition(const std::string& revision) const {
   const auto list = lists.find(revision);
   return list != lists.end() && std::ranges::none_of(list->second, [](const auto& entry) {
-           return is_base_weights_name(entry.first);
+           return entry.first.starts_with("model") &&
+                  entry.first.find(".safetensors") != std::string::npos;
          });
 }
 

@@ -32,7 +32,7 @@ struct Download {
   bool is_listed(const std::string& name, const std::string& revision) const;
   // Whether the revision is known to have a fetched file as it was delivered.
   bool is_in_revision(const std::string& name, const std::string& revision) const;
-  // Whether its list has no model's weights. An adapter or a tokenizer is often fetched from a
+  // Whether its list has no checkpoint. An adapter, a tokenizer or a GGUF is often fetched from a
   // repository of its own, into its model's folder.
   bool is_of_addition(const std::string& revision) const;
   // The shell command that fetches these files again, or with none finishes the download. Their
@@ -56,6 +56,7 @@ struct Download {
   // Those of them that are weights beside later shards or a later config, with no list to tell
   // whether they did.
   std::set<std::string> maybe_mixed;
+  std::set<std::string> stopped;  // and those settings and adapters whose transfer was cut off
 };
 
 // The records of any files, from whichever downloads they are in.

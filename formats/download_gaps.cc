@@ -138,7 +138,8 @@ std::vector<std::string> left_behind(const Download& download, std::span<const s
   std::array<std::vector<std::string>, 2> parts;  // the model, and what was added to it
   for (const std::string& name : names) {
     const auto fetched = download.fetched.find(name);
-    if (fetched == download.fetched.end()) continue;
+    // Each GGUF is a model of its own.
+    if (fetched == download.fetched.end() || name.ends_with(".gguf")) continue;
     parts[download.is_of_addition(fetched->second.commit) ? 1 : 0].push_back(name);
   }
   std::vector<std::string> left;
@@ -164,6 +165,10 @@ std::optional<std::string> unfinished_download(FileSystem& files, const std::str
     return fmt::format("{}: {}; if that is on purpose {}, and otherwise {}",
                        join_path(folder, name), cause, download.way_to_disown(), remedy);
   };
+  if (!download.stopped.empty()) {
+    const std::vector names(download.stopped.begin(), download.stopped.end());
+    return complaint(names.front(), kStoppedTransfer, "run " + download.command_for(names));
+  }
   std::vector<std::string> names = left_behind(download, used);
   for (const std::string& name : names) {
     if (download.outdated.contains(name)) continue;

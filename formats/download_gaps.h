@@ -23,6 +23,7 @@ bool shapes_model(FileSystem& files, const std::string& folder, const std::strin
 std::vector<std::string> left_behind(const Download& download, std::span<const std::string> names);
 // For one of those.
 std::string_view why_left_behind(const Download& download, const std::string& name);
+inline constexpr std::string_view kStoppedTransfer = "was being downloaded when the client stopped";
 // "PATH: cause; remedy" if the checkpoint in `folder`, which is read from `inputs`, has either
 // fault.
 std::optional<std::string> unfinished_download(FileSystem& files, const std::string& folder,

@@ -27,7 +27,7 @@ bool holds_weights(const InputFile& input) {
 
 DownloadWatch::DownloadWatch(FileSystem& files, std::span<const LoadedModel* const> models,
                              Alarm alarm)
-    : downloads_(files) {
+    : files_(files), downloads_(files) {
   const StreamBuffer buffer(kMiB);
   for (const LoadedModel* model : models) {
     std::vector<Downloads::Record> records;
@@ -45,12 +45,13 @@ DownloadWatch::DownloadWatch(FileSystem& files, std::span<const LoadedModel* con
                           std::back_inserter(warnings_));
       }
       if (holds_weights(*input)) {
-        shards_.push_back({input.get(), *record});
+        shards_.push_back({input->path, input.get(), *record});
         total_bytes_ += input->status.size_bytes;
       } else if (!has_published_hash(*input->file, *record->published, buffer, [](uint64_t) {})) {
         warnings_.push_back(edit_warning(input->path, *record));
       }
     }
+    if (model->experts() != nullptr) add_experts(*model->experts());
     if (const auto mixture = mixture_warning(records)) warnings_.push_back(*mixture);
   }
   if (shards_.empty()) return;
@@ -66,15 +67,33 @@ DownloadWatch::DownloadWatch(FileSystem& files, std::span<const LoadedModel* con
 
 DownloadWatch::~DownloadWatch() { is_closing_ = true; }
 
+void DownloadWatch::add_experts(const ExpertCache& experts) {
+  for (const std::string& home : experts.homes()) {
+    if (!is_folder(files_, home)) continue;
+    for (const std::string& name : sorted_names(files_, home)) {
+      const std::string path = join_path(home, name);
+      const std::optional<Downloads::Record> record =
+          name.ends_with(".bin") ? downloads_.find(path) : std::nullopt;
+      if (!record) continue;
+      shards_.push_back({path, nullptr, *record});
+      total_bytes_ += experts.spine().geometry.file_bytes;
+    }
+  }
+}
+
 void DownloadWatch::hash_shards() {
   const StreamBuffer buffer(4 * kMiB);
   const auto advance = [&](uint64_t size_bytes) {
     hashed_bytes_ += size_bytes;
     Supervision{.stop = &is_closing_}.check();
   };
-  for (const auto& [input, record] : shards_) {
-    if (has_published_hash(*input->file, *record.published, buffer, advance)) continue;
-    fail_input("{}: does not have the hash that it was published with; run {}", input->path,
+  for (const auto& [path, input, record] : shards_) {
+    const std::unique_ptr<File> expert =
+        input == nullptr ? files_.open(path, Access::kRead) : nullptr;
+    if (has_published_hash(input != nullptr ? *input->file : *expert, *record.published, buffer,
+                           advance))
+      continue;
+    fail_input("{}: does not have the hash that it was published with; run {}", path,
                record.download->command_for({&record.name, 1}));
   }
 }

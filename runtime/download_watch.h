@@ -36,12 +36,15 @@ class DownloadWatch {
 
  private:
   struct Shard {
-    const InputFile* input;
+    std::string path;
+    const InputFile* input;  // null for an expert, which is opened only to be hashed
     Downloads::Record record;
   };
 
+  void add_experts(const ExpertCache& experts);
   void hash_shards();
 
+  FileSystem& files_;
   Downloads downloads_;
   std::vector<Shard> shards_;
   std::vector<std::string> warnings_;

@@ -366,6 +366,12 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
     verdict.problems.push_back(problem_with(ProblemKind::kMissing, folder,
                                             "has no downloaded weights; finish the download"));
   }
+  for (const std::string& name : download.stopped) {
+    if (!names_folder || std::ranges::count(bad, name) != 0) continue;
+    verdict.problems.push_back(
+        problem_with(ProblemKind::kUnfinished, join_path(folder, name), kStoppedTransfer));
+    bad.push_back(name);
+  }
   if (names_folder && verdict.problems.empty()) {
     report_stopped_transfer(files, folder, download, verdict);
   }

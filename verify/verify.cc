@@ -8,6 +8,7 @@
 
 #include "convert/executor/zero_report.h"
 #include "formats/checkpoint.h"
+#include "formats/download.h"
 #include "formats/gguf.h"
 #include "formats/io/path.h"
 #include "formats/journal.h"
@@ -139,6 +140,34 @@ Verdict check_headers(FileSystem& files, const std::string& typed, const std::st
   return verdict;
 }
 
+// A store that was downloaded without its manifest has its download's hashes.
+Verdict check_store(FileSystem& files, const std::string& artifact, const StoreParts& parts,
+                    VerifyOptions options) {
+  const auto is_recorded = [](const StorePart& part) { return !part.manifest.empty(); };
+  std::optional<Verdict> hashed;
+  if (options.checksums && !options.geometry && !options.needs_experts() &&
+      is_folder(files, artifact) && std::ranges::none_of(parts.all(), is_recorded)) {
+    hashed = check_download(files, {.path = artifact}, options);
+  }
+  if (!hashed) return verify_store(files, parts, options);
+  options.checksums = false;
+  const Verdict sizes = verify_store(files, parts, options);
+  hashed->problems.insert(hashed->problems.end(), sizes.problems.begin(), sizes.problems.end());
+  hashed->warnings.insert(hashed->warnings.end(), sizes.warnings.begin(), sizes.warnings.end());
+  for (const StorePart& home : parts.homes) {
+    const Download download(files, home.path);
+    const bool is_inside = stays_inside(relative_path(home.path, artifact));
+    if (std::ranges::any_of(sorted_names(files, home.path), [&](const std::string& name) {
+          return !is_inside || download.find(name) == nullptr;
+        })) {
+      hashed->problems.push_back(problem_with(
+          ProblemKind::kUnchecked, home.path,
+          "has files that are not of this download; compare them with --crc-table or --source"));
+    }
+  }
+  return *hashed;
+}
+
 // Sizes and structure are judged last, so that they show what a repair has left.
 Verdict with_source(VerifyOptions options, Verdict compared,
                     const std::function<Verdict(const VerifyOptions&)>& check_rest) {
@@ -251,7 +280,7 @@ Verdict verify_artifact(FileSystem& files, const std::string& typed, const Verif
                                      : compare_foreign(files, typed, options),
                        [&](const auto& rest) { return verify_artifact(files, typed, rest); });
   }
-  if (parts) return verify_store(files, *parts, options);
+  if (parts) return check_store(files, artifact, *parts, options);
   if (options.needs_experts()) {
     fail_usage(
         "{}: is not a store, a spine or a folder of experts; leave out --experts and the CRC table",

@@ -410,6 +410,36 @@ TEST_F(LocalDir, AnotherRepositorysFilesNeitherSpoilNorCompleteTheModel) {
   succeeds("kconv verify m --checksums");
 }
 
+TEST_F(LocalDir, AnAdapterThatWasOnItsWayIsMissed) {
+  download('1', model_);
+  download('2', {{"adapter_model.safetensors", "trained"}}, {"adapter_model.safetensors"});
+  succeeds("kconv dequant m b");
+  write_file(path(fmt::format("m/.cache/huggingface/download/name.{}.incomplete",
+                              sha256(bytes_of(std::string("trained"))))),
+             "tr");
+  expect_refused("MODEL adapter_model.safetensors --revision 2222");
+}
+
+TEST_F(LocalDir, OtherRepositoriesMayHaveWeightsToo) {
+  download('1', model_);
+  download('2', {{"a.gguf", "one"}, {"special_tokens_map.json", "{}"}});
+  download('3', {{"b.gguf", "two"}, {"value_head.safetensors", "head"}});
+  succeeds("kconv dequant m a");
+  succeeds("kconv verify m --checksums");
+}
+
+TEST_F(Downloaded, AStoresExpertsAreCheckedByTheirOwnHashes) {
+  succeeds("kconv extract k2 store");
+  remove_path(path("store.kconv"));
+  write_download_records(path("store"));
+  succeeds("kconv verify store --checksums");
+  succeeds("krun -m store -p Hi -n 1");
+  const std::string expert = path("store/experts/L1-E0.bin");
+  write_file(expert, read_file(expert).replace(0, 6, "damage"));
+  EXPECT_EQ(typed("kconv verify store --checksums").status, 1);
+  expect_refusal("krun -m store -p Hi -n 1", 3, "L1-E0.bin: does not have the hash");
+}
+
 TEST_F(LocalDir, AWholeModelMayBeOlderThanItsCard) {
   download('1', model_);
   std::set<std::string> lacking{"special_tokens_map.json"};

@@ -111,13 +111,18 @@ def test_the_printed_command_mends_a_download(layout, tmp_path):
     repository = "sentence-transformers/all-MiniLM-L6-v2"
     wanted = ["config.json", "vocab.txt", "1_Pooling/*", "model.safetensors"]
     folder = snapshot_download(repository, allow_patterns=wanted, **{layout: tmp_path / "a b"})
-    assert run_json(KCONV, "verify", folder, "--checksums")["file_count"] == 4
 
+    def mend():
+        verdict = run_json(KCONV, "verify", folder, "--checksums", status=1)
+        command = verdict["download_command"].replace("OWNER/MODEL", repository)
+        program, *words = shlex.split(command)
+        run(shutil.which(program, path=PEERS / "bin"), *words)
+        run(KCONV, "verify", folder, "--checksums")
+        return [problem["kind"] for problem in verdict["problems"]]
+
+    # The filter left out the tokenizer's settings and the list of modules.
+    assert set(mend()) == {"missing"}
     overwrite(os.path.join(folder, "model.safetensors"), 50_000_000, bytes(4096))
     overwrite(os.path.join(folder, "vocab.txt"), 1000, b"?")
     run(KCONV, "verify", folder)
-    verdict = run_json(KCONV, "verify", folder, "--checksums", status=1)
-    assert [problem["kind"] for problem in verdict["problems"]] == ["bad_checksum"] * 2
-    program, *words = shlex.split(verdict["download_command"].replace("OWNER/MODEL", repository))
-    run(shutil.which(program, path=PEERS / "bin"), *words)
-    run(KCONV, "verify", folder, "--checksums")
+    assert mend() == ["bad_checksum"] * 2
