@@ -13,18 +13,34 @@
 namespace kconv {
 namespace {
 
-// Whether the config has scales of inputs stored, and not found while running.
-bool calls_for_scales(const Checkpoint& checkpoint) {
-  const Json& settings = quantization_config(checkpoint.config());
-  return settings["activation_scheme"].text() == "static" ||
-         std::ranges::any_of(settings["config_groups"].items(), [](const Json& group) {
-           const Json& inputs = group["input_activations"];
-           return inputs.is_object() && inputs["dynamic"].boolean() != true;
-         });
+// Whether the scales of such a scheme are stored, and not found while running.
+bool is_static(const Json& scheme) {
+  return scheme.is_object() && scheme["dynamic"].boolean() != true;
 }
 
-bool has_scales(const Checkpoint& checkpoint) {
-  return std::ranges::any_of(checkpoint.tensors(), is_for_activations, &StoredTensor::name);
+bool has_static_inputs(const Json& group) { return is_static(group["input_activations"]); }
+
+bool calls_for_scales(const Json& settings) {
+  return settings["activation_scheme"].text() == "static" ||
+         std::ranges::any_of(settings["config_groups"].items(), has_static_inputs);
+}
+
+// The first packed module without a scale for its inputs, where all must have one. Experts may
+// share theirs.
+std::string unscaled_module(const Checkpoint& checkpoint, const Json& settings) {
+  if (!std::ranges::all_of(settings["config_groups"].items(), has_static_inputs)) return "";
+  for (const StoredTensor& tensor : checkpoint.tensors()) {
+    std::string module =
+        stem_of(tensor.name, ".weight_scale") + stem_of(tensor.name, ".weight_scale_inv");
+    const auto has = [&](const char* ending) {
+      return checkpoint.find(module + ending) != nullptr;
+    };
+    if (!module.empty() && !contains(module, ".experts.") && !contains(module, "embed") &&
+        !has(".input_scale") && !has(".input_global_scale") && !has(".activation_scale")) {
+      return module;
+    }
+  }
+  return "";
 }
 
 std::vector<float> values_of(const StoredTensor& tensor) {
@@ -35,6 +51,29 @@ std::vector<float> values_of(const StoredTensor& tensor) {
   std::vector<float> values(element_count(tensor.shape));
   codec->decode(bytes, values);
   return values;
+}
+
+void report_absent_scales(const Checkpoint& found, const Checkpoint& source, Verdict& verdict) {
+  const Json& settings = quantization_config(found.config());
+  const bool needs_inputs = calls_for_scales(settings);
+  const size_t earlier = verdict.problems.size();
+  for (const StoredTensor& tensor : source.tensors()) {
+    const std::string& name = tensor.name;
+    const bool is_for_cache = name.ends_with(".k_scale") || name.ends_with(".v_scale");
+    if ((is_for_cache ? is_static(settings["kv_cache_scheme"]) : needs_inputs) &&
+        is_for_activations(name) && name.ends_with("scale") && found.find(name) == nullptr) {
+      verdict.problems.push_back(missing_tensor(found.folder(), name));
+    }
+  }
+  if (!needs_inputs || verdict.problems.size() != earlier) return;
+  const std::string module = unscaled_module(found, settings);
+  if (module.empty() &&
+      std::ranges::any_of(found.tensors(), is_for_activations, &StoredTensor::name))
+    return;
+  verdict.problems.push_back(key_problem(
+      ProblemKind::kMissing, join_path(found.folder(), kConfigName), "quantization_config",
+      fmt::format("calls for scales of activations, and {} has none",
+                  module.empty() ? "the model" : module)));
 }
 
 }  // namespace
@@ -58,19 +97,7 @@ void check_activation_scales(const Checkpoint& found, const Checkpoint& source, 
     verdict.warnings.push_back(fmt::format("{}: {} of activations had nothing to be compared with",
                                            found.folder(), count_of(unjudged, "scale")));
   }
-  if (!calls_for_scales(found) || found.is_partial()) return;
-  if (calls_for_scales(source)) {
-    for (const StoredTensor& tensor : source.tensors()) {
-      if (is_for_activations(tensor.name) && tensor.name.ends_with("scale") &&
-          found.find(tensor.name) == nullptr) {
-        verdict.problems.push_back(missing_tensor(found.folder(), tensor.name));
-      }
-    }
-  } else if (!has_scales(found)) {
-    verdict.problems.push_back(
-        key_problem(ProblemKind::kMissing, join_path(found.folder(), kConfigName),
-                    "quantization_config", "calls for scales of activations, and there are none"));
-  }
+  if (!found.is_partial()) report_absent_scales(found, source, verdict);
 }
 
 }  // namespace kconv

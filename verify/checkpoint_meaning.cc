@@ -7,6 +7,7 @@
 #include "convert/models/labels.h"
 #include "convert/text.h"
 #include "formats/io/path.h"
+#include "formats/limits.h"
 #include "formats/vocabulary/plain_text.h"
 #include "quant/error.h"
 #include "verify/activation_scales.h"
@@ -73,6 +74,7 @@ struct Description {
     try {
       Model& built = model.emplace(build_model(weights));
       vocabulary = read_vocabulary(weights.checkpoint(), built.find("token_embd.weight")->rows());
+      define_template_tokens(weights.checkpoint(), vocabulary);
       write_vocabulary(vocabulary, built.metadata);
       write_labels(weights.checkpoint(), built.metadata);
       has_vocabulary = true;
@@ -181,6 +183,18 @@ void compare_configs(const Json& found, const Json& expected, const std::string&
 
 bool is_module_config(std::string_view name) { return name.ends_with("/config.json"); }
 
+// Empty unless it is a loader's settings, and not whole.
+std::string damage_in(const InputFile& input) {
+  if (!is_loaded_companion(input.name) || !input.name.ends_with("config.json")) return "";
+  try {
+    expect_json_object(kJsonFileLimit, input);
+    return "";
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kInput) throw;
+    return error.what();
+  }
+}
+
 // A copy that was saved again may differ and mean the same. A vocabulary's keys stand for the
 // tokenizer's files and the publisher's choices.
 void compare_companions(const Checkpoint& checkpoint, const Checkpoint& source, bool has_vocabulary,
@@ -212,7 +226,9 @@ void compare_companions(const Checkpoint& checkpoint, const Checkpoint& source, 
       continue;
     }
     if (read_whole(*found->file) == read_whole(*expected->file)) continue;
-    if (cuts_text) {
+    if (const std::string damage = damage_in(*found); !damage.empty()) {
+      verdict.problems.push_back({ProblemKind::kMalformed, path, damage});
+    } else if (cuts_text) {
       verdict.problems.push_back(problem_with(
           ProblemKind::kUnchecked, path,
           "differs from the source's, and kconv cannot tell whether it cuts texts alike"));

@@ -108,6 +108,11 @@ Verdict compare_foreign(FileSystem& files, const std::string& typed, const Verif
     compare_gguf(*gguf, converted(source.checkpoint(), *gguf, verdict), {}, options, verdict);
   }
   if (options.sample == 0) check_own_hashes(files, location, model, options, verdict);
+  if (source.files().checkpoint != nullptr && source.files().checkpoint->adapter() != nullptr) {
+    verdict.warnings.push_back(typed +
+                               ": may pass without the source's adapter, if that changes the "
+                               "weights less than their type does; judge it with \"krun compare\"");
+  }
   verdict.notes.emplace_back(
       "with no manifest, tensors are judged block by block, which does not show a change as small "
       "as their type's own error");

@@ -17,7 +17,8 @@ namespace {
 using Floats = std::span<const float>;
 
 constexpr double kSmallestF16 = 0x1p-24;
-constexpr double kFloat8Bits = 5.5;  // what three bits of fraction are worth
+constexpr double kFloat8Bits = 5.5;      // what three bits of fraction are worth
+constexpr uint64_t kOneScaleBytes = 24;  // with a zero point and the stated shape
 constexpr uint64_t kShortestBlock = 32;
 constexpr uint64_t kShortestRow = 128;
 
@@ -154,6 +155,14 @@ Tolerance Tolerance::of(const Weight& weight, const Tensor& source) {
   tolerance.has_row_scales =
       weight.stored_bytes - weight.stored->data.size_bytes >= weight.tensor->rows() * groups &&
       !has_conv1d_name(weight.name.substr(0, weight.name.rfind('.')));
+  // With one scale in all, any weight may be off by half of the step that the largest sets.
+  if (weight.stored_bytes - weight.stored->data.size_bytes <= kOneScaleBytes) {
+    for (const Tile& tile : cut_tile(source.whole(), 64 * kKiB)) {
+      const double step =
+          tolerance.shared_step * largest_of(fetch_values(source, tile)) / std::sqrt(2);
+      tolerance.negligible = std::max(tolerance.negligible, 0.53 * step);
+    }
+  }
   return tolerance;
 }
 

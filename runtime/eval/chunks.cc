@@ -120,7 +120,12 @@ std::optional<Hash> template_fingerprint(const Tokenizer& tokenizer) {
   }
   if (texts.empty()) return std::nullopt;
   Hasher hasher;
-  for (const std::string_view text : texts) hasher.add_field(text);
+  for (const std::string_view text : texts) {
+    hasher.add_field(text);
+    if (text.find("bos_token") != std::string_view::npos) {
+      hasher.add_field(tokenizer.find_special("bos").value_or(UINT32_MAX));
+    }
+  }
   return hasher.result();
 }
 

@@ -228,6 +228,12 @@ TEST_F(Evaluating, GateFailsOnAChatMarkerThatIsCutIntoPieces) {
   }
 }
 
+TEST_F(Evaluating, GateNamesAnotherBosThatOnlyTheTemplateUses) {
+  write_file(path("scribe/chat_template.jinja"), "{{ bos_token }}");
+  succeeds("kconv quantize scribe other.gguf --override-kv tokenizer.ggml.bos_token_id=int:11");
+  EXPECT_THAT(compare("other.gguf").err, HasSubstr("in its chat template"));
+}
+
 TEST_F(Evaluating, GateNamesOtherTokenRules) {
   write_variant([](GgufMetadata& keys, RawTensors&) {
     keys.set_i32s("tokenizer.ggml.suppress_tokens", std::vector<int32_t>{7});

@@ -414,6 +414,10 @@ TEST_F(FalsePass, AnUnknownModelMayNotLoseItsTokenizerOrASetting) {
   EXPECT_THAT(judged(R"("rope_parameters": {"rope_theta": 1e4})"),
               ElementsAre("differs rope_theta"));
   EXPECT_THAT(judged(R"("rope_parameters": {"rope_theta": 500000})"), IsEmpty());
+  write_file(path("source/generation_config.json"), R"({"eos_token_id": 1})");
+  write_file(path("a/generation_config.json"), R"({"eos_)");
+  EXPECT_THAT(problems("a", {.source = path("source")}), ElementsAre("malformed "));
+  remove_path(path("a/generation_config.json"));
   remove_path(path("a/tokenizer.json"));
   EXPECT_THAT(problems("a", {.source = path("source")}), ElementsAre("missing "));
 }
@@ -427,16 +431,20 @@ TEST_F(FalsePass, AScaleOfActivationsMustBeUsable) {
   EXPECT_THAT(problems("a", {.source = source}), ElementsAre("missing quantization_config"));
   for (const float scale : {0.0F, NAN, 2.0F}) {
     edit_tensors(path("a"), [&](RawTensors& tensors) {
-      tensors[name] = float_tensor(kF32, {1}, std::vector{scale});
+      for (const std::string role : {"gate", "up", "down"}) {
+        tensors["model.layers.0.mlp." + role + "_proj.input_scale"] =
+            float_tensor(kF32, {1}, std::vector{role == "up" ? scale : 1.0F});
+      }
     });
     EXPECT_EQ(problems("a", {.source = source}).empty(), scale == 2);
   }
   EXPECT_THAT(verdict("a", {.source = source}).warnings,
-              ElementsAre(HasSubstr("1 scale of activations")));
+              ElementsAre(HasSubstr("3 scales of activations")));
   std::filesystem::copy(path("a"), path("b"));
   EXPECT_THAT(verdict("b", {.source = path("a")}).warnings, IsEmpty());
   edit_tensors(path("b"), [&](RawTensors& tensors) { tensors.erase(name); });
   EXPECT_THAT(problems("b", {.source = path("a")}), ElementsAre("missing " + name));
+  EXPECT_THAT(problems("b", {.source = source}), ElementsAre("missing quantization_config"));
 }
 
 TEST_F(FalsePass, APackedModelWithOtherNormsIsLeftToCompare) {

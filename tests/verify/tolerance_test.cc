@@ -103,7 +103,26 @@ TEST(Tolerance, ALargeWeightExcusesZerosOnlyInTheRowsThatShareItsScale) {
     return find_excess(Tolerance::of(weight, *source), exact, found, 128).has_value();
   };
   EXPECT_TRUE(fails_with(64));
-  EXPECT_FALSE(fails_with(1));
+  EXPECT_FALSE(fails_with(16));
+}
+
+// The largest weight, which is in another run, sets a step of 1.
+TEST(Tolerance, OneScaleForATensorAllowsHalfOfItsStep) {
+  std::vector<float> all(size_t{64} * 128, 1.4F);
+  all.back() = 127.5;
+  const TensorPtr source =
+      literal_tensor(kF32, {64, 128}, float_tensor(kF32, {64, 128}, all).bytes);
+  StoredTensor codes{"m.weight", find_dtype("I8"), {64, 128}};
+  codes.data.size_bytes = all.size();
+  const Weight weight{"m.weight", source,  &codes, "INT8", codes.data.size_bytes + 2,
+                      true,       nullptr, 128};
+  const Tolerance tolerance = Tolerance::of(weight, *source);
+  const auto fails = [&](float value) {
+    return find_excess(tolerance, std::span(all).first(128), std::vector(128, value), 128)
+        .has_value();
+  };
+  EXPECT_FALSE(fails(1));
+  EXPECT_TRUE(fails(0));
 }
 
 }  // namespace
