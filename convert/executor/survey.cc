@@ -396,8 +396,9 @@ class Survey {
   }
 
   void find_stale_files() {
-    // What has been added to this job's own output is the user's doing.
-    const bool keeps_additions = resumes_ ? !state_.may_replace : !recorded_stamps_.empty();
+    // What has been added to this job's own output is the user's doing. The journal of a job that
+    // resumes lists what it set out to remove.
+    const bool keeps_additions = resumes_ || !recorded_stamps_.empty();
     for (const std::string& name : job_.paths.confusables()) {
       if (keeps_additions && is_loaded_companion(name)) continue;
       if (name == kAdapterName) {

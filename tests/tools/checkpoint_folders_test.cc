@@ -74,6 +74,20 @@ TEST_F(CheckpointFolders, AnotherModelsSettingsDoNotStayInTheOutput) {
   expect_refusal(line + "b --force", 2, "adapter_model.safetensors: would be applied");
 }
 
+TEST_F(CheckpointFolders, AResumeRemovesWhatTheUnbrokenRunWould) {
+  const std::string source = data_path("kimi-k2");
+  const std::string line = "kconv dequant " + source + " a";
+  for (const bool is_own_output : {false, true}) {
+    write_file(path("a/special_tokens_map.json"), "{}");
+    const Outcome stopped =
+        Process({"kconv", "dequant", source, path("a"), "--force"}, "ulimit -f 100 && trap '' XFSZ")
+            .wait();
+    ASSERT_EQ(stopped.status, 4) << stopped.err;
+    succeeds(line);
+    EXPECT_EQ(exists(path("a/special_tokens_map.json")), is_own_output);
+  }
+}
+
 TEST_F(CheckpointFolders, ASettingsFileThatIsCutShortIsNotCopied) {
   const std::string file = copy_of("kimi-k2", "k2") + "/tokenizer_config.json";
   const std::string whole = read_file(file);
