@@ -379,10 +379,10 @@ class Survey {
     }
   }
 
-  void replace(const std::string& name) {
+  void replace(const std::string& name, std::string_view verb = "replace") {
     if (!state_.may_replace && !abandoned_.contains(name)) {
-      fail_usage("{}: already exists; add --force to replace it, or choose another output",
-                 job_.paths.final_path(name));
+      fail_usage("{}: already exists; add --force to {} it, or choose another output",
+                 job_.paths.final_path(name), verb);
     }
     state_.replaces = true;
   }
@@ -400,8 +400,9 @@ class Survey {
     // resumes lists what it set out to remove.
     const bool keeps_additions = resumes_ || !recorded_stamps_.empty();
     for (const std::string& name : job_.paths.confusables()) {
-      if (keeps_additions && is_loaded_companion(name)) continue;
-      if (name == kAdapterName) {
+      const bool is_adapter = name.starts_with("adapter_model.");
+      if (keeps_additions && (is_adapter || is_loaded_companion(name))) continue;
+      if (is_adapter) {
         fail_usage("{}: would be applied to the output; move it away, or choose another output",
                    job_.paths.final_path(name));
       }
@@ -412,7 +413,7 @@ class Survey {
       const std::string path = job_.paths.final_path(name);
       const std::optional<FileStatus> existing = job_.files.status(path);
       if (existing && (!existing->is_regular || job_.paths.is_input(*existing))) continue;
-      if (existing) replace(name);
+      if (existing) replace(name, "remove");
       state_.stale_files.push_back(name);
     }
   }

@@ -20,7 +20,9 @@ constexpr std::string_view kMetaFiles =
 Plan plan_meta(const StoreSource& source, const std::string& folder) {
   Plan plan = source.start_plan("extract --out-meta", folder, true);
   plan.dropped.clear();
-  plan.is_confusable = is_loaded_companion;
+  plan.is_confusable = [](std::string_view name) {
+    return is_loaded_companion(name) || name == "adapter_model.bin";
+  };
   for (const auto& input : source.checkpoint().inputs()) {
     if (!is_among(input->name, kMetaFiles)) continue;
     plan.add_file(input->name).attributes_from = input.get();

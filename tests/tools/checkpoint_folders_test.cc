@@ -61,7 +61,7 @@ TEST_F(CheckpointFolders, AnotherModelsSettingsDoNotStayInTheOutput) {
     remove_path(path("a.kconv"));
     write_file(path("a/" + name), "{}");
     write_file(path("a/notes.json"), "{}");
-    expect_refusal(line + "a", 2, name + ": already exists");
+    expect_refusal(line + "a", 2, name + ": already exists; add --force to remove it");
     succeeds(line + "a --force");
     EXPECT_FALSE(exists(path("a/" + name)));
     EXPECT_TRUE(exists(path("a/notes.json")));
@@ -72,6 +72,8 @@ TEST_F(CheckpointFolders, AnotherModelsSettingsDoNotStayInTheOutput) {
 
   write_file(path("b/adapter_model.safetensors"), "trained");
   expect_refusal(line + "b --force", 2, "adapter_model.safetensors: would be applied");
+  write_file(path("c/adapter_model.bin"), "trained");
+  expect_refusal(line + "c --force", 2, "adapter_model.bin: would be applied");
 }
 
 TEST_F(CheckpointFolders, AResumeRemovesWhatTheUnbrokenRunWould) {
