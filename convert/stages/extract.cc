@@ -8,6 +8,7 @@
 #include "formats/io/path.h"
 #include "formats/journal.h"
 #include "formats/store_location.h"
+#include "formats/vocabulary/vocabulary.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -140,6 +141,14 @@ void keep_recorded_folders(FileSystem& files, const Plan& plan, const std::strin
   }
 }
 
+// meta/ only copies the tokenizer, but no spine could be made from it without a good one.
+void expect_vocabulary(const StoreSource& source) {
+  const auto embedding =
+      std::ranges::find(source.tensors(), "token_embd.weight", &NamedTensor::name);
+  require(embedding != source.tensors().end());
+  read_vocabulary(source.checkpoint(), embedding->tensor->rows());
+}
+
 // Only a folder of experts may have nothing else in it, but no two parts can share a manifest.
 void check_apart(std::span<const Plan> plans) {
   for (const Plan& plan : plans) {
@@ -242,7 +251,10 @@ Plan plan_store(FileSystem& files, const StoreSource& source, const std::string&
 std::vector<Plan> plan_extraction(FileSystem& files, const StoreSource& source,
                                   const ExtractPlaces& places, const ExtractOptions& options) {
   std::vector<Plan> plans;
-  if (!places.meta.empty()) plans.push_back(plan_meta(source, places.meta));
+  if (!places.meta.empty()) {
+    expect_vocabulary(source);
+    plans.push_back(plan_meta(source, places.meta));
+  }
   if (!places.resident.empty()) {
     // One folder cannot have two manifests.
     const bool is_shared = !places.meta.empty() && same_place(places.meta, places.resident);

@@ -78,6 +78,17 @@ TEST_F(StoreCommands, CountHomesAndReplaceWithoutForce) {
   succeeds("kconv verify s/experts --checksums");
 }
 
+TEST_F(StoreCommands, WriteNoMetaWithoutAWholeTokenizer) {
+  const std::string ranks = copy_of("kimi-k3", "k3") + "/tiktoken.model";
+  succeeds("kconv extract --src k3 --out-experts x --out-meta meta");
+  const std::string line = "kconv extract --src k3 --replace-in x --out-meta meta";
+  write_file(ranks, read_file(ranks).substr(0, 1000));
+  expect_refusal(line, 3, "tiktoken.model");
+  remove_path(ranks);
+  expect_refusal(line, 3, "download the model's tokenizer");
+  succeeds("kconv verify meta --checksums");
+}
+
 TEST_F(StoreCommands, RefuseWhatCannotWorkBeforeWritingAnything) {
   copy_of("kimi-k3", "k3");
   write_file(path("x/L1-E0.bin"), std::string(3264, '\0'));
