@@ -5,6 +5,7 @@
 #include "convert/stages/indexer.h"
 #include "convert/stages/resident.h"
 #include "convert/stages/spine.h"
+#include "formats/inventory.h"
 #include "formats/io/path.h"
 #include "formats/journal.h"
 #include "formats/store_location.h"
@@ -141,6 +142,33 @@ void keep_recorded_folders(FileSystem& files, const Plan& plan, const std::strin
   }
 }
 
+// The inventory is missing while a job writes meta/, and the journal then speaks for the folder.
+bool is_meta(FileSystem& files, const std::string& folder, const std::string& other_manifest) {
+  const auto records_meta = [&](const std::string& manifest) {
+    const std::optional<JournalHead> head = latest_head(files, manifest);
+    return head && head->stage == "extract --out-meta";
+  };
+  return files.status(join_path(folder, kInventoryName)) ||
+         records_meta(manifest_path_for(named_path(folder))) ||
+         (!other_manifest.empty() && records_meta(other_manifest));
+}
+
+// The executor refuses the source's own folder, and asks for --force unless it works in place.
+void refuse_other_model(FileSystem& files, const StoreSource& source, const std::string& folder,
+                        const ExtractOptions& options) {
+  const std::optional<FileStatus> status = files.status(folder);
+  if (!status || !status->is_directory || same_place(folder, source.checkpoint().folder())) return;
+  const bool is_unasked = !options.placement.replaced_folders.empty() && !options.placement.force;
+  const bool is_foreign = !is_meta(files, folder, options.manifest);
+  for (const std::string& name : files.open_directory(folder)->names()) {
+    const bool is_lost = name == kConfigName || (is_unasked && is_loaded_companion(name));
+    if (name.ends_with(".safetensors") || (is_foreign && is_lost)) {
+      fail_usage("{}: holds a model's {}, and is not a store's meta/; choose another --out-meta",
+                 folder, name);
+    }
+  }
+}
+
 // meta/ only copies the tokenizer, but no spine could be made from it without a good one.
 void expect_vocabulary(const StoreSource& source) {
   const auto embedding =
@@ -252,6 +280,7 @@ std::vector<Plan> plan_extraction(FileSystem& files, const StoreSource& source,
                                   const ExtractPlaces& places, const ExtractOptions& options) {
   std::vector<Plan> plans;
   if (!places.meta.empty()) {
+    refuse_other_model(files, source, places.meta, options);
     expect_vocabulary(source);
     plans.push_back(plan_meta(source, places.meta));
   }

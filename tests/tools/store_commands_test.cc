@@ -89,6 +89,21 @@ TEST_F(StoreCommands, WriteNoMetaWithoutAWholeTokenizer) {
   succeeds("kconv verify meta --checksums");
 }
 
+TEST_F(StoreCommands, TakeNoOtherModelsFolderForMeta) {
+  copy_of("kimi-k3", "k3");
+  succeeds("kconv extract --src k3 --out-experts x --out-meta meta");
+  const std::string line = "kconv extract --src k3 --replace-in x --out-meta ";
+  for (const std::string name : {"config.json", "tokenizer.json", "model.safetensors"}) {
+    write_file(path("other/" + name), "{}");
+    expect_refusal(line + "other", 2, name + ", and is not a store's meta/");
+    remove_path(path("other"));
+  }
+  remove_path(path("meta/tensor_inventory_offsets.json"));
+  succeeds(line + "meta");
+  remove_path(path("meta.kconv"));
+  succeeds(line + "meta");
+}
+
 TEST_F(StoreCommands, RefuseWhatCannotWorkBeforeWritingAnything) {
   copy_of("kimi-k3", "k3");
   write_file(path("x/L1-E0.bin"), std::string(3264, '\0'));
