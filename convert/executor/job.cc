@@ -17,6 +17,7 @@
 #include "formats/io/path.h"
 #include "formats/json_writer.h"
 #include "formats/store_location.h"
+#include "formats/vocabulary/cut_files.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -128,6 +129,18 @@ void refuse_other_uses_of_source(const Plan& plan, const JobOptions& options) {
     fail_usage(
         "--consume-source: can delete nothing before the spine is written, which comes last with "
         "--layers or --expert-range; leave those out");
+  }
+}
+
+// Planning passes over templates and the files that are only copied, so that an artifact that
+// exists can always be planned again and verified.
+void expect_whole_companions(const Plan& plan) {
+  const Checkpoint* checkpoint = plan.source.checkpoint;
+  if (checkpoint == nullptr || plan.source.has_consumed()) return;
+  for (const InputFile* input : checkpoint->companions()) {
+    const bool is_copied =
+        plan.is_folder && std::ranges::count(plan.files, input->name, &PlannedFile::path) != 0;
+    if (is_copied || input->name.ends_with(".jinja")) expect_whole_companion(*checkpoint, *input);
   }
 }
 
@@ -321,6 +334,7 @@ void refuse_if_short(const Space& space, const std::string& artifact) {
 
 std::vector<JobReport> run_jobs(FileSystem& files, std::span<const Plan> plans,
                                 const JobOptions& options) {
+  std::ranges::for_each(plans, expect_whole_companions);
   const PlanSource& source = plans.back().source;
   DownloadCheck downloads(files, source, options.supervision);
   if (const std::optional<std::string>& complaint = downloads.hashes().unfinished()) {

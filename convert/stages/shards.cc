@@ -11,8 +11,6 @@
 #include "convert/text.h"
 #include "formats/io/path.h"
 #include "formats/json_writer.h"
-#include "formats/limits.h"
-#include "formats/vocabulary/plain_text.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -125,15 +123,6 @@ bool would_be_loaded(std::string_view name) {
          (name.starts_with("model-0") && name.ends_with(".safetensors"));
 }
 
-// They are copied unread, and one that was cut short would leave the output without a tokenizer.
-void expect_whole_settings(const Checkpoint& checkpoint) {
-  for (const InputFile* input : checkpoint.companions()) {
-    if (!is_loaded_companion(input->name) || input->name == "modules.json") continue;
-    if (input->name.ends_with(".json")) expect_json_object(kJsonFileLimit, *input);
-    if (input->name.ends_with(".jinja")) read_plain_text(*input);
-  }
-}
-
 }  // namespace
 
 Plan start_checkpoint_plan(std::string stage, const Weights& weights, const std::string& folder) {
@@ -185,7 +174,6 @@ Json plain_config(const Weights& weights, const Codec* dtype, Plan& plan) {
 
 void add_checkpoint_files(Plan& plan, std::vector<Section> sections, const Json& config,
                           uint64_t max_shard_bytes) {
-  if (!plan.source.has_consumed()) expect_whole_settings(*plan.source.checkpoint);
   std::string index = add_shards(plan, std::move(sections), max_shard_bytes);
   if (!config.is_null()) {
     add_small_file(plan, kConfigName,

@@ -72,24 +72,25 @@ std::vector<std::string> derive_merges(const std::vector<std::string>& tokens) {
   return merges;
 }
 
+}  // namespace
+
 // A file that ends after any line is well formed. The special tokens show where it should end.
-void refuse_if_cut(const InputFile& input, size_t rank_count, const Json& settings) {
+void refuse_cut_ranks(const InputFile& input, size_t rank_count, const Json& settings,
+                      size_t unused_ids) {
   std::set<uint64_t> ids;
   for (const std::string& key : settings["added_tokens_decoder"].keys()) {
     if (const auto id = token_id_of(Json(Json::Kind::kNumber, key))) ids.insert(*id);
   }
-  if (ids.empty() || *ids.begin() <= rank_count) return;
+  if (ids.empty() || *ids.begin() <= rank_count + unused_ids) return;
   fail_input(
       "{}: is cut short, with {} tokens where the special ones begin at {}; download this file "
       "again",
       input.path, rank_count, *ids.begin());
 }
 
-}  // namespace
-
 void read_tiktoken(const InputFile& input, const Json& settings, Vocabulary& vocabulary) {
   const std::vector<std::string> tokens = read_ranks(input);
-  refuse_if_cut(input, tokens.size(), settings);
+  refuse_cut_ranks(input, tokens.size(), settings, 0);
   for (size_t id = 0; id < tokens.size(); ++id) {
     set_token(vocabulary, input.path, id, spell_bytes(tokens[id]), kNormalToken);
   }

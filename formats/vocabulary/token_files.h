@@ -23,6 +23,12 @@ Framing read_tokenizer_json(const Checkpoint& checkpoint, const InputFile& input
 void read_vocab_and_merges(const Checkpoint& checkpoint, const InputFile& input,
                            const Json& settings, Vocabulary& vocabulary);
 
+// Whether a tiktoken.model is loaded by Kimi's class.
+bool is_kimis(const Checkpoint& checkpoint, const Json& settings);
+// Allows `unused_ids` between the last rank and the first special token.
+void refuse_cut_ranks(const InputFile& input, size_t rank_count, const Json& settings,
+                      size_t unused_ids);
+
 // tokenizer.json's list.
 void read_added_tokens(const Json& list, const std::string& origin, Vocabulary& vocabulary);
 // Beside a tokenizer.json these two leave no gaps between ids, as in transformers.

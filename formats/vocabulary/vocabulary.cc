@@ -13,13 +13,6 @@
 namespace kconv {
 namespace {
 
-// tiktoken.model leaves its pattern to the class that loads it, and kconv knows Kimi's.
-bool is_kimis(const Checkpoint& checkpoint, const Json& settings) {
-  return settings["tokenizer_class"].is_null() ||
-         settings["tokenizer_class"].text() == "TikTokenTokenizer" ||
-         checkpoint.config()["model_type"].text().starts_with("kimi");
-}
-
 const InputFile& choose_token_file(const Checkpoint& checkpoint, const Json& settings,
                                    bool has_pre_tokenizer) {
   const InputFile* ranks = checkpoint.companion("tiktoken.model");
@@ -113,6 +106,13 @@ void drop_idle_rules(Vocabulary& vocabulary, const InputFile& source) {
 }
 
 }  // namespace
+
+// tiktoken.model leaves its pattern to the class that loads it, and kconv knows Kimi's.
+bool is_kimis(const Checkpoint& checkpoint, const Json& settings) {
+  return settings["tokenizer_class"].is_null() ||
+         settings["tokenizer_class"].text() == "TikTokenTokenizer" ||
+         checkpoint.config()["model_type"].text().starts_with("kimi");
+}
 
 Vocabulary read_vocabulary(const Checkpoint& checkpoint, uint64_t token_count,
                            const std::string& pre_tokenizer) {

@@ -100,6 +100,40 @@ TEST_F(CheckpointFolders, ASettingsFileThatIsCutShortIsNotCopied) {
   write_file(file, whole);
   write_file(path("k2/chat_template.jinja"), std::string(64, '\0'));
   expect_refusal("kconv dequant k2 a", 3, "chat_template.jinja");
+  write_file(path("k2/chat_template.jinja"), "");
+  expect_refusal("kconv dequant k2 a", 3, "chat_template.jinja: is cut short");
+  expect_refusal("kconv quantize k2 a.gguf", 3, "chat_template.jinja: is cut short");
+}
+
+TEST_F(CheckpointFolders, RanksThatAreCutShortAreNotCopied) {
+  const std::string ranks = copy_of("scribe", "s") + "/tiktoken.model";
+  const std::string whole = read_file(ranks);
+  for (const size_t size : {size_t{0}, whole.rfind('\n', whole.size() - 2) + 1, whole.size() - 2}) {
+    write_file(ranks, whole.substr(0, size));
+    expect_refusal("kconv dequant s a", 3, "tiktoken.model: is cut short");
+    expect_refusal("kconv quantize s a --type int8-g32", 3, "tiktoken.model: is cut short");
+  }
+}
+
+TEST_F(CheckpointFolders, ATokenizerThatNoGgufHoldsIsCopiedIfItIsWhole) {
+  write_file(path("m/config.json"), "{}");
+  write_tensors(path("m/model.safetensors"), {{"x", noise_tensor({1})}});
+  write_file(path("m/tokenizer_config.json"), R"({"split_special_tokens": true})");
+  write_file(path("m/vocab.json"), R"({"Ġ": 0, "a": 1, "Ġa": 2, "Ġaa": 3, "madeupword0": 4})");
+  // A unigram model of one piece.
+  const std::string pieces = "\n\3\n\1a\x12\2\x18\1\x1A\2\x18\1";
+  for (const auto& [name, whole] : std::map<std::string, std::string>{
+           {"merges.txt", "#version: 0.2\nĠ a\nĠa a"}, {"tokenizer.model", pieces}}) {
+    for (size_t size = 0; size < whole.size(); ++size) {
+      write_file(path("m/" + name), whole.substr(0, size));
+      expect_refusal("kconv dequant m a", 3, name);
+    }
+    write_file(path("m/" + name), whole);
+  }
+  succeeds("kconv dequant m a");
+  write_file(path("m/merges.txt"), "");
+  write_file(path("m/tokenizer.json"), "{}");
+  succeeds("kconv dequant m b");
 }
 
 TEST_F(CheckpointFolders, SentenceTransformersModulesAreCarriedAlong) {
