@@ -15,7 +15,6 @@ namespace {
 
 constexpr std::string_view kModuleListName = "modules.json";
 // Opening it refuses it.
-constexpr std::string_view kPickledAdapterName = "adapter_model.bin";
 
 // transformers loads these besides the weights: Qwen2.5-Omni's voices, WeatherNext's mask and MMS's
 // languages.

@@ -13,6 +13,7 @@ inline constexpr std::string_view kConfigName = "config.json";
 inline constexpr std::string_view kSingleShardName = "model.safetensors";
 inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
 inline constexpr std::string_view kAdapterName = "adapter_model.safetensors";
+inline constexpr std::string_view kPickledAdapterName = "adapter_model.bin";
 inline constexpr std::string_view kAdapterConfigName = "adapter_config.json";
 inline constexpr std::string_view kTemplateFolder = "additional_chat_templates";
 

@@ -400,7 +400,7 @@ class Survey {
     // resumes lists what it set out to remove.
     const bool keeps_additions = resumes_ || !recorded_stamps_.empty();
     for (const std::string& name : job_.paths.confusables()) {
-      const bool is_adapter = name.starts_with("adapter_model.");
+      const bool is_adapter = name == kAdapterName || name == kPickledAdapterName;
       if (keeps_additions && (is_adapter || is_loaded_companion(name))) continue;
       if (is_adapter) {
         fail_usage("{}: would be applied to the output; move it away, or choose another output",

@@ -21,7 +21,7 @@ Plan plan_meta(const StoreSource& source, const std::string& folder) {
   Plan plan = source.start_plan("extract --out-meta", folder, true);
   plan.dropped.clear();
   plan.is_confusable = [](std::string_view name) {
-    return is_loaded_companion(name) || name == "adapter_model.bin";
+    return is_loaded_companion(name) || name == kPickledAdapterName;
   };
   for (const auto& input : source.checkpoint().inputs()) {
     if (!is_among(input->name, kMetaFiles)) continue;

@@ -118,7 +118,7 @@ bool is_spent_settings(std::string_view name) {
 }
 
 bool would_be_loaded(std::string_view name) {
-  return name == kSingleShardName || name == "adapter_model.bin" || is_spent_settings(name) ||
+  return name == kSingleShardName || name == kPickledAdapterName || is_spent_settings(name) ||
          is_loaded_companion(name) ||
          (name.starts_with("model-0") && name.ends_with(".safetensors"));
 }

@@ -109,8 +109,9 @@ void expect_whole_companion(const Checkpoint& checkpoint, const InputFile& input
     const std::string bytes = read_within(kTokenFileLimit, *input.file, input.path);
     const bool is_pieces = bytes.empty() || bytes.front() == '\n' || bytes.front() == '\0';
     if (is_pieces && !has_normalizer_spec(bytes)) refuse_cut_file(input);
-    if (bytes.starts_with("IQ== 0") && !has_json)
+    if (bytes.starts_with("IQ== 0") && !has_json) {
       expect_whole_ranks(input, settings, kReservedTokens);
+    }
   }
 }
 
