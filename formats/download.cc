@@ -148,6 +148,27 @@ void read_lists(FileSystem& files, const std::string& records, Download& downloa
   }
 }
 
+// An update brings the config early. A later download that brought neither that nor weights has
+// only taken files from another model, such as its tokenizer.
+void find_additions(Download& download) {
+  std::set<std::string> own;
+  double latest = 0;
+  for (const auto& [name, delivery] : download.fetched) {
+    if (name != kConfigName && name != kIndexName && !is_base_weights_name(name)) continue;
+    own.insert(delivery.commit);
+    latest = std::max(latest, delivery.time);
+  }
+  for (const auto& [commit, list] : download.lists) {
+    if (!download.lists_checkpoint(commit)) download.additions.insert(commit);
+  }
+  for (const auto& [name, delivery] : download.fetched) {
+    if (!own.empty() && !own.contains(delivery.commit) && delivery.time > latest &&
+        download.lists.contains(delivery.commit)) {
+      download.additions.insert(delivery.commit);
+    }
+  }
+}
+
 // That of the latest weights or settings. One with a list is better, and an adapter's is the worst.
 std::string commit_of_model(const Download& download) {
   const auto rank = [&](const auto& entry) {
@@ -200,6 +221,15 @@ void doubt_older_weights(Download& download) {
 // The client keeps part of a file under a name with its hash. A stopped update of the model itself
 // is judged by its revisions, since the earlier one may be whole.
 void find_stopped(FileSystem& files, const std::string& records, Download& download) {
+  // After an error of the network it leaves only the list.
+  for (const std::string& commit : download.additions) {
+    if (download.lists_checkpoint(commit)) continue;
+    for (const std::string& name : {std::string(kAdapterConfigName), std::string(kAdapterName)}) {
+      if (!download.is_listed(name, commit) || download.fetched.contains(name)) continue;
+      download.stopped.insert(name);
+      download.outdated[name] = commit;
+    }
+  }
   for (const std::string& part : files_below(files, records + "/download")) {
     if (!part.ends_with(".incomplete")) continue;
     for (const auto& [commit, list] : download.lists) {
@@ -236,6 +266,7 @@ void read_local(FileSystem& files, Download& download) {
     download.maybe_mixed.insert(name);
   }
   read_lists(files, records, download);
+  find_additions(download);
   download.commit = download.fetched.empty() ? found.back().commit : commit_of_model(download);
   find_outdated(download);
   doubt_older_weights(download);
@@ -299,12 +330,11 @@ bool Download::is_in_revision(const std::string& name, const std::string& revisi
          (is_listed(name, revision) && lists.at(revision).at(name) == delivery.hash);
 }
 
-bool Download::is_of_addition(const std::string& revision) const {
-  const auto list = lists.find(revision);
-  return list != lists.end() && std::ranges::none_of(list->second, [](const auto& entry) {
-           return entry.first.starts_with("model") &&
-                  entry.first.find(".safetensors") != std::string::npos;
-         });
+bool Download::lists_checkpoint(const std::string& revision) const {
+  return std::ranges::any_of(lists.at(revision), [](const auto& entry) {
+    return entry.first.starts_with("model") &&
+           entry.first.find(".safetensors") != std::string::npos;
+  });
 }
 
 std::string Download::command_for(std::span<const std::string> names) const {

@@ -32,9 +32,9 @@ struct Download {
   bool is_listed(const std::string& name, const std::string& revision) const;
   // Whether the revision is known to have a fetched file as it was delivered.
   bool is_in_revision(const std::string& name, const std::string& revision) const;
-  // Whether its list has no checkpoint. An adapter, a tokenizer or a GGUF is often fetched from a
-  // repository of its own, into its model's folder.
-  bool is_of_addition(const std::string& revision) const;
+  // Of a revision that has a list.
+  bool lists_checkpoint(const std::string& revision) const;
+  bool is_of_addition(const std::string& revision) const { return additions.contains(revision); }
   // The shell command that fetches these files again, or with none finishes the download. Their
   // names are as for find().
   std::string command_for(std::span<const std::string> names) const;
@@ -51,6 +51,9 @@ struct Download {
   std::map<std::string, Delivery, std::less<>> fetched;  // even if they are gone by now
   // Of a --local-dir: by commit, the names and hashes that the client has listed.
   std::map<std::string, std::map<std::string, std::string>> lists;
+  // Those commits that are not the model's. An adapter, a tokenizer or a GGUF is often fetched from
+  // another repository, into the model's folder.
+  std::set<std::string> additions;
   // The files that a later revision has changed or may have, each with that revision.
   std::map<std::string, std::string> outdated;
   // Those of them that are weights beside later shards or a later config, with no list to tell

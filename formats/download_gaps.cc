@@ -116,9 +116,33 @@ std::string absence_warning(const std::string& path, const Download& download,
                      download.command_for({&name, 1}));
 }
 
+std::vector<std::string> addition_warnings(const std::string& folder, const Download& download) {
+  std::vector<std::string> warnings;
+  for (const auto& [name, delivery] : download.fetched) {
+    if (!is_settings_name(name) || !download.is_of_addition(delivery.commit)) continue;
+    if (download.lists_checkpoint(delivery.commit)) {
+      if (download.is_in_revision(name, download.commit)) continue;
+      warnings.push_back(join_path(folder, name) +
+                         ": is from another repository or revision than the weights; if an update "
+                         "stopped, finish it");
+    } else if (name == kAdapterName) {
+      for (const std::string other : {"chat_template.jinja", "tokenizer.json"}) {
+        if (download.is_listed(other, delivery.commit) &&
+            !(download.fetched.contains(other) &&
+              download.is_in_revision(other, delivery.commit))) {
+          warnings.push_back(join_path(folder, other) +
+                             ": is not the one that was published with the adapter; unless that is "
+                             "on purpose, download the adapter's whole repository");
+        }
+      }
+    }
+  }
+  return warnings;
+}
+
 std::vector<std::string> absence_warnings(FileSystem& files, const std::string& folder,
                                           const Download& download) {
-  std::vector<std::string> warnings;
+  std::vector<std::string> warnings = addition_warnings(folder, download);
   for (const std::string& name : absent_names(files, folder, download)) {
     warnings.push_back(absence_warning(join_path(folder, name), download, name));
   }

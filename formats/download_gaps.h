@@ -11,7 +11,9 @@ bool is_missed(FileSystem& files, const std::string& folder, std::string_view na
 // For such a file, which was published and is absent.
 std::string absence_warning(const std::string& path, const Download& download,
                             const std::string& name);
-// For every such file.
+// For settings from another repository that may not belong with the weights or the adapter.
+std::vector<std::string> addition_warnings(const std::string& folder, const Download& download);
+// For every absent file, and those too.
 std::vector<std::string> absence_warnings(FileSystem& files, const std::string& folder,
                                           const Download& download);
 

@@ -93,8 +93,10 @@ void DownloadWatch::hash_shards() {
     if (has_published_hash(input != nullptr ? *input->file : *expert, *record.published, buffer,
                            advance))
       continue;
-    fail_input("{}: does not have the hash that it was published with; run {}", path,
-               record.download->command_for({&record.name, 1}));
+    fail_input(
+        "{}: does not have the hash that it was published with; if you changed it on purpose {}, "
+        "and otherwise run {}",
+        path, record.download->way_to_disown(), record.download->command_for({&record.name, 1}));
   }
 }
 

@@ -355,7 +355,10 @@ std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& lo
   if (std::ranges::none_of(candidates, &Candidate::published)) return std::nullopt;
 
   check_hashes(files, candidates, verdict.size_bytes, options);
-  if (names_folder) warn_of_unrecorded(files, folder, names, verdict);
+  if (names_folder) {
+    warn_of_unrecorded(files, folder, names, verdict);
+    std::ranges::move(addition_warnings(folder, download), std::back_inserter(verdict.warnings));
+  }
   for (const Candidate& one : candidates) {
     if (!one.problem) continue;
     verdict.problems.push_back(*one.problem);

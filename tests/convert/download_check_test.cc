@@ -410,14 +410,33 @@ TEST_F(LocalDir, AnotherRepositorysFilesNeitherSpoilNorCompleteTheModel) {
   succeeds("kconv verify m --checksums");
 }
 
-TEST_F(LocalDir, AnAdapterThatWasOnItsWayIsMissed) {
+TEST_F(LocalDir, AnAdapterThatNeverArrivedIsMissed) {
   download('1', model_);
   download('2', {{"adapter_model.safetensors", "trained"}}, {"adapter_model.safetensors"});
-  succeeds("kconv dequant m b");
-  write_file(path(fmt::format("m/.cache/huggingface/download/name.{}.incomplete",
-                              sha256(bytes_of(std::string("trained"))))),
-             "tr");
   expect_refused("MODEL adapter_model.safetensors --revision 2222");
+}
+
+TEST_F(LocalDir, AnAdaptersTemplateThatNeverArrivedIsNamed) {
+  download('1', model_);
+  download('2', {{"adapter_model.safetensors", "trained"}, {"chat_template.jinja", "new"}},
+           {"chat_template.jinja"});
+  EXPECT_THAT(succeeds("kconv verify m --checksums").out, HasSubstr("published with the adapter"));
+  write_file(path(fmt::format("m/.cache/huggingface/download/name.{}.incomplete",
+                              sha256(bytes_of(std::string("new"))))),
+             "n");
+  EXPECT_THAT(typed("kconv verify m --checksums").out,
+              HasSubstr("MODEL chat_template.jinja --revision 2222"));
+}
+
+TEST_F(LocalDir, ATokenizerMayComeFromAnotherModel) {
+  Files base = model_;
+  base["model.safetensors"] = "other weights";
+  model_.erase("tokenizer.json");
+  download('1', model_);
+  download('2', base, {"config.json", "model.safetensors"});
+  EXPECT_THAT(succeeds("kconv dequant m a").err,
+              HasSubstr("tokenizer.json: is from another repository"));
+  succeeds("kconv verify m --checksums");
 }
 
 TEST_F(LocalDir, OtherRepositoriesMayHaveWeightsToo) {
@@ -641,7 +660,7 @@ TEST_F(OwnSource, WhatAStoppedCopyLeftShortOrOutIsNamed) {
   EXPECT_THAT(refused.err, HasSubstr("own" + weights + ": has 3 bytes, expected 7"));
 
   remove_path(path("own") + weights);
-  write_file(path("own/chat_template.jinja"), "");
+  write_file(path("own/chat_template.jinja"), "{{ mess");
   const auto names_both = testing::AllOf(HasSubstr("own" + weights + ": is missing"),
                                          HasSubstr("own/chat_template.jinja: is not as kconv"));
   EXPECT_THAT(succeeds("kconv dequant own a").err, names_both);
