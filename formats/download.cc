@@ -7,8 +7,10 @@
 
 #include "formats/checkpoint_entry.h"
 #include "formats/io/path.h"
+#include "formats/journal.h"
 #include "formats/json.h"
 #include "formats/limits.h"
+#include "formats/manifest.h"
 #include "formats/shell_word.h"
 #include "quant/error.h"
 
@@ -365,11 +367,41 @@ const Download& Downloads::of_folder(const std::string& folder) {
   return by_folder_.try_emplace(folder, files_, folder).first->second;
 }
 
+const std::set<std::string>& Downloads::names_in(const std::string& manifest) {
+  const auto [place, is_new] = by_manifest_.try_emplace(manifest);
+  if (is_new && !is_folder(files_, manifest) &&
+      starts_as_manifest(*files_.open(manifest, Access::kRead))) {
+    const ManifestHead head = ManifestReader(files_, manifest).head();
+    for (const ManifestFile& file : head.files) place->second.insert(file_name(file.path));
+  }
+  return place->second;
+}
+
+// kconv writes a manifest after its files. A file that is later than that was changed by another.
+bool Downloads::was_written_over(const Download& download, const std::string& path) {
+  const auto delivery = download.fetched.find(file_name(path));
+  if (!download.cache.empty() || delivery == download.fetched.end()) return false;
+  const int64_t written_ns = files_.status(path).value_or(FileStatus{}).modified_ns;
+  if (static_cast<double>(written_ns) * 1e-9 <= delivery->second.time) return false;
+  const std::string folder = parent_path(absolute_path(path));
+  for (const std::string& artifact :
+       {artifact_of_gguf(files_, path), folder, parent_path(folder)}) {
+    const std::string manifest = manifest_path_for(artifact);
+    if (files_.status(manifest).value_or(FileStatus{}).modified_ns >= written_ns &&
+        of_folder(parent_path(manifest)).find(file_name(manifest)) == nullptr &&
+        names_in(manifest).contains(file_name(path))) {
+      return true;
+    }
+  }
+  return false;
+}
+
 std::optional<Downloads::Record> Downloads::find(std::string path) {
   const std::string target = files_.follow_links(path);
   while (true) {
     const Download& download = of_folder(parent_path(path));
     if (const PublishedFile* published = download.find(file_name(path))) {
+      if (was_written_over(download, path)) return std::nullopt;
       return Record{&download, file_name(path), published};
     }
     if (std::optional<Record> record = find_blob(absolute_path(path))) return record;

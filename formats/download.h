@@ -74,15 +74,19 @@ class Downloads {
 
   explicit Downloads(FileSystem& files) : files_(files) {}
 
-  // Of the file, or of any that it is a link to. A blob has its snapshot's.
+  // Of the file, or of any that it is a link to. A blob has its snapshot's. A file that kconv
+  // has written in place of a downloaded one has none.
   std::optional<Record> find(std::string path);
 
  private:
   const Download& of_folder(const std::string& folder);
+  const std::set<std::string>& names_in(const std::string& manifest);
+  bool was_written_over(const Download& download, const std::string& path);
   std::optional<Record> find_blob(const std::string& path);
 
   FileSystem& files_;
   std::map<std::string, Download> by_folder_;
+  std::map<std::string, std::set<std::string>> by_manifest_;  // the last names of its files
 };
 
 // For a file without weights that fails its hash. No hash can tell an edit from damage.

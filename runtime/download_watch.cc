@@ -91,8 +91,9 @@ void DownloadWatch::hash_shards() {
     const std::unique_ptr<File> expert =
         input == nullptr ? files_.open(path, Access::kRead) : nullptr;
     if (has_published_hash(input != nullptr ? *input->file : *expert, *record.published, buffer,
-                           advance))
+                           advance)) {
       continue;
+    }
     fail_input(
         "{}: does not have the hash that it was published with; if you changed it on purpose {}, "
         "and otherwise run {}",

@@ -68,8 +68,9 @@ void report_absent_scales(const Checkpoint& found, const Checkpoint& source, Ver
   if (!needs_inputs || verdict.problems.size() != earlier) return;
   const std::string module = unscaled_module(found, settings);
   if (module.empty() &&
-      std::ranges::any_of(found.tensors(), is_for_activations, &StoredTensor::name))
+      std::ranges::any_of(found.tensors(), is_for_activations, &StoredTensor::name)) {
     return;
+  }
   verdict.problems.push_back(key_problem(
       ProblemKind::kMissing, join_path(found.folder(), kConfigName), "quantization_config",
       fmt::format("calls for scales of activations, and {} has none",

@@ -160,8 +160,9 @@ void compare_configs(const Json& found, const Json& expected, const std::string&
     const auto is_in_key = [&](std::string_view part) { return contains(key, part); };
     if (!parts.empty() && std::ranges::none_of(parts, is_in_key)) continue;
     if (std::ranges::count(kStorageKeys, key) != 0) continue;
-    if (rules.allows_untying && key == "tie_word_embeddings" && found[key].boolean() == false)
+    if (rules.allows_untying && key == "tie_word_embeddings" && found[key].boolean() == false) {
       continue;
+    }
     if (found[key].is_null() && expected[key].is_null()) continue;
     const Json& own = setting_of(found, key);
     const Json& given = setting_of(expected, key);

@@ -447,6 +447,15 @@ TEST_F(LocalDir, OtherRepositoriesMayHaveWeightsToo) {
   succeeds("kconv verify m --checksums");
 }
 
+TEST_F(Downloaded, AFileThatKconvReplacedIsNotADamagedDownload) {
+  succeeds("kconv quantize k2 g/m.gguf");
+  remove_path(path("g/m.gguf.kconv"));
+  write_download_records(path("g"));
+  succeeds("kconv quantize k2 g/m.gguf --type Q8_0 --force");
+  succeeds("krun -m g/m.gguf -p Hi -n 1");
+  succeeds("kconv split g/m.gguf parts.gguf --split-max-size 1M");
+}
+
 TEST_F(Downloaded, AStoresExpertsAreCheckedByTheirOwnHashes) {
   succeeds("kconv extract k2 store");
   remove_path(path("store.kconv"));
