@@ -132,7 +132,9 @@ TEST_F(Labels, SettingsOfSentenceTransformersAreRefusedByName) {
 // The prompts are what Jinja renders.
 TEST_F(Labels, ARerankersPromptIsItsOwn) {
   add_module("LogitScore", R"({"true_token_id": 9, "false_token_id": 2})");
-  const auto prompt = [&] { return converted().string("tokenizer.chat_template.rerank"); };
+  const auto prompt = [&] {
+    return std::string(converted().string("tokenizer.chat_template.rerank"));
+  };
   write_file(source_ + "/chat_template.jinja", R"(
 {%- set task = messages | selectattr("role", "eq", "system") | map(attribute="content") | first | default("Find it") -%}
 {%- set q = messages | selectattr("role", "eq", "query") | map(attribute="content") | first -%}
