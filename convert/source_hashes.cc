@@ -25,24 +25,20 @@ bool SourceHashes::is_empty() const {
   return std::ranges::none_of(records_, &std::optional<Downloads::Record>::has_value);
 }
 
-std::string SourceHashes::command_for(std::span<const uint32_t> inputs) const {
-  const Download* first = nullptr;
-  std::vector<std::string> names;
+std::vector<Downloads::Record> SourceHashes::records_of(std::span<const uint32_t> inputs) const {
+  std::vector<Downloads::Record> found;
   for (const uint32_t input : inputs) {
-    const Downloads::Record record = records_[input].value_or(Downloads::Record{});
-    if (names.empty()) first = record.download;
-    if (record.download == first) names.push_back(record.name);
+    if (const std::optional<Downloads::Record>& record = records_[input]) found.push_back(*record);
   }
-  return first != nullptr ? first->command_for(names) : "";
+  return found;
+}
+
+std::string SourceHashes::command_for(std::span<const uint32_t> inputs) const {
+  return command_to_fetch(records_of(inputs));
 }
 
 std::string SourceHashes::complaint(std::span<const uint32_t> inputs) const {
-  const std::optional<Downloads::Record>& record = records_[inputs.front()];
-  return fmt::format(
-      "{}: does not have the hash that it was published with; if you changed it on purpose {}, and "
-      "otherwise run {}",
-      source_.inputs()[inputs.front()]->path, record ? record->download->way_to_disown() : "",
-      command_for(inputs));
+  return damage_complaint(source_.inputs()[inputs.front()]->path, records_of(inputs));
 }
 
 std::vector<uint32_t> SourceHashes::edited_files() const {

@@ -36,6 +36,8 @@ class SourceHashes {
   std::optional<std::string> mixture_warning() const;
 
  private:
+  std::vector<Downloads::Record> records_of(std::span<const uint32_t> inputs) const;
+
   const PlanSource& source_;
   Downloads downloads_;
   std::vector<std::optional<Downloads::Record>> records_;

@@ -19,6 +19,8 @@ namespace {
 
 constexpr std::string_view kLocalRecords = ".cache/huggingface";
 constexpr std::string_view kRepositoryMark = "models--";
+constexpr std::string_view kFromElsewhere =
+    "does not have the hash of that file in the repository that others here came from";
 constexpr size_t kSha1Digits = 40;
 
 bool is_hash(std::string_view text) {
@@ -150,13 +152,17 @@ void read_lists(FileSystem& files, const std::string& records, Download& downloa
   }
 }
 
+bool is_core_name(const std::string& name) {
+  return name == kConfigName || name == kIndexName || is_base_weights_name(name);
+}
+
 // An update brings the config early. A later download that brought neither that nor weights has
 // only taken files from another model, such as its tokenizer.
 void find_additions(Download& download) {
   std::set<std::string> own;
   double latest = 0;
   for (const auto& [name, delivery] : download.fetched) {
-    if (name != kConfigName && name != kIndexName && !is_base_weights_name(name)) continue;
+    if (!is_core_name(name)) continue;
     own.insert(delivery.commit);
     latest = std::max(latest, delivery.time);
   }
@@ -248,6 +254,18 @@ void find_stopped(FileSystem& files, const std::string& records, Download& downl
   }
 }
 
+// People fetch a base model's tokenizer into the folder of their own fine-tune. Its list then says
+// nothing of their files.
+bool is_another_model(FileSystem& files, const Download& download, const Tree& tree) {
+  const std::string config = download.prefix + std::string(kConfigName);
+  const std::string path = join_path(download.root, config);
+  const auto is_part = [](const auto& entry) { return is_core_name(entry.first); };
+  return std::ranges::none_of(download.fetched, is_part) && tree.contains(config) &&
+         files.status(path) &&
+         !has_published_hash(*files.open(path, Access::kRead), tree.at(config), StreamBuffer(kMiB),
+                             [](uint64_t) {});
+}
+
 void read_local(FileSystem& files, Download& download) {
   const std::string records = join_path(download.root, kLocalRecords);
   std::vector<LocalRecord> found = read_records(files, records);
@@ -274,7 +292,8 @@ void read_local(FileSystem& files, Download& download) {
   doubt_older_weights(download);
   find_stopped(files, records, download);
 
-  const Tree tree = read_tree(files, records, download.commit);
+  Tree tree = read_tree(files, records, download.commit);
+  if (is_another_model(files, download, tree)) tree.clear();
   for (const LocalRecord& record : found) {
     // The record of a file outlasts its deletion, though the model may no longer have it.
     if (tree.empty() || tree.contains(record.name) ||
@@ -283,6 +302,12 @@ void read_local(FileSystem& files, Download& download) {
     }
   }
   for (const auto& [name, file] : tree) add_file(download, name, file);
+  for (const auto& [name, file] : download.files) {
+    if (!download.fetched.contains(name) &&
+        files.status(join_path(download.root, download.prefix + name))) {
+      download.from_elsewhere.insert(name);
+    }
+  }
 }
 
 // A model may lie below someone else's home, whose ".cache" is closed to us.
@@ -425,10 +450,38 @@ std::optional<Downloads::Record> Downloads::find_blob(const std::string& path) {
   return std::nullopt;
 }
 
+std::string command_to_fetch(std::span<const Downloads::Record> records) {
+  const Download* first = nullptr;
+  std::vector<std::string> names;
+  for (const Downloads::Record& record : records) {
+    if (record.download->files.empty() || record.download->from_elsewhere.contains(record.name)) {
+      continue;
+    }
+    if (first == nullptr) first = record.download;
+    if (record.download == first) names.push_back(record.name);
+  }
+  return first != nullptr ? first->command_for(names) : "";
+}
+
+std::string damage_complaint(const std::string& path, std::span<const Downloads::Record> records) {
+  const Download& download = *records.front().download;
+  if (download.from_elsewhere.contains(records.front().name)) {
+    return fmt::format("{}: {}; if it is your own {}, and otherwise download it again", path,
+                       kFromElsewhere, download.way_to_disown());
+  }
+  return fmt::format(
+      "{}: does not have the hash that it was published with; if you changed it on purpose {}, and "
+      "otherwise run {}",
+      path, download.way_to_disown(), command_to_fetch(records));
+}
+
 std::string edit_warning(const std::string& path, const Downloads::Record& record) {
+  if (record.download->from_elsewhere.contains(record.name)) {
+    return fmt::format("{}: {}; unless it is your own, download it again", path, kFromElsewhere);
+  }
   return fmt::format(
       "{}: does not have the hash that it was published with; unless you edited it, run {}", path,
-      record.download->command_for({&record.name, 1}));
+      command_to_fetch({&record, 1}));
 }
 
 PublishedHasher::PublishedHasher(const PublishedFile& published, uint64_t size_bytes)

@@ -60,6 +60,8 @@ struct Download {
   // whether they did.
   std::set<std::string> maybe_mixed;
   std::set<std::string> stopped;  // and those settings and adapters whose transfer was cut off
+  // Listed files that are there though the client did not bring them. They may be the user's own.
+  std::set<std::string> from_elsewhere;
 };
 
 // The records of any files, from whichever downloads they are in.
@@ -89,6 +91,11 @@ class Downloads {
   std::map<std::string, std::set<std::string>> by_manifest_;  // the last names of its files
 };
 
+// The command that fetches those of them that are in the first one's download. Empty if there are
+// none. It would overwrite them, so it leaves out a file that came from elsewhere.
+std::string command_to_fetch(std::span<const Downloads::Record> records);
+// "PATH: cause; remedy" for weights that fail their hash. `path` is the first one's.
+std::string damage_complaint(const std::string& path, std::span<const Downloads::Record> records);
 // For a file without weights that fails its hash. No hash can tell an edit from damage.
 std::string edit_warning(const std::string& path, const Downloads::Record& record);
 

@@ -94,10 +94,7 @@ void DownloadWatch::hash_shards() {
                            advance)) {
       continue;
     }
-    fail_input(
-        "{}: does not have the hash that it was published with; if you changed it on purpose {}, "
-        "and otherwise run {}",
-        path, record.download->way_to_disown(), record.download->command_for({&record.name, 1}));
+    fail(ErrorKind::kInput, damage_complaint(path, {&record, 1}));
   }
 }
 

@@ -287,17 +287,6 @@ void report_stopped_transfer(FileSystem& files, const std::string& folder, const
   }
 }
 
-// For those that are in the first download among them.
-std::string command_to_fetch(std::span<const Downloads::Record> records) {
-  const Download* first = nullptr;
-  std::vector<std::string> names;
-  for (const Downloads::Record& record : records) {
-    if (first == nullptr && !record.download->files.empty()) first = record.download;
-    if (record.download == first) names.push_back(record.name);
-  }
-  return first != nullptr ? first->command_for(names) : "";
-}
-
 }  // namespace
 
 std::optional<Verdict> check_download(FileSystem& files, const ModelLocation& location,

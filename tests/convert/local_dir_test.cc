@@ -101,6 +101,28 @@ TEST_F(LocalDir, ATokenizerMayComeFromAnotherModel) {
   succeeds("kconv verify m --checksums");
 }
 
+TEST_F(LocalDir, ATokenizerFromItsBaseDoesNotJudgeALocalModel) {
+  for (const auto& [name, text] : model_) write_file(path("m/" + name), text);
+  Files base = model_;
+  base["model.safetensors"] = "other weights";
+  base["config.json"] += " ";
+  download('1', base, {"config.json", "model.safetensors"});
+  EXPECT_THAT(succeeds("kconv dequant m a").err, Not(HasSubstr("warning")));
+}
+
+TEST_F(LocalDir, NoCommandOverwritesWeightsThatTheClientDidNotBring) {
+  write_file(path("m/model.safetensors"), model_["model.safetensors"]);
+  model_["model.safetensors"] = "other weights";
+  download('1', model_, {"model.safetensors"});
+  EXPECT_THAT(typed("kconv dequant m a").err, HasSubstr("if it is your own"));
+  for (const char* command :
+       {"kconv dequant m a", "kconv verify m --checksums", "krun -m m -p a -n 1"}) {
+    const Outcome outcome = typed(command);
+    EXPECT_NE(outcome.status, 0) << command;
+    EXPECT_THAT(outcome.out + outcome.err, Not(HasSubstr("hf download"))) << command;
+  }
+}
+
 TEST_F(LocalDir, OtherRepositoriesMayHaveWeightsToo) {
   download('1', model_);
   download('2', {{"a.gguf", "one"}, {"special_tokens_map.json", "{}"}});
