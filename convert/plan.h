@@ -82,6 +82,8 @@ struct Plan {
   bool is_in_place = false;
   // Whatever is not lossless is decoded again and compared with its source.
   bool measures_error = false;
+  // The user has asked for a lossy type. A repack that stands in for it may lose what it would.
+  bool rounds_to_zero = false;
   std::shared_ptr<const Reuse> reuse;                // this and the next two may be null
   std::shared_ptr<CompensationCache> compensations;  // of its sections' covariances
   std::shared_ptr<const Forecast> forecast;

@@ -31,10 +31,10 @@ bool applies_scale(const Model& model, const std::string& module) {
   });
 }
 
-bool was_scaled_in_0_1(const Model& model, const std::string& module) {
+bool was_scaled_in_0_1(const Model& model, const std::string& module, const Factored& parts) {
   const std::string_view architecture = model.metadata.string("general.architecture");
   return (architecture == "llama" || architecture.starts_with("qwen3")) && module != "output" &&
-         model.find(module + ".bias") == nullptr;
+         model.find(module + ".bias") == nullptr && parts.blocks->exact_codec() == kNVFP4;
 }
 
 }  // namespace
@@ -44,7 +44,8 @@ void split_off_scales(Model& model, bool as_in_0_1) {
   for (const NamedTensor& named : model.tensors) {
     const std::string module = stem_of(named.name, ".weight");
     const std::optional<Factored> parts = named.tensor->factored();
-    if (parts && applies_scale(model, module) && (!as_in_0_1 || was_scaled_in_0_1(model, module))) {
+    if (parts && applies_scale(model, module) &&
+        (!as_in_0_1 || was_scaled_in_0_1(model, module, *parts))) {
       tensors.insert(tensors.end(),
                      {{named.name, parts->blocks}, {module + ".scale", parts->factors}});
     } else {

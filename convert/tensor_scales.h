@@ -5,7 +5,7 @@
 
 namespace kconv {
 
-// Gives each NVFP4 weight as its blocks and such a tensor, where llama.cpp would apply that.
+// Gives each such weight as its blocks and such a tensor, where llama.cpp would apply that.
 // `as_in_0_1` keeps to the fewer places that version 0.1.0 knew of.
 void split_off_scales(Model& model, bool as_in_0_1);
 // Multiplies each weight by its factors, and removes them.

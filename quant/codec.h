@@ -117,6 +117,7 @@ consteval const Codec& codec_named(std::string_view name) {
 inline constexpr const Codec& kF32 = codec_named("F32");
 inline constexpr const Codec& kF16 = codec_named("F16");
 inline constexpr const Codec& kBF16 = codec_named("BF16");
+inline constexpr const Codec& kF8_E4M3 = codec_named("F8_E4M3");
 inline constexpr const Codec& kQ4_0 = codec_named("Q4_0");
 inline constexpr const Codec& kQ4_1 = codec_named("Q4_1");
 inline constexpr const Codec& kQ5_0 = codec_named("Q5_0");

@@ -98,7 +98,7 @@ void PieceMaker::check(size_t index) const {
   idle.encoder = [](const Rows&, MutableBytes) {};
   const bool is_measured = is_computed(plan_, section) && !section.is_encoded();
   const Scratch space(divide_up(idle.bytes_for(kChunkWeights), sizeof(float)));
-  ReadContext context{source_};
+  ReadContext context{.source = source_, .rounds_to_zero = plan_.rounds_to_zero};
   Distortion distortion;
   for (const Tile& tile : cut_tile(piece.tile, kChunkWeights)) {
     supervision_.check();
@@ -179,7 +179,7 @@ Distortion PieceMaker::encode_tile(const Section& section, const Chunk& chunk,
   supervision_.check();
   const Scratch importance(section.importance ? chunk.tile.column_count : 0);
   if (section.importance) section.importance->read(chunk.tile, source_, importance.floats());
-  ReadContext context{source_};
+  ReadContext context{.source = source_, .rounds_to_zero = plan_.rounds_to_zero};
   Distortion distortion;
   read_as(*section.tensor, chunk.tile, *section.codec, context, chunk.out, importance.floats(),
           plan_.measures_error && !section.is_lossless() ? &distortion : nullptr, compensation);
@@ -228,7 +228,7 @@ PieceDigest PieceMaker::pass_through(const Section& section, std::span<const Chu
   const bool is_copy = section.tensor->is_stored_as(*section.codec) && padding.empty();
   // Floats are checked as they are read, but plain bytes need no reading.
   const bool is_verbatim = is_copy && *section.codec == kRawBytes;
-  ReadContext context{source_};
+  ReadContext context{.source = source_, .rounds_to_zero = plan_.rounds_to_zero};
   Hasher output;
   const Scratch space(divide_up(section.codec->bytes_for(kChunkWeights), sizeof(float)));
   std::vector<Extent> reads;

@@ -288,6 +288,13 @@ bool suits_nvfp4(const Coding& c) {
          c.block_columns == 16 && c.shape.back() % kNVFP4.block_weights == 0;
 }
 
+// GGUF's F8_E4M3 has one scale for each matrix.
+bool suits_f8(const Coding& c) {
+  return c.codes.words->dtype->name == "F8_E4M3" && c.codes.words->shape == c.shape &&
+         c.codes.order == Fields::Order::kAlongRows && element_count(c.scales->shape) == 1 &&
+         c.scales->dtype->codec != nullptr && c.zeros.words == nullptr && c.factor == nullptr;
+}
+
 // A code less its zero point needs one bit more than either.
 const Codec& exact_type(const Coding& c) {
   if (c.factor != nullptr) return kF32;
@@ -321,16 +328,17 @@ class Coded final : public Tensor {
   }
 
   std::optional<Factored> factored() const override {
-    const StoredTensor* factor = coding_.factor;
-    if (factor == nullptr || !suits_nvfp4(coding_)) return std::nullopt;
+    if (suits_f8(coding_)) {
+      const StoredTensor& codes = *coding_.codes.words;
+      return Factored{
+          stored_tensor(codes.name, kF8_E4M3, shape(), codes.data, Checks::kFloatsAndBlocks),
+          for_each_matrix(*coding_.scales, coding_.has_inverse_scales)};
+    }
+    if (coding_.factor == nullptr || !suits_nvfp4(coding_)) return std::nullopt;
     Coding blocks = coding_;
     blocks.factor = nullptr;
-    const TensorPtr stored = stored_tensor(factor->name, *factor->dtype->codec, {1}, factor->data);
-    TensorPtr factors = coding_.divides ? reciprocal(stored) : stored;
-    if (shape().size() == 3) {
-      factors = as_row(pick_rows(factors, 1, std::vector<uint64_t>(shape()[0]), {shape()[0], 1}));
-    }
-    return Factored{coded_tensor(std::move(blocks)), std::move(factors)};
+    return Factored{coded_tensor(std::move(blocks)),
+                    for_each_matrix(*coding_.factor, coding_.divides)};
   }
 
   void list_reads(const Tile& tile, std::vector<Extent>& reads) const override {
@@ -393,6 +401,13 @@ class Coded final : public Tensor {
 
  private:
   bool has_f16_scales() const { return coding_.scales->dtype->name == "F16"; }
+
+  TensorPtr for_each_matrix(const StoredTensor& factor, bool divides) const {
+    const TensorPtr stored = stored_tensor(factor.name, *factor.dtype->codec, {1}, factor.data);
+    TensorPtr one = divides ? reciprocal(stored) : stored;
+    if (shape().size() != 3) return one;
+    return as_row(pick_rows(one, 1, std::vector<uint64_t>(shape()[0]), {shape()[0], 1}));
+  }
 
   // The values have yet to be narrowed to `type`.
   void unpack(RowReader& reader, const Position& start, const Codec& type,

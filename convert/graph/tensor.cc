@@ -60,7 +60,7 @@ void read_as(const Tensor& tensor, const Tile& tile, const Codec& codec, ReadCon
   const bool is_direct = tensor.yields(codec);
   const uint64_t inexact_before = context.inexact_scales;
   if (is_direct) tensor.read(tile, codec, context, out);
-  if (context.inexact_scales != inexact_before) {
+  if (context.inexact_scales != inexact_before && !context.rounds_to_zero) {
     check_repacked_scales(tensor, tile, codec, context, out);
   }
   if (is_direct && distortion == nullptr) return;

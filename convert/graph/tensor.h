@@ -65,6 +65,7 @@ class FetchingSource final : public ByteSource {
 struct ReadContext {
   const ByteSource& source;
   uint64_t inexact_scales = 0;  // scales that a repack had to round
+  bool rounds_to_zero = false;  // whether such a scale may become 0, as one of an encoder does
 };
 
 class Tensor;
@@ -96,7 +97,7 @@ class Tensor {
   virtual const Codec& exact_codec() const = 0;
   // The same, unless that is F32 only to hold products that the model itself rounds.
   virtual const Codec& native_codec() const { return exact_codec(); }
-  // For NVFP4, whose blocks do not hold the scale of the whole matrix.
+  // For NVFP4 and F8_E4M3, which do not hold the scale of the whole matrix.
   virtual std::optional<Factored> factored() const { return std::nullopt; }
   // Whether read() gives this type. Every tensor of numbers yields F32.
   virtual bool yields(const Codec& codec) const = 0;

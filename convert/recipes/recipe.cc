@@ -198,11 +198,13 @@ class Chooser {
 
 // The label of the type that most weights have.
 uint32_t commonest_file_type(const Model& model, std::span<const TypeChoice> choices) {
-  constexpr uint32_t kNvfp4FileType = 39;  // which no mix has
+  constexpr uint32_t kNvfp4FileType = 39;  // no mix has these
+  constexpr uint32_t kF8FileType = 42;
   std::map<uint32_t, uint64_t> weights{{0, 0}};
   for (size_t i = 0; i < choices.size(); ++i) {
     const uint64_t count = element_count(model.tensors[i].tensor->shape());
     if (*choices[i].type == kNVFP4) weights[kNvfp4FileType] += count;
+    if (*choices[i].type == kF8_E4M3) weights[kF8FileType] += count;
     const auto mix = std::ranges::find_if(all_mixes(), [&](const Mix& row) {
       return row.base != nullptr && *row.base == *choices[i].type;
     });

@@ -136,6 +136,8 @@ class Quantizer {
       recipe = choose();
     }
     label(recipe);
+    plan_.rounds_to_zero = options_.types.mix->base != nullptr || options_.target ||
+                           (options_.types.experts && options_.types.experts->routed != nullptr);
     record_options(options_, name_, plan_);
     plan_.dropped = model_.dropped;
     plan_.notes.insert(plan_.notes.end(), recipe.notes.begin(), recipe.notes.end());

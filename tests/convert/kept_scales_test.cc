@@ -1,4 +1,4 @@
-// NVFP4's blocks, and the scales that a GGUF has beside them.
+// NVFP4's blocks and F8_E4M3's codes, and the scales that a GGUF has beside them.
 #include "tests/support/files.h"
 #include "tests/support/ggufs.h"
 #include "verify/verify.h"
@@ -49,6 +49,23 @@ TEST_F(KeptScales, AFileOfTheFirstReleaseHasNoneAndPasses) {
   quantize(source_, path("old.gguf"), {.types = {.uses_mixes_of_0_1 = true}, .has_labels = false});
   EXPECT_EQ(type_in("old.gguf"), "BF16");
   EXPECT_THAT(verdict("old.gguf", source_).problems, IsEmpty());
+}
+
+TEST_F(KeptScales, Fp8HasThemSinceTheFirstRelease) {
+  const std::string name = "model.layers.0.mlp.down_proj.weight";
+  replace_in_file(source_ + "/config.json", "NVFP4", "MIXED_PRECISION");
+  edit_tensors(source_, [&](RawTensors& tensors) {
+    tensors[name] = {"F8_E4M3", {32, 64}, std::string(2048, '\x39')};
+    tensors[name + "_scale"] = scalar(0.001F);
+    tensors.erase(name + "_scale_2");
+  });
+  quantize(source_, path("new.gguf"), {.types = {.mix = &mix_named("Q8_0")}});
+  EXPECT_EQ(type_in("new.gguf"), "F8_E4M3");
+  quantize(source_, path("old.gguf"), {.types = {.uses_mixes_of_0_1 = true}, .has_labels = false});
+  EXPECT_EQ(type_in("old.gguf"), "BF16");
+  patch_tensor(source_, name, "\x7F");
+  EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { quantize(source_, path("nan.gguf")); }),
+              HasSubstr("holds NaN"));
 }
 
 // llama.cpp's converter writes these for NVIDIA's checkpoints.

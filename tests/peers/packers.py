@@ -42,6 +42,12 @@ def fp8(rows, columns):
     return {"weight": codes, "weight_scale_inv": scales}, values
 
 
+def fp8_tensor(rows, columns):
+    codes = (octets(rows, columns) & 0xF7).view(torch.float8_e4m3fn)
+    scale = scales_near(0.002, 1).reshape(())
+    return {"weight": codes, "weight_scale": scale}, lambda: codes.float() * scale
+
+
 def gptq(rows, columns, bits=4, group=64, sym=False, desc_act=False):
     groups = torch.arange(columns, dtype=torch.int32) // group
     groups = groups[torch.randperm(columns)] if desc_act else groups
@@ -97,6 +103,7 @@ def awq_packing(group=64):
 
 PACKINGS = {
     "fp8": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, fp8),
+    "fp8-tensor": ({"quant_method": "modelopt", "quant_algo": "FP8"}, fp8_tensor),
     "gptq": gptq_packing(sym=True),
     "gptq-3": gptq_packing(bits=3, group=32),
     "gptq-8": gptq_packing(bits=8, sym=True),

@@ -151,7 +151,10 @@ def relative(found, expected):
 @pytest.mark.parametrize(
     ("case", "name", "native"),
     [
-        ("groups", "fp8", "BF16"),
+        ("groups", "fp8", "F8_E4M3"),  # this matrix is a single block
+        ("no-mscale", "fp8-tensor", "F8_E4M3"),
+        ("biases", "fp8-tensor", "F8_E4M3"),
+        ("qwen3-moe", "fp8-tensor", "F8_E4M3"),
         ("groups", "awq", "Q5_0"),
         ("groups", "nvfp4", "NVFP4"),
         ("biases", "gptq", "Q4_0"),
@@ -175,10 +178,10 @@ def test_packed_models_run_and_convert(case, name, native, tmp_path):
 
     converted = tmp_path / "native.gguf"
     report = run_json(KCONV, "quantize", source, converted)
-    found = judges.gguf_tensors(converted)["blk.0.attn_output.weight"].tensor_type.name
-    assert found == native
+    types = {tensor["name"]: tensor["type"] for tensor in report["tensors"]}
+    assert types["blk.0.attn_output.weight"] == native
     # llama.cpp applies no scale to the latent projections.
-    rounds = native.endswith("F16") or (case, name) == ("groups", "nvfp4")
+    rounds = native.endswith("F16") or ("deepseek" in CASES[case][0] and name != "awq")
     assert any("no block type holds" in note for note in report["notes"]) == rounds
     assert any(tensor["error"] for tensor in report["tensors"]) == rounds
     if not rounds:
@@ -221,6 +224,18 @@ def test_a_wider_mix_keeps_packed_weights_as_they_are(case, name, tmp_path):
     assert native.keys() == mixed.keys()
     packed = [n for n, tensor in native.items() if tensor.tensor_type.name in ("NVFP4", "Q5_0")]
     assert packed and all(np.array_equal(mixed[n].data, native[n].data) for n in packed)
+
+
+def test_a_dead_row_stops_no_mix(tmp_path):
+    source, _ = packed_model(tmp_path, "qwen3", PACKINGS["gptq"])
+    tensors = load_file(source / "model.safetensors")
+    name = "model.layers.0.mlp.up_proj.scales"
+    tensors[name] = tensors[name].float()
+    tensors[name][:, 5] = 1e-9
+    save(source, json.loads((source / "config.json").read_text()), tensors)
+    report = run_json(KCONV, "quantize", source, tmp_path / "a.gguf", "--type", "Q8_0")
+    assert report["inexact_scales"] == 4
+    run(KCONV, "verify", tmp_path / "a.gguf", "--source", source)
 
 
 def check_exact_repacks(source, plain, types):
