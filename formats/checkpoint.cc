@@ -112,7 +112,10 @@ void Checkpoint::open_indexed(FileSystem& files, const std::string& index_name) 
   open_shards(files, shards_in_index(text, index.path));
   Json::parse_members(
       text, index.path, "weight_map", [&](std::string_view name, const Json& shard) {
-        if (find(name) != nullptr) return;
+        // Trainers write the index, and then leave out a tensor that another shares.
+        const bool is_tied =
+            name == "lm_head.weight" && config()["tie_word_embeddings"].boolean() == true;
+        if (is_tied || find(name) != nullptr) return;
         fail_input(
             "{}: lacks tensor \"{}\", which the index places there; download both from the same "
             "revision",

@@ -294,7 +294,8 @@ void compare_descriptions(const Checkpoint& checkpoint, const Description& own,
 // zeros.
 bool is_idle(const Weight& weight) {
   const std::string& name = weight.name;
-  for (const char* ending : {"inv_freq", ".position_ids", ".masked_bias", ".causal_mask"}) {
+  for (const char* ending : {"inv_freq", ".cos_cached", ".sin_cached", ".position_ids",
+                             ".masked_bias", ".causal_mask"}) {
     if (name.ends_with(ending)) return true;
   }
   if (!name.ends_with(".bias")) return false;

@@ -6,6 +6,8 @@
 
 #include "convert/models/pooling.h"
 #include "convert/sources/tied_head.h"
+#include "convert/text.h"
+#include "formats/vocabulary/plain_text.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -56,8 +58,11 @@ void map_decoder(TensorMap& map,
   }
   map.rename(paths.root + "norm", "output_norm", {hidden});
   map_head(map, paths.head, paths.root + "embed_tokens");
-  map.drop("RoPE frequencies, which are computed",
-           [](std::string_view name) { return name.ends_with("rotary_emb.inv_freq"); });
+  map.drop("RoPE frequencies, which are computed", [](std::string_view name) {
+    const std::string_view last = name.substr(name.rfind('.') + 1);
+    return contains(name, "rotary_emb.") &&
+           has_word("inv_freq original_inv_freq cos_cached sin_cached", last);
+  });
 }
 
 void map_feed_forward(TensorMap& map, const std::string& from, const std::string& to,

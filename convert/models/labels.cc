@@ -78,7 +78,10 @@ void write_labels(const Checkpoint& checkpoint, GgufMetadata& metadata) {
   if (const InputFile* card = checkpoint.companion("README.md")) {
     write_licence(read_model_card(*card->file), metadata);
   }
-  write_sampling(checkpoint.companion_json("generation_config.json"), metadata);
+  constexpr std::string_view kName = "generation_config.json";
+  write_sampling(checkpoint.companion(kName) != nullptr ? checkpoint.companion_json(kName)
+                                                        : checkpoint.config(),
+                 metadata);
 }
 
 }  // namespace kconv

@@ -32,9 +32,11 @@ bool takes_divisors(const Model& model) {
   return model.metadata.string("general.architecture") == "llama";
 }
 
+constexpr std::string_view kOriginalContextKey = "original_max_position_embeddings";
+
 uint64_t original_context(const ModelConfig& config, const ModelConfig& scaling) {
-  constexpr std::string_view kKey = "original_max_position_embeddings";
-  return config.size(kKey, scaling.size(kKey, config.size("max_position_embeddings")));
+  return config.size(kOriginalContextKey,
+                     scaling.size(kOriginalContextKey, config.size("max_position_embeddings")));
 }
 
 double rotation_magnitude(const ModelConfig& scaling, double factor) {
@@ -98,16 +100,15 @@ Yarn yarn_of(const ModelConfig& config, const ModelConfig& scaling) {
 }
 
 // Model cards have people add YaRN and leave max_position_embeddings at the original length.
-void extend_context(const Yarn& yarn, Model& model) {
-  const auto extended =
-      static_cast<uint64_t>(std::min<double>(yarn.factor * yarn.original_context, INT32_MAX));
+void extend_context(double length, Model& model) {
+  const auto extended = static_cast<uint64_t>(std::min<double>(length, INT32_MAX));
   model.set_count("context_length",
                   std::max(model.metadata.count(model.key("context_length")), extended));
 }
 
 void describe_yarn(const Yarn& yarn, const ModelConfig& scaling, uint64_t dimensions, double base,
                    bool scales_softmax, Model& model) {
-  extend_context(yarn, model);
+  extend_context(yarn.factor * yarn.original_context, model);
   const double magnitude = rotation_magnitude(scaling, yarn.factor);
   if (takes_divisors(model) && yarn != Yarn{yarn.factor, yarn.original_context}) {
     model.tensors.push_back({"rope_freqs.weight", literal_floats(yarn.divisors(dimensions, base))});
@@ -123,8 +124,17 @@ void describe_yarn(const Yarn& yarn, const ModelConfig& scaling, uint64_t dimens
   }
 }
 
-void describe_linear(const ModelConfig& scaling, bool scales_softmax, Model& model) {
+// max_position_embeddings may be the length before or after linear scaling. Another key may tell.
+void describe_linear(const ModelConfig& config, const ModelConfig& scaling, bool scales_softmax,
+                     Model& model) {
   const double factor = scaling.positive("factor");
+  const double longest = factor * static_cast<double>(original_context(config, scaling));
+  if (config.has(kOriginalContextKey) || scaling.has(kOriginalContextKey)) {
+    extend_context(longest, model);
+  }
+  for (const char* key : {"max_sequence_length", "max_seq_len", "model_max_length"}) {
+    extend_context(std::clamp(config[key].number().value_or(0), 0.0, longest), model);
+  }
   model.metadata.set_string(model.key("rope.scaling.type"), "linear");
   model.set_real("rope.scaling.factor", factor);
   if (scales_softmax) describe_softmax_scale(scaling, factor, 1, yarn_magnitude(factor), model);
@@ -194,7 +204,7 @@ void describe_rope(const ModelConfig& config, uint64_t dimensions, bool scales_s
 
   const std::string_view kind = kind_of(scaling);
   if (kind == "linear") {
-    describe_linear(scaling, scales_softmax, model);
+    describe_linear(config, scaling, scales_softmax, model);
   } else if (kind == "yarn") {
     describe_yarn(yarn_of(config, scaling), scaling, dimensions, base, scales_softmax, model);
   } else if (kind == "dynamic") {

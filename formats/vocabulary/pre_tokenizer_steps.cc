@@ -115,7 +115,9 @@ std::string_view recognise_pre_tokenizer(const Json& tokenizer, const Json& sett
     refuse_steps(origin, fmt::format("has a {} normalizer, which llama.cpp lacks", type));
   }
   if (settings["add_prefix_space"].boolean() == true &&
-      has_word("GPT2Tokenizer Qwen2Tokenizer", tokenizer_class(settings, config))) {
+      has_word("GPT2Tokenizer GPTNeoXTokenizer CodeGenTokenizer CohereTokenizer Qwen2Tokenizer "
+               "Qwen3_5Tokenizer RobertaTokenizer",
+               tokenizer_class(settings, config))) {
     refuse_steps(origin, fmt::format("gets add_prefix_space from {}, and llama.cpp lacks that",
                                      kTokenizerSettingsName));
   }

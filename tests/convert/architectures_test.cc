@@ -161,6 +161,18 @@ TEST_F(Architectures, YarnExtendsTheContextAndNeverShortensIt) {
   }
 }
 
+// Vicuna's 16k models have the first form, and DeepSeek Coder the second.
+TEST_F(Architectures, LinearScalingHasTheContextThatTheConfigStates) {
+  for (const auto& [keys, expected] : {std::pair(R"("max_sequence_length": 256,)", 256),
+                                       {"", 64},
+                                       {R"("original_max_position_embeddings": 32,)", 128},
+                                       {R"("model_max_length": 1e30,)", 256}}) {
+    const Model model = described(decoder("Qwen3", keys + std::string(R"(
+        "max_position_embeddings": 64, "rope_scaling": {"type": "linear", "factor": 4})")));
+    EXPECT_EQ(model.metadata.count("qwen3.context_length"), expected) << keys;
+  }
+}
+
 TEST_F(Architectures, WindowedLayersFollowPruning) {
   const std::string source = decoder(
       "Qwen2", R"("sliding_window": 9, "max_window_layers": 1, "use_sliding_window": true)");
@@ -280,6 +292,17 @@ TEST_F(Architectures, ATiedHeadIsDroppedUnlessItDiffers) {
   EXPECT_EQ(described(source).find("output.weight"), nullptr);
   replace_in_file(source + "/config.json", "embeddings\": true", "embeddings\": false");
   EXPECT_THAT(refusal_of(source), HasSubstr("lacks tensor \"lm_head.weight\""));
+}
+
+TEST_F(Architectures, AnIndexMayListATiedHeadThatWasNotSaved) {
+  const std::string source = decoder("Qwen3", R"("tie_word_embeddings": true)");
+  edit_tensors(source, [](RawTensors& t) { t.erase("lm_head.weight"); });
+  move_path(source + "/model.safetensors", source + "/a.safetensors");
+  write_file(source + "/model.safetensors.index.json",
+             R"({"weight_map": {"lm_head.weight": "a.safetensors"}})");
+  EXPECT_EQ(described(source).find("output.weight"), nullptr);
+  replace_in_file(source + "/config.json", "embeddings\": true", "embeddings\": false");
+  EXPECT_THAT(refusal_of(source), HasSubstr("which the index places there"));
 }
 
 TEST_F(Architectures, PredictionLayersAreToldByTheirTensors) {

@@ -68,6 +68,14 @@ TEST_F(Labels, ARecordWithoutThemIsPlannedWithoutThem) {
   EXPECT_EQ(bare.entries().size(), labelled.entries().size() - 3);
 }
 
+TEST_F(Labels, SamplingIsTheConfigsOnlyWithoutAGenerationConfig) {
+  replace_in_file(source_ + "/config.json", "{", R"({"top_k": 20,)");
+  write_file(source_ + "/generation_config.json", "{}");
+  EXPECT_FALSE(converted().has("general.sampling.top_k"));
+  remove_path(source_ + "/generation_config.json");
+  EXPECT_EQ(converted().count("general.sampling.top_k"), 20);
+}
+
 TEST_F(Labels, PoolingIsReadInEitherSpelling) {
   for (const auto& [config, type] :
        std::map<std::string, uint64_t>{{R"({"pooling_mode_mean_tokens": true})", 1},

@@ -258,8 +258,10 @@ TEST_F(TokenizerSettings, RefusesSettingsThatAVocabularyCannotHold) {
   expect_refusal(name, R"({"add_eos_token": "true"})", "add_eos_token");
   expect_refusal(name, R"({"split_special_tokens": true})", "split_special_tokens");
   expect_refusal(name, R"({"fast_tokenizer_files": ["a.json"]})", "fast_tokenizer_files");
-  put(name, R"({"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": true})");
-  expect_refusal("tokenizer.json", byte_json(kPreTokenizers[0]), "add_prefix_space");
+  for (const char* kind : {"GPT2Tokenizer", "GPTNeoXTokenizerFast", "CodeGenTokenizer"}) {
+    put(name, fmt::format(R"({{"tokenizer_class": "{}", "add_prefix_space": true}})", kind));
+    expect_refusal("tokenizer.json", byte_json(kPreTokenizers[0]), "add_prefix_space");
+  }
 }
 
 TEST_F(TokenizerSettings, KimisPatternIsKnownAsMoonshotSpellsIt) {
