@@ -79,6 +79,23 @@ class Descriptor {
   int fd_ = -1;
 };
 
+// An exception that leaves std::call_once makes glibc load a library, and abort if memory is short.
+class Once {
+ public:
+  template <class Action>
+  void run(Action action) {
+    if (is_done_) return;
+    const std::scoped_lock lock(mutex_);
+    if (is_done_) return;
+    action();
+    is_done_ = true;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::atomic<bool> is_done_ = false;
+};
+
 // Empty, with errno set, on failure.
 std::optional<FileStatus> status_at(int directory, const char* name, int flags = 0) {
   struct statx found;
@@ -217,7 +234,7 @@ class LinuxFile final : public File {
   }
 
   Bytes map() const override {
-    std::call_once(map_once_, [this] {
+    map_once_.run([this] {
       const uint64_t size = status().size_bytes;
       if (size == 0) return;
       void* address = ::mmap(nullptr, size, PROT_READ, MAP_SHARED, cached_.get(), 0);
@@ -263,7 +280,7 @@ class LinuxFile final : public File {
   template <class Span, class Call, class MoveEdge>
   bool stream(uint64_t offset, Span data, Call call, std::string_view action,
               MoveEdge move_edge) const {
-    std::call_once(direct_once_, [this] { direct_.reopen(cached_, mode_ | O_DIRECT); });
+    direct_once_.run([this] { direct_.reopen(cached_, mode_ | O_DIRECT); });
     const uint64_t head = std::min(round_up(offset, kStreamAlignment) - offset, data.size());
     const uint64_t body = round_down(data.size() - head, kStreamAlignment);
     const bool aligned =
@@ -302,9 +319,9 @@ class LinuxFile final : public File {
   std::atomic<bool> has_lost_edge_ = false;
   std::atomic<bool> drop_after_sync_ = false;
   mutable Descriptor direct_;
-  mutable std::once_flag direct_once_;
+  mutable Once direct_once_;
   mutable MutableBytes mapping_;
-  mutable std::once_flag map_once_;
+  mutable Once map_once_;
 };
 
 class LinuxDirectory final : public Directory {
