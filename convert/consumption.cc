@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "convert/executor/source_manifest.h"
 #include "convert/source_hashes.h"
 #include "convert/sources/weights.h"
 #include "convert/text.h"
@@ -67,7 +68,7 @@ std::string volatile_place(FileSystem& files, const Plan& plan, const std::strin
 }
 
 // Why the output may not be the model that the user wants to be left with, if it may not.
-std::string doubt_about(const Plan& plan, const SourceHashes& hashes) {
+std::string doubt_about(FileSystem& files, const Plan& plan, const SourceHashes& hashes) {
   if (!plan.warnings.empty()) return "the output may be a poor copy, as the warning says";
   if (plan.source.checkpoint != nullptr && is_int8_variant(*plan.source.checkpoint)) {
     return "no config describes its INT8 weights, so they may have been misread";
@@ -78,8 +79,10 @@ std::string doubt_about(const Plan& plan, const SourceHashes& hashes) {
     return plan.source.inputs()[edited.front()]->path +
            " does not have the hash that it was published with";
   }
-  return hashes.edit_warnings().empty() ? ""
-                                        : "a file of the model is missing, as the warning says";
+  if (!hashes.edit_warnings().empty()) return "a file of the model is missing, as the warning says";
+  return source_warnings(files, plan.source, hashes).empty()
+             ? ""
+             : "the source may be damaged, as the warning says";
 }
 
 struct SourceTensor {
@@ -188,7 +191,7 @@ Consumption::Consumption(FileSystem& files, ConsumableFiles& source_files, const
   keep_unconverted_weights(plan, shards);
 
   const SourceHashes hashes(files, plan.source);
-  const std::string doubt = doubt_about(plan, hashes);
+  const std::string doubt = doubt_about(files, plan, hashes);
   const std::string in_memory = volatile_place(files, plan, manifest);
   for (Shard& shard : shards) {
     const InputFile& input = *shard.input;

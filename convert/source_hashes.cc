@@ -10,10 +10,18 @@ namespace kconv {
 SourceHashes::SourceHashes(FileSystem& files, const PlanSource& source)
     : source_(source), downloads_(files) {
   for (const InputFile* input : source.inputs()) records_.push_back(downloads_.find(input->path));
+  // A job that has deleted a shard must be finished as it was begun.
+  if (source.has_consumed()) {
+    std::vector<uint32_t> consumed;
+    std::vector<uint32_t> present;
+    for (const InputFile* shard : source.shards()) {
+      (shard->status.is_consumed ? consumed : present).push_back(shard->index);
+    }
+    unfinished_ = change_of_revision(records_of(consumed), records_of(present));
+  }
   if (source.checkpoint == nullptr || source.shards().empty()) return;
   const std::optional<Downloads::Record>& record = records_[source.shards().front()->index];
   if (!record) return;
-  // A job that has deleted a shard must be finished as it was begun.
   if (!source.has_consumed()) {
     unfinished_ =
         unfinished_download(files, source.folder(), *record->download, source.checkpoint->inputs());

@@ -370,13 +370,18 @@ std::string Download::command_for(std::span<const std::string> names) const {
     return fetched.contains(name) ? fetched.at(name).commit : commit;
   };
   const std::string revision = names.empty() ? commit : revision_of(names.front());
+  std::vector<std::string> alike;  // the others may be of another repository
+  std::ranges::copy_if(names, std::back_inserter(alike), [&](const std::string& name) {
+    return is_of_addition(revision_of(name)) == is_of_addition(revision);
+  });
+  return command_for(alike, revision);
+}
+
+std::string Download::command_for(std::span<const std::string> names,
+                                  const std::string& revision) const {
   std::string command =
       "hf download " + (repository.empty() ? "OWNER/MODEL" : shell_word(repository));
-  for (const std::string& name : names) {
-    // It may be of another repository.
-    if (is_of_addition(revision_of(name)) != is_of_addition(revision)) continue;
-    command += ' ' + shell_word(prefix + name);
-  }
+  for (const std::string& name : names) command += ' ' + shell_word(prefix + name);
   if (!revision.empty()) command += " --revision " + shell_word(revision);
   command +=
       cache.empty() ? " --local-dir " + shell_word(root) : " --cache-dir " + shell_word(cache);

@@ -38,6 +38,7 @@ struct Download {
   // The shell command that fetches these files again, or with none finishes the download. Their
   // names are as for find().
   std::string command_for(std::span<const std::string> names) const;
+  std::string command_for(std::span<const std::string> names, const std::string& revision) const;
 
   // What to do about a file that was changed on purpose, so that its record no longer counts.
   std::string way_to_disown() const;

@@ -208,6 +208,36 @@ std::optional<std::string> unfinished_download(FileSystem& files, const std::str
   return complaint(names.front(), cause, "run " + download.command_for(names));
 }
 
+std::optional<std::string> change_of_revision(std::span<const Downloads::Record> consumed,
+                                              std::span<const Downloads::Record> present) {
+  if (consumed.empty()) return std::nullopt;
+  const Download& download = *consumed.front().download;
+  const auto outside = [&](std::span<const Downloads::Record> shards, const std::string& revision) {
+    std::vector<std::string> names;
+    for (const Downloads::Record& shard : shards) {
+      if (shard.download == &download && download.fetched.contains(shard.name) &&
+          !download.is_in_revision(shard.name, revision)) {
+        names.push_back(shard.name);
+      }
+    }
+    return names;
+  };
+  std::set<std::string> revisions;
+  for (const auto& [name, delivery] : download.fetched) revisions.insert(delivery.commit);
+  for (const auto& [commit, list] : download.lists) revisions.insert(commit);
+  std::optional<std::string> complaint;
+  for (const std::string& revision : revisions) {
+    if (!outside(consumed, revision).empty()) continue;
+    const std::vector<std::string> names = outside(present, revision);
+    if (names.empty()) return std::nullopt;
+    complaint = fmt::format(
+        "{}: is from another revision than the shards that --consume-source has deleted; run {}",
+        join_path(download.root, download.prefix + names.front()),
+        download.command_for(names, revision));
+  }
+  return complaint;
+}
+
 std::optional<std::string> mixture_warning(std::span<const Downloads::Record> shards) {
   const Download* first = nullptr;
   std::vector<std::string> names;

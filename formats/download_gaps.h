@@ -31,6 +31,11 @@ inline constexpr std::string_view kStoppedTransfer = "was being downloaded when 
 std::optional<std::string> unfinished_download(FileSystem& files, const std::string& folder,
                                                const Download& download, const InputFiles& inputs);
 
+// "PATH: cause; remedy" if some of the `present` shards have been fetched from another revision
+// than the `consumed` ones, which are gone.
+std::optional<std::string> change_of_revision(std::span<const Downloads::Record> consumed,
+                                              std::span<const Downloads::Record> present);
+
 // For any of these shards that may be of another revision than the rest.
 std::optional<std::string> mixture_warning(std::span<const Downloads::Record> shards);
 

@@ -156,6 +156,7 @@ ManifestWriter::ManifestWriter(FileSystem& files, std::string path, const Manife
   for (const SourceStamp& source : head.sources) source.write(log_);
   for (const uint32_t source : head.checked) log_.add("checked", uint64_t{source});
   for (const SourceRange& range : head.zeros) write_zero_range(log_, range);
+  for (const std::string& warning : head.earlier_zeros) log_.add("earlier-zeros", warning);
   log_.add("origin", head.origin.config, head.origin.resident_sample, head.origin.expert_sample);
   if (const std::optional<ExpertGeometry>& experts = head.experts) {
     log_.add("experts", experts->first_layer, experts->end_layer, experts->experts_per_layer,
@@ -226,6 +227,8 @@ ManifestReader::ManifestReader(FileSystem& files, const std::string& path)
       head_.checked.push_back(read_source_number(log_));
     } else if (tag == "zeros") {
       head_.zeros.push_back(read_zero_range(log_));
+    } else if (tag == "earlier-zeros") {
+      head_.earlier_zeros.push_back(log_.text(1));
     } else if (tag == "origin") {
       head_.origin = {log_.hash(1), log_.hash(2), log_.hash(3)};
     } else if (tag == "experts") {

@@ -126,6 +126,8 @@ struct ManifestHead {
   std::vector<SourceStamp> sources;
   std::vector<uint32_t> checked;  // the sources that had their download's hash, or their manifest's
   std::vector<SourceRange> zeros;
+  std::vector<std::string>
+      earlier_zeros;  // warnings from the manifest of a source that kconv wrote
   Origin origin;
   std::optional<ExpertGeometry> experts;
   std::vector<Home> homes;

@@ -58,6 +58,7 @@ void write_manifest(const JobContext& job, const JobState& state) {
       .sources = source_stamps(plan),
       .checked = {state.findings.checked.begin(), state.findings.checked.end()},
       .zeros = joined(state.findings.zeros),
+      .earlier_zeros = earlier_zeros(job.files, plan.source),
       .origin = {config_hash(plan.source), plan.origin.resident_sample, plan.origin.expert_sample},
       .experts = plan.experts,
       .homes = plan.homes,

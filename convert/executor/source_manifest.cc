@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "convert/executor/zero_report.h"
 #include "convert/text.h"
 #include "formats/io/path.h"
 #include "formats/journal.h"
@@ -96,6 +97,12 @@ std::vector<std::string> own_edit_warnings(FileSystem& files, const PlanSource& 
   return warnings;
 }
 
+std::vector<std::string> earlier_zeros(FileSystem& files, const PlanSource& source) {
+  if (source.shards().empty()) return {};
+  const SourceManifest manifest(files, source, source.shards());
+  return manifest.reader ? recorded_zeros(files, manifest.path) : std::vector<std::string>();
+}
+
 std::vector<std::string> source_warnings(FileSystem& files, const PlanSource& source,
                                          const SourceHashes& hashes) {
   std::vector<std::string> warnings = hashes.edit_warnings();
@@ -107,6 +114,10 @@ std::vector<std::string> source_warnings(FileSystem& files, const PlanSource& so
   if (std::ranges::any_of(source.shards(), is_unpublished)) {
     const std::vector<std::string> own = own_edit_warnings(files, source);
     warnings.insert(warnings.end(), own.begin(), own.end());
+  }
+  for (const std::string& warning : earlier_zeros(files, source)) {
+    warnings.push_back(fmt::format("{}, and if it is the same delete {}", warning,
+                                   manifest_path_for(artifact_of_source(files, source))));
   }
   return warnings;
 }

@@ -29,6 +29,9 @@ struct SourceManifest {
 // For such a source's headers and small files that have changed or gone, since people edit those.
 std::vector<std::string> own_edit_warnings(FileSystem& files, const PlanSource& source);
 
+// The warnings of zeros that such a source's manifest has. Converting may have hidden the zeros.
+std::vector<std::string> earlier_zeros(FileSystem& files, const PlanSource& source);
+
 // All that the manifest and any downloads' records have against a source, short of damaged weights.
 std::vector<std::string> source_warnings(FileSystem& files, const PlanSource& source,
                                          const SourceHashes& hashes);

@@ -283,7 +283,13 @@ class Survey {
     const Piece& piece = plan_.pieces[changed.front()];
     const std::string origin = plan_.sections[piece.section].tensor->origin(piece.tile.first_row);
     const bool is_same_folder = plan_.source.has_consumed();
-    if (job_.is_only_copy && !(resumes_ && is_same_folder)) {
+    if (job_.is_only_copy && resumes_ && !is_same_folder) {
+      fail_usage(
+          "{} has changed since {} was begun from it, and that is the only copy; download that "
+          "file again, in the revision that the job began with",
+          origin, plan_.artifact);
+    }
+    if (job_.is_only_copy && !resumes_) {
       fail_usage(
           "{} has changed since {} was written from it, and that is the only copy; choose another "
           "output, or run \"kconv verify --source --repair --force\"",

@@ -109,7 +109,7 @@ std::vector<ZeroFinding> suspect_zeros(const PlanSource& source, std::vector<Sou
 std::vector<std::string> recorded_zeros(FileSystem& files, const std::string& manifest) {
   ManifestReader reader(files, manifest);
   const ManifestHead& head = reader.head();
-  if (head.zeros.empty()) return {};
+  if (head.zeros.empty()) return head.earlier_zeros;
   ZeroFinder finder(head.zeros, "compare that file of the source with its publisher's");
   const auto add_tensor = [&](const RecordReader& record) {
     if (record.tag() != "tensor") return;
@@ -118,7 +118,7 @@ std::vector<std::string> recorded_zeros(FileSystem& files, const std::string& ma
     finder.add(head.sources[data.source].name, record.text(3), data);
   };
   reader.for_each_piece([](const ManifestPiece&) {}, add_tensor);
-  std::vector<std::string> warnings;
+  std::vector<std::string> warnings = head.earlier_zeros;
   for (ZeroFinding& finding : finder.finish()) warnings.push_back(std::move(finding.message));
   return warnings;
 }

@@ -17,7 +17,7 @@ std::vector<ZeroFinding> suspect_zeros(const JobContext& job, std::vector<Source
 // The same, whatever hashes the shards have.
 std::vector<ZeroFinding> suspect_zeros(const PlanSource& source, std::vector<SourceRange> zeros);
 
-// The same warnings, for the job that wrote this manifest.
+// The same warnings, for the job that wrote this manifest and those that wrote its source.
 std::vector<std::string> recorded_zeros(FileSystem& files, const std::string& manifest);
 
 }  // namespace kconv

@@ -581,7 +581,7 @@ TEST_F(OwnSource, AManifestDoesNotVouchForZeros) {
   const auto warns = HasSubstr("as a broken download leaves it");
   EXPECT_THAT(succeeds("kconv quantize zeroed a.gguf").err, warns);
   EXPECT_THAT(ManifestReader(system_files(), path("a.gguf.kconv")).head().checked, Not(IsEmpty()));
-  EXPECT_THAT(recorded_zeros(system_files(), path("a.gguf.kconv")), ElementsAre(warns));
+  EXPECT_THAT(recorded_zeros(system_files(), path("a.gguf.kconv")), ElementsAre(warns, warns));
 }
 
 TEST_F(OwnSource, TheCheckReadsLittleThatTheJobDoesNotAndOnlyOnce) {

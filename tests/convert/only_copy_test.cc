@@ -63,6 +63,24 @@ class OnlyCopy : public CommandTest<> {
   }
 };
 
+TEST_F(OnlyCopy, IsNotFinishedFromAnotherRevision) {
+  write_download_records(path("k2"));
+  consume_until_gone(path("k2"), path("a.gguf"), to_gguf("a.gguf"), path("k2") + kFirst);
+  const std::string last = "model-00003-of-000003.safetensors";
+  const auto fetch = [&](const std::string& commit, const std::string& bytes) {
+    write_file(path("k2/" + last), bytes);
+    write_file(path("k2/.cache/huggingface/download/" + last + ".metadata"),
+               fmt::format("{}\n{}\n9e9\n", commit, sha256(bytes_of(bytes))));
+  };
+  const std::string original = read_file(path("k2/" + last));
+  fetch(std::string(40, 'b'), original.substr(0, original.size() - 2) + "a<");
+  const std::string command = "kconv quantize k2 a.gguf --split-max-tensors 8 --consume-source";
+  expect_refusal(command, 3, last + " --revision " + kCommit);
+  fetch(kCommit, original);
+  succeeds(command);
+  succeeds("kconv verify a.gguf --source " + data_path("kimi-k2"));
+}
+
 TEST_F(OnlyCopy, AValueThatTheTypeCannotHoldIsFoundBeforeAnyShardGoes) {
   patch_tensor(path("k2"), "lm_head.weight", "\x80\x49");
   const Hashes before = hash_tree(path());

@@ -55,6 +55,20 @@ TEST_F(LargeJobs, ZerosInTheSourceAreReportedByNameOnEveryRun) {
   EXPECT_THAT(succeeds("kconv dequant source e").err, HasSubstr("down_proj.scales\" is all zeros"));
 }
 
+TEST_F(LargeJobs, ZerosThatAConversionHidesAreRemembered) {
+  const std::string codes = "model.layers.1.mlp.experts.2.up_proj.weight_packed";
+  edit_tensors(path("k2"),
+               [&](RawTensors& tensors) { std::ranges::fill(tensors.at(codes).bytes, 0); });
+  succeeds("kconv dequant k2 bf");
+  const auto names_it = HasSubstr(codes + "\" is all zeros");
+  EXPECT_THAT(succeeds("kconv quantize bf a.gguf Q8_0").err, names_it);
+  const Outcome split = succeeds("kconv split a.gguf b --split-max-tensors 20 --consume-source");
+  EXPECT_THAT(split.err, names_it);
+  succeeds("kconv verify a.gguf --checksums");
+  const Outcome verdict = succeeds("kconv verify b --checksums");
+  EXPECT_THAT(verdict.out + verdict.err, names_it);
+}
+
 TEST_F(LargeJobs, ConsumingListsWhatGoesAndLeavesTheOnlyCopyAlone) {
   succeeds("kconv quantize k2 usual.gguf Q8_0");
   const Hashes before = hash_tree(path());
