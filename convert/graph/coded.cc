@@ -290,8 +290,10 @@ bool suits_nvfp4(const Coding& c) {
 
 // GGUF's F8_E4M3 has one scale for each matrix.
 bool suits_f8(const Coding& c) {
+  const uint64_t scales = element_count(c.scales->shape);
   return c.codes.words->dtype->name == "F8_E4M3" && c.codes.words->shape == c.shape &&
-         c.codes.order == Fields::Order::kAlongRows && element_count(c.scales->shape) == 1 &&
+         c.codes.order == Fields::Order::kAlongRows &&
+         (scales == 1 || (c.shape.size() == 3 && scales == c.shape[0])) &&
          c.scales->dtype->codec != nullptr && c.zeros.words == nullptr && c.factor == nullptr;
 }
 
@@ -403,10 +405,11 @@ class Coded final : public Tensor {
   bool has_f16_scales() const { return coding_.scales->dtype->name == "F16"; }
 
   TensorPtr for_each_matrix(const StoredTensor& factor, bool divides) const {
-    const TensorPtr stored = stored_tensor(factor.name, *factor.dtype->codec, {1}, factor.data);
-    TensorPtr one = divides ? reciprocal(stored) : stored;
-    if (shape().size() != 3) return one;
-    return as_row(pick_rows(one, 1, std::vector<uint64_t>(shape()[0]), {shape()[0], 1}));
+    const uint64_t count = element_count(factor.shape);
+    const TensorPtr stored = stored_tensor(factor.name, *factor.dtype->codec, {count}, factor.data);
+    TensorPtr factors = divides ? reciprocal(stored) : stored;
+    if (shape().size() != 3 || count > 1) return factors;
+    return as_row(pick_rows(factors, 1, std::vector<uint64_t>(shape()[0]), {shape()[0], 1}));
   }
 
   // The values have yet to be narrowed to `type`.

@@ -328,6 +328,29 @@ def test_stacks_of_nvfp4_experts_are_repacked(tmp_path):
         assert np.abs(judges.krun_logits(model, ids) - expected).max() < 1e-3
 
 
+def test_stacks_of_fp8_experts_keep_a_scale_for_each(tmp_path):
+    kind, settings = CASES["qwen3-moe"]
+    plain = write_random_model(tmp_path / "plain", kind, settings | WIDE, fused=True)
+    source = shutil.copytree(plain, tmp_path / "source")
+    config = json.loads((plain / "config.json").read_text())
+    floats = load_file(plain / "model.safetensors")
+    packed = dict(floats)
+    for name in [key for key in floats if ".experts." in key]:
+        scales = floats[name].float().abs().amax((1, 2), keepdim=True) / 448
+        packed[name] = (floats[name] / scales).to(torch.float8_e4m3fn)
+        packed[name + "_scale_inv"] = scales
+        floats[name] = packed[name].float() * scales
+    save(source, config | {"quantization_config": {"quant_method": "fp8"}}, packed)
+    converted = tmp_path / "native.gguf"
+    report = run_json(KCONV, "quantize", source, converted)
+    assert {t["type"] for t in report["tensors"] if t["name"].endswith("_exps.weight")} == {
+        "F8_E4M3"
+    }
+    ids = judges.krun_tokens(source, PROMPT)
+    expected = judges.transformers_logits(save(plain, config, floats), ids)
+    assert np.abs(judges.krun_logits(converted, ids) - expected).max() < 1e-3
+
+
 def save_with_fp8_experts(source, tensors, target=r"re:.*experts\..*_proj"):
     weights = {"num_bits": 8, "type": "float", "strategy": "channel"}
     settings = {"quant_method": "compressed-tensors", "quantization_status": "compressed"}
