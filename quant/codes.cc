@@ -287,6 +287,24 @@ bool repack_codes(CodeKind kind, Bytes codes, const Scaling& scaling, unsigned b
   return HWY_DYNAMIC_DISPATCH(repack_row)(kind, codes, scaling, bits, blocks);
 }
 
+bool repack_q2_0(CodeKind kind, Bytes codes, const Scaling& scaling, MutableBytes blocks) {
+  unsigned seen = 0;
+  for (size_t first = 0; first < codes.size(); first += 64) {
+    const size_t group = (scaling.first_column + first) / scaling.group_weights;
+    const int top = static_cast<int>(scaling.zeros[group]) + 1;
+    uint8_t* block = &blocks[first / 64 * 18];
+    store(block, to_f16(-scaling.scales[group]));
+    std::fill_n(block + 2, 16, 0);
+    for (size_t i = 0; i < 64; ++i) {
+      const uint8_t code = codes[first + i];
+      const unsigned field = top - (kind == CodeKind::kSigned ? static_cast<int8_t>(code) : code);
+      seen |= field;
+      block[2 + i / 4] |= field << (i % 4 * 2);
+    }
+  }
+  return seen < 4;
+}
+
 void repack_nvfp4(Bytes codes, Bytes scales, MutableBytes blocks) {
   for (size_t group = 0; group < codes.size() / 16; ++group) {
     uint8_t* block = &blocks[group / 4 * 36];

@@ -49,6 +49,9 @@ void widen_codes(CodeKind kind, Bytes codes, std::span<float> out);
 // does not fit.
 bool repack_codes(CodeKind kind, Bytes codes, const Scaling& scaling, unsigned bits,
                   MutableBytes blocks);
+// The same for Q2_0, in multiples of 64. It holds -1 to 2, so codes of -2 to 1 and their scales are
+// negated.
+bool repack_q2_0(CodeKind kind, Bytes codes, const Scaling& scaling, MutableBytes blocks);
 // Writes NVFP4 blocks from E2M1 codes and a positive E4M3 scale for each 16.
 void repack_nvfp4(Bytes codes, Bytes scales, MutableBytes blocks);
 

@@ -297,6 +297,12 @@ bool suits_f8(const Coding& c) {
          c.scales->dtype->codec != nullptr && c.zeros.words == nullptr && c.factor == nullptr;
 }
 
+bool suits_q2_0(const Coding& c) {
+  return c.is_symmetric && (c.value_bits != 0 ? c.value_bits : c.codes.bits) == 2 &&
+         c.shape.back() % kQ2_0.block_weights == 0 &&
+         (c.block_columns >= c.shape.back() || c.block_columns % kQ2_0.block_weights == 0);
+}
+
 // A code less its zero point needs one bit more than either.
 const Codec& exact_type(const Coding& c) {
   if (c.factor != nullptr) return kF32;
@@ -326,7 +332,8 @@ class Coded final : public Tensor {
     return has_f16_scales() ? kF16 : kBF16;
   }
   bool yields(const Codec& codec) const override {
-    return codec == kF32 || codec == kBF16 || codec == exact_;
+    return codec == kF32 || codec == kBF16 || codec == exact_ ||
+           (codec == kQ2_0 && exact_ == kQ4_0 && suits_q2_0(coding_));
   }
 
   std::optional<Factored> factored() const override {
@@ -372,7 +379,7 @@ class Coded final : public Tensor {
         }
         kBF16.encode(values.floats(), to);
       } else {
-        repack(reader, tile.with_rows(row, 1), context, to);
+        repack(reader, tile.with_rows(row, 1), codec, context, to);
       }
     }
   }
@@ -429,12 +436,13 @@ class Coded final : public Tensor {
                start.row, start.column + *at);
   }
 
-  void repack(RowReader& reader, const Tile& row, ReadContext& context, MutableBytes out) const {
+  void repack(RowReader& reader, const Tile& row, const Codec& codec, ReadContext& context,
+              MutableBytes out) const {
     const Scaling& scaling = reader.scaling(row.first_row);
     const Bytes codes = reader.codes(row.first_row);
     const auto refuse = [&](const StoredTensor& part, std::string_view cause) {
       fail_input("{} {}, so it does not repack to {}; correct the config, or use --type BF16",
-                 origin_of(part), cause, exact_.name);
+                 origin_of(part), cause, codec.name);
     };
     if (reader.is_reordered()) refuse(*coding_.groups, "reorders columns, which the config denies");
     for (uint64_t column = 0; column < row.column_count; column += 32) {
@@ -442,11 +450,13 @@ class Coded final : public Tensor {
       if (std::abs(scale) > kF16.limit) refuse(*coding_.scales, fmt::format("holds {}", scale));
       context.inexact_scales += from_f16(to_f16(scale)) != scale ? 1 : 0;
     }
-    if (exact_ == kNVFP4) {
+    if (codec == kNVFP4) {
       const Bytes scales = reader.stored_scales(row.first_row).subspan(row.first_column / 16);
       if (std::ranges::max(scales) > 127) refuse(*coding_.scales, "holds a negative scale");
       repack_nvfp4(codes, scales, out);
-    } else if (!repack_codes(coding_.kind, codes, scaling, exact_.block_bytes / 4, out)) {
+    } else if (codec == kQ2_0
+                   ? !repack_q2_0(coding_.kind, codes, scaling, out)
+                   : !repack_codes(coding_.kind, codes, scaling, codec.block_bytes / 4, out)) {
       refuse(*coding_.codes.words, "has a wider range than the config's bits and symmetry allow");
     }
   }

@@ -21,6 +21,7 @@ uint64_t stored_bytes(const Tensor& tensor, const Codec& type) {
 std::vector<const Codec*> candidates_for(const Tensor& tensor) {
   const Codec& native = tensor.native_codec();
   std::vector<const Codec*> types{&native};
+  if (native != kQ2_0 && tensor.yields(kQ2_0)) types.push_back(&kQ2_0);
   for (const Codec& type : kCodecs) {
     if ((type.compensates() || type == kQ8_0 || type.is_float()) &&
         tensor.columns() % type.block_weights == 0 &&

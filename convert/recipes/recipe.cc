@@ -164,11 +164,15 @@ class Chooser {
   TypeChoice prefer_repack(const NamedTensor& named, const TypeChoice& choice) {
     const Codec& native = named.tensor->native_codec();
     const uint64_t columns = named.tensor->columns();
-    if (native.is_float() || choice.type->bytes_for(columns) < native.bytes_for(columns)) {
-      return choice;
-    }
-    if (*choice.type != native) ++kept_native_;
-    return {&native};
+    const auto fits = [&](const Codec& type) {
+      return type.bytes_for(columns) <= choice.type->bytes_for(columns);
+    };
+    if (native.is_float()) return choice;
+    const bool has_two_bits = named.tensor->yields(kQ2_0) && !options_.uses_mixes_of_0_1;
+    const Codec& repack = has_two_bits && !fits(native) ? kQ2_0 : native;
+    if (!fits(repack)) return choice;
+    if (*choice.type != repack) ++kept_native_;
+    return {&repack};
   }
 
   static TypeChoice fit(const NamedTensor& named, const Codec& wanted) {

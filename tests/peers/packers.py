@@ -53,7 +53,7 @@ def gptq(rows, columns, bits=4, group=64, sym=False, desc_act=False):
     groups = groups[torch.randperm(columns)] if desc_act else groups
     codes, zeros = words(columns * bits // 32, rows), words(columns // group, rows * bits // 32)
     if sym:
-        zeros[:] = {4: 0x77777777, 8: 0x7F7F7F7F}[bits]
+        zeros[:] = {2: 0x55555555, 4: 0x77777777, 8: 0x7F7F7F7F}[bits]
     scales = scales_near(0.3 / 2**bits, columns // group, rows).half()
 
     def values():
@@ -105,6 +105,7 @@ PACKINGS = {
     "fp8": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, fp8),
     "fp8-tensor": ({"quant_method": "modelopt", "quant_algo": "FP8"}, fp8_tensor),
     "gptq": gptq_packing(sym=True),
+    "gptq-2": gptq_packing(bits=2, sym=True),
     "gptq-3": gptq_packing(bits=3, group=32),
     "gptq-8": gptq_packing(bits=8, sym=True),
     "gptq-act-order": gptq_packing(desc_act=True),

@@ -121,13 +121,15 @@ WIDE = {"hidden_size": 128, "intermediate_size": 192, "moe_intermediate_size": 6
 LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32}
 
 
-def packed_model(folder, case, packing, exceptions=()):
+def packed_model(folder, case, packing, exceptions=(), width=None):
     """A random model with its projections packed, and the same with their values as F32.
 
     `exceptions` pairs parts of names with other packers.
     """
     kind, settings = CASES[case]
     sizes = WIDE | (LATENT | {"v_head_dim": 32} if "deepseek" in kind else {"head_dim": 32})
+    if width:
+        sizes |= dict.fromkeys(WIDE, width)
     plain = write_random_model(folder / "plain", kind, settings | sizes)
     source = shutil.copytree(plain, folder / "source")
     config = json.loads((plain / "config.json").read_text())
@@ -224,6 +226,20 @@ def test_a_wider_mix_keeps_packed_weights_as_they_are(case, name, tmp_path):
     assert native.keys() == mixed.keys()
     packed = [n for n, tensor in native.items() if tensor.tensor_type.name in ("NVFP4", "Q5_0")]
     assert packed and all(np.array_equal(mixed[n].data, native[n].data) for n in packed)
+
+
+@pytest.mark.parametrize("flags", [("--type", "Q2_K"), ("--target-bpw", "3.5")])
+def test_two_bits_are_repacked_where_four_do_not_fit(flags, tmp_path):
+    source, plain = packed_model(tmp_path, "mixtral", PACKINGS["gptq-2"], width=256)
+    converted = tmp_path / "a.gguf"
+    floats = ("--token-embedding-type", "F16", "--output-tensor-type", "F16")
+    report = run_json(KCONV, "quantize", source, converted, *flags, *floats)
+    layers = [tensor for tensor in report["tensors"] if tensor["name"].startswith("blk.")]
+    assert "Q2_0" in {tensor["type"] for tensor in layers}
+    assert not any(tensor["error"] for tensor in layers)
+    run(KCONV, "verify", converted, "--source", source)
+    expected = judges.transformers_logits(plain, judges.krun_tokens(source, PROMPT))
+    assert relative(judges.llama_cpp_last_logits(converted, PROMPT), expected[-1]) < 0.1
 
 
 def test_a_dead_row_stops_no_mix(tmp_path):
