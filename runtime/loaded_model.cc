@@ -3,6 +3,7 @@
 #include "convert/graph/leaves.h"
 #include "convert/tensor_scales.h"
 #include "formats/model_location.h"
+#include "formats/vocabulary/end_tokens.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -41,7 +42,11 @@ LoadedModel::LoadedModel(FileSystem& files, const std::string& typed, const Stor
 }
 
 Vocabulary LoadedModel::vocabulary() const {
-  if (!checkpoint_) return read_vocabulary(gguf_.metadata);
+  if (!checkpoint_) {
+    Vocabulary result = read_vocabulary(gguf_.metadata);
+    retype_end_markers(result);
+    return result;
+  }
   Vocabulary result = read_vocabulary(*checkpoint_, model_.find("token_embd.weight")->rows());
   define_template_tokens(*checkpoint_, result);
   return result;

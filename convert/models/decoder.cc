@@ -29,9 +29,10 @@ std::string embedding_source(const TensorMap& map, const std::string& head,
 }  // namespace
 
 DecoderPaths DecoderPaths::of(const Weights& weights) {
-  const std::array<DecoderPaths, 5> known{{
+  const std::array<DecoderPaths, 6> known{{
       {"model.", "model.layers.", "lm_head"},
       {"", "layers.", "lm_head"},
+      {"model.model.", "model.model.layers.", "model.lm_head"},  // saved within a trainer's module
       {"model.language_model.", "model.language_model.layers.", "lm_head"},
       {"language_model.model.", "language_model.model.layers.", "language_model.lm_head"},
       // transformers 5.17 saves Kimi K2.5 so, by undoing a renaming that is meant for its vision.

@@ -23,7 +23,8 @@ void map_tensors(TensorMap& map) {
   const ModelConfig& config = map.config();
   const uint64_t hidden = config.size("n_embd");
   const uint64_t width = feed_forward_width(config);
-  const std::string root = map.has("transformer.ln_f.weight") ? "transformer." : "";
+  const std::string outer = map.has("transformer.transformer.ln_f.weight") ? "transformer." : "";
+  const std::string root = map.has(outer + "transformer.ln_f.weight") ? outer + "transformer." : "";
   const auto norm = [&](const std::string& from, const std::string& to) {
     map.rename(from, to, {hidden});
     map.rename_bias(from, to, hidden);
@@ -34,7 +35,7 @@ void map_tensors(TensorMap& map) {
     map.rename_bias(from, to, shape[1]);
   };
 
-  map_embedding(map, "lm_head", root + "wte", {config.size("vocab_size"), hidden});
+  map_embedding(map, outer + "lm_head", root + "wte", {config.size("vocab_size"), hidden});
   map.rename(root + "wpe", "position_embd", {config.size("n_positions"), hidden});
   for (uint64_t layer = 0; layer < config.size("n_layer"); ++layer) {
     const std::string from = fmt::format("{}h.{}.", root, layer);
@@ -47,7 +48,7 @@ void map_tensors(TensorMap& map) {
     conv1d(from + "mlp.c_proj", to + "ffn_down", {width, hidden});
   }
   norm(root + "ln_f", "output_norm");
-  map_head(map, "lm_head", root + "wte");
+  map_head(map, outer + "lm_head", root + "wte");
   map.drop("a head for multiple choice",
            [](std::string_view name) { return name.starts_with("multiple_choice_head."); });
   map.drop("attention masks, which are computed", [](std::string_view name) {

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "formats/vocabulary/byte_map.h"
+#include "formats/vocabulary/end_tokens.h"
 #include "formats/vocabulary/pre_tokenizers.h"
 #include "formats/vocabulary/token_files.h"
 #include "quant/error.h"
@@ -88,6 +89,10 @@ std::vector<std::string> differences_in_llama_cpp(const Vocabulary& vocabulary) 
     notes.emplace_back(
         "llama.cpp ranks a merge by the token that it makes, and not by its two parts, so it may "
         "cut some words differently");
+  }
+  if (const std::optional<uint32_t> id = ordinary_end_marker(vocabulary)) {
+    notes.push_back(fmt::format("llama.cpp ends a reply at {}, an ordinary token of this model",
+                                vocabulary.tokens[*id]));
   }
   if (!vocabulary.special_ids.contains("eos")) {
     notes.emplace_back(

@@ -90,6 +90,24 @@ std::set<uint32_t> end_tokens(const Vocabulary& vocabulary) {
   return ids;
 }
 
+void retype_end_markers(Vocabulary& vocabulary) {
+  for (const uint32_t id : ends_by_spelling(vocabulary, Markers(vocabulary))) {
+    if (vocabulary.types[id] == kNormalToken) vocabulary.types[id] = kControlToken;
+  }
+}
+
+std::optional<uint32_t> ordinary_end_marker(const Vocabulary& vocabulary) {
+  const std::set<uint32_t> named = ends_by_kind(vocabulary);
+  for (uint32_t id = 0; id < vocabulary.tokens.size(); ++id) {
+    const std::string& text = vocabulary.tokens[id];
+    if (vocabulary.types[id] == kNormalToken && text.find_first_of("<[") != std::string::npos &&
+        !named.contains(id) && (has_word(kWellKnownEnds, text) || has_word(kOtherEnds, text))) {
+      return id;
+    }
+  }
+  return std::nullopt;
+}
+
 bool is_well_known_end(const Vocabulary& vocabulary, uint32_t id) {
   return vocabulary.types[id] == kControlToken && has_word(kWellKnownEnds, vocabulary.tokens[id]);
 }

@@ -143,7 +143,7 @@ void refuse_unnamed_ends(const Vocabulary& vocabulary, const GgufMetadata& metad
   const uint32_t id = *vocabulary.unnamed_end_ids.begin();
   fail_input(
       "{}: the model has more end tokens than a GGUF can name, and would run on past {}, token {}; "
-      "take those that it can do without out of eos_token_id",
+      "take those that it can do without out of eos_token_id, here or in generation_config.json",
       metadata.origin(), vocabulary.tokens[id], id);
 }
 

@@ -328,6 +328,7 @@ TEST_F(Architectures, KimiK25GivesWhatItsTextModelGives) {
   for (const std::string& source :
        {wrapped("a", "language_model.model.", "language_model.", "vision_tower.encoder.weight"),
         wrapped("b", "model.language_model.", "", "model.mm_projector.in_proj.weight"),
+        wrapped("d", "model.model.", "model.", ""),
         wrapped("c", "language_model.model.", "language_model.", "")}) {
     quantize(source, source + ".gguf", {.name = "kimi-k2"});
     EXPECT_TRUE(read_file(source + ".gguf") == read_file(path("k2.gguf"))) << source;

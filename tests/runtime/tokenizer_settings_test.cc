@@ -56,6 +56,16 @@ TEST_F(TokenizerSettings, GenerationConfigOverrulesTheConfigsEndTokens) {
   expect_refusal("generation_config.json", R"({"stop_strings": ["User:"]})", "stop_strings");
 }
 
+TEST_F(TokenizerSettings, AnEndMarkerOfTheWrongTypeIsPutRightOrNamed) {
+  put_tokenizer({"<|im_end|>", "</s>"});
+  Vocabulary vocabulary = read();
+  vocabulary.special_ids.clear();
+  vocabulary.types[260] = vocabulary.types[261] = kNormalToken;
+  retype_end_markers(vocabulary);
+  EXPECT_EQ(vocabulary.types[260], kControlToken);
+  EXPECT_EQ(ordinary_end_marker(vocabulary), 261);
+}
+
 TEST_F(TokenizerSettings, KeysGoFirstToTheEndTokensThatLlamaCppWouldMiss) {
   put_tokenizer({"<a>", "<|eot_id|>", "<end_of_turn>", "<b>", "<c>"});
   put("config.json", R"({"eos_token_id": [260, 261, 262, 263, 264]})");
