@@ -102,7 +102,9 @@ std::optional<std::string> find_split(FileSystem& files, const std::string& path
   const std::optional<FileStatus> folder = files.status(parent_path(path));
   if (!path.ends_with(".gguf") || !folder || !folder->is_directory) return std::nullopt;
   std::optional<SplitName> found;
-  for (const std::string& name : files.open_directory(parent_path(path))->names()) {
+  std::vector<std::string> names = files.open_directory(parent_path(path))->names();
+  std::ranges::move(files.consumed_names(), std::back_inserter(names));
+  for (const std::string& name : names) {
     const std::optional<SplitName> split = SplitName::parse(name);
     if (!split || split->whole() != file_name(path)) continue;
     if (found && found->count != split->count) {

@@ -221,6 +221,13 @@ std::optional<FileStatus> ConsumableFiles::status(const std::string& path) {
   return remains ? remains->status() : found;
 }
 
+std::vector<std::string> ConsumableFiles::consumed_names() {
+  std::vector<std::string> names;
+  if (!has_consumed_) return names;
+  for (const SourceStamp& stamp : saved_stamps(real(), folder_)) names.push_back(stamp.name);
+  return names;
+}
+
 std::unique_ptr<File> ConsumableFiles::open(const std::string& path, Access access) {
   require(access == Access::kRead);
   const bool is_gone = status(path).value_or(FileStatus{}).is_consumed;

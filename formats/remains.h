@@ -42,6 +42,7 @@ class ConsumableFiles final : public ForwardingFiles {
 
   std::unique_ptr<File> open(const std::string& path, Access access) override;
   std::optional<FileStatus> status(const std::string& path) override;
+  std::vector<std::string> consumed_names() override;
 
   const std::string& folder() const { return folder_; }
 

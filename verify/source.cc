@@ -248,11 +248,27 @@ void compare_experts(FileSystem& files, const StoreParts& parts, StoreRecords& r
   }
 }
 
+void refuse_own_source(FileSystem& files, const std::string& artifact, const std::string& manifest,
+                       const PlanSource& source) {
+  ManifestHead head = ManifestReader(files, manifest).head();
+  head.follow_rename(artifact);
+  const std::string root = head.is_folder ? artifact : parent_path(artifact);
+  const std::vector<const InputFile*> shards = source.shards();
+  if (!shards.empty() && std::ranges::any_of(head.files, [&](const ManifestFile& file) {
+        const std::optional<FileStatus> status = files.status(join_path(root, file.path));
+        return status && status->same_file(shards.front()->status);
+      })) {
+    fail_usage("{}: is the source itself; give --source what it was made from, or use --checksums",
+               artifact);
+  }
+}
+
 }  // namespace
 
 Verdict compare_artifact(FileSystem& files, const std::string& artifact,
                          const std::string& manifest, const VerifyOptions& options) {
   SourceCheck check(files, artifact, options);
+  refuse_own_source(files, artifact, manifest, check.replanner().files());
   check.compare_recorded(manifest, artifact);
   return check.finish();
 }

@@ -140,20 +140,35 @@ Verdict check_headers(FileSystem& files, const std::string& typed, const std::st
   return verdict;
 }
 
+void withhold_table(VerifyOptions& options, Verdict& verdict) {
+  if (verdict.problems.empty() || options.new_crc_table.empty()) return;
+  verdict.notes.push_back(std::exchange(options.new_crc_table, "") +
+                          " was not written, because of the problems");
+}
+
 // A store that was downloaded without its manifest has its download's hashes.
-Verdict check_store(FileSystem& files, const std::string& artifact, const StoreParts& parts,
+Verdict check_store(FileSystem& files, std::string artifact, const StoreParts& parts,
                     VerifyOptions options) {
   const auto is_recorded = [](const StorePart& part) { return !part.manifest.empty(); };
   std::optional<Verdict> hashed;
-  if (options.checksums && !options.geometry && !options.needs_experts() &&
-      is_folder(files, artifact) && std::ranges::none_of(parts.all(), is_recorded)) {
-    hashed = check_download(files, {.path = artifact}, options);
+  // A new table must not vouch for what fails those.
+  if ((!options.new_crc_table.empty() || (options.checksums && !options.needs_experts())) &&
+      std::ranges::none_of(parts.all(), is_recorded)) {
+    if (is_folder(files, artifact)) {
+      hashed = check_download(files, {.path = artifact}, options);
+    } else if (Downloads(files).find(artifact)) {
+      artifact = parent_path(artifact);
+      hashed = check_download(files, {.path = artifact}, options);
+    }
   }
   if (!hashed) return verify_store(files, parts, options);
-  options.checksums = false;
+  withhold_table(options, *hashed);
+  const bool needs_all = std::exchange(options.checksums, false);
   const Verdict sizes = verify_store(files, parts, options);
   hashed->problems.insert(hashed->problems.end(), sizes.problems.begin(), sizes.problems.end());
   hashed->warnings.insert(hashed->warnings.end(), sizes.warnings.begin(), sizes.warnings.end());
+  hashed->notes.insert(hashed->notes.end(), sizes.notes.begin(), sizes.notes.end());
+  if (!needs_all) return *hashed;
   for (const StorePart& home : parts.homes) {
     const Download download(files, home.path);
     const bool is_inside = stays_inside(relative_path(home.path, artifact));
@@ -173,10 +188,7 @@ Verdict with_source(VerifyOptions options, Verdict compared,
                     const std::function<Verdict(const VerifyOptions&)>& check_rest) {
   options.source.clear();
   options.checksums = options.sample != 0 ? options.checksums : compared.lacks_source;
-  if (!compared.problems.empty() && !options.new_crc_table.empty()) {
-    compared.notes.push_back(std::exchange(options.new_crc_table, "") +
-                             " was not written, because of the problems");
-  }
+  withhold_table(options, compared);
   const Verdict rest = check_rest(options);
   compared.basis = "source";
   compared.has_read_contents = true;

@@ -95,6 +95,8 @@ class FileSystem {
   std::string follow_links(const std::string& path);
   virtual bool is_writable(const std::string& directory) = 0;
   virtual bool is_in_memory(const std::string& path) = 0;
+  // Of files that no directory lists any more, but that may still be opened. See ConsumableFiles.
+  virtual std::vector<std::string> consumed_names() { return {}; }
   virtual uint64_t free_bytes(const std::string& path) = 0;
   virtual void make_directories(const std::string& path) = 0;
   // Sets the permissions and the time of modification, where the filesystem keeps them.

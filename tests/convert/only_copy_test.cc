@@ -81,6 +81,13 @@ TEST_F(OnlyCopy, IsNotFinishedFromAnotherRevision) {
   succeeds("kconv verify a.gguf --source " + data_path("kimi-k2"));
 }
 
+TEST_F(OnlyCopy, SplitsGoByTheirWholeNameWhenAllAreGone) {
+  succeeds("kconv quantize k2 s.gguf --split-max-tensors 30");
+  succeeds("kconv merge s.gguf m.gguf --consume-source");
+  EXPECT_THAT(succeeds("kconv merge s.gguf m.gguf --consume-source").out,
+              HasSubstr("already finished"));
+}
+
 TEST_F(OnlyCopy, AValueThatTheTypeCannotHoldIsFoundBeforeAnyShardGoes) {
   patch_tensor(path("k2"), "lm_head.weight", "\x80\x49");
   const Hashes before = hash_tree(path());

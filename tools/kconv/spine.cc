@@ -30,23 +30,15 @@ void add_header_hash(const Plan& plan, Postscript& postscript) {
       });
 }
 
-// The spine's checksums would vouch for whatever it is made from. As in a rerun, files are read
-// again only if their times have changed.
-void check_as_written(FileSystem& files, const std::string& folder) {
+// The spine's checksums would vouch for whatever it is made from.
+void check_as_written(FileSystem& files, const std::string& folder, bool is_dry_run) {
   const std::string manifest = own_manifest_path(files, folder);
   if (is_unfinished(files, manifest)) {
     fail_input("{}: is unfinished, as {} shows; run the command that began it again", folder,
                journal_path_for(manifest));
   }
   const std::optional<FoundManifest> found = read_manifest_of(files, folder);
-  const auto is_touched = [&](const ManifestFile& file) {
-    const std::optional<FileStatus> status = files.status(join_path(folder, file.path));
-    return status && static_cast<uint64_t>(status->modified_ns) != file.modified_ns;
-  };
-  if (!found || found->head.stage != "extract --out-resident" ||
-      std::ranges::none_of(found->head.files, is_touched)) {
-    return;
-  }
+  if (!found || found->head.stage != "extract --out-resident" || is_dry_run) return;
   ProgressDisplay display;
   for (const Problem& problem :
        verify_artifact(files, folder, {.checksums = true, .supervision = display.supervision()})
@@ -55,6 +47,16 @@ void check_as_written(FileSystem& files, const std::string& folder) {
       fail_input("{}; delete it and extract it again", problem.message);
     }
   }
+}
+
+void check_same_config(FileSystem& files, const std::string& meta, const std::string& resident) {
+  const std::optional<FoundManifest> one = read_manifest_of(files, meta);
+  const std::optional<FoundManifest> other = read_manifest_of(files, resident);
+  if (!one || !other || one->head.origin.config == other->head.origin.config) return;
+  fail_input(
+      "{}: is of a checkpoint with another config than {}; extract both from the same one, or if "
+      "that is on purpose delete {}",
+      meta, resident, own_manifest_path(files, meta));
 }
 
 class SpineCommand final : public WritingCommand {
@@ -116,9 +118,13 @@ class SpineCommand final : public WritingCommand {
     }
     const std::string tensors =
         named_path(holds("tensors") ? join_path(source_, "tensors") : source_);
-    check_as_written(files, meta_);
-    check_as_written(files, tensors);
-    if (file_name(tensors) == "tensors") check_as_written(files, parent_path(tensors));
+    std::vector<std::string> folders{tensors};
+    if (file_name(tensors) == "tensors") folders.push_back(parent_path(tensors));
+    check_as_written(files, meta_, job().is_dry_run);
+    for (const std::string& folder : folders) {
+      check_same_config(files, meta_, folder);
+      check_as_written(files, folder, job().is_dry_run);
+    }
     return std::make_unique<Checkpoint>(files, meta_, tensors);
   }
 

@@ -1,0 +1,56 @@
+// A store that is put together from parts, or was downloaded.
+#include <filesystem>
+
+#include "tests/support/commands.h"
+#include "tests/support/downloads.h"
+
+namespace kconv {
+namespace {
+
+class SeparateParts : public CommandTest<> {
+ protected:
+  static constexpr const char* kSpine =
+      "kconv spine --meta m --src r/tensors --out s.gguf --primary-experts e";
+
+  SeparateParts() {
+    copy_of("kimi-k3", "k3");
+    succeeds("kconv extract k3 --out-meta m --out-resident r --out-experts e");
+  }
+};
+
+TEST_F(SeparateParts, ASpineTakesNoOtherCheckpointsSettings) {
+  replace_in_file(path("k3/config.json"), "{", R"({"tuned": true,)");
+  succeeds("kconv extract k3 --out-meta m --force");
+  expect_refusal(kSpine, 3, "m: is of a checkpoint with another config");
+}
+
+TEST_F(SeparateParts, ASpineTakesNoDamagedTensorThatKeptItsTime) {
+  const std::string head = path("r/tensors/language_model.lm_head.weight");
+  const auto time = std::filesystem::last_write_time(head);
+  patch_file(head, 100, "a<a<");
+  std::filesystem::last_write_time(head, time);
+  expect_refusal(kSpine, 3, "wrong checksum");
+}
+
+TEST_F(SeparateParts, NoCrcTableVouchesForADamagedDownload) {
+  succeeds("kconv extract k3 d");
+  remove_path(path("d.kconv"));
+  write_download_records(path("d"));
+  succeeds("kconv verify d/spine.gguf --checksums --write-crc-table good.sums");
+  succeeds("kconv verify d --crc-table good.sums");
+  patch_file(path("d/experts/L3-E1.bin"), 0, "damage");
+  for (const char* part : {"d", "d/spine.gguf", "d/experts --config k3/config.json"}) {
+    EXPECT_EQ(typed(fmt::format("kconv verify {} --write-crc-table bad.sums", part)).status, 1);
+    EXPECT_FALSE(exists(path("bad.sums"))) << part;
+  }
+}
+
+TEST_F(SeparateParts, NoArtifactIsItsOwnSource) {
+  succeeds("kconv quantize k3 a.gguf Q8_0 --allow-incompatible");
+  succeeds("kconv dequant k3 b");
+  expect_refusal("kconv verify a.gguf --source a.gguf", 2, "is the source itself");
+  expect_refusal("kconv verify b --source b", 2, "is the source itself");
+}
+
+}  // namespace
+}  // namespace kconv
