@@ -11,11 +11,12 @@ namespace {
 
 // A part of the names of the modules whose scale llama.cpp applies. Elsewhere it refuses the tensor
 // or, worse, loads it and leaves it unused.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 8> kScaledModules{
+constexpr std::array<std::pair<std::string_view, std::string_view>, 9> kScaledModules{
     {{"llama", ""},
      {"qwen2", ""},
      {"qwen3", ""},
      {"qwen3moe", ""},
+     {"gpt2", "blk."},
      {"deepseek2", ".ffn_"},
      {"deepseek2", ".attn_output"},
      {"kimi-k3", "_exps"},

@@ -192,7 +192,10 @@ def test_packed_models_run_and_convert(case, name, native, tmp_path):
     assert relative(judges.llama_cpp_last_logits(converted, PROMPT), expected[-1]) < 0.1
 
 
-@pytest.mark.parametrize(("name", "native"), [("gptq", "Q4_0"), ("awq", "Q5_0")])
+@pytest.mark.parametrize(
+    ("name", "native"),
+    [("gptq", "Q4_0"), ("awq", "Q5_0"), ("fp8-tensor", "F8_E4M3"), ("nvfp4", "NVFP4")],
+)
 def test_gpt2_is_packed_as_if_its_layers_were_linear(name, native, tmp_path):
     plain = write_random_model(tmp_path / "plain", "gpt2", {"hidden_size": 128})
     source = shutil.copytree(plain, tmp_path / "source")
@@ -208,12 +211,14 @@ def test_gpt2_is_packed_as_if_its_layers_were_linear(name, native, tmp_path):
     found = dequantized(source, "--dtype", "f32")
     assert [key for key in floats if not torch.equal(found[key], floats[key])] == []
 
-    converted = judges.quantize(source, tmp_path / "native.gguf", "native")
-    assert judges.gguf_tensors(converted)["blk.0.attn_output.weight"].tensor_type.name == native
+    converted = tmp_path / "native.gguf"
+    tensors = run_json(KCONV, "quantize", source, converted)["tensors"]
+    assert {t["type"] for t in tensors if t["name"].startswith("blk.")} == {native, "F32"}
     ids = judges.krun_tokens(source, PROMPT)
     expected = judges.transformers_logits(save(plain, config, floats), ids)
     for model in (source, converted):
         assert np.abs(judges.krun_logits(model, ids) - expected).max() < 1e-3
+    assert relative(judges.llama_cpp_last_logits(converted, PROMPT), expected[-1]) < 0.1
 
 
 @pytest.mark.parametrize(("case", "name"), [("mixtral", "nvfp4"), ("qwen3-moe", "awq")])
