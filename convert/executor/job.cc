@@ -156,7 +156,10 @@ class Job {
         journals_(context_),
         state_(survey(context_, journals_)),
         links_(context_, state_) {
-    if (state_.replaces) refuse_if_needed(files, replaced_paths());
+    if (!state_.replaces) return;
+    // A job that resumes may have its leave to replace from its journal.
+    refuse_taking_neighbours_files(files, plan, options_, true);
+    refuse_if_needed(files, replaced_paths());
   }
 
   void add_needs(SpaceNeeds& needs) const { needs.add(context_, state_); }

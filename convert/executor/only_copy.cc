@@ -120,15 +120,22 @@ bool guard_only_copy(FileSystem& files, const Plan& plan, const JobOptions& opti
     refuse_only_copy(plan.artifact, own, "resume it without --force, --replace-in or --part");
   }
   if (!consumer) refuse_journal_of_only_copy(files, plan, options);
-  for (const std::string& artifact :
-       overrides || !plan.is_folder ? neighbours_of(files, plan) : std::vector<std::string>()) {
+  refuse_taking_neighbours_files(files, plan, options, overrides);
+  return consumer.has_value();
+}
+
+void refuse_taking_neighbours_files(FileSystem& files, const Plan& plan, const JobOptions& options,
+                                    bool replaces) {
+  const std::string own = remains_folder_for(files, plan.artifact, options.manifest);
+  for (const std::string& artifact : neighbours_of(files, plan)) {
     const std::string other = remains_folder_for(files, artifact, "");
     if (other != own && read_consumer(files, other) &&
-        (overrides || has_begun_same_file(files, artifact, plan))) {
-      refuse_only_copy(plan.artifact, other, "choose another output");
+        (replaces || has_begun_same_file(files, artifact, plan))) {
+      refuse_only_copy(
+          artifact, other,
+          fmt::format("choose another output than {}, which shares files with it", plan.artifact));
     }
   }
-  return consumer.has_value();
 }
 
 void refuse_if_only_copy(FileSystem& files, const std::string& path, std::string_view remedy) {

@@ -9,6 +9,10 @@ namespace kconv {
 bool guard_only_copy(FileSystem& files, const Plan& plan, const JobOptions& options,
                      const Hash& identity);
 
+// The part of that which guards another artifact with files of the same names.
+void refuse_taking_neighbours_files(FileSystem& files, const Plan& plan, const JobOptions& options,
+                                    bool replaces);
+
 // For any other writer: a usage error if the path is, or is to become, a file or a record of one.
 void refuse_if_only_copy(FileSystem& files, const std::string& path,
                          std::string_view remedy = "choose another output");

@@ -15,6 +15,10 @@ OutputLock::OutputLock(FileSystem& files, const Plan& plan, Lock kind)
   // Splits have the same names whether or not they were asked for with ".gguf".
   std::vector<std::string> places{plan.is_folder ? files.follow_links(plan.artifact)
                                                  : SplitName::of(plan.artifact, 1, 1).whole()};
+  // A store in that folder has a spine of this name too.
+  if (file_name(plan.artifact) == kSpineName) {
+    places.push_back(files.follow_links(parent_path(absolute_path(plan.artifact))));
+  }
   for (const Home& home : plan.homes) {
     const std::string folder = files.follow_links(plan.real_path(home.name));
     const auto is_same = [&](const std::string& place) { return same_place(place, folder); };

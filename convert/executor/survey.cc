@@ -4,6 +4,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "convert/executor/only_copy.h"
 #include "convert/executor/source_changes.h"
 #include "convert/reuse.h"
 #include "formats/io/path.h"
@@ -20,6 +21,7 @@ class Survey {
       : job_(job), plan_(job.plan), overrides_(job.options.force || job.plan.is_in_place) {
     state_.may_replace = overrides_;
     state_.modified_ns.resize(plan_.files.size());
+    journalled_ns_.resize(plan_.files.size(), INT64_MAX);
     forget_everything();
     for (size_t i = 0; i < plan_.files.size(); ++i) file_named_.emplace(plan_.files[i].path, i);
   }
@@ -31,6 +33,7 @@ class Survey {
     if (!is_same_copy) compare_source();
     if (job_.is_only_copy && resumes_) forget_outdated_header();
     for (size_t i = 0; i < plan_.files.size(); ++i) examine_file(i);
+    refuse_spine_of_a_mixture();
     find_stale_files();
     state_.may_replace |= state_.replaces;
     if (job_.is_only_copy) expect_source_of_the_rest();
@@ -50,6 +53,11 @@ class Survey {
   void forget_everything() {
     state_.digests.assign(plan_.pieces.size(), std::nullopt);
     state_.files.assign(plan_.files.size(), FileState::kUnstarted);
+  }
+
+  size_t file_of(uint64_t piece) const {
+    return std::ranges::upper_bound(plan_.files, piece, {}, &PlannedFile::end_piece) -
+           plan_.files.begin();
   }
 
   void forget_file(size_t index) {
@@ -83,8 +91,12 @@ class Survey {
       return std::ranges::count(head->sources, stamp) == 0;
     });
     SourceFindings found;
+    const int64_t time = job_.files.status(journal.path()).value_or(FileStatus{}).modified_ns;
     journal.replay({[&](uint64_t piece, const std::optional<PieceDigest>& digest) {
-                      if (piece < plan_.pieces.size()) state_.digests[piece] = digest;
+                      if (piece >= plan_.pieces.size()) return;
+                      state_.digests[piece] = digest;
+                      int64_t& earliest = journalled_ns_[file_of(piece)];
+                      earliest = std::min(earliest, time);
                     },
                     [&](uint64_t file, uint64_t modified_ns) {
                       if (file < plan_.files.size()) set_published(file, modified_ns);
@@ -269,8 +281,7 @@ class Survey {
 
   // Whether the piece is in a temporary, and a hash will vouch for what it is made from.
   bool awaits_download(uint32_t piece) const {
-    const auto file = std::ranges::upper_bound(plan_.files, piece, {}, &PlannedFile::end_piece);
-    return state_.files[file - plan_.files.begin()] != FileState::kPublished &&
+    return state_.files[file_of(piece)] != FileState::kPublished &&
            std::ranges::all_of(inputs_of(plan_, {&plan_.pieces[piece], 1}),
                                [&](uint32_t input) { return job_.downloads.has_hash(input); });
   }
@@ -310,21 +321,42 @@ class Survey {
     }
   }
 
-  bool holds_recorded_bytes(const PlannedFile& file) {
+  // Among those that have a digest.
+  std::vector<uint32_t> wrong_pieces(const PlannedFile& file, const std::string& path) {
     const uint64_t total_bytes = share_bytes(job_);
-    const std::unique_ptr<File> existing =
-        job_.files.open(job_.paths.final_path(file.path), Access::kRead);
+    const std::unique_ptr<File> existing = job_.files.open(path, Access::kRead);
     const StreamBuffer buffer(job_.budget.output_bytes + kStreamAlignment);
+    std::vector<uint32_t> wrong;
     for (uint32_t i = file.first_piece; i < file.end_piece; ++i) {
+      const std::optional<PieceDigest>& digest = state_.digests[i];
+      if (!digest) continue;
       job_.options.supervision.check();
       const Piece& piece = plan_.pieces[i];
       const MutableBytes bytes = buffer.for_transfer(piece.offset_bytes, piece.size_bytes);
       existing->stream_in(piece.offset_bytes, bytes);
       compared_bytes_ = std::min(compared_bytes_ + bytes.size(), total_bytes);
       job_.options.supervision.report({"comparing the output", compared_bytes_, total_bytes});
-      if (hash_of(bytes) != state_.digests[i].value_or(PieceDigest{}).output) return false;
+      if (hash_of(bytes) == digest->output) continue;
+      wrong.push_back(i);
+      if (!job_.is_only_copy) break;  // one is enough to write the file again
     }
-    return true;
+    return wrong;
+  }
+
+  bool holds_recorded_bytes(const PlannedFile& file) {
+    return wrong_pieces(file, job_.paths.final_path(file.path)).empty();
+  }
+
+  // A temporary that is younger than its journal is a copy, or is that of another job with a file
+  // of the same name.
+  void check_temporary(size_t index) {
+    const std::string path = job_.paths.temporary_path(plan_.files[index].path);
+    const FileStatus status = job_.files.status(path).value_or(FileStatus{});
+    const int64_t made_ns = status.born_ns != 0 ? status.born_ns : status.modified_ns;
+    if (!job_.share[index] || made_ns <= journalled_ns_[index]) return;
+    const std::vector<uint32_t> wrong = wrong_pieces(plan_.files[index], path);
+    for (const uint32_t piece : wrong) state_.digests[piece].reset();
+    if (!wrong.empty() && !job_.is_only_copy) forget_file(index);
   }
 
   bool has_started(const PlannedFile& file) const {
@@ -348,6 +380,7 @@ class Survey {
     if (resumes_ && file.is_selected && (state != FileState::kPublished || !existing) &&
         has_started(file)) {
       state = FileState::kStarted;
+      check_temporary(index);
     } else if (state == FileState::kPublished && !state_.is_filled(file) && has_size && resumes_) {
       state = FileState::kRecalled;
       return;
@@ -365,6 +398,7 @@ class Survey {
             path);
       }
       if (existing && !overrides_) {
+        refuse_if_only_copy(job_.files, path, "choose another output");
         fail_usage("{}: has changed since it was written; delete it and run this again", path);
       }
       forget_file(index);
@@ -382,6 +416,19 @@ class Survey {
           "{}: is of another source or an interrupted --force, and would stay among the new files; "
           "replace the whole store, or choose another output",
           path);
+    }
+  }
+
+  // The last of several runs adds the spine, counting on the experts that the manifest lists.
+  void refuse_spine_of_a_mixture() const {
+    const auto is_entry = [](const PlannedFile& file) { return file.is_entry && file.is_selected; };
+    if (!plan_.experts || std::ranges::none_of(plan_.files, is_entry)) return;
+    for (size_t i = 0; i < plan_.files.size(); ++i) {
+      if (plan_.files[i].is_selected || state_.files[i] == FileState::kPublished) continue;
+      fail_usage(
+          "{}: was written from another source or with other options than this run has; repeat "
+          "those, or leave out --layers and --expert-range",
+          job_.paths.final_path(plan_.files[i].path));
     }
   }
 
@@ -434,6 +481,7 @@ class Survey {
   bool has_touched_files_ = false;  // with new times or places, but the same bytes
   uint64_t compared_bytes_ = 0;
   std::vector<SourceStamp> recorded_stamps_;
+  std::vector<int64_t> journalled_ns_;  // for each file, the oldest journal that has pieces of it
   ZeroRanges rescanned_;
   std::set<std::string> old_files_;  // what an earlier run wrote or meant to
   std::set<std::string> abandoned_;  // those of them that may go without --force

@@ -20,6 +20,7 @@ struct FileStatus {
   uint64_t allocated_bytes = 0;
   int64_t modified_ns = 0;
   int64_t changed_ns = 0;
+  int64_t born_ns = 0;  // if the filesystem tells
   uint64_t device = 0;
   uint64_t inode = 0;
   uint64_t mount = 0;

@@ -99,24 +99,27 @@ class Once {
 // Empty, with errno set, on failure.
 std::optional<FileStatus> status_at(int directory, const char* name, int flags = 0) {
   struct statx found;
-  if (::statx(directory, name, flags, STATX_BASIC_STATS | STATX_MNT_ID, &found) != 0) {
+  if (::statx(directory, name, flags, STATX_BASIC_STATS | STATX_BTIME | STATX_MNT_ID, &found) !=
+      0) {
     return std::nullopt;
   }
   const auto nanoseconds = [](statx_timestamp time) {
     return static_cast<int64_t>(static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec);
   };
   const uint64_t device = makedev(found.stx_dev_major, found.stx_dev_minor);
-  return FileStatus{.size_bytes = found.stx_size,
-                    .allocated_bytes = found.stx_blocks * 512,
-                    .modified_ns = nanoseconds(found.stx_mtime),
-                    .changed_ns = nanoseconds(found.stx_ctime),
-                    .device = device,
-                    .inode = found.stx_ino,
-                    .mount = (found.stx_mask & STATX_MNT_ID) != 0 ? found.stx_mnt_id : device,
-                    .permissions = found.stx_mode & 0777U,
-                    .names = found.stx_nlink,
-                    .is_regular = S_ISREG(found.stx_mode),
-                    .is_directory = S_ISDIR(found.stx_mode)};
+  return FileStatus{
+      .size_bytes = found.stx_size,
+      .allocated_bytes = found.stx_blocks * 512,
+      .modified_ns = nanoseconds(found.stx_mtime),
+      .changed_ns = nanoseconds(found.stx_ctime),
+      .born_ns = (found.stx_mask & STATX_BTIME) != 0 ? nanoseconds(found.stx_btime) : 0,
+      .device = device,
+      .inode = found.stx_ino,
+      .mount = (found.stx_mask & STATX_MNT_ID) != 0 ? found.stx_mnt_id : device,
+      .permissions = found.stx_mode & 0777U,
+      .names = found.stx_nlink,
+      .is_regular = S_ISREG(found.stx_mode),
+      .is_directory = S_ISDIR(found.stx_mode)};
 }
 
 bool means_absent(int error) { return error == ENOENT || error == ENOTDIR; }

@@ -88,6 +88,19 @@ TEST_F(OnlyCopy, SplitsGoByTheirWholeNameWhenAllAreGone) {
               HasSubstr("already finished"));
 }
 
+TEST_F(OnlyCopy, AJobThatResumesWithLeaveToReplaceSparesIt) {
+  const std::string forced = "kconv quantize " + data_path("kimi-k2") + " o --split-max-tensors 8";
+  WatchedFiles files;
+  files.before = [](std::string_view, const std::string& where) {
+    if (where.find("-tmp-o-00002") != std::string::npos && exists(where)) fail_resource("full");
+  };
+  const Checkpoint checkpoint(system_files(), data_path("kimi-k2"));
+  failure_of(ErrorKind::kResource,
+             [&] { run_job(files, to_gguf("o")(checkpoint), {.force = true}); });
+  succeeds("kconv quantize k2 o.gguf Q8_0 --split-max-tensors 8 --force --consume-source");
+  expect_refusal(forced, 2, "is the only copy");
+}
+
 TEST_F(OnlyCopy, AValueThatTheTypeCannotHoldIsFoundBeforeAnyShardGoes) {
   patch_tensor(path("k2"), "lm_head.weight", "\x80\x49");
   const Hashes before = hash_tree(path());

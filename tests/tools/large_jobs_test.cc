@@ -69,6 +69,19 @@ TEST_F(LargeJobs, ZerosThatAConversionHidesAreRemembered) {
   EXPECT_THAT(verdict.out + verdict.err, names_it);
 }
 
+// Splits have the same names with or without ".gguf".
+TEST_F(LargeJobs, NoJobTakesUpAnothersTemporaries) {
+  patch_tensor(copy_of("kimi-k2", "tuned"), "lm_head.weight", "a<a<");
+  const std::string flags = " --split-max-tensors 15 --name m";
+  for (const char* job : {"k2 p.gguf", "tuned p"}) {
+    for (const int part : {1, 2}) {
+      succeeds(fmt::format("kconv quantize {}{} --part {}/2", job, flags, part));
+    }
+  }
+  succeeds("kconv quantize k2 p.gguf" + flags);
+  succeeds("kconv verify p.gguf --source k2");
+}
+
 TEST_F(LargeJobs, ConsumingListsWhatGoesAndLeavesTheOnlyCopyAlone) {
   succeeds("kconv quantize k2 usual.gguf Q8_0");
   const Hashes before = hash_tree(path());

@@ -3,6 +3,7 @@
 
 #include "tests/support/commands.h"
 #include "tests/support/downloads.h"
+#include "tests/support/tensors.h"
 
 namespace kconv {
 namespace {
@@ -43,6 +44,16 @@ TEST_F(SeparateParts, NoCrcTableVouchesForADamagedDownload) {
     EXPECT_EQ(typed(fmt::format("kconv verify {} --write-crc-table bad.sums", part)).status, 1);
     EXPECT_FALSE(exists(path("bad.sums"))) << part;
   }
+}
+
+TEST_F(SeparateParts, TheLastLayersOfAReplacementAddNoSpineToOthersExperts) {
+  patch_tensor(copy_of("kimi-k3", "tuned"),
+               "language_model.model.layers.1.block_sparse_moe.experts.0.w1.weight_packed", "new");
+  succeeds("kconv extract k3 s");
+  succeeds("kconv extract tuned s --replace-in s/experts --layers 1-2");
+  expect_refusal("kconv extract k3 s --replace-in s/experts --layers 3-5", 2, "another source");
+  succeeds("kconv extract tuned s --replace-in s/experts --layers 3-5");
+  succeeds("kconv verify s --source tuned");
 }
 
 TEST_F(SeparateParts, NoArtifactIsItsOwnSource) {
