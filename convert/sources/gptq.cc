@@ -133,32 +133,36 @@ Bytes sample_of(const StoredTensor& tensor, uint64_t size_bytes, const Claims& c
 }
 
 // A symmetric module has every zero point in the middle of the range, so its first few show whether
-// they are stored one less. Empty if they are not all the one or the other.
-std::optional<bool> stores_one_less(const StoredTensor& zeros, unsigned bits, uint64_t rows,
-                                    const Claims& claims) {
+// they are stored one less.
+enum class ZeroPoints : uint8_t { kUnknown, kVaried, kMiddle, kOneLess };
+
+ZeroPoints sample_zero_points(const StoredTensor& zeros, unsigned bits, uint64_t rows,
+                              const Claims& claims) {
   std::array<uint8_t, kSampledValues> space{};
   const MutableBytes fields = std::span(space).first(std::min(rows, kSampledValues));
   const FetchingSource source;
   const Bytes start =
       sample_of(zeros, 4 * Fields{.bits = bits}.words_for(fields.size()), claims, source);
-  if (start.empty()) return std::nullopt;
+  if (start.empty()) return ZeroPoints::kUnknown;
   unpack_along(start, bits, true, 0, fields);
   const unsigned middle = 1U << (bits - 1);
-  if (std::ranges::min(fields) != std::ranges::max(fields)) return std::nullopt;
-  if (fields[0] != middle && fields[0] != middle - 1) return std::nullopt;
-  return fields[0] != middle;
+  if (std::ranges::min(fields) != std::ranges::max(fields)) return ZeroPoints::kVaried;
+  if (fields[0] == middle) return ZeroPoints::kMiddle;
+  return fields[0] == middle - 1 ? ZeroPoints::kOneLess : ZeroPoints::kVaried;
 }
 
-// Where the config allows either, the start of a module's own tensors decides. A repack checks the
-// rest of them.
+// Where the config allows the smaller repack, the start of a module's own tensors decides. The
+// repack checks the rest of them.
 void settle_repack(const ColumnModule& module, const ModuleChoices& choices, const Claims& claims,
                    Coding& coding) {
   coding.is_symmetric = choices.is_symmetric;
   coding.is_reordered = coding.groups != nullptr && choices.may_be_reordered;
   if (claims.repacks_as_0_1) return;
-  if (!choices.is_symmetric && choices.may_be_symmetric) {
-    coding.is_symmetric = stores_one_less(module.zeros, coding.codes.bits, coding.shape[0],
-                                          claims) == coding.zeros.is_one_less;
+  if (choices.is_symmetric || choices.may_be_symmetric) {
+    const ZeroPoints found =
+        sample_zero_points(module.zeros, coding.codes.bits, coding.shape[0], claims);
+    const ZeroPoints middle = coding.zeros.is_one_less ? ZeroPoints::kOneLess : ZeroPoints::kMiddle;
+    if (found != ZeroPoints::kUnknown) coding.is_symmetric = found == middle;
   }
   if (!coding.is_reordered) return;
   const FetchingSource source;
@@ -169,9 +173,10 @@ void settle_repack(const ColumnModule& module, const ModuleChoices& choices, con
 
 void claim_gptq_modules(const ModelConfig& settings, bool is_first_format, Claims& claims) {
   const ModuleChoices choices(settings, true);
-  // Tools have relabelled checkpoints without converting them, so the zero points decide.
-  std::optional<bool> is_one_less;
-  if (!is_on_unless_false(settings, "sym")) is_one_less = is_first_format;
+  // Tools have relabelled checkpoints without converting them, and packed a symmetric module in
+  // another format than the rest, so the zero points decide.
+  const bool is_symmetric = is_on_unless_false(settings, "sym");
+  std::optional<bool> usual_is_one_less;
   for (const StoredTensor& codes : claims.checkpoint.tensors()) {
     const std::string name = stem_of(codes.name, ".qweight");
     if (name.empty()) continue;
@@ -180,10 +185,16 @@ void claim_gptq_modules(const ModelConfig& settings, bool is_first_format, Claim
     const auto bits = static_cast<unsigned>(ModuleChoices::choose(choices.widths, [&](uint64_t b) {
       return divide_up(rows * b, 32) == module.zeros.shape[1];
     }));
-    if (!is_one_less) is_one_less = stores_one_less(module.zeros, bits, rows, claims);
+    bool is_one_less = usual_is_one_less.value_or(is_first_format);
+    if (is_symmetric || choices.may_be_symmetric) {
+      const ZeroPoints found = sample_zero_points(module.zeros, bits, rows, claims);
+      if (found == ZeroPoints::kMiddle || found == ZeroPoints::kOneLess) {
+        is_one_less = found == ZeroPoints::kOneLess;
+        if (is_symmetric && !usual_is_one_less) usual_is_one_less = is_one_less;
+      }
+    }
     Coding coding{.codes = {.bits = bits},
-                  .zeros = {nullptr, bits, Fields::Order::kDownColumns, true,
-                            is_one_less.value_or(is_first_format)},
+                  .zeros = {nullptr, bits, Fields::Order::kDownColumns, true, is_one_less},
                   .groups = claims.find(name + ".g_idx")};
     uint64_t columns = codes.shape[0] * 32 / bits;
     if (coding.groups != nullptr) {
@@ -260,6 +271,14 @@ void claim_auto_round(const ModelConfig& settings, Claims& claims) {
   }
   const bool is_first_format = is_among(packing, "auto auto_round:auto_gptq auto_round:gptq");
   if (!is_first_format) expect_setting(settings, key, "auto_round auto_round:gptqmodel");
+  // That writer packs each layer by its own "sym", and only a symmetric one shows how.
+  if (settings.flag("model_free", false) && is_on_unless_false(settings, "sym") &&
+      !ModuleChoices(settings, true).is_symmetric) {
+    fail_input(
+        "{}: with \"model_free\", the zero points of the asymmetric layers in \"extra_config\" may "
+        "be in either of GPTQ's formats; export the model as auto_gptq, or with one \"sym\"",
+        settings.origin());
+  }
   claim_gptq_modules(settings, is_first_format, claims);
 }
 

@@ -246,18 +246,20 @@ TEST_F(Encodings, DamagedValuesAreNamed) {
   }
 }
 
-TEST_F(Encodings, ARepackChecksWhatTheConfigPromised) {
-  for (const auto& [fixture, settings, message] : std::vector<std::array<std::string, 3>>{
-           {"gptq-v1-int4-actorder", R"("sym": false)", "reorders columns"},
-           {"gptq-v1-int4-zero-borrow", R"("sym": true)", "wider range"}}) {
-    const std::string source = fresh(fixture);
-    set_quantization(
-        R"({"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": false, )" + settings +
-        "}");
-    expect_golden();
-    EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { for_each_packed(source, through_blocks); }),
-                HasSubstr(message));
-  }
+TEST_F(Encodings, ARepackChecksWhatTheConfigAndTheFirstZeroPointsPromised) {
+  const auto failure = [&](const std::string& source) {
+    return failure_of(ErrorKind::kInput, [&] { for_each_packed(source, through_blocks); });
+  };
+  const std::string reordered = fresh("gptq-v1-int4-actorder");
+  set_quantization(
+      R"({"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": false, "sym": false})");
+  expect_golden();
+  EXPECT_THAT(failure(reordered), HasSubstr("reorders columns"));
+  const std::string symmetric = fresh("gptq-v1-int4");
+  edit_tensors(symmetric, [](RawTensors& tensors) {
+    tensors.at("model.layers.0.mlp.down_proj.qzeros").bytes.back() = 0;
+  });
+  EXPECT_THAT(failure(symmetric), HasSubstr("wider range"));
 }
 
 TEST_F(Encodings, TheFirstVersionChoseRepacksByTheConfigAlone) {

@@ -297,6 +297,24 @@ def test_each_module_has_its_own_symmetry(usual, own, types, tmp_path):
     check_exact_repacks(source, plain, {"0.attn_q": types[0], "0.ffn_down": types[1]})
 
 
+def test_a_symmetric_module_may_be_in_the_other_format(tmp_path):
+    def second_format(rows, columns):
+        parts, values = gptq(rows, columns)
+        return parts | {"qzeros": parts["qzeros"] + 0x11111111}, values
+
+    config = {"quant_method": "auto-round", "packing_format": "auto_round", "bits": 4}
+    config |= {"group_size": 64, "model_free": True, "sym": False}
+    config["extra_config"] = {"model.layers.0.mlp.down_proj": {"sym": True}}
+    exception = ("0.mlp.down_proj", partial(gptq, sym=True))
+    source, plain = packed_model(tmp_path, "qwen3", (config, second_format), [exception])
+    check_exact_repacks(source, plain, {"0.attn_q": "Q5_0", "0.ffn_down": "Q4_0"})
+
+
+def test_a_module_is_asymmetric_whatever_the_config_says(tmp_path):
+    source, plain = packed_model(tmp_path, "qwen3", PACKINGS["gptq"], [("down_proj", gptq)])
+    check_exact_repacks(source, plain, {"0.attn_q": "Q4_0", "0.ffn_down": "Q5_0"})
+
+
 def test_experts_of_several_widths_are_repacked_to_the_widest(tmp_path):
     owns = {"1.down_proj": {"bits": 8}, "2.down_proj": {"sym": False}, "3.up_proj": {"sym": False}}
     config, pack = PACKINGS["gptq"]
