@@ -12,7 +12,9 @@ namespace kconv {
 
 ShaHasher::ShaHasher(Kind kind) : state_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
   const EVP_MD* digest = kind == Kind::kSha1 ? EVP_sha1() : EVP_sha256();
-  if (!state_ || EVP_DigestInit_ex(state_.get(), digest, nullptr) != 1) {
+  // If OpenSSL could not make its default context, the rest of it would crash.
+  if (!state_ || OSSL_LIB_CTX_get0_global_default() == nullptr ||
+      EVP_DigestInit_ex(state_.get(), digest, nullptr) != 1) {
     fail_resource("OpenSSL: cannot start a hash; free some memory, or check its configuration");
   }
 }
