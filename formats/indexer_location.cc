@@ -28,6 +28,10 @@ const Json& indexer_settings(const Json& config) {
   return inner.is_null() ? config["dsa_config"] : inner;
 }
 
+bool has_indexer(const Json& config) {
+  return !indexer_settings(config)["dsa_layers"].items().empty();
+}
+
 }  // namespace
 
 std::string indexer_prefix_for(const std::string& spine_path) {
@@ -43,14 +47,24 @@ std::optional<bool> is_of_k31(FileSystem& files, const std::string& spine_path,
       return file.path.starts_with(kIndexerPrefix);
     });
   }
-  if (own) {
-    const Json config = recorded_config(files, own->path);
-    return !indexer_settings(config)["dsa_layers"].items().empty();
-  }
+  if (own) return has_indexer(recorded_config(files, own->path));
   if (spine.name.find("3.1") != std::string::npos || file_name(spine_path).starts_with("k31")) {
     return true;
   }
   return std::nullopt;
+}
+
+bool may_be_of_k31(FileSystem& files, const std::string& spine_path, const Spine& spine) {
+  if (const std::optional<bool> known = is_of_k31(files, spine_path, spine)) return *known;
+  const std::string prefix = indexer_prefix_for(spine_path);
+  InputFiles read;
+  if (files.status(prefix + ".bin") || find_indexer_top_k(files, spine_path, prefix, read)) {
+    return true;
+  }
+  return std::ranges::any_of(find_homes(files, spine_path, spine.keys), [&](const auto& home) {
+    const std::optional<FoundManifest> own = read_manifest_of(files, home);
+    return own && has_indexer(recorded_config(files, own->path));
+  });
 }
 
 std::optional<uint64_t> find_indexer_top_k(FileSystem& files, const std::string& spine_path,

@@ -13,6 +13,9 @@ std::string indexer_prefix_for(const std::string& spine_path);
 // them says, since people keep K3's spine and K3.1's beside one indexer.
 std::optional<bool> is_of_k31(FileSystem& files, const std::string& spine_path, const Spine& spine);
 
+// Failing those, whether an indexer's file, meta/ or the experts' manifest is K3.1's.
+bool may_be_of_k31(FileSystem& files, const std::string& spine_path, const Spine& spine);
+
 // How many positions the indexer keeps: from `prefix`.json, or else from the config in the spine's
 // manifest or in meta/. Empty if none has it. The JSON file joins `inputs`.
 std::optional<uint64_t> find_indexer_top_k(FileSystem& files, const std::string& spine_path,

@@ -66,6 +66,8 @@ struct Origin {
   Hash config;
   Hash resident_sample;
   Hash expert_sample;
+  Hash
+      norms;  // of experts alone, to tell their spine by if it has no manifest: see hash_of_norms()
 
   bool has_other_residents(const Origin& other) const {
     return differ(resident_sample, other.resident_sample);

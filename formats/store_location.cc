@@ -108,6 +108,32 @@ bool was_left_out(FileSystem& files, const std::string& home, const std::string&
          });
 }
 
+bool is_hashed_norm(std::string_view name) {
+  return name == "output_norm.weight" || name.ends_with(".attn_norm.weight");
+}
+
+Hash hash_of_norms(const std::map<std::string, std::vector<float>>& norms) {
+  Hasher hasher;
+  for (const auto& [name, values] : norms) {
+    hasher.add({reinterpret_cast<const uint8_t*>(values.data()), kF32.bytes_for(values.size())});
+  }
+  return hasher.result();
+}
+
+bool has_other_norms(const GgufModel& spine, const Origin& origin) {
+  if (origin.norms == Hash{}) return false;
+  std::map<std::string, std::vector<float>> norms;
+  for (const GgufTensor& tensor : spine.tensors) {
+    if (!is_hashed_norm(tensor.name)) continue;
+    // Another tool has changed this spine, which says nothing of its checkpoint.
+    if (*tensor.codec != kF32 || tensor.data.size_bytes > kMiB) return false;
+    std::vector<float>& values = norms[tensor.name];
+    values.resize(element_count(tensor.shape));
+    tensor.data.input->file->read(tensor.data.offset_bytes, writable_bytes(std::span(values)));
+  }
+  return hash_of_norms(norms) != origin.norms;
+}
+
 bool records_other_bytes(FileSystem& files, const std::string& part, const std::string& whole) {
   struct Span {
     uint64_t offset_bytes;

@@ -38,6 +38,13 @@ std::vector<std::string> find_homes(FileSystem& files, const std::string& spine_
 bool was_left_out(FileSystem& files, const std::string& home, const std::string& artifact,
                   const ManifestHead& head);
 
+// The norms before each attention and the head, which every spine has in F32.
+bool is_hashed_norm(std::string_view name);
+// `norms` has their values, by name.
+Hash hash_of_norms(const std::map<std::string, std::vector<float>>& norms);
+// Whether experts of that origin come from a checkpoint with other norms than the spine's.
+bool has_other_norms(const GgufModel& spine, const Origin& origin);
+
 // Whether the first manifest gives any piece other bytes than the second does. An origin cannot
 // tell that, since its samples miss a fine-tune of a few experts.
 bool records_other_bytes(FileSystem& files, const std::string& part, const std::string& whole);

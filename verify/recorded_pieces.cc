@@ -90,7 +90,8 @@ void RecordedPieces::replace(const std::map<uint32_t, PieceDigest>& digests) con
     return recorded == nullptr || recorded->source != entry.second.source;
   };
   if (std::ranges::any_of(digests, has_new_source)) {
-    head.origin = {head.origin.config, plan_.origin.resident_sample, plan_.origin.expert_sample};
+    head.origin = {head.origin.config, plan_.origin.resident_sample, plan_.origin.expert_sample,
+                   plan_.origin.norms};
     // Neither the old files nor the new ones are now known to be the source by their times.
     for (SourceStamp& stamp : head.sources) stamp.changed_ns = 0;
     head.checked.clear();

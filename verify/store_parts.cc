@@ -87,7 +87,11 @@ class Finder {
   }
 
   void add_indexer(const std::string& spine_path, const Spine& spine) {
-    if (parts_.others.empty() && is_of_k31(files_, spine_path, spine).value_or(false)) {
+    // One that is there may belong to another spine.
+    const bool is_wanted = files_.status(indexer_prefix_for(spine_path) + ".bin")
+                               ? is_of_k31(files_, spine_path, spine).value_or(false)
+                               : may_be_of_k31(files_, spine_path, spine);
+    if (parts_.others.empty() && is_wanted) {
       parts_.others.push_back(part(indexer_prefix_for(spine_path)));
     }
   }

@@ -69,6 +69,18 @@ void StoreRecords::report_mixtures(Verdict& verdict) {
                     records_.front().artifact)));
   }
   for (const StorePart& home : parts_.homes) report_if_left_out(home, verdict);
+  if (!verdict.problems.empty()) return;  // so that each spine can be read
+  for (const StorePart& spine : parts_.spines) {
+    if (of(spine) != nullptr) continue;
+    const GgufModel gguf = read_gguf(files_, spine.path);
+    const auto other = std::ranges::find_if(
+        records_, [&](const Record& record) { return has_other_norms(gguf, record.head.origin); });
+    if (other == records_.end()) continue;
+    verdict.problems.push_back(problem_with(
+        ProblemKind::kMixed, other->artifact,
+        fmt::format("was made from another checkpoint than {}; write the older of the two again",
+                    spine.path)));
+  }
 }
 
 void StoreRecords::report_if_left_out(const StorePart& home, Verdict& verdict) {

@@ -216,6 +216,7 @@ Plan plan_experts(FileSystem& files, const StoreSource& source, const ExtractOpt
                                 files.follow_links(placement.folders().front()), true);
   plan.is_in_place = !options.placement.replaced_folders.empty();
   plan.is_confusable = is_confusable_in_home;
+  plan.origin.norms = source.norms();
   add_homes(plan, placement, ".");
   add_experts(plan, source, placement, selection);
   return plan;

@@ -6,6 +6,7 @@
 #include "convert/models/decoder.h"
 #include "convert/text.h"
 #include "formats/io/path.h"
+#include "formats/store_location.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -82,6 +83,21 @@ void StoreSource::find_experts() {
       experts_.push_back(weight);
     }
   }
+}
+
+Hash StoreSource::norms() const {
+  std::map<std::string, std::vector<float>> values;
+  for (const auto& [name, tensor] : tensors_) {
+    if (!is_hashed_norm(name)) continue;
+    std::vector<Extent> reads;
+    tensor->list_reads(tensor->whole(), reads);
+    const auto is_there = [&](const Extent& read) {
+      return !read.input->status.is_consumed && checkpoint().has_data(read);
+    };
+    if (!std::ranges::all_of(reads, is_there)) return {};
+    values[name] = fetch_values(*tensor, tensor->whole());
+  }
+  return hash_of_norms(values);
 }
 
 Plan StoreSource::start_plan(std::string stage, const std::string& artifact, bool is_folder) const {

@@ -28,6 +28,9 @@ class StoreSource {
   // As the architecture names them.
   const std::vector<NamedTensor>& tensors() const { return tensors_; }
 
+  // As in Origin. Zero if their shards are not all there.
+  Hash norms() const;
+
   // With no files yet.
   Plan start_plan(std::string stage, const std::string& artifact, bool is_folder) const;
   // An input error if the checkpoint lists the tensor but does not have its data.

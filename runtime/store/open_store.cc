@@ -41,13 +41,15 @@ bool is_partly_replaced(FileSystem& files, const std::string& home, const FoundM
 }
 
 void check_common_origin(FileSystem& files, std::span<const std::string> homes,
-                         const std::string& spine_path) {
+                         const GgufModel& gguf) {
+  const std::string& spine_path = gguf.inputs.front()->path;
   const std::optional<FoundManifest> spine = read_manifest_of(files, spine_path);
   std::optional<Origin> earlier;
   for (const std::string& home : homes) {
     const std::optional<FoundManifest> own = read_manifest_of(files, home);
     if (!own || !is_folder(files, home)) continue;
-    if ((spine && spine->head.origin.has_other_residents(own->head.origin)) ||
+    if ((spine ? spine->head.origin.has_other_residents(own->head.origin)
+               : has_other_norms(gguf, own->head.origin)) ||
         (earlier && earlier->has_other_weights(own->head.origin))) {
       fail_input(
           "{}: was made from another checkpoint than the rest of {}; write the older parts again",
@@ -90,7 +92,7 @@ std::unique_ptr<ExpertCache> open_experts(FileSystem& files, const GgufModel& sp
   for (const std::string& home : homes) {
     refuse_if_in_transition(files, home, spine.inputs.front()->path);
   }
-  check_common_origin(files, homes, spine.inputs.front()->path);
+  check_common_origin(files, homes, spine);
   return cache;
 }
 
@@ -143,7 +145,7 @@ TextLimit limit_without_indexer(FileSystem& files, const GgufModel& spine,
   const std::string& spine_path = spine.inputs.front()->path;
   const std::string prefix = indexer_prefix_for(spine_path);
   const bool is_there = files.status(prefix + ".bin").has_value();
-  if (!is_of_k31(files, spine_path, Spine(spine)).value_or(is_there)) return {};
+  if (!may_be_of_k31(files, spine_path, Spine(spine))) return {};
   InputFiles read;
   const uint64_t top_k = find_indexer_top_k(files, spine_path, prefix, read).value_or(0);
   return {top_k,

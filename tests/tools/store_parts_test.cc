@@ -56,6 +56,34 @@ TEST_F(SeparateParts, TheLastLayersOfAReplacementAddNoSpineToOthersExperts) {
   succeeds("kconv verify s --source tuned");
 }
 
+TEST_F(SeparateParts, ASpineWithNoManifestRunsOnlyWithItsOwnExperts) {
+  succeeds("kconv extract k3 s");
+  remove_path(path("s.kconv"));
+  succeeds("kconv extract k3 --replace-in s/experts");
+  succeeds("krun -m s -p Hi -n 1");
+  succeeds("kconv verify s");
+  patch_tensor(path("k3"), "language_model.model.norm.weight", "a<");
+  succeeds("kconv extract k3 --replace-in s/experts");
+  expect_refusal("krun -m s -p Hi -n 1", 3, "from another checkpoint");
+  EXPECT_THAT(typed("kconv verify s").out, HasSubstr("from another checkpoint"));
+}
+
+TEST_F(SeparateParts, AnyPartOfK31ShowsThatItsIndexerIsMissing) {
+  for (const std::string& name : list_tree(path("k3/k31-overlay"))) {
+    write_file(path("k3/" + name), read_file(path("k3/k31-overlay/" + name)));
+  }
+  for (const std::string kept : {"meta", "experts.kconv", "k31-indexer.json"}) {
+    remove_path(path("s"));
+    succeeds("kconv extract k3 --out-experts s/experts --out-meta s/meta");
+    succeeds("kconv spine --src k3 --out s/spine.gguf --primary-experts experts");
+    for (const std::string& name : sorted_names(system_files(), path("s"))) {
+      if (name != kept && name != "experts" && name != "spine.gguf") remove_path(path("s/" + name));
+    }
+    expect_refusal("krun -m s -p 0.1.2.3.4.5.6.7.8.9 -n 1", 3, "k31-indexer.bin: is missing");
+    EXPECT_EQ(typed("kconv verify s").status, 1) << kept;
+  }
+}
+
 TEST_F(SeparateParts, NoArtifactIsItsOwnSource) {
   succeeds("kconv quantize k3 a.gguf Q8_0 --allow-incompatible");
   succeeds("kconv dequant k3 b");
