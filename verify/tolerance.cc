@@ -133,6 +133,8 @@ Tolerance Tolerance::of(const Codec& codec, const Tensor& source) {
     tolerance.block_error = tolerance.run_error;
     tolerance.compensates = false;
   }
+  // From a small imatrix, ggml's search for a scale and a minimum may stretch a block fourfold.
+  if (codec == kQ4_1 || codec == kQ5_1) tolerance.block_error = 4;
   // These spend their few codes on the columns that matter, and leave the others' signs to chance.
   if (codec == kIQ1_S || codec == kIQ1_M) tolerance.unrelated_error = 1.15;
   return tolerance;

@@ -50,6 +50,17 @@ TEST(Tolerance, PassesEveryEncoderAndFindsOneBadBlockOrRow) {
 }
 
 // Scales of 2 give INT4 steps of 2, so the floats -14 to 14 are rounded by up to 1.
+// As llama-quantize leaves one in SmolLM2, with an imatrix of 128 tokens.
+TEST(Tolerance, AllowsABlockOfQ5_1ThatIsStretchedButNotOneThatIsNegated) {
+  const std::vector<float> exact = gaussian(size_t{64} * 1536);
+  const Tolerance tolerance = Tolerance::of(kQ5_1, *literal_floats(exact));
+  for (const float factor : {2.94F, -1.F, 8.F}) {
+    std::vector<float> found = exact;
+    for (float& value : std::span(found).first(32)) value *= factor;
+    EXPECT_EQ(find_excess(tolerance, exact, found, 1536).has_value(), factor != 2.94F) << factor;
+  }
+}
+
 TEST(Tolerance, OfFloatsThatAreRoundedAsTheyAreReadIsThatOfTheirCodes) {
   std::vector<float> exact(256);
   std::vector<float> rounded;
