@@ -46,11 +46,14 @@ void check_repacked_scales(const Tensor& tensor, const Tile& tile, const Codec& 
 }  // namespace
 
 Bytes FetchingSource::view(const Extent& extent) const {
-  const MutableBytes bytes(
-      fetched_.emplace_back(std::make_unique_for_overwrite<uint8_t[]>(extent.size_bytes)).get(),
-      extent.size_bytes);
-  extent.input->file->read(extent.offset_bytes, bytes);
-  return bytes;
+  std::unique_ptr<uint8_t[]>& held =
+      fetched_[{extent.input, extent.offset_bytes, extent.size_bytes}];
+  if (!held) {
+    auto bytes = std::make_unique_for_overwrite<uint8_t[]>(extent.size_bytes);
+    extent.input->file->read(extent.offset_bytes, {bytes.get(), extent.size_bytes});
+    held = std::move(bytes);
+  }
+  return {held.get(), extent.size_bytes};
 }
 
 void read_as(const Tensor& tensor, const Tile& tile, const Codec& codec, ReadContext& context,

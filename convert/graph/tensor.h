@@ -1,9 +1,11 @@
 // Lazy tensors: a shape now, and any tile of the values on demand.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "formats/io/input_file.h"
@@ -58,7 +60,9 @@ class FetchingSource final : public ByteSource {
   Bytes view(const Extent& extent) const override;
 
  private:
-  mutable std::vector<std::unique_ptr<uint8_t[]>> fetched_;
+  // By file, offset and size. Some tensors view the same bytes again and again.
+  mutable std::map<std::tuple<const InputFile*, uint64_t, uint64_t>, std::unique_ptr<uint8_t[]>>
+      fetched_;
 };
 
 // One per thread.
