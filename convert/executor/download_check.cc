@@ -19,13 +19,11 @@ DownloadCheck::DownloadCheck(FileSystem& files, const PlanSource& source,
   if (unpublished.empty()) return;
   SourceManifest manifest(files, source, unpublished);
   if (!manifest.reader) return;
-  manifest.reader->for_each_piece([&](const ManifestPiece& piece) {
-    const InputFile* shard = manifest.listed[piece.file];
-    if (shard == nullptr || !manifest.holds_weights(piece)) return;
-    inputs_[shard->index].pieces.push_back(
-        {piece.offset_bytes, piece.offset_bytes + piece.size_bytes, piece.digest.output});
+  manifest.for_each_weight_piece(source, [&](const Extent& place, const Hash& hash) {
+    inputs_[place.input->index].pieces.push_back({place.offset_bytes, place.end_bytes(), hash});
     manifest_ = manifest.path;
   });
+  for (Input& input : inputs_) std::ranges::sort(input.pieces, {}, &WrittenPiece::offset_bytes);
 }
 
 bool DownloadCheck::has_hash(uint32_t input) const {

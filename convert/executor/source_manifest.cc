@@ -64,6 +64,30 @@ bool SourceManifest::holds_weights(const ManifestPiece& piece) const {
   return !piece.type.empty() || std::ranges::count(copied_weights, listed[piece.file]) != 0;
 }
 
+void SourceManifest::for_each_weight_piece(
+    const PlanSource& source, const std::function<void(const Extent&, const Hash&)>& visit) {
+  if (!reader) return;
+  std::map<std::pair<std::string, std::string>, Extent> moved;  // what is left of each
+  source.for_each_tensor(
+      [&](const std::string& name, std::string_view type, const Shape&, const Extent& data) {
+        if (std::ranges::count(resized, data.input) != 0) moved[{name, std::string(type)}] = data;
+      });
+  reader->for_each_piece([&](const ManifestPiece& piece) {
+    if (const InputFile* input = listed[piece.file]) {
+      if (holds_weights(piece))
+        visit({input, piece.offset_bytes, piece.size_bytes}, piece.digest.output);
+      return;
+    }
+    const auto found = moved.find({piece.tensor, piece.type});
+    if (found == moved.end()) return;
+    Extent& rest = found->second;
+    // The last piece's hash may cover padding, which another writer need not keep.
+    if (piece.size_bytes > rest.size_bytes) return;
+    visit(rest.part(0, piece.size_bytes), piece.digest.output);
+    rest = rest.part(piece.size_bytes, rest.size_bytes - piece.size_bytes);
+  });
+}
+
 std::vector<std::string> own_edit_warnings(FileSystem& files, const PlanSource& source) {
   SourceManifest manifest(files, source, source.inputs());
   if (!manifest.reader) return {};

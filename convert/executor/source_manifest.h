@@ -16,6 +16,11 @@ struct SourceManifest {
   // Of a listed file: whether it is a tensor, or part of a file of weights that was copied whole.
   bool holds_weights(const ManifestPiece& piece) const;
 
+  // Uses up the reader. In a file that was saved again with another size, a tensor is found by its
+  // name and type.
+  void for_each_weight_piece(const PlanSource& source,
+                             const std::function<void(const Extent&, const Hash&)>& visit);
+
   std::string path;
   std::optional<ManifestReader> reader;  // empty if the source has no manifest
   std::string root;                      // of the head's files

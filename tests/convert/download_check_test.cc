@@ -502,6 +502,21 @@ TEST_F(OwnSource, SplitsMayHaveOtherKeysButNoOtherTensors) {
   succeeds("kconv merge " + first + " bad.gguf");
 }
 
+TEST_F(OwnSource, ASplitOfAnotherSizeMustStillHaveItsTensors) {
+  const auto take_first_split = [&](const std::string& source) {
+    succeeds(fmt::format("kconv quantize {} new/m.gguf --split-max-tensors 30 --force --name {}",
+                         source, std::string(99, 'x')));
+    const std::string first = list_tree(path("new")).front();
+    write_file(path(first), read_file(path("new/" + first)));
+  };
+  succeeds("kconv quantize k2 m.gguf --split-max-tensors 30");
+  take_first_split("k2");
+  succeeds("kconv merge m.gguf good.gguf");
+  patch_tensor(copy_of("kimi-k2", "tuned"), "model.layers.0.input_layernorm.weight", "a<");
+  take_first_split("tuned");
+  expect_tensor_named("merge m.gguf bad.gguf", "blk.0.attn_norm.weight");
+}
+
 TEST_F(OwnSource, AnEditedConfigConverts) {
   replace_in_file(path("bf/config.json"), "  ", "\t ");
   succeeds("kconv quantize bf a.gguf");
