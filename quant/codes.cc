@@ -315,6 +315,16 @@ void repack_nvfp4(Bytes codes, Bytes scales, MutableBytes blocks) {
   }
 }
 
+void repack_mxfp4(Bytes codes, Bytes scales, MutableBytes blocks) {
+  for (size_t group = 0; group < codes.size() / 32; ++group) {
+    uint8_t* block = &blocks[group * 17];
+    block[0] = scales[group];
+    for (size_t j = 0; j < 16; ++j) {
+      block[1 + j] = codes[32 * group + j] | codes[32 * group + 16 + j] << 4;
+    }
+  }
+}
+
 GroupSurvey survey_groups(Bytes numbers, size_t group_weights) {
   return HWY_DYNAMIC_DISPATCH(survey_numbers)(numbers, group_weights);
 }

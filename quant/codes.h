@@ -54,6 +54,8 @@ bool repack_codes(CodeKind kind, Bytes codes, const Scaling& scaling, unsigned b
 bool repack_q2_0(CodeKind kind, Bytes codes, const Scaling& scaling, MutableBytes blocks);
 // Writes NVFP4 blocks from E2M1 codes and a positive E4M3 scale for each 16.
 void repack_nvfp4(Bytes codes, Bytes scales, MutableBytes blocks);
+// The same for MXFP4, with an E8M0 scale for each 32.
+void repack_mxfp4(Bytes codes, Bytes scales, MutableBytes blocks);
 
 // Of a list of 32-bit group numbers, one for each column.
 struct GroupSurvey {

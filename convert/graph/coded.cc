@@ -1,6 +1,7 @@
 #include "convert/graph/coded.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <utility>
 
@@ -209,7 +210,8 @@ class RowReader {
       type.decode(bytes, values);
     };
     apply([&](float value, size_t group) {
-      return by_group.scales[group] != 0 ? value / by_group.scales[group] : 0;
+      const float scale = by_group.scales[group];
+      return scale != 0 ? value / (coding_.is_factor_apart ? with_factor(scale) : scale) : 0;
     });
     apply([&](float value, size_t group) { return value + by_group.zeros[group]; });
     const MutableBytes codes = field_space().first(values.size());
@@ -236,8 +238,12 @@ class RowReader {
       fail_input("{} holds NaN or infinity for block {}, {}; download this file again",
                  origin_of(*coding_.scales), block_row_, *at);
     }
-    if (coding_.factor == nullptr) return;
-    for (float& scale : scales) scale = coding_.divides ? scale / factor_ : scale * factor_;
+    if (coding_.factor == nullptr || coding_.is_factor_apart) return;
+    for (float& scale : scales) scale = with_factor(scale);
+  }
+
+  float with_factor(float scale) const {
+    return coding_.divides ? scale / factor_ : scale * factor_;
   }
 
   void read_zeros(std::span<float> zeros) const {
@@ -283,15 +289,21 @@ void divide_by_scales(const Scaling& scaling, std::span<float> values) {
   }
 }
 
+bool has_fp4_blocks(const Coding& c, uint64_t group, const Codec& type) {
+  return (c.kind == CodeKind::kE2M1 || c.kind == CodeKind::kE2M1WithOneZero) && c.block_rows == 1 &&
+         c.block_columns == group && c.shape.back() % type.block_weights == 0;
+}
+
+// Floats that have yet to be packed have their scales as floats too. A repack checks those.
 bool suits_nvfp4(const Coding& c) {
-  return c.codes.bits == 4 && c.scales->dtype->name == "F8_E4M3" && c.block_rows == 1 &&
-         c.block_columns == 16 && c.shape.back() % kNVFP4.block_weights == 0;
+  return has_fp4_blocks(c, 16, kNVFP4) &&
+         (c.scales->dtype->name == "F8_E4M3" || (is_unrounded(c) && c.factor != nullptr));
 }
 
 // GGUF's F8_E4M3 has one scale for each matrix.
 bool suits_f8(const Coding& c) {
   const uint64_t scales = element_count(c.scales->shape);
-  return c.codes.words->dtype->name == "F8_E4M3" && c.codes.words->shape == c.shape &&
+  return c.kind == CodeKind::kE4M3 && c.codes.words->shape == c.shape &&
          c.codes.order == Fields::Order::kAlongRows &&
          (scales == 1 || (c.shape.size() == 3 && scales == c.shape[0])) &&
          c.scales->dtype->codec != nullptr && c.zeros.words == nullptr && c.factor == nullptr;
@@ -305,8 +317,10 @@ bool suits_q2_0(const Coding& c) {
 
 // A code less its zero point needs one bit more than either.
 const Codec& exact_type(const Coding& c) {
+  if (c.is_factor_apart) return c.kind == CodeKind::kE4M3 ? kF8_E4M3 : kNVFP4;
   if (c.factor != nullptr) return kF32;
   if (suits_nvfp4(c)) return kNVFP4;
+  if (is_unrounded(c) && has_fp4_blocks(c, 32, kMXFP4)) return kMXFP4;
   if (c.kind != CodeKind::kUnsigned && c.kind != CodeKind::kSigned) {
     return holds_exponents(*c.scales) ? kBF16 : kF32;
   }
@@ -321,6 +335,29 @@ const Codec& exact_type(const Coding& c) {
   return bits == 5 ? kQ5_0 : kQ8_0;
 }
 
+// False if a scale is not an E4M3 number for NVFP4, or a power of two for MXFP4.
+bool pack_fp4(Bytes codes, const Scaling& scaling, const Codec& codec, MutableBytes out) {
+  const std::span<const float> scales = scaling.scales.subspan(
+      scaling.first_column / scaling.group_weights, codes.size() / scaling.group_weights);
+  const Scratch space(scales.size());
+  const Scratch widened(scales.size());
+  const MutableBytes narrowed = space.bytes().first(scales.size());
+  if (codec == kNVFP4) {
+    std::ranges::transform(scales, narrowed.begin(), [](float scale) {
+      return nearest_code(CodeKind::kE4M3, 8, std::abs(scale));
+    });
+    widen_codes(CodeKind::kE4M3, narrowed, widened.floats());
+    repack_nvfp4(codes, narrowed, out);
+  } else {
+    std::ranges::transform(scales, narrowed.begin(), [](float scale) {
+      return static_cast<uint8_t>(std::bit_cast<uint32_t>(scale) >> 23);
+    });
+    decode_e8m0(narrowed, widened.floats());
+    repack_mxfp4(codes, narrowed, out);
+  }
+  return std::ranges::equal(scales, widened.floats());
+}
+
 class Coded final : public Tensor {
  public:
   explicit Coded(Coding coding)
@@ -332,20 +369,23 @@ class Coded final : public Tensor {
     return has_f16_scales() ? kF16 : kBF16;
   }
   bool yields(const Codec& codec) const override {
-    return codec == kF32 || codec == kBF16 || codec == exact_ ||
+    return codec == kF32 || (codec == kBF16 && exact_ != kF8_E4M3) || codec == exact_ ||
            (codec == kQ2_0 && exact_ == kQ4_0 && suits_q2_0(coding_));
   }
 
   std::optional<Factored> factored() const override {
+    if (coding_.is_factor_apart) return std::nullopt;
+    Coding blocks = coding_;
+    blocks.is_factor_apart = is_unrounded(coding_);
     if (suits_f8(coding_)) {
       const StoredTensor& codes = *coding_.codes.words;
-      return Factored{
-          stored_tensor(codes.name, kF8_E4M3, shape(), codes.data, Checks::kFloatsAndBlocks),
-          for_each_matrix(*coding_.scales, coding_.has_inverse_scales)};
+      return Factored{blocks.is_factor_apart ? coded_tensor(std::move(blocks))
+                                             : stored_tensor(codes.name, kF8_E4M3, shape(),
+                                                             codes.data, Checks::kFloatsAndBlocks),
+                      for_each_matrix(*coding_.scales, coding_.has_inverse_scales)};
     }
     if (coding_.factor == nullptr || !suits_nvfp4(coding_)) return std::nullopt;
-    Coding blocks = coding_;
-    blocks.factor = nullptr;
+    if (!blocks.is_factor_apart) blocks.factor = nullptr;
     return Factored{coded_tensor(std::move(blocks)),
                     for_each_matrix(*coding_.factor, coding_.divides)};
   }
@@ -367,7 +407,12 @@ class Coded final : public Tensor {
     const uint64_t row_bytes = codec.bytes_for(tile.column_count);
     for (uint64_t row = tile.first_row; row < tile.end_row(); ++row) {
       const MutableBytes to = out.subspan((row - tile.first_row) * row_bytes, row_bytes);
-      if (codec == kF32) {
+      if (codec == kF8_E4M3) {
+        std::ranges::copy(reader.codes(row), to.begin());
+      } else if (exact_ == kF8_E4M3) {
+        widen_codes(coding_.kind, reader.codes(row),
+                    {reinterpret_cast<float*>(to.data()), tile.column_count});
+      } else if (codec == kF32) {
         unpack(reader, {row, tile.first_column}, kF32,
                {reinterpret_cast<float*>(to.data()), tile.column_count});
       } else if (codec == kBF16) {
@@ -396,6 +441,7 @@ class Coded final : public Tensor {
     for (const StoredTensor* part : c.parts()) {
       text += fmt::format(",{}:{}", part->name, part->dtype->name);
     }
+    if (c.is_factor_apart) text += ",apart";
     return text + (c.has_inverse_scales ? ",inverse)" : ")");
   }
   std::string origin(uint64_t /*row*/) const override { return origin_of(*coding_.codes.words); }
@@ -445,6 +491,11 @@ class Coded final : public Tensor {
                  origin_of(part), cause, codec.name);
     };
     if (reader.is_reordered()) refuse(*coding_.groups, "reorders columns, which the config denies");
+    if (coding_.kind == CodeKind::kE2M1 && is_unrounded(coding_)) {
+      if (!pack_fp4(codes, scaling, codec, out))
+        refuse(*coding_.scales, "holds a scale that the format cannot");
+      return;
+    }
     for (uint64_t column = 0; column < row.column_count; column += 32) {
       const float scale = scaling.scales[(row.first_column + column) / scaling.group_weights];
       if (std::abs(scale) > kF16.limit) refuse(*coding_.scales, fmt::format("holds {}", scale));

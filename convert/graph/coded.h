@@ -46,6 +46,9 @@ struct Coding {
   // One float, which each scale is multiplied or divided by first.
   const StoredTensor* factor = nullptr;
   bool divides = false;
+  // For factored(): floats are rounded by the factor, or by FP8's one scale, but the values leave
+  // it out.
+  bool is_factor_apart = false;
   bool has_inverse_scales = false;             // which E4M3 codes are divided by
   const StoredTensor* stated_shape = nullptr;  // only for planes()
 

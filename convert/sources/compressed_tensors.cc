@@ -225,9 +225,9 @@ bool is_partly_consumed(const Checkpoint& checkpoint) {
 }
 
 // Some quantizers, such as GPTQ, leave floats that are rounded already, and one row of a module
-// shows that. A layer's experts are all alike.
-bool has_unrounded_weights(const Schemes& schemes, const ModelConfig& settings,
-                           const Checkpoint& checkpoint) {
+// shows that. A layer's experts are all alike. Empty if a deleted shard leaves no way to tell.
+std::optional<bool> has_unrounded_weights(const Schemes& schemes, const ModelConfig& settings,
+                                          const Checkpoint& checkpoint) {
   const auto is_same = [](float a, float b) { return std::abs(a - b) <= std::abs(a) / 128; };
   Claims trial(checkpoint);
   for (const StoredTensor& tensor : checkpoint.tensors()) {
@@ -245,7 +245,7 @@ bool has_unrounded_weights(const Schemes& schemes, const ModelConfig& settings,
       }
     } catch (const Error&) {
       // The job that deleted a shard without keeping these took the floats as they are.
-      if (is_partly_consumed(checkpoint)) return false;
+      if (is_partly_consumed(checkpoint)) return std::nullopt;
       throw;
     }
   }
@@ -258,11 +258,15 @@ void claim_compressed(const ModelConfig& settings, Claims& claims) {
   // Otherwise a float weight beside a scale is codes that were cast without being scaled.
   const bool may_be_plain = lower_case(settings.text("format", "")) == "dense" ||
                             is_among(status, "calibration frozen decompressed");
-  // Until a model is compressed, transformers rounds its floats as it runs.
-  const bool rounds = is_among(status, "calibration frozen") &&
-                      has_unrounded_weights(schemes, settings, claims.checkpoint);
+  // Until a model is compressed, transformers rounds its floats as it runs. Those that are rounded
+  // already stay the same, and their codes can be repacked.
+  const std::optional<bool> is_unrounded =
+      is_among(status, "calibration frozen")
+          ? has_unrounded_weights(schemes, settings, claims.checkpoint)
+          : std::nullopt;
+  const bool rounds = is_unrounded && (*is_unrounded || !claims.repacks_as_0_1);
   if (status == "initialized" && may_be_plain && !is_partly_consumed(claims.checkpoint) &&
-      has_unrounded_weights(schemes, settings, claims.checkpoint)) {
+      has_unrounded_weights(schemes, settings, claims.checkpoint) == true) {
     fail_input(
         "{}: \"quantization_status\" does not say that the weights' scales were ever set; write "
         "\"frozen\" there to round the weights by them, as transformers does, or \"decompressed\" "

@@ -15,8 +15,8 @@ std::string_view label_of(const Coding& coding) {
   if (coding.kind == CodeKind::kUnsigned || coding.kind == CodeKind::kSigned) {
     return kIntegers.at((coding.value_bits != 0 ? coding.value_bits : coding.codes.bits) - 1);
   }
+  if (coding.kind != CodeKind::kE4M3) return coding.block_columns == 32 ? "MXFP4" : "NVFP4";
   const bool is_microscaled = has_dtype(*coding.scales, "U8 F8_E8M0");
-  if (coding.kind != CodeKind::kE4M3) return is_microscaled ? "MXFP4" : "NVFP4";
   return is_microscaled && coding.block_rows == 1 ? "MXFP8" : "FP8";
 }
 

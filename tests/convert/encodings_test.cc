@@ -310,7 +310,7 @@ TEST_F(Encodings, ScalesBesideFloatsAreDroppedOnlyIfTheConfigExpectsThem) {
 }
 
 // E4M3 has steps of 2 from 16 up, and ends at 448.
-TEST_F(Encodings, FrozenFloatsAreRoundedUnlessTheyAreAlready) {
+TEST_F(Encodings, FrozenFloatsAreRounded) {
   const std::string source = fresh("ct-fp8-tensor");
   edit_config("\"compressed\"", "\"frozen\"");
   const auto unpacked = [&](const std::vector<float>& weights) {
@@ -321,7 +321,7 @@ TEST_F(Encodings, FrozenFloatsAreRoundedUnlessTheyAreAlready) {
     return read_tensors(path("out")).at("m.weight").as<float>();
   };
   EXPECT_THAT(unpacked({34, -38, 35, 1000}), ElementsAre(32, -40, 36, 896));
-  EXPECT_THAT(unpacked({32.125, -40, 36, 896}), ElementsAre(32.125, -40, 36, 896));
+  EXPECT_THAT(unpacked({32.125, -40, 36, 896}), ElementsAre(32, -40, 36, 896));
 
   edit_config("\"frozen\"", "\"calibration\"");
   EXPECT_THAT(unpacked({34, -38, 35, 1000}), ElementsAre(32, -40, 36, 896));

@@ -109,6 +109,37 @@ def test_frozen_floats_are_rounded_as_compressed_tensors_runs_them(preset, dtype
     assert torch.equal(found["m.weight"], expected.bfloat16())
 
 
+@pytest.mark.parametrize("is_rounded", [False, True])
+@pytest.mark.parametrize(
+    ("preset", "native"),
+    [("W4A16", "Q4_0"), ("FP8", "F8_E4M3"), ("NVFP4A16", "NVFP4"), ("MXFP4A16", "MXFP4")],
+)
+def test_frozen_floats_repack_as_their_codes_would(preset, native, is_rounded, tmp_path):
+    settings = preset_name_to_scheme(preset, ["Linear"]).weights
+
+    def frozen(rows, columns):
+        grid = (1,) if preset == "FP8" else (rows, columns // settings.group_size)
+        scales = 2.0 ** torch.randint(-6, -3, grid) * (1 if native == "MXFP4" else 1.25)
+        factor = torch.tensor([3.0]) if native == "NVFP4" else None
+        weight = torch.randn(rows, columns) / 10
+        rounded = fake_quantize(weight, scales, None, settings, global_scale=factor)
+        parts = {"weight": rounded if is_rounded else weight, "weight_scale": scales}
+        return parts | ({} if factor is None else {"weight_global_scale": factor}), lambda: rounded
+
+    group = {"targets": ["Linear"], "weights": settings.model_dump(mode="json")}
+    config = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+    config |= {"format": "dense", "quantization_status": "frozen"}
+    source, plain = packed_model(tmp_path, "qwen3-moe", (config, frozen), width=128)
+    converted = tmp_path / "a.gguf"
+    floats = ("--token-embedding-type", "F32", "--output-tensor-type", "F32")
+    tensors = run_json(KCONV, "quantize", source, converted, "--type", "Q8_0", *floats)["tensors"]
+    assert {tensor["type"] for tensor in tensors} == {native, "F32"}
+    ids = judges.krun_tokens(source, PROMPT)
+    expected = judges.transformers_logits(plain, ids)
+    for model in (source, converted):
+        assert np.abs(judges.krun_logits(model, ids) - expected).max() < 1e-3
+
+
 def test_gpt_oss_experts_match_transformers_at_their_true_size(tmp_path):
     blocks, scales = octets(2, 5760, 90, 16), octets(2, 5760, 90) // 16 + 112
     tensors = {"experts.gate_up_proj_blocks": blocks, "experts.gate_up_proj_scales": scales}
