@@ -1,10 +1,10 @@
 #include "convert/graph/coded.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <utility>
 
+#include "convert/graph/coded_types.h"
 #include "convert/graph/computed.h"
 #include "convert/graph/leaves.h"
 #include "convert/graph/nearest_code.h"
@@ -17,12 +17,6 @@ namespace kconv {
 namespace {
 
 std::string origin_of(const StoredTensor& tensor) { return origin_of(tensor.name, tensor.data); }
-
-bool holds_exponents(const StoredTensor& scales) {
-  return scales.dtype->name == "U8" || scales.dtype->name == "F8_E8M0";
-}
-
-bool is_unrounded(const Coding& coding) { return coding.codes.words->dtype->codec != nullptr; }
 
 void widen(const StoredTensor& tensor, Bytes stored, std::span<float> out) {
   if (tensor.dtype->codec != nullptr) {
@@ -287,75 +281,6 @@ void divide_by_scales(const Scaling& scaling, std::span<float> values) {
         std::min((group + 1) * scaling.group_weights - scaling.first_column, values.size());
     for (const float scale = scaling.scales[group]; at < end; ++at) values[at] /= scale;
   }
-}
-
-bool has_fp4_blocks(const Coding& c, uint64_t group, const Codec& type) {
-  return (c.kind == CodeKind::kE2M1 || c.kind == CodeKind::kE2M1WithOneZero) && c.block_rows == 1 &&
-         c.block_columns == group && c.shape.back() % type.block_weights == 0;
-}
-
-// Floats that have yet to be packed have their scales as floats too. A repack checks those.
-bool suits_nvfp4(const Coding& c) {
-  return has_fp4_blocks(c, 16, kNVFP4) &&
-         (c.scales->dtype->name == "F8_E4M3" || (is_unrounded(c) && c.factor != nullptr));
-}
-
-// GGUF's F8_E4M3 has one scale for each matrix.
-bool suits_f8(const Coding& c) {
-  const uint64_t scales = element_count(c.scales->shape);
-  return c.kind == CodeKind::kE4M3 && c.codes.words->shape == c.shape &&
-         c.codes.order == Fields::Order::kAlongRows &&
-         (scales == 1 || (c.shape.size() == 3 && scales == c.shape[0])) &&
-         c.scales->dtype->codec != nullptr && c.zeros.words == nullptr && c.factor == nullptr;
-}
-
-bool suits_q2_0(const Coding& c) {
-  return c.is_symmetric && (c.value_bits != 0 ? c.value_bits : c.codes.bits) == 2 &&
-         c.shape.back() % kQ2_0.block_weights == 0 &&
-         (c.block_columns >= c.shape.back() || c.block_columns % kQ2_0.block_weights == 0);
-}
-
-// A code less its zero point needs one bit more than either.
-const Codec& exact_type(const Coding& c) {
-  if (c.is_factor_apart) return c.kind == CodeKind::kE4M3 ? kF8_E4M3 : kNVFP4;
-  if (c.factor != nullptr) return kF32;
-  if (suits_nvfp4(c)) return kNVFP4;
-  if (is_unrounded(c) && has_fp4_blocks(c, 32, kMXFP4)) return kMXFP4;
-  if (c.kind != CodeKind::kUnsigned && c.kind != CodeKind::kSigned) {
-    return holds_exponents(*c.scales) ? kBF16 : kF32;
-  }
-  const bool has_one_group = c.block_columns >= c.shape.back();
-  const unsigned bits =
-      (c.value_bits != 0 ? c.value_bits : c.codes.bits) + (c.is_symmetric ? 0 : 1);
-  if (bits > 8 || c.shape.back() % 32 != 0 ||
-      (!has_one_group && (c.is_reordered || c.block_columns % 32 != 0))) {
-    return kF32;
-  }
-  if (bits <= 4) return kQ4_0;
-  return bits == 5 ? kQ5_0 : kQ8_0;
-}
-
-// False if a scale is not an E4M3 number for NVFP4, or a power of two for MXFP4.
-bool pack_fp4(Bytes codes, const Scaling& scaling, const Codec& codec, MutableBytes out) {
-  const std::span<const float> scales = scaling.scales.subspan(
-      scaling.first_column / scaling.group_weights, codes.size() / scaling.group_weights);
-  const Scratch space(scales.size());
-  const Scratch widened(scales.size());
-  const MutableBytes narrowed = space.bytes().first(scales.size());
-  if (codec == kNVFP4) {
-    std::ranges::transform(scales, narrowed.begin(), [](float scale) {
-      return nearest_code(CodeKind::kE4M3, 8, std::abs(scale));
-    });
-    widen_codes(CodeKind::kE4M3, narrowed, widened.floats());
-    repack_nvfp4(codes, narrowed, out);
-  } else {
-    std::ranges::transform(scales, narrowed.begin(), [](float scale) {
-      return static_cast<uint8_t>(std::bit_cast<uint32_t>(scale) >> 23);
-    });
-    decode_e8m0(narrowed, widened.floats());
-    repack_mxfp4(codes, narrowed, out);
-  }
-  return std::ranges::equal(scales, widened.floats());
 }
 
 class Coded final : public Tensor {
