@@ -56,11 +56,14 @@ Consumption::Shard survey_shard(FileSystem& files, const Download& download,
   return shard;
 }
 
-// The first place of the output or its records that would not outlast a restart, if any.
+// The first place of the output, its records or what it takes to finish it that would not outlast a
+// restart, if any.
 std::string volatile_place(FileSystem& files, const Plan& plan, const std::string& manifest) {
   std::vector<std::string> places{plan.root(),
                                   manifest.empty() ? manifest_path_for(plan.artifact) : manifest};
   for (const Home& home : plan.homes) places.push_back(plan.real_path(home.name));
+  if (plan.source.imatrix != nullptr) places.push_back(plan.source.imatrix->path);
+  places.insert(places.end(), plan.source.option_files.begin(), plan.source.option_files.end());
   const auto found = std::ranges::find_if(places, [&](const std::string& place) {
     return files.is_in_memory(nearest_existing(files, place));
   });

@@ -148,6 +148,8 @@ std::optional<JournalHead> Journal::head() const {
       head.options.emplace_back(log.text(1), log.text(2));
     } else if (tag == "artifact") {
       head.artifact = log.text(1);
+    } else if (tag == "inode") {
+      head.inode = log.number(1);
     } else if (tag == "follows-replacement") {
       head.follows_replacement = true;
     } else if (tag == "plan") {
@@ -189,6 +191,7 @@ void Journal::restart(const JournalHead& head) {
   const std::string_view manner = head.may_replace ? "replace" : "keep";
   log_->add("plan", head.stage, head.plan, head.is_in_place ? "in-place" : manner);
   log_->add("artifact", head.artifact);
+  log_->add("inode", replacement_->status().inode);
   if (head.follows_replacement) log_->add("follows-replacement");
   for (const auto& [name, value] : head.options) log_->add("option", name, value);
   for (const SourceStamp& source : head.sources) source.write(*log_);

@@ -35,6 +35,7 @@ struct JournalHead {
   std::vector<std::pair<std::string, std::string>> options;
   std::string artifact;  // relative to the journal's folder; empty if it is not recorded
   bool follows_replacement = false;  // as in the manifest
+  uint64_t inode = 0;  // of the journal as it was written, which tells a copy; only ever read
 };
 
 // Whether a job that this manifest is to record has begun and not ended.

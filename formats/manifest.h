@@ -66,8 +66,7 @@ struct Origin {
   Hash config;
   Hash resident_sample;
   Hash expert_sample;
-  Hash
-      norms;  // of experts alone, to tell their spine by if it has no manifest: see hash_of_norms()
+  Hash norms;  // to tell whether a spine with no manifest is these experts': see hash_of_norms()
 
   bool has_other_residents(const Origin& other) const {
     return differ(resident_sample, other.resident_sample);

@@ -91,7 +91,8 @@ class Survey {
       return std::ranges::count(head->sources, stamp) == 0;
     });
     SourceFindings found;
-    const int64_t time = job_.files.status(journal.path()).value_or(FileStatus{}).modified_ns;
+    const FileStatus status = job_.files.status(journal.path()).value_or(FileStatus{});
+    const int64_t time = status.inode == head->inode ? status.modified_ns : INT64_MIN;
     journal.replay({[&](uint64_t piece, const std::optional<PieceDigest>& digest) {
                       if (piece >= plan_.pieces.size()) return;
                       state_.digests[piece] = digest;
@@ -348,7 +349,7 @@ class Survey {
   }
 
   // A temporary that is younger than its journal is a copy, or is that of another job with a file
-  // of the same name.
+  // of the same name. A journal that is itself a copy counts as older than any.
   void check_temporary(size_t index) {
     const std::string path = job_.paths.temporary_path(plan_.files[index].path);
     const FileStatus status = job_.files.status(path).value_or(FileStatus{});

@@ -237,6 +237,7 @@ Plan plan_store(FileSystem& files, const StoreSource& source, const std::string&
   Plan plan = source.start_plan("extract", folder, true);
   plan.is_in_place = !options.placement.replaced_folders.empty();
   plan.is_confusable = is_confusable_in_store;
+  plan.origin.norms = source.norms();
   PlacementOptions places = options.placement;
   if (places.out_folders.empty() && !plan.is_in_place) {
     places.out_folders = {join_path(plan.artifact, kExpertFolder)};

@@ -91,11 +91,14 @@ Hash StoreSource::norms() const {
     if (!is_hashed_norm(name)) continue;
     std::vector<Extent> reads;
     tensor->list_reads(tensor->whole(), reads);
-    const auto is_there = [&](const Extent& read) {
-      return !read.input->status.is_consumed && checkpoint().has_data(read);
-    };
+    const auto is_there = [&](const Extent& read) { return checkpoint().has_data(read); };
     if (!std::ranges::all_of(reads, is_there)) return {};
-    values[name] = fetch_values(*tensor, tensor->whole());
+    try {
+      values[name] = fetch_values(*tensor, tensor->whole());
+    } catch (const Error&) {
+      // An earlier version kept none of them when it deleted a shard. The job finds any damage.
+      return {};
+    }
   }
   return hash_of_norms(values);
 }

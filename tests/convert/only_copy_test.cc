@@ -308,6 +308,17 @@ TEST_F(OnlyCopy, ASourceOnADiskStaysIfTheOutputIsInMemory) {
   expect_whole("k2");
 }
 
+TEST_F(OnlyCopy, OrIfTheJobCouldNotBeFinishedAfterARestart) {
+  OddFiles files;
+  write_file(path("memory"), "ffn_up=Q8_0");
+  consume(files, path("k2"), path("a.gguf"), [&](const Checkpoint& from) {
+    Plan plan = to_gguf("a.gguf")(from);
+    plan.source.option_files.push_back(path("memory"));
+    return plan;
+  });
+  expect_whole("k2");
+}
+
 TEST_F(OnlyCopy, ASourceStaysIfThePlanHasAWarning) {
   EXPECT_THAT(
       succeeds("kconv quantize k2 a.gguf --tensor-type 0.ffn_up=TQ1_0 --consume-source").err,

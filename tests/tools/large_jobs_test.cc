@@ -82,6 +82,18 @@ TEST_F(LargeJobs, NoJobTakesUpAnothersTemporaries) {
   succeeds("kconv verify p.gguf --source k2");
 }
 
+TEST_F(LargeJobs, ACopiedJobIsCheckedBeforeItGoesOn) {
+  const std::string flags = "/p.gguf --split-max-tensors 1000 --part 1/1";
+  succeeds("kconv quantize k2 a" + flags);
+  for (const std::string& name : list_tree(path("a"))) {
+    std::string bytes = read_file(path("a/" + name));
+    if (name.ends_with(".gguf")) bytes[bytes.size() / 2] ^= 1;
+    write_file(path("b/" + name), bytes);
+  }
+  succeeds("kconv quantize k2 b/p.gguf --split-max-tensors 1000");
+  succeeds("kconv verify b/p.gguf --checksums");
+}
+
 TEST_F(LargeJobs, ConsumingListsWhatGoesAndLeavesTheOnlyCopyAlone) {
   succeeds("kconv quantize k2 usual.gguf Q8_0");
   const Hashes before = hash_tree(path());

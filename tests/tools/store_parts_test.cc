@@ -68,6 +68,16 @@ TEST_F(SeparateParts, ASpineWithNoManifestRunsOnlyWithItsOwnExperts) {
   EXPECT_THAT(typed("kconv verify s").out, HasSubstr("from another checkpoint"));
 }
 
+TEST_F(SeparateParts, NorWithThoseOfAStoreThatHasBeenReplacedAroundIt) {
+  succeeds("kconv extract k3 s");
+  write_file(path("s/old.gguf"), read_file(path("s/spine.gguf")));
+  succeeds("krun -m s/old.gguf -p Hi -n 1");
+  patch_tensor(path("k3"), "language_model.model.norm.weight", "a<");
+  succeeds("kconv extract k3 s --replace-in s/experts");
+  expect_refusal("krun -m s/old.gguf -p Hi -n 1", 3, "from another checkpoint");
+  EXPECT_THAT(typed("kconv verify s/old.gguf").out, HasSubstr("from another checkpoint"));
+}
+
 TEST_F(SeparateParts, AnyPartOfK31ShowsThatItsIndexerIsMissing) {
   for (const std::string& name : list_tree(path("k3/k31-overlay"))) {
     write_file(path("k3/" + name), read_file(path("k3/k31-overlay/" + name)));
