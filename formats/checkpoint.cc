@@ -110,12 +110,14 @@ void Checkpoint::open_indexed(FileSystem& files, const std::string& index_name) 
   const InputFile& index = add_input(files, inputs_, folder_, index_name);
   const std::string text = read_within(kJsonFileLimit, *index.file, index.path);
   open_shards(files, shards_in_index(text, index.path));
+  // Trainers write the index, and then leave out a tensor that another shares. transformers 4 left
+  // this key out where it was true.
+  constexpr std::string_view kTies = "tie_word_embeddings";
+  const bool is_tied =
+      config()[kTies].boolean().value_or(config()["text_config"][kTies].boolean().value_or(true));
   Json::parse_members(
       text, index.path, "weight_map", [&](std::string_view name, const Json& shard) {
-        // Trainers write the index, and then leave out a tensor that another shares.
-        const bool is_tied =
-            name == "lm_head.weight" && config()["tie_word_embeddings"].boolean() == true;
-        if (is_tied || find(name) != nullptr) return;
+        if (find(name) != nullptr || (is_tied && name.ends_with("lm_head.weight"))) return;
         fail_input(
             "{}: lacks tensor \"{}\", which the index places there; download both from the same "
             "revision",

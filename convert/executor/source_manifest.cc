@@ -74,8 +74,9 @@ void SourceManifest::for_each_weight_piece(
       });
   reader->for_each_piece([&](const ManifestPiece& piece) {
     if (const InputFile* input = listed[piece.file]) {
-      if (holds_weights(piece))
+      if (holds_weights(piece)) {
         visit({input, piece.offset_bytes, piece.size_bytes}, piece.digest.output);
+      }
       return;
     }
     const auto found = moved.find({piece.tensor, piece.type});

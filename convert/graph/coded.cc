@@ -417,8 +417,9 @@ class Coded final : public Tensor {
     };
     if (reader.is_reordered()) refuse(*coding_.groups, "reorders columns, which the config denies");
     if (coding_.kind == CodeKind::kE2M1 && is_unrounded(coding_)) {
-      if (!pack_fp4(codes, scaling, codec, out))
+      if (!pack_fp4(codes, scaling, codec, out)) {
         refuse(*coding_.scales, "holds a scale that the format cannot");
+      }
       return;
     }
     for (uint64_t column = 0; column < row.column_count; column += 32) {

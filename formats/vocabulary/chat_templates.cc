@@ -89,6 +89,7 @@ std::map<std::string, std::string> read_chat_templates(const Checkpoint& checkpo
       add(item["name"].text(), item["template"]);
     }
   }
+  if (checkpoint.companion("chat_template.jinja") != nullptr) templates.clear();
   for (const InputFile* input : checkpoint.companions()) {
     const std::string name = file_name(input->name);
     if (input->name == "chat_template.jinja") {

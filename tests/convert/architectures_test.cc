@@ -305,6 +305,15 @@ TEST_F(Architectures, AnIndexMayListATiedHeadThatWasNotSaved) {
   EXPECT_THAT(refusal_of(source), HasSubstr("which the index places there"));
 }
 
+TEST_F(Architectures, AndSoMayThatOfAModelThatIsTiedByDefault) {
+  write_file(path("m/config.json"), R"({"model_type": "gemma"})");
+  write_tensors(path("m/a.safetensors"), {{"model.embed_tokens.weight", noise_tensor({4, 4})}});
+  write_file(path("m/model.safetensors.index.json"),
+             R"({"weight_map": {"lm_head.weight": "a.safetensors"}})");
+  dequant(path("m"), path("out"));
+  EXPECT_EQ(read_tensors(path("out")).size(), 1);
+}
+
 TEST_F(Architectures, PredictionLayersAreToldByTheirTensors) {
   const std::string source = copy_of("kimi-k2");
   const auto add = [&](std::initializer_list<const char*> modules) {

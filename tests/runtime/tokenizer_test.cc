@@ -256,6 +256,8 @@ TEST_F(TokenFiles, WindowsTextGivesTheSameKeys) {
     put(name, text);
   }
   EXPECT_EQ(keys().string("tokenizer.chat_template.rag"), "c\n");
+  put("tokenizer_config.json", R"({"chat_template": [{"name": "tool_use", "template": "old"}]})");
+  EXPECT_FALSE(keys().has("tokenizer.chat_template.tool_use"));
 }
 
 TEST_F(TokenFiles, SpecialIdsMayBeFloatsListsOrInTheTextConfig) {
