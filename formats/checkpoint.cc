@@ -5,8 +5,10 @@
 #include <cstdlib>
 
 #include "formats/checkpoint_index.h"
+#include "formats/download.h"
 #include "formats/inventory.h"
 #include "formats/io/path.h"
+#include "formats/letter_case.h"
 #include "formats/limits.h"
 #include "quant/error.h"
 
@@ -47,6 +49,20 @@ bool is_companion(std::string_view name) {
                      [&](auto end) { return name.ends_with(end); }) ||
          std::any_of(kBeginnings.begin(), kBeginnings.end(),
                      [&](auto start) { return name.starts_with(start); });
+}
+
+// Given such a repository's id, transformers loads the adapter's base and not the weights beside
+// it, which are often the two merged.
+void refuse_adapter_of_another_base(FileSystem& files, const Checkpoint& checkpoint) {
+  const InputFile* settings = checkpoint.companion(kAdapterConfigName);
+  if (settings == nullptr || !files.read_link(settings->path)) return;
+  const std::string repository = lower_case(Download(files, checkpoint.folder()).repository);
+  const std::string base = read_json(kConfigLimit, *settings)["base_model_name_or_path"].text();
+  if (repository.empty() || base.empty() || lower_case(base) == repository) return;
+  fail_input(
+      "{}: is for the base \"{}\", so the weights beside it may have it merged already; copy those "
+      "weights without the adapter, or the adapter into a copy of its base",
+      settings->path, base);
 }
 
 }  // namespace
@@ -94,6 +110,12 @@ void Checkpoint::open_config(FileSystem& files) {
   if (!files.status(join_path(folder_, kConfigName))) return;
   const InputFile& input = add_input(files, inputs_, folder_, std::string(kConfigName));
   config_ = read_json(kConfigLimit, input);
+  if (!config_["configuration_files"].items().empty()) {
+    fail_input(
+        "{}: \"configuration_files\" makes the config depend on transformers' version; put the "
+        "one that you want in its place, without that key",
+        input.path);
+  }
   open_companions(files);
 }
 
@@ -136,6 +158,7 @@ void Checkpoint::open_adapter(FileSystem& files) {
     if (!files.status(join_path(folder_, name))) continue;
     open_shards(files, {std::string(name)});
     adapter_ = shards_.back();
+    refuse_adapter_of_another_base(files, *this);
     return;
   }
 }

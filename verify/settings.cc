@@ -119,8 +119,8 @@ void settle_rope(const KeyFamily& model) {
   model.assume("rope.scaling.attn_factor", 1);
   const double multiplier = model.number("rope.scaling.yarn_log_multiplier");
   if (kind == "yarn") {
-    // From 1 up, llama.cpp's converter means the whole magnitude by it.
-    if (const double whole = model.number("rope.scaling.yarn_attn_factor"); whole >= 1) {
+    // Above 1, llama.cpp's converter means the whole magnitude by it.
+    if (const double whole = model.number("rope.scaling.yarn_attn_factor"); whole > 1) {
       const double usual = 1 + 0.1 * std::log(std::max(model.number("rope.scaling.factor"), 1.0));
       model.set("rope.scaling.attn_factor",
                 model.number("rope.scaling.attn_factor") * whole / usual);

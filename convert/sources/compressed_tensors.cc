@@ -211,12 +211,36 @@ void drop_tied_scales(Claims& claims) {
   const bool is_tied = std::ranges::any_of(claims.packed, [](const Weight& weight) {
     return contains(weight.name, "embed") || weight.name.ends_with("wte.weight");
   });
-  if (is_tied) claims.drop(*scales, "scales of a tied head");
+  if (!is_tied) return;
+  for (const char* ending : {"scale", "zero_point", "global_scale"}) {
+    const StoredTensor* part = claims.checkpoint.find(std::string("lm_head.weight_") + ending);
+    if (part != nullptr) claims.drop(*part, "scales of a tied head");
+  }
 }
 
 bool is_float_beside_scales(const StoredTensor& tensor, const Checkpoint& checkpoint) {
   return tensor.name.ends_with(".weight") && has_dtype(tensor, "float") &&
          checkpoint.find(tensor.name + "_scale") != nullptr;
+}
+
+// transformers rounds each use of the shared floats by its own scales, or not at all.
+void refuse_rounding_tied_floats(const ModelConfig& settings, const Checkpoint& checkpoint,
+                                 bool is_unrounded) {
+  if (checkpoint.find("lm_head.weight") != nullptr ||
+      checkpoint.config()["tie_word_embeddings"].boolean() == false) {
+    return;
+  }
+  const bool rounds_embedding =
+      std::ranges::any_of(checkpoint.tensors(), [&](const StoredTensor& tensor) {
+        return (contains(tensor.name, "embed_tokens") || tensor.name.ends_with("wte.weight")) &&
+               is_float_beside_scales(tensor, checkpoint);
+      });
+  const bool rounds_head = checkpoint.find("lm_head.weight_scale") != nullptr;
+  if (rounds_head == rounds_embedding || (!is_unrounded && !rounds_head)) return;
+  fail_input(
+      "{}: \"quantization_status\" says that only one of the tied embedding and head is to be "
+      "rounded; save the model with save_compressed=True",
+      settings.origin());
 }
 
 bool is_partly_consumed(const Checkpoint& checkpoint) {
@@ -265,6 +289,7 @@ void claim_compressed(const ModelConfig& settings, Claims& claims) {
           ? has_unrounded_weights(schemes, settings, claims.checkpoint)
           : std::nullopt;
   const bool rounds = is_unrounded && (*is_unrounded || !claims.repacks_as_0_1);
+  if (is_unrounded) refuse_rounding_tied_floats(settings, claims.checkpoint, *is_unrounded);
   if (status == "initialized" && may_be_plain && !is_partly_consumed(claims.checkpoint) &&
       has_unrounded_weights(schemes, settings, claims.checkpoint) == true) {
     fail_input(

@@ -68,9 +68,9 @@ Rotary::Rotary(Loader& loader, size_t default_dimensions, bool scales_softmax)
   }
   if (is_yarn && multiplier == 0) {
     // llama.cpp's converter writes this key from attention_factor, which is the whole magnitude,
-    // and from attn_factor, which is below 1 and which transformers and llama.cpp ignore.
+    // and from attn_factor, which is at most 1 and which transformers and llama.cpp ignore.
     const float stated = loader.real("rope.scaling.yarn_attn_factor", usual);
-    rotation.magnitude *= stated >= 1 ? stated : usual;
+    rotation.magnitude *= stated > 1 ? stated : usual;
   }
   rotation.frequencies =
       loader.backend().load("", literal_floats(rotary_frequencies(loader, dimensions)));

@@ -3,6 +3,7 @@
 
 #include "convert/graph/folded.h"
 #include "convert/graph/leaves.h"
+#include "tests/support/downloads.h"
 #include "tests/support/files.h"
 #include "tests/support/jobs.h"
 #include "tests/support/tensors.h"
@@ -50,6 +51,23 @@ TEST_F(Adapters, TheMergeHasTheTypeOfItsBaseAndNoTraceOfTheAdapter) {
   const RawTensor expected = float_tensor(kBF16, {2, 2}, std::array{7.F, 8.F, 12.F, 17.F});
   EXPECT_TRUE(read_tensors(path("out")) == (RawTensors{{"h.0.up.weight", expected}}));
   EXPECT_THAT(list_tree(path("out")), Not(Contains(HasSubstr("adapter"))));
+}
+
+TEST_F(Adapters, ARepositorysWeightsAreNotTakenForAnotherBase) {
+  save(R"(, "base_model_name_or_path": "me/base")");
+  const auto unpack = [&](const std::string& repository) {
+    dequant(add_to_cache(path("source"), path("hub"), repository, kCommit), path(repository));
+  };
+  unpack("me--base");
+  EXPECT_EQ(read_tensors(path("me--base")).size(), 1);
+  EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { unpack("me--tuned"); }),
+              HasSubstr("may have it merged already"));
+}
+
+TEST_F(Adapters, AConfigForEachVersionIsRefused) {
+  save();
+  write_file(path("source/config.json"), R"({"configuration_files": ["config.5.0.0.json"]})");
+  EXPECT_THAT(refusal(), HasSubstr("configuration_files"));
 }
 
 TEST_F(Adapters, AnotherAdapterOrAlphaMakesAnotherResult) {

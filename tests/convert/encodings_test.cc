@@ -309,6 +309,20 @@ TEST_F(Encodings, ScalesBesideFloatsAreDroppedOnlyIfTheConfigExpectsThem) {
   EXPECT_TRUE(read_tensors(path("out")) == (RawTensors{{"m.weight", noise_tensor({4, 32})}}));
 }
 
+TEST_F(Encodings, TiedFloatsThatOnlyOneUseRoundsAreRefused) {
+  const std::string source = fresh("ct-fp8-tensor");
+  write_file(source + "/config.json",
+             R"({"quantization_config": {"quant_method": "compressed-tensors",
+                 "quantization_status": "frozen", "format": "dense", "config_groups": {"g":
+                 {"weights": {"num_bits": 8, "type": "float", "strategy": "tensor"}}}}})");
+  for (const std::string module : {"model.embed_tokens", "lm_head"}) {
+    write_tensors(source + "/model.safetensors",
+                  {{"model.embed_tokens.weight", noise_tensor({4, 32})},
+                   {module + ".weight_scale", float_tensor(kF32, {1}, std::array{2.F})}});
+    EXPECT_THAT(refusal(), HasSubstr("only one of the tied"));
+  }
+}
+
 // E4M3 has steps of 2 from 16 up, and ends at 448.
 TEST_F(Encodings, FrozenFloatsAreRounded) {
   const std::string source = fresh("ct-fp8-tensor");

@@ -105,6 +105,12 @@ TEST_F(OtherToolsGguf, ZeroMeansThatAKeyIsNotSet) {
   expect_same_logits();
 }
 
+TEST_F(OtherToolsGguf, AYarnAttentionFactorOf1ChangesNothing) {
+  start_with("Qwen3", R"("rope_scaling": {"type": "yarn", "factor": 4})");
+  keys_.set_f32("qwen3.rope.scaling.yarn_attn_factor", 1);
+  expect_same_logits();
+}
+
 TEST_F(OtherToolsGguf, RopeFactorsMultiplyTheScaling) {
   start_with("Llama", R"("rope_scaling": {"type": "linear", "factor": 8})");
   keys_.set_f32("llama.rope.scaling.factor", 2);
