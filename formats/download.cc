@@ -55,7 +55,9 @@ Tree read_tree(FileSystem& files, const std::string& records, const std::string&
 // A blob may itself be a link, to a name that is another kind of hash.
 void read_cache(FileSystem& files, const std::string& repository, Download& download) {
   download.cache = parent_path(repository);
-  download.repository = file_name(repository).substr(kRepositoryMark.size());
+  if (const std::string name = file_name(repository); name.starts_with(kRepositoryMark)) {
+    download.repository = name.substr(kRepositoryMark.size());
+  }
   if (const size_t at = download.repository.find("--"); at != std::string::npos) {
     download.repository.replace(at, 2, "/");
   }
@@ -319,9 +321,13 @@ bool has_local_records(FileSystem& files, const std::string& folder) {
   }
 }
 
-// Whether the folder is the one of that name in a repository of a hub cache.
-bool is_of_repository(const std::string& folder, std::string_view name) {
-  return file_name(folder) == name && file_name(parent_path(folder)).starts_with(kRepositoryMark);
+// Whether the folder is the one of that name in a repository of a hub cache. That may have been
+// moved or mounted under another name.
+bool is_of_repository(FileSystem& files, const std::string& folder, std::string_view name) {
+  const std::string repository = parent_path(folder);
+  return file_name(folder) == name && (file_name(repository).starts_with(kRepositoryMark) ||
+                                       (is_folder(files, join_path(repository, "snapshots")) &&
+                                        is_folder(files, join_path(repository, "blobs"))));
 }
 
 }  // namespace
@@ -329,7 +335,7 @@ bool is_of_repository(const std::string& folder, std::string_view name) {
 Download::Download(FileSystem& file_system, const std::string& path) {
   for (root = absolute_path(file_system.follow_links(path)); root != "/";
        root = parent_path(root)) {
-    if (is_of_repository(parent_path(root), "snapshots")) {
+    if (is_of_repository(file_system, parent_path(root), "snapshots")) {
       read_cache(file_system, parent_path(parent_path(root)), *this);
       return;
     }
@@ -442,7 +448,7 @@ std::optional<Downloads::Record> Downloads::find(std::string path) {
 
 std::optional<Downloads::Record> Downloads::find_blob(const std::string& path) {
   const std::string snapshots = join_path(parent_path(parent_path(path)), "snapshots");
-  if (!is_of_repository(parent_path(path), "blobs") || !is_folder(files_, snapshots)) {
+  if (!is_of_repository(files_, parent_path(path), "blobs") || !is_folder(files_, snapshots)) {
     return std::nullopt;
   }
   for (const std::string& commit : sorted_names(files_, snapshots)) {

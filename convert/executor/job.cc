@@ -160,6 +160,10 @@ class Job {
     // A job that resumes may have its leave to replace from its journal.
     refuse_taking_neighbours_files(files, plan, options_, true);
     refuse_if_needed(files, replaced_paths());
+    // The output may be named as an expert or a record of one.
+    if (!plan.is_folder && !plan.artifact.ends_with(".gguf") && !context_.is_only_copy) {
+      refuse_if_only_copy(files, plan.artifact);
+    }
   }
 
   void add_needs(SpaceNeeds& needs) const { needs.add(context_, state_); }

@@ -95,6 +95,14 @@ TEST_F(Downloaded, ADamagedShardIsNamedAndTheSameCommandGoesOnOnceItIsWhole) {
   succeeds("kconv verify d --source k2");
 }
 
+TEST_F(Downloaded, ACachedRepositoryKeepsItsHashesUnderAnotherName) {
+  add_to_cache(data_path("kimi-k2"), path("hub"), "o--m", kCommit);
+  move_path(path("hub/models--o--m"), path("model"));
+  const std::string snapshot = std::string("model/snapshots/") + kCommit;
+  damage("damage", snapshot);
+  expect_named("dequant " + snapshot + " a");
+}
+
 TEST_F(Downloaded, DamageThatIsANanGetsTheSameAnswer) {
   patch_tensor(path("k2"), "model.layers.2.mlp.gate.weight", "\xFF\xFF\xFF\xFF");
   expect_named("dequant k2 a --max-shard-size 1M");

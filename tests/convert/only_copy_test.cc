@@ -101,6 +101,14 @@ TEST_F(OnlyCopy, AJobThatResumesWithLeaveToReplaceSparesIt) {
   expect_refusal(forced, 2, "is the only copy");
 }
 
+TEST_F(OnlyCopy, NoGgufTakesThePlaceOfAnExpertOrARecord) {
+  succeeds("kconv extract k2 s --consume-source");
+  for (const char* part : {"s/experts/L1-E0.bin", "s.kconv"}) {
+    expect_refusal(fmt::format("kconv quantize {} {} --force", data_path("kimi-k2"), part), 2,
+                   "is the only copy");
+  }
+}
+
 TEST_F(OnlyCopy, AValueThatTheTypeCannotHoldIsFoundBeforeAnyShardGoes) {
   patch_tensor(path("k2"), "lm_head.weight", "\x80\x49");
   const Hashes before = hash_tree(path());
