@@ -1,5 +1,6 @@
 #pragma once
 
+#include "convert/plan_source.h"
 #include "runtime/store/open_store.h"
 
 namespace kconv {
@@ -15,6 +16,13 @@ class LoadedModel {
   // What names it in errors.
   const std::string& origin() const { return model_.metadata.origin(); }
   const InputFiles& inputs() const { return checkpoint_ ? checkpoint_->inputs() : gguf_.inputs; }
+  PlanSource source() const {
+    return {.checkpoint = checkpoint_.get(), .gguf = checkpoint_ ? nullptr : &gguf_};
+  }
+  // Null unless it is a store with an indexer.
+  const InputFile* indexer_file() const {
+    return indexer_.empty() ? nullptr : indexer_.front().stored.data.input;
+  }
   Vocabulary vocabulary() const;
   // Null unless it is a store.
   ExpertCache* experts() const { return experts_.get(); }

@@ -125,16 +125,8 @@ void DownloadCheck::refuse_damaged() const {
   const Input& first = inputs_[bad.front()];
   if (first.hasher) fail(ErrorKind::kInput, hashes_.complaint(bad));
   const WrittenPiece& piece = first.pieces[first.passed_pieces];
-  std::string what = "its contents";
-  source_.for_each_tensor(
-      [&](const std::string& name, std::string_view, const Shape&, const Extent& data) {
-        if (data.input == first.file && data.offset_bytes < piece.end_bytes &&
-            piece.offset_bytes < data.end_bytes()) {
-          what = fmt::format("\"{}\"", name);
-        }
-      });
-  fail_input("{}: wrong checksum for {}; repair it, or if it was edited on purpose delete {}",
-             first.file->path, what, manifest_);
+  refuse_wrong_checksum(
+      source_, {first.file, piece.offset_bytes, piece.end_bytes - piece.offset_bytes}, manifest_);
 }
 
 }  // namespace kconv

@@ -8,6 +8,7 @@
 #include "convert/text.h"
 #include "formats/io/path.h"
 #include "formats/journal.h"
+#include "formats/store_location.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -28,20 +29,36 @@ SourceManifest::SourceManifest(FileSystem& files, const PlanSource& source,
                                std::span<const InputFile* const> inputs) {
   const std::string artifact = artifact_of_source(files, source);
   path = manifest_path_for(artifact);
-  if (!files.status(path).value_or(FileStatus{}).is_regular ||
-      !starts_as_manifest(*files.open(path, Access::kRead))) {
-    return;
-  }
-  head = reader.emplace(files, path).head();
+  if (!open(files)) return;
   // Splits may share their name with a folder.
   if (head.is_folder != (source.gguf == nullptr)) {
     reader.reset();
     return;
   }
-  head.follow_rename(artifact);
-  root = head.is_folder ? artifact : parent_path(artifact);
   copied_weights = source.bulk_inputs();
   for (const InputFile* shard : source.shards()) std::erase(copied_weights, shard);
+  match(files, artifact, inputs);
+}
+
+SourceManifest::SourceManifest(FileSystem& files, const std::string& part,
+                               std::span<const InputFile* const> inputs)
+    : path(find_manifest(files, part).value_or("")) {
+  if (!path.empty() && open(files)) match(files, artifact_of(files, path, head), inputs);
+}
+
+bool SourceManifest::open(FileSystem& files) {
+  if (!files.status(path).value_or(FileStatus{}).is_regular ||
+      !starts_as_manifest(*files.open(path, Access::kRead))) {
+    return false;
+  }
+  head = reader.emplace(files, path).head();
+  return true;
+}
+
+void SourceManifest::match(FileSystem& files, const std::string& artifact,
+                           std::span<const InputFile* const> inputs) {
+  head.follow_rename(artifact);
+  root = head.is_folder ? artifact : parent_path(artifact);
   for (const ManifestFile& file : head.files) {
     const std::optional<FileStatus> status = files.status(join_path(root, file.path));
     const auto found = std::ranges::find_if(
@@ -89,16 +106,51 @@ void SourceManifest::for_each_weight_piece(
   });
 }
 
+std::vector<std::string> SourceManifest::edit_warnings() {
+  if (!reader) return {};
+  std::vector<std::string> warnings;
+  const auto warn = [&](const InputFile& input, std::string_view evidence) {
+    warnings.push_back(fmt::format(
+        "{}: is not as kconv wrote it, by {} in {}; unless it was edited on purpose, repair it",
+        input.path, evidence, path));
+  };
+  for (const InputFile* input : resized) warn(*input, "its size");
+  std::vector<uint8_t> bytes;
+  reader->for_each_piece([&](const ManifestPiece& piece) {
+    const InputFile*& input = listed[piece.file];
+    if (input == nullptr || input->status.is_consumed || holds_weights(piece)) return;
+    bytes.resize(piece.size_bytes);
+    input->file->read(piece.offset_bytes, bytes);
+    if (hash_of(bytes) == piece.digest.output) return;
+    warn(*input, "the checksum for its " + piece.tensor);
+    input = nullptr;  // it is named once
+  });
+  return warnings;
+}
+
+void refuse_wrong_checksum(const std::string& path, std::string_view what,
+                           const std::string& manifest) {
+  fail_input("{}: wrong checksum for {}; repair it, or if it was edited on purpose delete {}", path,
+             what, manifest);
+}
+
+void refuse_wrong_checksum(const PlanSource& source, const Extent& place,
+                           const std::string& manifest) {
+  std::string what = "its contents";
+  source.for_each_tensor(
+      [&](const std::string& name, std::string_view, const Shape&, const Extent& data) {
+        if (data.input == place.input && data.offset_bytes < place.end_bytes() &&
+            place.offset_bytes < data.end_bytes()) {
+          what = fmt::format("\"{}\"", name);
+        }
+      });
+  refuse_wrong_checksum(place.input->path, what, manifest);
+}
+
 std::vector<std::string> own_edit_warnings(FileSystem& files, const PlanSource& source) {
   SourceManifest manifest(files, source, source.inputs());
   if (!manifest.reader) return {};
-  std::vector<std::string> warnings;
-  const auto warn = [&](const std::string& path, std::string_view evidence) {
-    warnings.push_back(fmt::format(
-        "{}: is not as kconv wrote it, by {} in {}; unless it was edited on purpose, repair it",
-        path, evidence, manifest.path));
-  };
-  for (const InputFile* input : manifest.resized) warn(input->path, "its size");
+  std::vector<std::string> warnings = manifest.edit_warnings();
   for (const ManifestFile& file : manifest.head.files) {
     // The reader misses a shard that it needs, and the others may have been consumed.
     const bool is_shard = file.path.ends_with(".safetensors") && !contains(file.path, "/");
@@ -109,16 +161,6 @@ std::vector<std::string> own_edit_warnings(FileSystem& files, const PlanSource& 
         fmt::format("{}: is missing, but {} lists it; unless it was deleted on purpose, repair it",
                     join_path(source.folder(), file.path), manifest.path));
   }
-  std::vector<uint8_t> bytes;
-  manifest.reader->for_each_piece([&](const ManifestPiece& piece) {
-    const InputFile*& input = manifest.listed[piece.file];
-    if (input == nullptr || input->status.is_consumed || manifest.holds_weights(piece)) return;
-    bytes.resize(piece.size_bytes);
-    input->file->read(piece.offset_bytes, bytes);
-    if (hash_of(bytes) == piece.digest.output) return;
-    warn(input->path, "the checksum for its " + piece.tensor);
-    input = nullptr;  // it is named once
-  });
   return warnings;
 }
 

@@ -6,6 +6,7 @@
 
 #include "formats/limits.h"
 #include "formats/vocabulary/byte_map.h"
+#include "formats/vocabulary/jinja_blocks.h"
 #include "formats/vocabulary/plain_text.h"
 #include "formats/vocabulary/protobuf.h"
 #include "formats/vocabulary/token_files.h"
@@ -92,7 +93,9 @@ void expect_whole_companion(const Checkpoint& checkpoint, const InputFile& input
   if (!is_loaded_companion(name) || name == "modules.json") return;
   if (name.ends_with(".json")) return expect_json_object(kJsonFileLimit, input);
   if (name.ends_with(".jinja")) {
-    if (!read_plain_text(input).empty()) return;
+    const std::string text = read_plain_text(input);
+    if (ends_unclosed(text)) refuse_cut_file(input);
+    if (!text.empty()) return;
     fail_input("{}: is cut short; download this file again, or delete it if the model has none",
                input.path);
   }

@@ -56,6 +56,8 @@ class ExpertCache {
 
   const Spine& spine() const { return spine_; }
   const std::vector<std::string>& homes() const { return reader_.homes(); }
+  // For the experts that are read from now on. Call it while there is no request.
+  void check_against(ExpertChecksums checksums) { reader_.check_against(std::move(checksums)); }
   // Starts to read as many as there is room for.
   std::unique_ptr<Request> request(uint32_t layer, std::span<const uint32_t> experts) {
     return std::make_unique<Request>(*this, layer, experts);

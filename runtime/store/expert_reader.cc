@@ -18,6 +18,7 @@ struct ExpertReader::Transfer {
   std::promise<void> done;
 
   std::mutex mutex;  // guards the rest, until the last part is done
+  size_t home = 0;
   std::string path;
   std::unique_ptr<File> file;
   uint64_t size_bytes = 0;
@@ -73,6 +74,7 @@ void ExpertReader::open(Transfer& transfer) const {
                join_path(homes_.front(), name),
                homes_.size() > 1 ? ", here and in the other expert folders" : "");
   }
+  transfer.home = static_cast<size_t>(home - homes_.begin());
   transfer.path = join_path(*home, name);
   std::unique_ptr<File> file = files_.open(transfer.path, Access::kRead);
   const FileStatus status = file->status();
@@ -124,8 +126,10 @@ void ExpertReader::work() {
     attempt([&] { bytes = read(part); });
     const bool is_last = --transfer.parts_left == 0;
     if (is_last && !transfer.failure) {
-      attempt(
-          [&] { expand_if_recoded(transfer.into.image(), transfer.size_bytes, transfer.path); });
+      attempt([&] {
+        expand_if_recoded(transfer.into.image(), transfer.size_bytes, transfer.path);
+        checksums_.check(transfer.home, transfer.id, transfer.into.image(), transfer.path);
+      });
     }
 
     lock.lock();

@@ -8,6 +8,7 @@
 #include <set>
 #include <thread>
 
+#include "runtime/store/expert_checksums.h"
 #include "runtime/store/loaded_expert.h"
 
 namespace kconv {
@@ -28,6 +29,8 @@ class ExpertReader {
   ExpertReader& operator=(const ExpertReader&) = delete;
   ~ExpertReader();
 
+  // Call it while no read is under way.
+  void check_against(ExpertChecksums checksums) { checksums_ = std::move(checksums); }
   // `into` must not be touched until the result is ready, which is also where errors go.
   std::future<void> start(ExpertId id, LoadedExpert& into);
   Totals totals() const;
@@ -48,6 +51,7 @@ class ExpertReader {
   ExpertGeometry geometry_;
   std::vector<std::string> homes_;
   std::set<std::pair<ExpertId, int64_t>> first_modified_ns_;  // of every copy
+  ExpertChecksums checksums_;
 
   mutable std::mutex mutex_;
   std::condition_variable has_work_;

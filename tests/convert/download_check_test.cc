@@ -312,7 +312,7 @@ TEST_F(Downloaded, NoStoreIsReplacedFromASourceWhoseTemplateFailsItsHash) {
   write_download_records(path("k2"));
   succeeds("kconv extract k2 store");
   const Hashes before = hash_tree(path("store"));
-  write_file(path("k2/chat_template.jinja"), "{{ mess");
+  write_file(path("k2/chat_template.jinja"), "{{ message }}");
   EXPECT_EQ(typed("kconv extract k2 store --replace-in store/experts").status, 3);
   EXPECT_EQ(hash_tree(path("store")), before);
   succeeds("kconv extract k2 store --replace-in store/experts --force");

@@ -139,7 +139,7 @@ TEST_F(OwnSource, WhatAStoppedCopyLeftShortOrOutIsNamed) {
   EXPECT_THAT(refused.err, HasSubstr("own" + weights + ": has 3 bytes, expected 7"));
 
   remove_path(path("own") + weights);
-  write_file(path("own/chat_template.jinja"), "{{ mess");
+  write_file(path("own/chat_template.jinja"), "{{ m }}");
   const auto names_both = testing::AllOf(HasSubstr("own" + weights + ": is missing"),
                                          HasSubstr("own/chat_template.jinja: is not as kconv"));
   EXPECT_THAT(succeeds("kconv dequant own a").err, names_both);

@@ -1,4 +1,5 @@
 // Folders as saving and downloading leave them.
+#include "formats/vocabulary/jinja_blocks.h"
 #include "tests/support/commands.h"
 #include "tests/support/tensors.h"
 
@@ -103,6 +104,25 @@ TEST_F(CheckpointFolders, ASettingsFileThatIsCutShortIsNotCopied) {
   write_file(path("k2/chat_template.jinja"), "");
   expect_refusal("kconv dequant k2 a", 3, "chat_template.jinja: is cut short");
   expect_refusal("kconv quantize k2 a.gguf", 3, "chat_template.jinja: is cut short");
+}
+
+// Jinja 3.1 parses each of these, and none that is cut as below.
+TEST_F(CheckpointFolders, ATemplateThatEndsInsideATagOrABlockIsCutShort) {
+  for (const std::string whole :
+       {R"({%- for m in messages -%}{{ m.content }}{%- endfor -%})",
+        R"({% if a == '%}{% endif %}' %}{% set b = 1 %}{% endif %})",
+        R"({{ {'a': {'b': "\"}}"}} | tojson }})", R"({# {% if #})",
+        R"({% raw %}{{ {% if a %}{% endraw %})", R"({% set a | indent(width=2) %}b{% endset %})",
+        R"({% macro f(a=1) %}{"a": 1}{% endmacro %})"}) {
+    for (size_t size = 2; size < whole.size(); ++size) {
+      EXPECT_TRUE(ends_unclosed(whole.substr(0, size))) << whole.substr(0, size);
+    }
+    EXPECT_FALSE(ends_unclosed(whole)) << whole;
+  }
+  copy_of("kimi-k2", "k2");
+  write_file(path("k2/chat_template.jinja"), "{% for m in messages %}{{ m.content }}");
+  expect_refusal("kconv dequant k2 a", 3, "chat_template.jinja: is cut short");
+  expect_refusal("kconv quantize k2 a.gguf --consume-source", 3, "jinja: is cut short");
 }
 
 TEST_F(CheckpointFolders, RanksThatAreCutShortAreNotCopied) {

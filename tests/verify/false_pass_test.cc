@@ -103,6 +103,25 @@ TEST_F(VerdictLine, CompareNamesWhatDiffersBeyondItsChunks) {
   EXPECT_EQ(verdict_of(plain, "rope -c 512"), "passed");
 }
 
+TEST_F(VerdictLine, CompareDoesNotPassAnEmbeddingThatTheTextLacksNorAModelAsItsOwnBase) {
+  const auto report_of = [&](const std::string& model) {
+    return succeeds("krun compare --json --max-kl 0 --chunks 1 -c 4 --base base -m " + model)
+        .json();
+  };
+  copy_of("checkpoints/dynamic-rope/Willow-River-Mini", "base");
+  copy_of("checkpoints/dynamic-rope/Willow-River-Mini", "copy");
+  EXPECT_EQ(report_of("copy")["verdict"].text(), "passed");
+  EXPECT_EQ(report_of("./base/")["verdict"].text(), "partly_judged");
+  edit_tensors(path("copy"), [](RawTensors& tensors) {
+    RawTensor& table = tensors.at("model.embed_tokens.weight");
+    std::fill_n(table.bytes.rbegin(), table.bytes.size() / table.shape.front(), 0);
+  });
+  const Json report = report_of("copy");
+  EXPECT_EQ(report["verdict"].text(), "partly_judged");
+  ASSERT_EQ(report["unjudged_settings"].items().size(), 1);
+  EXPECT_EQ(report["unjudged_settings"].items()[0].text(), "embeddings");
+}
+
 TEST_F(VerdictLine, CompareDoesNotPassWhatFollowsTheStates) {
   const auto verdict_of = [&](const std::string& model, const std::string& rest) {
     return typed(fmt::format("krun compare --json --max-kl 99 --chunks 1 -c 16 -m {} --base {}",

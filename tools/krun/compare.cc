@@ -4,6 +4,7 @@
 
 #include "formats/model_location.h"
 #include "quant/error.h"
+#include "runtime/eval/embeddings.h"
 #include "runtime/eval/saved_base.h"
 #include "tools/krun/commands.h"
 #include "tools/krun/comparison_report.h"
@@ -43,8 +44,18 @@ constexpr Verdict kSettingsUnjudged{
 constexpr Verdict kPoolingUnjudged{
     "partly_judged",
     "within the limits, but the pooled result was not judged; use kconv verify --source"};
+constexpr Verdict kOwnBase{"partly_judged",
+                           "nothing was judged, since the model is its own base; name another"};
 constexpr Verdict kExpertsUnjudged{
     "partly_judged", "within the limits, but not every expert was judged; use more text"};
+
+bool is_same_artifact(const LoadedModel& one, const LoadedModel& other) {
+  const auto is_same_file = [](const auto& a, const auto& b) {
+    return a->status.same_file(b->status);
+  };
+  return std::ranges::equal(one.inputs(), other.inputs(), is_same_file) &&
+         (one.experts() == nullptr || one.experts()->homes() == other.experts()->homes());
+}
 
 class Compare final : public TextCommand {
  public:
@@ -137,6 +148,8 @@ class Compare final : public TextCommand {
     compare_pooling(side, Pooling::of(base.loaded.model()));
     compare_chat_settings(side, template_fingerprint(base.tokenizer),
                           rules_fingerprint(base.tokenizer));
+    compare_embeddings(side, base.loaded);
+    is_own_base_ = is_same_artifact(side.loaded, base.loaded);
     const std::array models{&side.loaded, &base.loaded};
     std::unique_ptr<OutputLock> lock;
     std::unique_ptr<Predictions> predictions = predict_with(base.loaded, backend, chunks);
@@ -201,6 +214,14 @@ class Compare final : public TextCommand {
     };
     compare("chat template", templates, template_fingerprint(side.tokenizer));
     compare("token rules", rules, rules_fingerprint(side.tokenizer));
+  }
+
+  void compare_embeddings(const Side& side, const LoadedModel& base) {
+    const std::optional<std::string> row = find_unlike_embedding(side.loaded.model(), base.model());
+    if (!row) return;
+    unjudged_settings_.emplace_back("embeddings");
+    print_notes({fmt::format("{}: {} is unlike that of {}, and the text may not judge that",
+                             side.origin(), *row, base_)});
   }
 
   void compare_reach(const Side& side, const Reach& own, const Reach& base, size_t length) {
@@ -271,6 +292,7 @@ class Compare final : public TextCommand {
     }
     if (!failures_.empty()) return kFailed;
     if (std::isinf(most_divergence_) && std::isinf(most_increase_)) return kNoLimit;
+    if (is_own_base_) return kOwnBase;
     if (is_pooling_unjudged_) return kPoolingUnjudged;
     if (!unjudged_settings_.empty()) return kSettingsUnjudged;
     if (comparison.unjudged_experts() != 0) return kExpertsUnjudged;
@@ -294,6 +316,7 @@ class Compare final : public TextCommand {
   double most_divergence_ = INFINITY;
   double most_increase_ = INFINITY;
   bool shows_layers_ = false;
+  bool is_own_base_ = false;
   bool is_pooling_unjudged_ = false;
   std::vector<std::string> unjudged_settings_;
   std::vector<std::string> failures_;

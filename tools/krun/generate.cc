@@ -4,8 +4,8 @@
 #include "quant/error.h"
 #include "runtime/completion.h"
 #include "tools/krun/chat_console.h"
+#include "tools/krun/checksum_guard.h"
 #include "tools/krun/commands.h"
-#include "tools/krun/download_guard.h"
 #include "tools/krun/generation_arguments.h"
 #include "tools/krun/model_command.h"
 #include "tools/terminal/output.h"
@@ -35,7 +35,7 @@ class Generate final : public ModelCommand {
          [this](const std::string& text) { messages_ = {{kSystemRole, text}}; }});
     add_all(chat_arguments(chat_options_));
     add_all(sampling_arguments(request_.options.sampling, seed_));
-    add_flag("--no-checksums", "Do not check the weights against their download's hashes",
+    add_flag("--no-checksums", "Do not check the weights against their download or manifest",
              skips_checksums_);
     add_speed_options();
     add_device_options();
@@ -48,7 +48,7 @@ class Generate final : public ModelCommand {
     request_.options.sampling.seed = seed_.value_or(std::random_device()());
     const std::unique_ptr<Backend> backend = open_backend();
     const LoadedModel loaded = open_model();
-    std::optional<DownloadGuard> guard;
+    std::optional<ChecksumGuard> guard;
     if (!skips_checksums_) guard.emplace(loaded);
     const Tokenizer tokenizer(loaded.vocabulary(), loaded.origin());
     Completion completion;

@@ -1,6 +1,6 @@
 #include "formats/safetensors.h"
 #include "quant/error.h"
-#include "runtime/download_watch.h"
+#include "runtime/checksum_watch.h"
 #include "runtime/sequence.h"
 #include "tools/krun/commands.h"
 #include "tools/krun/model_command.h"
@@ -42,7 +42,7 @@ class Logits final : public ModelCommand {
     // Earlier logits are cheap to make again, so only they are replaced without --force.
     const std::unique_ptr<OutputLock> lock =
         prepare_output(output_, force_ || holds_only_logits(output_), std::array{&loaded});
-    const DownloadWatch watch(system_files(), std::array{&loaded});
+    const ChecksumWatch watch(system_files(), std::array{&loaded});
     for (const std::string& warning : watch.warnings()) print_diagnostic("warning: " + warning);
     Sequence sequence(loaded, *backend, tokens_.size());
     std::vector<float> logits = sequence.feed(tokens_, Sequence::Logits::kAll);

@@ -2,8 +2,8 @@
 #include "formats/io/path.h"
 #include "quant/error.h"
 #include "runtime/server/server.h"
+#include "tools/krun/checksum_guard.h"
 #include "tools/krun/commands.h"
-#include "tools/krun/download_guard.h"
 #include "tools/krun/generation_arguments.h"
 #include "tools/krun/model_command.h"
 #include "tools/terminal/output.h"
@@ -40,7 +40,7 @@ class Serve final : public ModelCommand {
   int run() override {
     const std::unique_ptr<Backend> backend = open_backend();
     const LoadedModel loaded = open_model();
-    const DownloadGuard guard(loaded);
+    const ChecksumGuard guard(loaded);
     const Tokenizer tokenizer(loaded.vocabulary(), loaded.origin());
     std::optional<Chat> chat;
     if (chat_options_.format != nullptr || recognise_chat_format(tokenizer) != nullptr) {

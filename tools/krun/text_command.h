@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/download_watch.h"
+#include "runtime/checksum_watch.h"
 #include "runtime/eval/scores.h"
 #include "tools/krun/model_command.h"
 #include "tools/terminal/memory_guard.h"
@@ -18,11 +18,11 @@ class TextCommand : public ModelCommand {
   // Call it before any model is opened, since it gives `store_count` stores their share of memory.
   std::unique_ptr<Backend> open_streaming_backend(size_t store_count = 1);
   // Calls `work` with a progress display, which is gone before anything is printed. Meanwhile the
-  // models are checked against their downloads' hashes.
+  // models are checked against their downloads' hashes or their manifests.
   template <class Work>
   auto supervised(std::span<const LoadedModel* const> models, const Work& work) const {
     opening_guard_.reset();
-    const DownloadWatch watch(system_files(), models);
+    const ChecksumWatch watch(system_files(), models);
     for (const std::string& warning : watch.warnings()) print_diagnostic("warning: " + warning);
     ProgressDisplay display;
     const Supervision shown = display.supervision();

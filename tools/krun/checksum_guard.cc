@@ -1,4 +1,4 @@
-#include "tools/krun/download_guard.h"
+#include "tools/krun/checksum_guard.h"
 
 #include <array>
 #include <cstdlib>
@@ -20,12 +20,12 @@ constexpr uint64_t kMostAwaitedBytes = 2 * kGiB;
 
 }  // namespace
 
-DownloadGuard::DownloadGuard(const LoadedModel& loaded)
+ChecksumGuard::ChecksumGuard(const LoadedModel& loaded)
     : watch_(system_files(), std::array{&loaded}, end_program) {
   for (const std::string& warning : watch_.warnings()) print_diagnostic("warning: " + warning);
   if (watch_.total_bytes() <= kMostAwaitedBytes) watch_.wait({});
 }
 
-void DownloadGuard::finish() const { watch_.wait(ProgressDisplay().supervision()); }
+void ChecksumGuard::finish() const { watch_.wait(ProgressDisplay().supervision()); }
 
 }  // namespace kconv

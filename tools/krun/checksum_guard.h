@@ -1,22 +1,22 @@
 #pragma once
 
-#include "runtime/download_watch.h"
+#include "runtime/checksum_watch.h"
 
 namespace kconv {
 
-// Checks a download for a command that generates, and so cannot wait for a large model to be read.
+// Checks the weights for a command that generates, and so cannot wait for a large model to be read.
 // A small one is checked at once. For a large one it goes on in the background, and a damaged shard
 // ends the program.
-class DownloadGuard {
+class ChecksumGuard {
  public:
   // The model must outlive it.
-  explicit DownloadGuard(const LoadedModel& loaded);
+  explicit ChecksumGuard(const LoadedModel& loaded);
 
   // Waits for the rest of the check, and shows its progress.
   void finish() const;
 
  private:
-  DownloadWatch watch_;
+  ChecksumWatch watch_;
 };
 
 }  // namespace kconv
