@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cstdlib>
+#include <utility>
 
 #include "formats/checkpoint_index.h"
 #include "formats/download.h"
@@ -63,6 +65,33 @@ void refuse_adapter_of_another_base(FileSystem& files, const Checkpoint& checkpo
       "{}: is for the base \"{}\", so the weights beside it may have it merged already; copy those "
       "weights without the adapter, or the adapter into a copy of its base",
       settings->path, base);
+}
+
+// People take these out of the shards, and leave the index as it was.
+bool is_never_loaded(std::string_view name, const Json& config) {
+  if (name.starts_with("mtp.") || name.ends_with("rotary_emb.inv_freq")) return true;
+  constexpr std::string_view kLayers = "model.layers.";
+  uint64_t layer = 0;
+  if (!name.starts_with(kLayers)) return false;
+  std::from_chars(name.begin() + kLayers.size(), name.end(), layer);
+  return layer >= config["num_hidden_layers"].count().value_or(UINT64_MAX);
+}
+
+// The two were compared before either shard was consumed.
+bool is_copy_in_another_shard(const StoredTensor& one, const StoredTensor& other) {
+  const InputFile& file = *one.data.input;
+  const InputFile& other_file = *other.data.input;
+  if (&file == &other_file || one.dtype != other.dtype || one.shape != other.shape) return false;
+  if (file.status.is_consumed || other_file.status.is_consumed) return true;
+  std::vector<uint8_t> bytes;
+  std::vector<uint8_t> other_bytes;
+  for (uint64_t at = 0; at < one.data.size_bytes && bytes == other_bytes; at += kMiB) {
+    bytes.resize(std::min(kMiB, one.data.size_bytes - at));
+    other_bytes.resize(bytes.size());
+    file.file->read(one.data.offset_bytes + at, bytes);
+    other_file.file->read(other.data.offset_bytes + at, other_bytes);
+  }
+  return bytes == other_bytes;
 }
 
 }  // namespace
@@ -139,7 +168,10 @@ void Checkpoint::open_indexed(FileSystem& files, const std::string& index_name) 
       config()[kTies].boolean().value_or(config()["text_config"][kTies].boolean().value_or(true));
   Json::parse_members(
       text, index.path, "weight_map", [&](std::string_view name, const Json& shard) {
-        if (find(name) != nullptr || (is_tied && name.ends_with("lm_head.weight"))) return;
+        if (find(name) != nullptr || (is_tied && name.ends_with("lm_head.weight")) ||
+            is_never_loaded(name, config())) {
+          return;
+        }
         fail_input(
             "{}: lacks tensor \"{}\", which the index places there; download both from the same "
             "revision",
@@ -178,11 +210,23 @@ void Checkpoint::index_names() {
   for (const StoredTensor& tensor : tensors_) by_name_.push_back(&tensor);
   std::stable_sort(by_name_.begin(), by_name_.end(),
                    [](const StoredTensor* a, const StoredTensor* b) { return a->name < b->name; });
+  std::vector<bool> is_repeat(tensors_.size());
   for (size_t i = 1; i < by_name_.size(); ++i) {
-    if (by_name_[i]->name != by_name_[i - 1]->name) continue;
-    fail_input("{}: holds tensor \"{}\", which is also in {}; download the model again",
-               by_name_[i]->data.input->path, by_name_[i]->name, by_name_[i - 1]->data.input->name);
+    const StoredTensor& tensor = *by_name_[i];
+    const StoredTensor& first = *by_name_[i - 1];
+    if (tensor.name != first.name) continue;
+    if (!is_copy_in_another_shard(tensor, first)) {
+      fail_input("{}: holds tensor \"{}\", which is also in {}; download the model again",
+                 tensor.data.input->path, tensor.name, first.data.input->name);
+    }
+    is_repeat[&tensor - tensors_.data()] = true;
   }
+  if (std::ranges::count(is_repeat, true) == 0) return;
+  std::vector<StoredTensor> all = std::exchange(tensors_, {});
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (!is_repeat[i]) tensors_.push_back(std::move(all[i]));
+  }
+  index_names();
 }
 
 void Checkpoint::open_companions(FileSystem& files) {

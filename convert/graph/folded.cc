@@ -105,6 +105,49 @@ class LowRankSum final : public Folded {
   float scale_;
 };
 
+class ReplacedRows final : public Folded {
+ public:
+  ReplacedRows(TensorPtr base, std::vector<uint64_t> places, TensorPtr rows)
+      : Folded(std::move(base)), places_(std::move(places)), rows_(std::move(rows)) {
+    require(rows_->rows() == places_.size() && rows_->columns() == columns());
+  }
+
+  void list_reads(const Tile& tile, std::vector<Extent>& reads) const override {
+    matrix().list_reads(tile, reads);
+    for_each_row(tile, [&](uint64_t, const Tile& row) { rows_->list_reads(row, reads); });
+  }
+
+  std::string describe(const Tile& tile) const override {
+    std::string text = "replaced(" + matrix().describe(tile);
+    for_each_row(tile, [&](uint64_t place, const Tile& row) {
+      text += fmt::format(",{}:{}", place, rows_->describe(row));
+    });
+    return text + ")";
+  }
+
+ private:
+  // Visits each new row within the tile, by its place in the tile and its own tile in `rows_`.
+  template <class Visit>
+  void for_each_row(const Tile& tile, const Visit& visit) const {
+    for (size_t i = 0; i < places_.size(); ++i) {
+      if (places_[i] < tile.first_row || places_[i] >= tile.end_row()) continue;
+      visit(places_[i] - tile.first_row, tile.with_rows(i, 1));
+    }
+  }
+  std::string_view step() const override { return "adapter"; }
+
+  void compute(const Tile& tile, ReadContext& context, std::span<float> out) const override {
+    matrix().read(tile, kF32, context, writable_bytes(out));
+    for_each_row(tile, [&](uint64_t place, const Tile& row) {
+      rows_->read(row, kF32, context,
+                  writable_bytes(out.subspan(place * tile.column_count, tile.column_count)));
+    });
+  }
+
+  std::vector<uint64_t> places_;
+  TensorPtr rows_;
+};
+
 // Each value depends on the whole of its row.
 class RowFunction : public Folded {
  public:
@@ -202,6 +245,10 @@ TensorPtr plus_low_rank(TensorPtr matrix, TensorPtr left, TensorPtr right, float
 
 TensorPtr with_row_norms(TensorPtr matrix, TensorPtr norms) {
   return std::make_shared<RowNorms>(std::move(matrix), std::move(norms));
+}
+
+TensorPtr with_rows_replaced(TensorPtr matrix, std::vector<uint64_t> places, TensorPtr rows) {
+  return std::make_shared<ReplacedRows>(std::move(matrix), std::move(places), std::move(rows));
 }
 
 TensorPtr times_hadamard(TensorPtr matrix) {

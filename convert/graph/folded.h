@@ -12,6 +12,9 @@ TensorPtr plus_low_rank(TensorPtr matrix, TensorPtr left, TensorPtr right, float
 // Each row scaled to the length that `norms`, a matrix of one column, has for it.
 TensorPtr with_row_norms(TensorPtr matrix, TensorPtr norms);
 
+// Row `places[i]` becomes row i of `rows`.
+TensorPtr with_rows_replaced(TensorPtr matrix, std::vector<uint64_t> places, TensorPtr rows);
+
 // Times Sylvester's Hadamard matrix over the root of its size. The columns are a power of two.
 TensorPtr times_hadamard(TensorPtr matrix);
 

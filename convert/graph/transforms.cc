@@ -302,6 +302,17 @@ TensorPtr pick_rows(TensorPtr source, uint64_t group_rows, std::vector<uint64_t>
                                       std::move(shape));
 }
 
+TensorPtr interleave_halves(TensorPtr source, uint64_t group_rows, uint64_t count) {
+  std::vector<uint64_t> picks(group_rows);
+  std::iota(picks.begin(), picks.end(), 0);
+  const uint64_t first = group_rows - count;
+  for (uint64_t row = 0; row < count; ++row) {
+    picks[first + row] = first + row % 2 * count / 2 + row / 2;
+  }
+  Shape shape = source->shape();
+  return pick_rows(std::move(source), group_rows, std::move(picks), std::move(shape));
+}
+
 TensorPtr slice_groups(TensorPtr source, uint64_t groups, uint64_t first, uint64_t count) {
   std::vector<uint64_t> picks(count);
   std::iota(picks.begin(), picks.end(), first);

@@ -9,6 +9,10 @@ namespace kconv {
 TensorPtr pick_rows(TensorPtr source, uint64_t group_rows, std::vector<uint64_t> picks,
                     Shape shape);
 
+// In each group of rows, takes turns between the two halves of the last `count`. RoPE then pairs
+// neighbours where it paired the halves.
+TensorPtr interleave_halves(TensorPtr source, uint64_t group_rows, uint64_t count);
+
 // Rows `first` to `first + count` of each of `groups` equal groups, as [groups, count, columns].
 TensorPtr slice_groups(TensorPtr source, uint64_t groups, uint64_t first, uint64_t count);
 

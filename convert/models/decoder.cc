@@ -77,7 +77,7 @@ void map_feed_forward(TensorMap& map, const std::string& from, const std::string
     const std::string source = fmt::format("{}{}_proj", from, role);
     const std::string module = fmt::format("{}ffn_{}{}", to, role, suffix);
     map.rename(source, module, shape);
-    if (has_biases) map.rename_bias(source, module, shape[0]);
+    if (has_biases) map.put(module + ".bias", map.take_optional_bias(source, shape[0]));
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <charconv>
 
+#include "convert/graph/transforms.h"
 #include "convert/models/experts.h"
 #include "convert/models/latent_attention.h"
 #include "convert/models/rope.h"
@@ -139,10 +140,23 @@ void describe_experts(const ModelConfig& config, Model& model) {
   describe_groups(config, has_groups, model);
 }
 
+// Engines rotate pairs of neighbours, as DeepSeek's own code does.
+void pair_neighbours(const ModelConfig& config, const LatentSizes& n, Model& model) {
+  // V2's class has no such setting.
+  if (is_v2(config)) return;
+  if (config.is_null("rope_interleave")) config.allow_only("rope_interleave", "true");
+  if (config.flag("rope_interleave", true)) return;
+  for (auto& [name, tensor] : model.tensors) {
+    if (name.ends_with("attn_q.weight") || name.ends_with("attn_q_b.weight")) {
+      tensor = interleave_halves(tensor, n.own + n.shared, n.shared);
+    } else if (name.ends_with("attn_kv_a_mqa.weight")) {
+      tensor = interleave_halves(tensor, n.latent + n.shared, n.shared);
+    }
+  }
+}
+
 void describe_as(LatentLayout layout, const ModelConfig& config, Model& model) {
   const LatentSizes n = LatentSizes::of(config);
-  // V2's class has no such setting.
-  if (!is_v2(config)) config.allow_only("rope_interleave", "true");
   config.allow_only("attention_bias", "false");
   config.allow_only("mlp_bias", "false");
   if (n.shared % 2 != 0) config.refuse("qk_rope_head_dim", "an even number");
@@ -151,6 +165,7 @@ void describe_as(LatentLayout layout, const ModelConfig& config, Model& model) {
   describe_latent_attention(n, model, layout);
   describe_experts(config, model);
   describe_rope(config, n.shared, true, model);
+  pair_neighbours(config, n, model);
 
   const uint64_t layers = config.size("num_hidden_layers");
   const bool seems_lite =

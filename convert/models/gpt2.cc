@@ -1,5 +1,9 @@
 #include <fmt/format.h>
 
+#include <cmath>
+
+#include "convert/graph/computed.h"
+#include "convert/graph/leaves.h"
 #include "convert/graph/transforms.h"
 #include "convert/models/decoder.h"
 
@@ -17,6 +21,21 @@ constexpr std::string_view kDefaults = R"({
 
 uint64_t feed_forward_width(const ModelConfig& config) {
   return config.size("n_inner", 4 * config.size("n_embd"));
+}
+
+// Engines divide the scores by the root of a head's size. Any other scale goes into the queries.
+void scale_queries(const ModelConfig& config, uint64_t layer, TensorPtr& weight, TensorPtr& bias) {
+  const uint64_t hidden = config.size("n_embd");
+  float factor = 1;
+  if (!config.flag("scale_attn_weights", true)) {
+    factor = std::sqrt(static_cast<float>(hidden) / static_cast<float>(config.size("n_head")));
+  }
+  if (config.flag("scale_attn_by_inverse_layer_idx", false))
+    factor /= static_cast<float>(layer + 1);
+  if (factor == 1) return;
+  const TensorPtr factors = literal_floats(std::array{factor, 1.0F, 1.0F});
+  weight = multiplied_out({weight, factors});
+  bias = as_row(multiplied_out({as_column(bias), factors}));
 }
 
 void map_tensors(TensorMap& map) {
@@ -41,7 +60,11 @@ void map_tensors(TensorMap& map) {
     const std::string from = fmt::format("{}h.{}.", root, layer);
     const std::string to = fmt::format("blk.{}.", layer);
     norm(from + "ln_1", to + "attn_norm");
-    conv1d(from + "attn.c_attn", to + "attn_qkv", {hidden, 3 * hidden});
+    TensorPtr weight = transpose(map.take(from + "attn.c_attn.weight", {hidden, 3 * hidden}));
+    TensorPtr bias = map.take(from + "attn.c_attn.bias", {3 * hidden});
+    scale_queries(config, layer, weight, bias);
+    map.put(to + "attn_qkv.weight", weight);
+    map.put(to + "attn_qkv.bias", bias);
     conv1d(from + "attn.c_proj", to + "attn_output", {hidden, hidden});
     norm(from + "ln_2", to + "ffn_norm");
     conv1d(from + "mlp.c_fc", to + "ffn_up", {hidden, width});
@@ -60,8 +83,7 @@ void describe(const ModelConfig& config, Model& model) {
   // All are the GELU that is approximated by tanh.
   config.allow_any_of("activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh",
                                               "gelu_fast", "gelu_accurate"});
-  config.allow_only("scale_attn_weights", "true");
-  config.allow_only("scale_attn_by_inverse_layer_idx", "false");
+  if (config.is_null("scale_attn_weights")) config.allow_only("scale_attn_weights", "true");
   const uint64_t heads = config.size("n_head");
   if (config.size("n_embd") % heads != 0) config.refuse("n_head", "a divisor of n_embd");
   model.set_count("block_count", config.size("n_layer"));

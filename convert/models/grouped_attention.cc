@@ -26,13 +26,6 @@ struct Heads {
   uint64_t size;
 };
 
-TensorPtr interleave_halves(TensorPtr tensor, uint64_t head_size) {
-  std::vector<uint64_t> picks(head_size);
-  for (uint64_t row = 0; row < head_size; ++row) picks[row] = row % 2 * head_size / 2 + row / 2;
-  Shape shape = tensor->shape();
-  return pick_rows(std::move(tensor), head_size, std::move(picks), std::move(shape));
-}
-
 std::vector<int32_t> windowed_layers(const ModelConfig& config, uint64_t first_layer) {
   std::vector<int32_t> is_windowed(config.size("num_hidden_layers"));
   const std::span<const Json> types = config["layer_types"].items();
@@ -60,17 +53,20 @@ void map_grouped_attention(TensorMap& map, const LayerNames& names, const Attent
   const auto project = [&](const std::string& role, uint64_t head_count, bool is_reordered) {
     const uint64_t rows = head_count * heads.size;
     TensorPtr weight = map.take(from + role + "_proj.weight", {rows, hidden});
-    map.put(to + role + ".weight", is_reordered ? interleave_halves(weight, heads.size) : weight);
+    map.put(to + role + ".weight",
+            is_reordered ? interleave_halves(weight, heads.size, heads.size) : weight);
     if (!style.has_input_biases) return;
-    TensorPtr bias = map.take(from + role + "_proj.bias", {rows});
-    if (is_reordered) bias = as_row(interleave_halves(as_column(bias), heads.size));
+    TensorPtr bias = map.take_optional_bias(from + role + "_proj", rows);
+    if (is_reordered) bias = as_row(interleave_halves(as_column(bias), heads.size, heads.size));
     map.put(to + role + ".bias", bias);
   };
   project("q", heads.query_count, style.interleaves_halves);
   project("k", heads.key_count, style.interleaves_halves);
   project("v", heads.key_count, false);
   map.rename(from + "o_proj", to + "output", {hidden, heads.query_count * heads.size});
-  if (style.has_output_bias) map.rename_bias(from + "o_proj", to + "output", hidden);
+  if (style.has_output_bias) {
+    map.put(to + "output.bias", map.take_optional_bias(from + "o_proj", hidden));
+  }
   if (!style.normalizes_heads) return;
   map.rename(from + "q_norm", to + "q_norm", {heads.size});
   map.rename(from + "k_norm", to + "k_norm", {heads.size});

@@ -2,10 +2,12 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
 #include "formats/io/path.h"
+#include "formats/letter_case.h"
 #include "formats/model_card.h"
 
 namespace kconv {
@@ -72,6 +74,24 @@ std::string model_name_of(const std::string& folder) {
   const bool is_commit = name.size() == kCommitDigits &&
                          name.find_first_not_of("0123456789abcdef") == std::string::npos;
   return is_commit || !is_utf8(name) ? "" : name;
+}
+
+std::string name_without_token_rules(std::string name, const Vocabulary& vocabulary) {
+  const auto respell = [&](std::string_view stem, std::string_view ending) {
+    for (size_t at = 0;
+         (at = lower_case(name).find(fmt::format("{}{}", stem, ending))) != std::string::npos;) {
+      name.replace(at + stem.size(), ending.starts_with('-') ? 1 : 0, "_");
+    }
+  };
+  respell("modern", "-bert");
+  const auto has_rstrip = [](const auto& entry) { return entry.second.rstrip; };
+  // A Phi-3 that was saved as a Mistral.
+  const bool is_phi3 = std::ranges::any_of(vocabulary.rules, has_rstrip) &&
+                       std::ranges::count(vocabulary.tokens, "<|placeholder1|>") != 0;
+  if (is_phi3) return name;
+  respell("phi", "3");
+  respell("phi", "-3");
+  return name;
 }
 
 void write_labels(const Checkpoint& checkpoint, GgufMetadata& metadata) {

@@ -5,12 +5,17 @@
 
 #include "formats/checkpoint.h"
 #include "formats/gguf_metadata.h"
+#include "formats/vocabulary/vocabulary.h"
 
 namespace kconv {
 
 // The folder's name or, in the hub's cache, the repository's. Empty if the folder's is a commit's
 // hash, or is not text.
 std::string model_name_of(const std::string& folder);
+
+// llama.cpp changes how special tokens are matched in any model whose name holds "phi3", as
+// "delphi-3b" does, or fails to load it. Gives a spelling that does so only where that is right.
+std::string name_without_token_rules(std::string name, const Vocabulary& vocabulary);
 
 // The licence in the model card, and the sampling settings in generation_config.json.
 void write_labels(const Checkpoint& checkpoint, GgufMetadata& metadata);

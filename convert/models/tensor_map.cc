@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "convert/graph/leaves.h"
+#include "convert/models/architecture.h"
+#include "convert/sources/quantization.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -10,6 +12,11 @@ namespace {
 
 std::string origin_of(const Weight& weight) {
   return kconv::origin_of(weight.stored->name, weight.stored->data);
+}
+
+bool is_further_head(std::string_view module) {
+  return module == "score" || module == "classifier" || module == "mtp" ||
+         module.ends_with("_heads") || (module.ends_with("_head") && module != "lm_head");
 }
 
 }  // namespace
@@ -24,7 +31,8 @@ TensorPtr TensorMap::take(const std::string& source_name) {
   const Weight* weight = weights_.find(source_name);
   if (weight == nullptr) {
     fail_input(
-        "{}: lacks tensor \"{}\", which its config calls for; download the whole model again",
+        "{}: lacks tensor \"{}\", which its config calls for; download the whole model again, or "
+        "save it again with that tensor",
         weights_.checkpoint().folder(), source_name);
   }
   if (!weight->is_numeric()) {
@@ -60,6 +68,14 @@ void TensorMap::rename_bias(const std::string& source_module, const std::string&
   put(module + ".bias", take(source_module + ".bias", {size}));
 }
 
+TensorPtr TensorMap::take_optional_bias(const std::string& source_module, uint64_t size) {
+  const std::string name = source_module + ".bias";
+  const std::string ending = name.substr(source_module.rfind('.'));
+  const auto is_alike = [&](const Weight& weight) { return weight.name.ends_with(ending); };
+  if (has(name) || std::ranges::any_of(weights_.all(), is_alike)) return take(name, {size});
+  return literal_floats(std::vector<float>(size));
+}
+
 void TensorMap::drop(std::string_view rule, const std::function<bool(std::string_view)>& matches) {
   for (size_t i = 0; i < fates_.size(); ++i) {
     if (fates_[i] != Fate::kUnknown || !matches(weights_.all()[i].name)) continue;
@@ -85,8 +101,15 @@ bool TensorMap::is_idle_bias(std::string_view name) const {
 }
 
 void TensorMap::refuse_unknown() {
-  drop("a value head, which only training uses",
-       [](std::string_view name) { return name.starts_with("v_head."); });
+  // In a class of another name, such a head may be what the model is for.
+  const bool is_language_model = find_architecture(config_) != nullptr;
+  drop("heads that the language model does not use", [&](std::string_view name) {
+    const std::string_view module = name.substr(0, name.find('.'));
+    return module == "v_head" || (is_language_model && is_further_head(module));
+  });
+  drop("activation quantization", [](std::string_view name) {
+    return is_for_activations(name) || name.ends_with("._extra_state");
+  });
   drop("biases that are all zero", [&](std::string_view name) { return is_idle_bias(name); });
   const auto first = std::find(fates_.begin(), fates_.end(), Fate::kUnknown);
   if (first == fates_.end()) return;

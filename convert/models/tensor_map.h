@@ -26,14 +26,17 @@ class TensorMap {
   void rename(const std::string& source_module, const std::string& module, const Shape& shape);
   // The same for the bias.
   void rename_bias(const std::string& source_module, const std::string& module, uint64_t size);
+  // For a bias that a config key calls for. If no layer has one, it is zeros, as in transformers.
+  TensorPtr take_optional_bias(const std::string& source_module, uint64_t size);
   // Accounts for the tensors not yet taken whose names match.
   void drop(std::string_view rule, const std::function<bool(std::string_view)>& matches);
 
   // Whether the tensor's values can be looked at while planning.
   bool is_readable(std::string_view source_name) const;
 
-  // An input error if any tensor was neither taken nor dropped. First drops TRL's value head, and
-  // biases of zeros on modules that have none, which GPTQ's and AWQ's exporters write.
+  // An input error if any tensor was neither taken nor dropped. First drops further heads, scales
+  // of activations, and biases of zeros on modules that have none, which GPTQ's and AWQ's exporters
+  // write.
   void refuse_unknown();
   bool is_taken(const Weight& weight) const { return fates_[index_of(weight)] == Fate::kTaken; }
   std::vector<NamedTensor>& tensors() { return tensors_; }

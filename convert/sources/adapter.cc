@@ -14,6 +14,7 @@
 #include "convert/sources/peft_names.h"
 #include "convert/sources/settings_keys.h"
 #include "convert/sources/tied_head.h"
+#include "convert/sources/trained_tokens.h"
 #include "convert/text.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
@@ -110,6 +111,7 @@ class AdapterMerger {
       }
     }
     refuse_old_vocabulary();
+    merge_trained_tokens(config_, tied_head, tensors_);
     for (auto& [module, parts] : tensors_.modules) apply(module, parts);
     std::vector<Weight> merged;
     merged.reserve(tensors_.base.size());
@@ -139,6 +141,14 @@ class AdapterMerger {
     }
     if (contains(weight.name, ".lora_velora_embed")) {
       count_dropped(dropped_, "VeLoRA's projections, which only training uses");
+      return;
+    }
+    if (name.marker == kTrainedTokens) {
+      tensors_.tokens.emplace(name.plain, weight);
+      return;
+    }
+    if (name.marker == "trainable_tokens_original") {
+      count_dropped(dropped_, "copies in the adapter that peft does not use");
       return;
     }
     weight.is_adapted = is_trained || is_in_file;
@@ -342,9 +352,11 @@ class AdapterMerger {
     base.scales = nullptr;
     base.is_adapted = true;
     if (config_.flag("use_dora")) {
-      if (is_transposed) config_.refuse("use_dora");
+      // Each of an embedding's norms is over the whole vocabulary.
+      if (is_embedding) config_.refuse("use_dora");
       const Weight norms = take_part(parts, "lora_magnitude_vector", {outputs}, first);
-      base.tensor = with_row_norms(base.tensor, as_column(norms.tensor));
+      const auto turned = [&](const TensorPtr& t) { return is_transposed ? transpose(t) : t; };
+      base.tensor = turned(with_row_norms(turned(base.tensor), as_column(norms.tensor)));
     }
     if (config_.flag("lora_bias")) {
       add_bias(module, take_part(parts, "lora_B.bias", {outputs}, first).tensor, scale);

@@ -18,6 +18,7 @@ struct AdapterTensors {
   WeightsByName base;
   WeightsByName saved;                           // whole tensors that the adapter brings
   std::map<std::string, WeightsByName> modules;  // each with its parts of LoRA
+  WeightsByName tokens;                          // by module, the rows that were trained whole
 };
 
 bool has_floats(const Weight& weight, size_t dimensions);

@@ -269,8 +269,14 @@ void claim_auto_round(const ModelConfig& settings, Claims& claims) {
     claim_awq_modules(settings, true, claims);
     return;
   }
-  const bool is_first_format = is_among(packing, "auto auto_round:auto_gptq auto_round:gptq");
-  if (!is_first_format) expect_setting(settings, key, "auto_round auto_round:gptqmodel");
+  const bool is_first_format =
+      is_among(packing,
+               "auto auto_round:auto_gptq auto_round:gptq gptq:exllamav2 gptq:tritonv2 "
+               "auto_round:gptq:exllamav2 auto_round:gptq:tritonv2");
+  if (!is_first_format) {
+    expect_setting(settings, key,
+                   "auto_round auto_round:gptqmodel auto_round:exllamav2 auto_round:tritonv2");
+  }
   // That writer packs each layer by its own "sym", and only a symmetric one shows how.
   if (settings.flag("model_free", false) && is_on_unless_false(settings, "sym") &&
       !ModuleChoices(settings, true).is_symmetric) {

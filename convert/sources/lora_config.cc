@@ -15,7 +15,8 @@ namespace {
 constexpr std::string_view kLoraKeys =
     "alpha_pattern auto_mapping bias ensure_weight_tying exclude_modules fan_in_fan_out "
     "init_lora_weights layers_pattern layers_to_transform lora_alpha lora_bias modules_to_save "
-    "peft_type r rank_pattern target_modules target_parameters task_type use_dora use_rslora "
+    "peft_type r rank_pattern target_modules target_parameters task_type "
+    "trainable_token_indices use_dora use_rslora "
     // These say where it came from, or matter only in training or along with a refused key.
     "base_model_name_or_path eva_config inference_mode loftq_config lora_dropout "
     "megatron_core peft_version qalora_group_size revision runtime_config "
@@ -84,6 +85,19 @@ bool LoraConfig::targets(const std::string& module) const {
 }
 
 bool LoraConfig::saves(const std::string& module) const { return lists("modules_to_save", module); }
+
+std::vector<uint64_t> LoraConfig::tokens_of(const std::string& module) const {
+  const Json* list = &json_["trainable_token_indices"];
+  if (list->is_object()) {
+    const auto key = std::ranges::find_if(
+        list->keys(), [&](const std::string& ending) { return has_ending_parts(module, ending); });
+    if (key == list->keys().end()) return {};
+    list = &(*list)[*key];
+  }
+  std::vector<uint64_t> tokens;
+  for (const Json& token : list->items()) tokens.push_back(token.count().value_or(UINT64_MAX));
+  return tokens;
+}
 
 std::string LoraConfig::pattern_for(std::string_view key, const std::string& module) const {
   for (const std::string& pattern : json_[key].keys()) {

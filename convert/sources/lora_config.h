@@ -26,6 +26,9 @@ class LoraConfig {
   bool targets_parameter(const std::string& name) const { return lists("target_parameters", name); }
   // Whether training gave the module a copy of its own, in place of one that it may have shared.
   bool saves(const std::string& module) const;
+  bool trains_tokens() const { return config_.has("trainable_token_indices"); }
+  // Which rows of the module were trained. One list for all modules is the embedding's.
+  std::vector<uint64_t> tokens_of(const std::string& module) const;
   uint64_t rank_of(const std::string& module) const;
   float scale_of(const std::string& module) const;
   [[noreturn]] void refuse(std::string_view key) const;

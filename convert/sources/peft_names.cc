@@ -57,10 +57,12 @@ PeftName::PeftName(std::string_view name) {
 bool PeftName::is_lora() const { return is_among(marker, kLoraParts); }
 
 void PeftName::take(std::string_view word, bool is_last) {
+  if (word == "token_adapter" || marker.starts_with("trainable_tokens")) return;
   if (word == "base_layer") {
     is_wrapped = true;
     nesting += "base_layer.";
-  } else if (is_among(word, kLoraParts) || is_among(word, "modules_to_save original_module")) {
+  } else if (is_among(word, kLoraParts) || is_among(word, "modules_to_save original_module") ||
+             word.starts_with("trainable_tokens_")) {
     marker = word;
   } else if (is_lora() && is_last && is_among(word, "weight bias")) {
     is_lora_bias = word == "bias";

@@ -8,6 +8,7 @@
 namespace kconv {
 
 inline constexpr std::string_view kPeftWrapper = "base_model.model.";
+inline constexpr std::string_view kTrainedTokens = "trainable_tokens_delta";
 
 // What peft makes of a name, such as "base_model.model.MODULE.lora_A.default.weight".
 struct PeftName {
@@ -16,7 +17,7 @@ struct PeftName {
   bool is_lora() const;
 
   std::string plain;    // without any of the rest: for a part of LoRA, the module
-  std::string marker;   // a part of LoRA, "modules_to_save" or "original_module"
+  std::string marker;   // such as a part of LoRA, "modules_to_save" or kTrainedTokens
   std::string adapter;  // which an adapter's own file leaves out
   std::string nesting;  // a "base_layer." for each adapter that wraps this one, on the same module
   bool is_wrapped = false;

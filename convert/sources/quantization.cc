@@ -181,6 +181,12 @@ void refuse_left_over(const Claims& claims, bool is_described) {
     // Old attention masks are bytes under the name of a bias. DeepSeek V4's routers have a table.
     if (tensor.name.ends_with("bias") || tensor.name.ends_with(".tid2eid")) continue;
     const bool is_narrow = tensor.dtype->bits <= 8 && !has_dtype(tensor, "BOOL");
+    if (!is_described && is_quantized_part(tensor) && has_dtype(tensor, "F8_E4M3 F8_E5M2")) {
+      fail_input(
+          "{} is FP8, and config.json has no quantization_config; use the model's own config or, "
+          "if its weights were only cast to FP8, save them in BF16",
+          origin_of(tensor.name, tensor.data));
+    }
     if (is_quantized_part(tensor) || (is_described && is_narrow)) {
       fail_input(
           "{} ({}) is part of a quantized module that is incomplete or that config.json does "

@@ -136,6 +136,11 @@ bool TiedHead::lacks_copy_of_head() {
          is_among(config["model_type"].text(), kTypesThatUntie);
 }
 
+bool TiedHead::is_tied() const {
+  const Json& config = checkpoint_.config();
+  return ties_text_model(config) || ties_embeddings(config, tensors_.base.contains(kHeadWeight));
+}
+
 bool TiedHead::saves_head() const {
   return std::ranges::any_of(tensors_.saved, names_main_head, &WeightsByName::value_type::first);
 }

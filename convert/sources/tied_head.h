@@ -21,9 +21,11 @@ class TiedHead {
   bool lacks_copy_of_head();
   // Gives the base a head of its own, if the adapter changes either of the pair.
   void untie();
+  bool is_tied() const;
+  // Whether the adapter has LoRA tensors for that matrix, or a copy of its own.
+  bool changes(const std::string& weight_name);
 
  private:
-  bool changes(const std::string& weight_name);
   bool saves_head() const;
   bool keeps_tie(const std::string& embedding);
   bool runs_without_head() const;

@@ -302,7 +302,16 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
     }
     model.notes.push_back(cause);
   }
-  if (options.has_labels) define_template_tokens(source, vocabulary);
+  if (options.has_labels) {
+    define_template_tokens(source, vocabulary);
+    const std::string name = name_without_token_rules(name_for(source, options), vocabulary);
+    model.metadata.set_string("general.name", name);
+    if (name != name_for(source, options)) {
+      model.notes.push_back(fmt::format(
+          "the model is named \"{}\", since llama.cpp would take \"{}\" for another's tokenizer",
+          name, name_for(source, options)));
+    }
+  }
   write_vocabulary(vocabulary, model.metadata);
   for (const std::vector<std::string>* notes :
        {&weights.notes(), &std::as_const(vocabulary).notes}) {

@@ -12,12 +12,16 @@
 namespace kconv {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kEqualSpellings{
+constexpr std::array<std::pair<std::string_view, std::string_view>, 11> kEqualSpellings{
     {{"\r", R"(\r)"},
      {"\n", R"(\n)"},
      {R"(\p{N}{1}|)", R"(\p{N}|)"},
      {R"(\u200C)", "\u200C"},
      {R"(\u200D)", "\u200D"},
+     // As tiktoken spells cl100k.
+     {R"('(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*)"
+      R"(|\s*[\r\n]|\s+(?!\S)|\s+)",
+      kLlama3Pattern},
      // BLOOM's and Viking's, with a class within a class, which PCRE2 lacks.
      {" ?[^(\\s|[.,!?\u2026\u3002\uFF0C\u3001\u0964\u06D4\u060C])]+", kBloomPattern},
      // Youtu's and Kimi's, which the table has in PCRE2's dialect.

@@ -57,22 +57,10 @@ std::optional<Framing> read_token_file(const Checkpoint& checkpoint, const Input
 }
 
 // A GGUF can only add its BOS and its EOS, so the tokens that are added take those roles.
-void take_framing(const Framing& framing, const std::string& origin, Vocabulary& vocabulary) {
-  for (const auto& [kind, id] : {std::pair{"bos", framing.first}, {"eos", framing.last}}) {
-    if (!id) continue;
-    const std::string variable = fmt::format("{}_token", kind);
-    const auto uses_variable = [&](const auto& entry) {
-      return entry.second.find(variable) != std::string::npos;
-    };
-    const uint32_t named = vocabulary.special_ids.emplace(kind, *id).first->second;
-    if (named != *id && std::ranges::any_of(vocabulary.chat_templates, uses_variable)) {
-      fail_input(
-          "{}: its post_processor adds {}, but the chat template's {} is {}, and a GGUF has one "
-          "token for both; correct one of them",
-          origin, vocabulary.tokens[*id], variable, vocabulary.tokens[named]);
-    }
-    vocabulary.special_ids[kind] = *id;
-  }
+// define_template_tokens() keeps the named ones for the chat template.
+void take_framing(const Framing& framing, Vocabulary& vocabulary) {
+  if (framing.first) vocabulary.special_ids["bos"] = *framing.first;
+  if (framing.last) vocabulary.special_ids["eos"] = *framing.last;
   vocabulary.adds_bos = framing.first.has_value();
   vocabulary.adds_eos = framing.last.has_value();
 }
@@ -137,7 +125,7 @@ Vocabulary read_vocabulary(const Checkpoint& checkpoint, uint64_t token_count,
   choose_special_ids(checkpoint, settings, is_tiktoken, vocabulary);
   const std::optional<bool> wants_bos = settings["add_bos_token"].boolean();
   if (framing) {
-    take_framing(*framing, source.path, vocabulary);
+    take_framing(*framing, vocabulary);
     // DeepSeek's releases count on Llama's class, which in transformers 4 follows the setting.
     vocabulary.adds_bos |=
         wants_bos == true && tokenizer_class(settings, checkpoint.config()) == "LlamaTokenizer";

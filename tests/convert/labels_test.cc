@@ -41,6 +41,16 @@ TEST_F(Labels, TheNameIsTheFoldersOrTheRepositorysAndNeverACommit) {
   EXPECT_EQ(gguf_keys(path("out")).string("general.name"), "qwen3");
 }
 
+// llama-vocab.cpp looks for these in the name, in any case.
+TEST_F(Labels, NoNameBringsAnotherModelsTokenRules) {
+  move_path(source_, path("Delphi-3B-PHI3-modern-bert"));
+  quantize(path("Delphi-3B-PHI3-modern-bert"), path("out"));
+  EXPECT_EQ(gguf_keys(path("out")).string("general.name"), "Delphi_3B-PHI_3-modern_bert");
+  Vocabulary phi3{.tokens = {"<|placeholder1|>"}};
+  phi3.rules[0].rstrip = true;
+  EXPECT_EQ(name_without_token_rules("Phi-3-mini", phi3), "Phi-3-mini");
+}
+
 TEST_F(Labels, TheLicenceIsReadFromCardsAsPeopleSaveThem) {
   for (const auto& [card, licence] : std::vector<std::pair<std::string, std::string>>{
            {"\xEF\xBB\xBF---\r\nlicense: \"mit\" # so\r\n---\r\nText", "mit"},

@@ -170,6 +170,8 @@ TEST_F(QuantizerOutput, AutoRoundHasThePackingThatItNames) {
   for (const auto& [fixture, packing] : std::vector<std::array<std::string, 2>>{
            {"awq-gemm", "\"auto_round:auto_awq\""},
            {"gptq-v2-int4", "\"auto_round\""},
+           {"gptq-v2-int4", "\"auto_round:exllamav2\""},
+           {"gptq-v1-int4-zero-borrow", "\"gptq:exllamav2\""},
            {"gptq-v1-int4-zero-borrow", "\"auto_round:auto_gptq\""}}) {
     start_from(fixture);
     set_settings(start + packing);

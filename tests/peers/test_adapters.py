@@ -28,6 +28,10 @@ ADAPTERS = {
     "dora": (UNTIED, {"target_modules": ".*(q|down)_proj", "use_dora": True}),
     "biases": (CASES["biases"], {"bias": "all", "lora_bias": True, "layers_to_transform": 1}),
     "conv1d": (("gpt2", {}), {"target_modules": ["c_attn", "c_proj"]}),
+    "conv1d-dora": (("gpt2", {}), {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
+    "tokens": (UNTIED, {"trainable_token_indices": [9, 4, 30]}),
+    "tied-tokens": (TIED, {"trainable_token_indices": [9, 4, 30]}),
+    "head-tokens": (UNTIED, {"trainable_token_indices": {"embed_tokens": [5], "lm_head": [7, 6]}}),
     "tied-embedding": (TIED, {"target_modules": ["embed_tokens", "q_proj"]}),
     "tied-head": (TIED, {"target_modules": ["lm_head"]}),
     "saved-embedding": (TIED, {"modules_to_save": ["embed_tokens", "norm"]}),
@@ -126,13 +130,18 @@ def test_modules_that_transformers_renames_are_merged(name, tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "phi3"])
-def test_a_grown_vocabulary_is_taken_once_the_config_has_it(model_type, tmp_path):
+@pytest.mark.parametrize("tokens", [None, [5, 66]])
+def test_a_grown_vocabulary_is_taken_once_the_config_has_it(model_type, tokens, tmp_path):
     source = tmp_path / "source"
     config = AutoConfig.for_model(model_type, pad_token_id=0, **TEXT)
     base = AutoModelForCausalLM.from_config(config)
     base.save_pretrained(source)
     base.resize_token_embeddings(68)
-    model = get_peft_model(base, LoraConfig(target_modules=["o_proj"], init_lora_weights=False))
+    settings = {"init_lora_weights": False, "trainable_token_indices": tokens}
+    model = get_peft_model(base, LoraConfig(target_modules=["o_proj"], **settings))
+    for name, tensor in model.named_parameters():
+        if "trainable_tokens" in name:
+            tensor.data += 1
     model.eval().save_pretrained(source, save_embedding_layers=True)
     assert "vocab_size" in run(KCONV, "dequant", source, tmp_path / "out", status=3).stderr
     base.config.save_pretrained(source)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import judges
@@ -75,6 +76,10 @@ CASES = {
     "fused": ("deepseek_v3", DEEPSEEK | {"n_shared_experts": 2, "norm_topk_prob": False}),
     "full-rank": ("deepseek_v3", DEEPSEEK | {"q_lora_rank": None}),
     "prefixed": ("gpt2", {"n_inner": 160, "tie_word_embeddings": False}),
+    "halves": ("deepseek_v3", DEEPSEEK | {"rope_interleave": False}),
+    "full-rank-halves": ("deepseek_v3", DEEPSEEK | {"rope_interleave": False, "q_lora_rank": None}),
+    "layer-scales": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "unscaled": ("gpt2", {"scale_attn_weights": False}),
     "fast-gelu": ("gpt2", {"activation_function": "gelu_fast"}),
     "mistral": ("mistral", GROUPED | {"head_dim": 32, "sliding_window": None}),
     "mixtral": ("mixtral", MIXTRAL),
@@ -169,6 +174,33 @@ def test_logits_match_transformers(case, tmp_path):
     assert llama_cpp_error(converted, expected[-1], *judges.suggested_flags(source, tmp_path)) < (
         0.01 if CASES[case][0] == "gpt2" else 1e-3
     )
+
+
+def test_tensors_that_transformers_does_without(tmp_path):
+    source = write_random_model(tmp_path / "source", *CASES["biases"])
+    tensors = load_file(source / "model.safetensors")
+    first = {name: tensor for name, tensor in tensors.items() if "o_proj.bias" not in name}
+    second = {"model.norm.weight": tensors["model.norm.weight"]}
+    second |= {name: torch.ones(1, 96) for name in ("score.weight", "value_head.weight", "mtp.fc")}
+    second["model.layers.0.self_attn.k_scale"] = torch.ones(1)
+    second["model.layers.0.mlp._extra_state"] = torch.zeros(4, dtype=torch.uint8)
+    (source / "model.safetensors").unlink()
+    places = dict.fromkeys(first, "a.safetensors") | dict.fromkeys(second, "b.safetensors")
+    for gone in ("0.self_attn.rotary_emb.inv_freq", "2.eh_proj.weight"):
+        places[f"model.layers.{gone}"] = "a.safetensors"
+    index = {"metadata": {}, "weight_map": places}
+    (source / "model.safetensors.index.json").write_text(json.dumps(index))
+    save_file(first, source / "a.safetensors")
+    save_file(second, source / "b.safetensors")
+    converted = quantize(source, tmp_path / "f32.gguf", "F32")
+    ids = krun_tokens(source, PROMPT)
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(source)(torch.tensor([ids])).logits[0]
+    assert np.abs(krun_logits(converted, ids) - expected.numpy()).max() < 1e-3
+
+    save_file(second | {"model.norm.weight": torch.ones(96)}, source / "b.safetensors")
+    with pytest.raises(AssertionError, match="which is also in"):
+        quantize(source, tmp_path / "other.gguf", "F32")
 
 
 @pytest.mark.parametrize("case", DIFFERENCES)
