@@ -76,6 +76,9 @@ std::string doubt_about(FileSystem& files, const Plan& plan, const SourceHashes&
   if (plan.source.checkpoint != nullptr && is_int8_variant(*plan.source.checkpoint)) {
     return "no config describes its INT8 weights, so they may have been misread";
   }
+  for (const auto& [name, key] : plan.options) {
+    if (name == "remove-kv" && !key.starts_with("general.")) return "the output lacks " + key;
+  }
   if (hashes.mixture_warning()) return "the shards may be of two revisions, as the warning says";
   const std::vector<uint32_t> edited = hashes.edited_files();
   if (!edited.empty()) {

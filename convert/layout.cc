@@ -7,6 +7,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "convert/executor/needed_inputs.h"
 #include "convert/graph/leaves.h"
 #include "convert/version.h"
 #include "formats/gguf_header.h"
@@ -14,6 +15,7 @@
 #include "formats/journal.h"
 #include "formats/json.h"
 #include "formats/remains.h"
+#include "formats/shell_word.h"
 #include "formats/spine.h"
 #include "formats/vocabulary/plain_text.h"
 #include "formats/vocabulary/vocabulary.h"
@@ -318,6 +320,21 @@ bool is_same_command(PlanOptions a, PlanOptions b, bool is_same_version) {
   return a == b;
 }
 
+bool may_come_from_file(const PlanOptions::value_type& option) {
+  return option.first == "tensor-type" || option.second.starts_with("tokenizer.chat_template");
+}
+
+// The same words then give other options.
+bool has_edited_option_file(FileSystem& files, const Plan& plan, const std::string& manifest,
+                            const std::string& remains) {
+  const std::string own = manifest.empty() ? manifest_path_for(plan.artifact) : manifest;
+  const std::optional<FileStatus> layout = files.status(layout_path(remains));
+  return layout && std::ranges::any_of(plan.source.option_files, [&](const std::string& path) {
+           return files.status(path).value_or(FileStatus{}).modified_ns > layout->modified_ns &&
+                  is_needed_by(files, own, path);
+         });
+}
+
 std::optional<JournalHead> head_of_job(FileSystem& files, const Plan& plan,
                                        const std::string& manifest) {
   return latest_head(files, manifest.empty() ? manifest_path_for(plan.artifact) : manifest);
@@ -362,16 +379,34 @@ std::optional<Plan> plan_as_begun(FileSystem& files, const Plan& plan,
   Plan begun = files.status(layout_path(remains))
                    ? read_layout(files, layout_path(remains), plan)
                    : find_layout_of_first_version(plan, *job, consumer->plan);
-  if (plan_identity(begun) != consumer->plan ||
-      !is_same_command(begun.options, plan.options, consumer->version == this_version())) {
-    return std::nullopt;
+  if (plan_identity(begun) != consumer->plan) return std::nullopt;
+  std::string changes = source_changes_since_begun(files, plan, manifest);
+  PlanOptions then = begun.options;
+  PlanOptions now = plan.options;
+  if (has_edited_option_file(files, plan, manifest, remains)) {
+    for (PlanOptions* options : {&then, &now}) std::erase_if(*options, may_come_from_file);
+    changes += fmt::format("{}a file of options has changed", changes.empty() ? "" : ", ");
   }
-  const std::string changes = source_changes_since_begun(files, plan, manifest);
+  if (!is_same_command(then, now, consumer->version == this_version())) return std::nullopt;
   begun.notes.push_back(fmt::format(
       "{} keeps the files, keys and types that kconv {} began it with, since some of its source is "
       "gone{}",
       plan.artifact, consumer->version, changes.empty() ? "" : ", although " + changes));
   return begun;
+}
+
+std::string options_since_dropped(FileSystem& files, const Plan& plan,
+                                  const std::string& manifest) {
+  constexpr size_t kMostShown = 200;
+  const std::optional<JournalHead> job = head_of_job(files, plan, manifest);
+  std::string words;
+  if (!job) return words;
+  for (const auto& option : job->options) {
+    if (!may_come_from_file(option) || std::ranges::count(plan.options, option) != 0) continue;
+    words += fmt::format(" --{} {}", option.first, shell_word(option.second));
+  }
+  if (words.size() <= kMostShown && words.find('\n') == std::string::npos) return words;
+  return " the rules and the template that its journal lists";
 }
 
 std::string source_changes_since_begun(FileSystem& files, const Plan& plan,

@@ -19,4 +19,7 @@ std::optional<Plan> plan_as_begun(FileSystem& files, const Plan& plan, const std
 std::string source_changes_since_begun(FileSystem& files, const Plan& plan,
                                        const std::string& manifest);
 
+// The rules and the template that the job began with and the plan lacks, with a space before each.
+std::string options_since_dropped(FileSystem& files, const Plan& plan, const std::string& manifest);
+
 }  // namespace kconv

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "formats/checkpoint_entry.h"
+#include "formats/git_clone.h"
 #include "formats/io/path.h"
 #include "formats/journal.h"
 #include "formats/json.h"
@@ -312,6 +313,30 @@ void read_local(FileSystem& files, Download& download) {
   }
 }
 
+void read_clone(FileSystem& files, Download& download) {
+  download.client = Download::Client::kGit;
+  for (const LargeFile& file : large_files_of(files, download.root)) {
+    if (!file.path.starts_with(download.prefix)) continue;
+    add_file(download, file.path, {file.sha256, file.size_bytes});
+    download.fetched[file.path.substr(download.prefix.size())] = {
+        "", file.sha256, static_cast<double>(file.modified_seconds)};
+  }
+}
+
+// False unless the folder has Ollama's blobs, which are named by their hashes.
+bool read_ollama_blobs(FileSystem& files, Download& download) {
+  constexpr std::string_view kStart = "sha256-";
+  if (!download.prefix.empty() || file_name(download.root) != "blobs" ||
+      !is_folder(files, download.root))
+    return false;
+  for (const std::string& name : sorted_names(files, download.root)) {
+    if (name.starts_with(kStart)) add_file(download, name, {name.substr(kStart.size())});
+  }
+  if (download.files.empty()) return false;
+  download.client = Download::Client::kOllama;
+  return true;
+}
+
 // A model may lie below someone else's home, whose ".cache" is closed to us.
 bool has_local_records(FileSystem& files, const std::string& folder) {
   try {
@@ -343,6 +368,11 @@ Download::Download(FileSystem& file_system, const std::string& path) {
       read_local(file_system, *this);
       return;
     }
+    if (is_lfs_clone(file_system, root)) {
+      read_clone(file_system, *this);
+      return;
+    }
+    if (read_ollama_blobs(file_system, *this)) return;
     prefix = fmt::format("{}/{}", file_name(root), prefix);
   }
 }
@@ -385,6 +415,15 @@ std::string Download::command_for(std::span<const std::string> names) const {
 
 std::string Download::command_for(std::span<const std::string> names,
                                   const std::string& revision) const {
+  if (client != Client::kHub) {
+    std::string paths;
+    for (const std::string& name : names) paths += ' ' + shell_word(join_path(root, prefix + name));
+    // Neither would replace a file that seems to be there.
+    return fmt::format("rm -f{} && {}", paths,
+                       client == Client::kOllama
+                           ? "ollama pull MODEL"
+                           : fmt::format("git -C {} checkout --{}", shell_word(root), paths));
+  }
   std::string command =
       "hf download " + (repository.empty() ? "OWNER/MODEL" : shell_word(repository));
   for (const std::string& name : names) command += ' ' + shell_word(prefix + name);
@@ -395,6 +434,7 @@ std::string Download::command_for(std::span<const std::string> names,
 }
 
 std::string Download::way_to_disown() const {
+  if (client != Client::kHub) return client == Client::kGit ? "git add it" : "rename it";
   return cache.empty() ? "delete " + join_path(root, kLocalRecords)
                        : "copy the model out of the cache";
 }

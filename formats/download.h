@@ -1,4 +1,5 @@
-// What the Hugging Face client leaves on disk about a download. See docs/formats.md.
+// What the Hugging Face client, git-lfs or Ollama leaves on disk about a download. See
+// docs/formats.md.
 #pragma once
 
 #include <functional>
@@ -24,6 +25,8 @@ struct Delivery {
 };
 
 struct Download {
+  enum class Client : uint8_t { kHub, kGit, kOllama };
+
   // `path` is any folder of a download. With no records, there are no `files`.
   Download(FileSystem& file_system, const std::string& path);
 
@@ -43,6 +46,7 @@ struct Download {
   // What to do about a file that was changed on purpose, so that its record no longer counts.
   std::string way_to_disown() const;
 
+  Client client = Client::kHub;
   std::string root;        // the repository's top folder
   std::string prefix;      // from there to the named one, with a slash unless it is empty
   std::string cache;       // the hub cache that it is in, if any

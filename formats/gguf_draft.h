@@ -25,7 +25,9 @@ class GgufDraft {
   void write(size_t tensor, uint64_t offset_bytes, Bytes data) {
     file_->write(starts_.at(tensor) + offset_bytes, data);
   }
-  void read(size_t tensor, MutableBytes into) const { file_->read(starts_.at(tensor), into); }
+  void read(size_t tensor, MutableBytes into, uint64_t offset_bytes = 0) const {
+    file_->read(starts_.at(tensor) + offset_bytes, into);
+  }
   void sync() { file_->sync(); }
   void publish();
 

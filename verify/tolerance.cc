@@ -21,6 +21,7 @@ constexpr double kFloat8Bits = 5.5;      // what three bits of fraction are wort
 constexpr uint64_t kOneScaleBytes = 24;  // with a zero point and the stated shape
 constexpr uint64_t kShortestBlock = 32;
 constexpr uint64_t kShortestRow = 128;
+constexpr double kFewestForScale = 4096;
 
 Tolerance float_tolerance(std::string_view type, const Tensor& source) {
   // Rounding to BF16 and then to F16 changes no value that is BF16 already.
@@ -52,6 +53,8 @@ struct Sums {
   double distance = 0;  // of magnitudes
   double size = 0;
   double weights = 0;
+  double found_energy = 0;
+  double found_size = 0;
 
   static Sums of(Floats expected, Floats found) {
     Sums sums{.weights = static_cast<double>(found.size())};
@@ -62,6 +65,8 @@ struct Sums {
       sums.energy += value * value;
       sums.distance += std::abs(miss);
       sums.size += std::abs(value);
+      sums.found_energy += double{found[i]} * found[i];
+      sums.found_size += std::abs(found[i]);
     }
     return sums;
   }
@@ -72,10 +77,22 @@ struct Sums {
     distance += part.distance;
     size += part.size;
     weights += part.weights;
+    found_energy += part.found_energy;
+    found_size += part.found_size;
   }
   double relative_error() const { return std::sqrt(error / std::max(energy, 1e-60)); }
   // A clipped weight counts for less among magnitudes than among squares.
   bool exceeds(double limit) const { return relative_error() > limit && distance > limit * size; }
+  // Rounding that leaves a cosine c with the source changes the length by a factor between c and
+  // 1 / c. Any other factor must show among squares and among magnitudes alike.
+  bool has_other_scale() const {
+    const double cosine = (energy + found_energy - error) / (2 * std::sqrt(energy * found_energy));
+    if (weights < kFewestForScale || !(cosine > 0)) return false;
+    const double limit =
+        -1.5 * std::log(cosine) + 0.25 * std::sqrt(std::max(0.0, 1 - cosine * cosine)) + 0.02;
+    return std::abs(std::log(scale())) > limit && std::abs(std::log(found_size / size)) > limit;
+  }
+  double scale() const { return std::sqrt(found_energy / energy); }
   bool is_within(double absolute_error) const {
     return error <= absolute_error * absolute_error * weights;
   }
@@ -207,10 +224,12 @@ std::optional<Excess> find_excess(const Tolerance& tolerance, Floats expected, F
       return Excess{row, too_large(tolerance, whole.relative_error(), tolerance.row_error)};
     }
   }
-  if (run.is_within(tolerance.negligible) || !run.exceeds(tolerance.run_error)) {
-    return std::nullopt;
+  if (run.is_within(tolerance.negligible)) return std::nullopt;
+  if (run.exceeds(tolerance.run_error)) {
+    return Excess{0, too_large(tolerance, run.relative_error(), tolerance.run_error)};
   }
-  return Excess{0, too_large(tolerance, run.relative_error(), tolerance.run_error)};
+  if (!run.has_other_scale()) return std::nullopt;
+  return Excess{0, fmt::format("is {:.2g} times the source's", run.scale())};
 }
 
 }  // namespace kconv

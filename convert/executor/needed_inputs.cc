@@ -40,8 +40,8 @@ NamesByFolder needed_by(const JobContext& job) {
   return by_folder(paths);
 }
 
-std::string mark_in(const std::string& folder, const JobContext& job) {
-  const Hash hash = hash_of(bytes_of(relative_path(job.paths.manifest(), folder)));
+std::string mark_in(const std::string& folder, const std::string& manifest) {
+  const Hash hash = hash_of(bytes_of(relative_path(manifest, folder)));
   return join_path(folder,
                    fmt::format("{}{}{}", kTemporaryPrefix, hash.hex().substr(0, 8), kNeededEnding));
 }
@@ -79,7 +79,7 @@ void mark_needed_inputs(const JobContext& job) {
       remains_folder_for(job.files, job.plan.artifact, job.options.manifest);
   for (const auto& folder : needed_by(job)) {
     unless_it_fails([&] {
-      write_log(job.files, mark_in(folder.first, job), [&](RecordWriter& log) {
+      write_log(job.files, mark_in(folder.first, job.paths.manifest()), [&](RecordWriter& log) {
         log.add(kNeededFormat, kNeededVersion);
         log.add("job", absolute_path(job.paths.manifest()), absolute_path(remains));
         for (const std::string& name : folder.second) log.add("file", name);
@@ -91,12 +91,25 @@ void mark_needed_inputs(const JobContext& job) {
 void unmark_needed_inputs(const JobContext& job) {
   for (const auto& folder : needed_by(job)) {
     unless_it_fails([&] {
-      const std::string mark = mark_in(folder.first, job);
+      const std::string mark = mark_in(folder.first, job.paths.manifest());
       job.files.remove(temporary_beside(mark));
       job.files.remove(mark);
       job.files.sync_directory(folder.first);
     });
   }
+}
+
+bool is_needed_by(FileSystem& files, const std::string& manifest, const std::string& path) {
+  const std::string target = files.follow_links(path);
+  const std::string mark = mark_in(parent_path(target), manifest);
+  if (!files.status(mark)) return false;
+  const std::unique_ptr<File> file = files.open(mark, Access::kRead);
+  RecordReader log(*file, mark);
+  if (!log.expect_format(kNeededFormat, kNeededVersion)) return false;
+  while (log.next()) {
+    if (log.tag() == "file" && log.text(1) == file_name(target)) return true;
+  }
+  return false;
 }
 
 void refuse_if_needed(FileSystem& files, std::span<const std::string> paths) {

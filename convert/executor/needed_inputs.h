@@ -10,6 +10,9 @@ namespace kconv {
 void mark_needed_inputs(const JobContext& job);
 void unmark_needed_inputs(const JobContext& job);
 
+// Whether the job with that manifest has marked the file as one of its own.
+bool is_needed_by(FileSystem& files, const std::string& manifest, const std::string& path);
+
 // A usage error if such a job needs the file at any of the paths.
 void refuse_if_needed(FileSystem& files, std::span<const std::string> paths);
 

@@ -94,6 +94,10 @@ std::string way_to_finish(FileSystem& files, const Plan& plan, const JobOptions&
       !changes.empty()) {
     remedy += fmt::format(" and the source as it was ({})", changes);
   }
+  if (const std::string words = options_since_dropped(files, plan, options.manifest);
+      !words.empty()) {
+    remedy += fmt::format(" (it had{})", words);
+  }
   return remedy + ", choose another output";
 }
 

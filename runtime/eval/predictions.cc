@@ -21,7 +21,7 @@ class ModelPredictions final : public Predictions {
     has_traces_ = has_traces;
     if (!has_traces) return;
     plan.measure_sequence(*engine_, sequence_length());
-    sketches_.reserve(layer_count() * chunks_.length * Traces::kSketchWidth);
+    sketches_.reserve(layer_count() * chunks_.length * kSketchWidth);
     plan.add_fixed(kF32.bytes_for(sketches_.capacity()));
   }
 
@@ -79,17 +79,7 @@ class ModelPredictions final : public Predictions {
     std::vector<float> state(states.width);
     for (size_t token = 0; token < chunks_.length; ++token) {
       engine_->backend().download(states.rows(token, 1), state);
-      std::array<float, Traces::kSketchWidth> sums{};
-      for_each_slice(
-          state.size(),
-          [&](size_t first, size_t count) {
-            const uint64_t bits = signs();
-            for (size_t i = 0; i < count; ++i) {
-              sums[i] += (bits >> i & 1) != 0 ? -state[first + i] : state[first + i];
-            }
-          },
-          sums.size());
-      sketches_.insert(sketches_.end(), sums.begin(), sums.end());
+      append_sketch(state, signs, sketches_);
     }
   }
 

@@ -2,13 +2,13 @@
 
 #include <map>
 
+#include "runtime/eval/embeddings.h"
 #include "runtime/eval/memory_plan.h"
 
 namespace kconv {
 
 // What shows how two models differ besides their logits. All of it comes from the first chunk.
 struct Traces {
-  static constexpr size_t kSketchWidth = 64;
   static constexpr size_t kContinuations = 5;
 
   static size_t prompt_length(const Chunks& chunks) {
@@ -19,8 +19,7 @@ struct Traces {
   }
   static std::vector<Token> prompt(const Chunks& chunks, size_t index);
 
-  // For each layer and token, the state folded into kSketchWidth sums with random signs. That keeps
-  // lengths and distances on average (Charikar, Chen and Farach-Colton's count sketch).
+  // Of the state, for each layer and token.
   std::vector<float> sketches;
   // The greedy tokens after each prompt, end tokens included.
   std::vector<Token> continuations;

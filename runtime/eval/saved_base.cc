@@ -6,131 +6,16 @@
 #include "formats/gguf_draft.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
+#include "runtime/eval/base_format.h"
 
 namespace kconv {
 namespace {
 
-constexpr uint32_t kVersion = 1;
-constexpr std::string_view kFrequenciesKey = "base.rope_frequencies";
-constexpr std::string_view kKeysHashKey = "base.keys_hash";
-enum Part : uint8_t { kLogits, kSketches, kContinuations, kChecksums, kPartCount };
-// The places of the checksums. One for each row of logits follows.
-enum Checked : uint8_t { kOfKeys, kOfSketches, kOfContinuations, kOfLogits };
-
-std::vector<GgufTensor> parts_of(const Chunks& chunks, size_t vocabulary_size, size_t layer_count) {
-  return {{"logits", &kF32, {chunks.count() * chunks.scored_count(), vocabulary_size}},
-          {"sketches", &kF32, {layer_count * chunks.length, Traces::kSketchWidth}},
-          {"continuations",
-           &codec_named("I32"),
-           {Traces::kContinuations, Traces::continuation_length(chunks)}},
-          {"checksums", &codec_named("I64"), {kOfLogits + chunks.count() * chunks.scored_count()}}};
-}
-
-template <class T>
-uint64_t checksum_of(std::span<T> values) {
-  return hash_of({reinterpret_cast<const uint8_t*>(values.data()), values.size_bytes()}).low;
-}
-
-uint64_t checksum_of_keys(const Chunks& chunks, const Hash& vocabulary) {
-  return checksum_of(std::span(chunks.tokens)) ^ vocabulary.low ^ vocabulary.high;
-}
-
-std::string hash_of_other_keys(const GgufMetadata& metadata) {
-  std::string bytes;
-  for (const GgufMetadata::Entry& entry : metadata.entries()) {
-    if (entry.key != kKeysHashKey) bytes.append(entry.key).append(entry.encoded);
-  }
-  return hash_of(bytes_of(bytes)).hex();
-}
-
-GgufMetadata metadata_of(const Chunks& chunks, const Hash& vocabulary, const Tokenizer& tokenizer,
-                         const Reach& reach, const LoadedModel& loaded) {
-  const Endings endings = endings_of(tokenizer);
-  const Pooling pooling = Pooling::of(loaded.model());
-  GgufMetadata metadata;
-  metadata.set_string("general.type", kSavedBaseType);
-  metadata.set_u32("base.version", kVersion);
-  metadata.set_string("base.vocabulary", vocabulary.hex());
-  metadata.set_string("base.splitting", splitting_fingerprint(tokenizer).hex());
-  if (const std::optional<Hash> hash = template_fingerprint(tokenizer)) {
-    metadata.set_string("base.chat_template", hash->hex());
-  }
-  metadata.set_string("base.token_rules", rules_fingerprint(tokenizer).hex());
-  metadata.set_u32("base.chunk_size", chunks.length);
-  metadata.set_i32s("base.tokens",
-                    std::vector<int32_t>(chunks.tokens.begin(), chunks.tokens.end()));
-  metadata.set_i32s("base.end_tokens",
-                    std::vector<int32_t>(endings.all.begin(), endings.all.end()));
-  metadata.set_bool("base.has_all_end_tokens", endings.has_all);
-  metadata.set_bool("base.add_eos_token", endings.adds_eos);
-  if (endings.eos) metadata.set_u32("base.eos_token", *endings.eos);
-  metadata.set_u32("base.context_length", reach.context);
-  metadata.set_i32s("base.windows", reach.windows);
-  metadata.set_f32s(kFrequenciesKey, reach.frequencies);
-  metadata.set_u32("base.pooling_type", pooling.type);
-  if (pooling.has_head) metadata.set_bool("base.pooling_head", true);
-  if (has_unjudged_indexer(loaded, chunks)) metadata.set_bool("base.unjudged_indexer", true);
-  metadata.set_string(kKeysHashKey, hash_of_other_keys(metadata));
-  return metadata;
-}
+using namespace base_format;  // NOLINT(google-build-using-namespace)
 
 [[noreturn]] void refuse(const std::string& path) {
   fail_input("{}: is damaged; save the base again with --save-base", path);
 }
-
-class Saving final : public Predictions {
- public:
-  Saving(std::unique_ptr<Predictions> source, FileSystem& files, const std::string& path,
-         const Chunks& chunks, const Hash& vocabulary, const Tokenizer& tokenizer,
-         const Reach& reach, const LoadedModel& loaded)
-      : source_(std::move(source)),
-        scored_count_(chunks.scored_count()),
-        draft_(files, path, metadata_of(chunks, vocabulary, tokenizer, reach, loaded),
-               parts_of(chunks, vocabulary_size(), layer_count())) {
-    write_checksum(kOfKeys, checksum_of_keys(chunks, vocabulary));
-  }
-
-  size_t vocabulary_size() const override { return source_->vocabulary_size(); }
-  size_t layer_count() const override { return source_->layer_count(); }
-  void plan(MemoryPlan& plan, bool has_traces) override {
-    require(has_traces);
-    source_->plan(plan, has_traces);
-  }
-  void start_batch(size_t first_chunk, size_t count, TokenProgress& progress) override {
-    source_->start_batch(first_chunk, count, progress);
-  }
-
-  void logits(size_t chunk, size_t first, std::span<float> out) override {
-    source_->logits(chunk, first, out);
-    const size_t row = chunk * scored_count_ + first;
-    const size_t width = vocabulary_size();
-    draft_.write(kLogits, kF32.bytes_for(row * width), writable_bytes(out));
-    for (size_t i = 0; i < out.size() / width; ++i) {
-      write_checksum(kOfLogits + row + i, checksum_of(out.subspan(i * width, width)));
-    }
-  }
-
-  void end_batches() override { source_->end_batches(); }
-
-  Traces traces(TokenProgress& progress) override {
-    Traces traces = source_->traces(progress);
-    draft_.write(kSketches, 0, writable_bytes(std::span(traces.sketches)));
-    draft_.write(kContinuations, 0, writable_bytes(std::span(traces.continuations)));
-    write_checksum(kOfSketches, checksum_of(std::span(traces.sketches)));
-    write_checksum(kOfContinuations, checksum_of(std::span(traces.continuations)));
-    draft_.publish();
-    return traces;
-  }
-
- private:
-  void write_checksum(size_t place, uint64_t checksum) {
-    draft_.write(kChecksums, place * sizeof checksum, writable_bytes(std::span(&checksum, 1)));
-  }
-
-  std::unique_ptr<Predictions> source_;
-  size_t scored_count_;
-  GgufDraft draft_;
-};
 
 class Saved final : public Predictions {
  public:
@@ -140,19 +25,39 @@ class Saved final : public Predictions {
         parts_(std::move(parts)),
         length_(chunks.length),
         scored_count_(chunks.scored_count()) {
-    if (parts_.size() != kPartCount || parts_[kLogits].shape.size() != 2 ||
+    if (parts_.size() < kPartCount || parts_[kLogits].shape.size() != 2 ||
         parts_[kSketches].shape.size() != 2) {
       refuse(input_->path);
+    }
+    for (const GgufTensor& part : std::span(parts_).subspan(kPartCount)) {
+      if (part.shape.size() != 2) refuse(input_->path);
+      tables_.push_back({part.name, part.shape.front()});
     }
     const auto outline = [](const GgufTensor& part) {
       return std::tuple(part.name, part.codec, part.shape);
     };
-    if (!std::ranges::equal(parts_, parts_of(chunks, vocabulary_size(), layer_count()), {}, outline,
-                            outline)) {
+    if (!std::ranges::equal(parts_, parts_of(chunks, vocabulary_size(), layer_count(), tables_), {},
+                            outline, outline)) {
       refuse(input_->path);
     }
     check(kOfKeys, checksum_of_keys(chunks, vocabulary));
     check_tokens(chunks.tokens);
+    first_slice_ = kOfLogits + chunks.count() * scored_count_;
+  }
+
+  // They last as long as this.
+  std::vector<SketchedTable> tables() const {
+    std::vector<SketchedTable> tables = tables_;
+    for (size_t i = 0, place = first_slice_; i < tables.size();
+         place += tables[i++].slice_count()) {
+      tables[i].read = [this, i, place](uint64_t slice) {
+        std::vector<float> values(tables_[i].rows_of(slice) * kSketchWidth);
+        read_floats(kPartCount + i, slice * SketchedTable::kSliceRows * kSketchWidth, values);
+        check(place + slice, checksum_of(std::span(values)));
+        return values;
+      };
+    }
+    return tables;
   }
 
   size_t vocabulary_size() const override { return parts_[kLogits].shape.back(); }
@@ -189,7 +94,7 @@ class Saved final : public Predictions {
   }
 
  private:
-  void read_floats(Part part, uint64_t first, std::span<float> out) const {
+  void read_floats(size_t part, uint64_t first, std::span<float> out) const {
     input_->file->read(parts_[part].data.offset_bytes + kF32.bytes_for(first), writable_bytes(out));
     if (find_beyond(out, kF32.limit)) refuse(input_->path);
   }
@@ -205,7 +110,9 @@ class Saved final : public Predictions {
 
   std::unique_ptr<InputFile> input_;
   std::vector<GgufTensor> parts_;
+  std::vector<SketchedTable> tables_;
   size_t length_, scored_count_;
+  size_t first_slice_ = 0;  // among the checksums
 };
 
 std::optional<Endings> read_endings(const GgufMetadata& metadata) {
@@ -257,7 +164,9 @@ std::optional<SavedBase> read_base(std::unique_ptr<InputFile> input) {
   }
   auto predictions =
       std::make_unique<Saved>(std::move(input), std::move(parts), chunks, *vocabulary);
+  std::vector<SketchedTable> embeddings = predictions->tables();
   return SavedBase{std::move(predictions),
+                   std::move(embeddings),
                    std::move(chunks),
                    *vocabulary,
                    read_endings(metadata),
@@ -290,14 +199,6 @@ std::optional<SavedBase> open_saved_base(FileSystem& files, const std::string& p
     throw;
   }
   fail_input("{}: was saved by a later krun; upgrade, or save the base again", path);
-}
-
-std::unique_ptr<Predictions> saving(std::unique_ptr<Predictions> source, FileSystem& files,
-                                    const std::string& path, const Chunks& chunks,
-                                    const LoadedModel& loaded, const Tokenizer& tokenizer,
-                                    const Reach& reach) {
-  return std::make_unique<Saving>(std::move(source), files, path, chunks,
-                                  vocabulary_fingerprint(tokenizer), tokenizer, reach, loaded);
 }
 
 }  // namespace kconv

@@ -12,9 +12,10 @@ inline constexpr std::string_view kSavedBaseType = "krun-base";
 
 struct SavedBase {
   std::unique_ptr<Predictions> predictions;
+  std::vector<SketchedTable> embeddings;  // none in the first bases
   Chunks chunks;  // without their `bos`; only fewer of them may be asked for
   Hash vocabulary;
-  std::optional<Endings> endings;  // the first bases did not record them
+  std::optional<Endings> endings;  // nor these
   std::optional<Reach> reach;      // nor this
   std::optional<Hash> splitting;   // nor this
   std::optional<Pooling> pooling;  // nor this
@@ -31,10 +32,10 @@ bool has_unjudged_indexer(const LoadedModel& loaded, const Chunks& chunks);
 std::optional<SavedBase> open_saved_base(FileSystem& files, const std::string& path);
 
 // Passes on what `source` gives, and writes it to `path`, which appears once the traces are in.
-// `chunks` must outlive the result.
+// It goes on from the chunks that a stopped run has saved. `chunks` must outlive the result.
 std::unique_ptr<Predictions> saving(std::unique_ptr<Predictions> source, FileSystem& files,
                                     const std::string& path, const Chunks& chunks,
                                     const LoadedModel& loaded, const Tokenizer& tokenizer,
-                                    const Reach& reach);
+                                    Backend& backend);
 
 }  // namespace kconv

@@ -86,15 +86,15 @@ TokenProgress continuation_progress(const Chunks& chunks, const EvaluationOption
 
 std::vector<double> layer_differences(std::span<const float> sketches, std::span<const float> base,
                                       size_t tokens) {
-  std::vector<Mean> means(base.size() / Traces::kSketchWidth / tokens);
-  for (size_t first = 0; first < base.size(); first += Traces::kSketchWidth) {
+  std::vector<Mean> means(base.size() / kSketchWidth / tokens);
+  for (size_t first = 0; first < base.size(); first += kSketchWidth) {
     double difference = 0;
     double length = 1e-30;
-    for (size_t i = first; i < first + Traces::kSketchWidth; ++i) {
+    for (size_t i = first; i < first + kSketchWidth; ++i) {
       difference += std::pow(double{sketches[i]} - base[i], 2);
       length += std::pow(base[i], 2);
     }
-    means[first / Traces::kSketchWidth / tokens].add(std::sqrt(difference / length));
+    means[first / kSketchWidth / tokens].add(std::sqrt(difference / length));
   }
   std::vector<double> differences;
   for (const Mean& mean : means) differences.push_back(mean.value());

@@ -136,6 +136,35 @@ TEST_F(OnlyCopy, AJobIsFinishedAlthoughTheFilesBesideItsSourceHaveChanged) {
   EXPECT_EQ(hash_tree(path("a")), hash_tree(path("usual")));
 }
 
+TEST_F(OnlyCopy, SoIsOneWhoseRecipeHasBeenEdited) {
+  write_file(path("recipe"), "attn_output=Q8_0\n");
+  const std::string line =
+      "kconv quantize k2 a/a.gguf --tensor-type-file recipe --split-max-tensors 8";
+  succeeds("kconv quantize k2 usual/a.gguf --tensor-type-file recipe --split-max-tensors 8");
+  const auto plan_from = [&](const Checkpoint& from) {
+    Plan plan = to_gguf("a/a.gguf",
+                        {.types = {.rules = {TypeRule("attn_output=Q8_0", "recipe", true)}}})(from);
+    plan.source.option_files = {path("recipe")};
+    return plan;
+  };
+  consume_until_gone(path("k2"), path("a/a.gguf"), plan_from, path("k2") + kFirst);
+  write_file(path("other"), "attn_output=Q4_0\n");
+  expect_refusal("kconv quantize k2 a/a.gguf --tensor-type-file other --split-max-tensors 8", 2,
+                 "(it had --tensor-type ");
+  write_file(path("recipe"), "attn_output=Q4_0\n");
+  EXPECT_THAT(succeeds(line).err, HasSubstr("a file of options has changed"));
+  for (const auto& [name, hash] : hash_tree(path("usual"))) {
+    if (name.ends_with(".kconv")) continue;
+    EXPECT_EQ(hash_tree(path("a"))[name], hash) << name;
+  }
+}
+
+TEST_F(OnlyCopy, ASourceIsKeptIfAKeyThatEnginesReadIsRemoved) {
+  const Hashes before = hash_tree(path("k2"));
+  succeeds("kconv quantize k2 a.gguf --remove-kv tokenizer.ggml.tokens --consume-source");
+  EXPECT_EQ(hash_tree(path("k2")), before);
+}
+
 TEST_F(OnlyCopy, SoIsOneWhoseTypesAreInNoGguf) {
   const auto plan_from = [&](const Checkpoint& from) {
     return plan_compress(Weights(from), path("a"), {.type = {4, 32}, .max_shard_bytes = 1'000'000});

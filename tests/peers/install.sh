@@ -54,7 +54,7 @@ once() {
   echo "$2" >"$peers/kconv-$1"
 }
 
-"$here/../../tools/setup.sh" time >&2
+"$here/../../tools/setup.sh" time git-lfs >&2
 once install_packages "${from_conda[*]} $(cat "$here/requirements.txt")"
 once unpack_files "${unpacked[*]}"
 if [[ ${1:-} != --no-build ]]; then

@@ -141,7 +141,9 @@ TEST_F(TokenizerSettings, ThePostProcessorDecidesWhatGoesAroundAText) {
   EXPECT_THAT(prompt("a"), ElementsAre(262, 'a', 263));
   EXPECT_THAT(ends(), ElementsAre(261, 263));
   put("chat_template.jinja", "{{ bos_token }}");
-  expect_refusal("tokenizer.json", read_file(path("tokenizer.json")), "bos_token is <a>");
+  Vocabulary vocabulary = read();
+  define_template_tokens(Checkpoint(system_files(), path()), vocabulary);
+  EXPECT_EQ(vocabulary.chat_templates["default"], "{% set bos_token = \"<a>\" %}\n{{ bos_token }}");
 
   put_tokenizer({"<a>", "<b>"}, R"(, "post_processor": {"type": "RobertaProcessing",
       "cls": ["<a>", 260], "sep": ["<b>", 261]})");

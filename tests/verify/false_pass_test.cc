@@ -104,18 +104,21 @@ TEST_F(VerdictLine, CompareNamesWhatDiffersBeyondItsChunks) {
 }
 
 TEST_F(VerdictLine, CompareDoesNotPassAnEmbeddingThatTheTextLacksNorAModelAsItsOwnBase) {
-  const auto report_of = [&](const std::string& model) {
-    return succeeds("krun compare --json --max-kl 0 --chunks 1 -c 4 --base base -m " + model)
+  const auto report_of = [&](const std::string& model, const std::string& base = "base") {
+    return succeeds(fmt::format("krun compare --json --max-kl 0 --chunks 1 -c 4 -m {} --base {}",
+                                model, base))
         .json();
   };
   copy_of("checkpoints/dynamic-rope/Willow-River-Mini", "base");
   copy_of("checkpoints/dynamic-rope/Willow-River-Mini", "copy");
-  EXPECT_EQ(report_of("copy")["verdict"].text(), "passed");
+  EXPECT_EQ(report_of("copy", "base --save-base saved")["verdict"].text(), "passed");
+  EXPECT_EQ(report_of("copy", "saved")["verdict"].text(), "passed");
   EXPECT_EQ(report_of("./base/")["verdict"].text(), "partly_judged");
   edit_tensors(path("copy"), [](RawTensors& tensors) {
     RawTensor& table = tensors.at("model.embed_tokens.weight");
     std::fill_n(table.bytes.rbegin(), table.bytes.size() / table.shape.front(), 0);
   });
+  EXPECT_EQ(report_of("copy", "saved")["verdict"].text(), "partly_judged");
   const Json report = report_of("copy");
   EXPECT_EQ(report["verdict"].text(), "partly_judged");
   ASSERT_EQ(report["unjudged_settings"].items().size(), 1);

@@ -136,5 +136,28 @@ TEST(Tolerance, OneScaleForATensorAllowsHalfOfItsStep) {
   EXPECT_TRUE(fails(0));
 }
 
+TEST(Tolerance, FindsAWrongScaleThatIsWithinTheTypesError) {
+  const std::vector<float> weights = gaussian(64 * kKiB);
+  const TensorPtr source = literal_floats(weights);
+  for (const auto& [type, factor] : {std::pair{&codec_named("Q2_K"), 0.6F},
+                                     {&codec_named("Q2_K"), 1.4F},
+                                     {&codec_named("Q3_K"), 0.8F},
+                                     {&codec_named("Q4_K"), 0.9F}}) {
+    const Codec& codec = *type;
+    const std::string_view name = codec.name;
+    std::vector<uint8_t> blocks(codec.bytes_for(weights.size()));
+    codec.encode(weights, blocks);
+    std::vector<float> found(weights.size());
+    codec.decode(blocks, found);
+    EXPECT_FALSE(find_excess(Tolerance::of(codec, *source), weights, found, 1024)) << name;
+    for (float& value : found) value *= factor;
+    EXPECT_THAT(find_excess(Tolerance::of(codec, *source), weights, found, 1024)
+                    .value_or(Excess{})
+                    .description,
+                HasSubstr("times the source's"))
+        << name;
+  }
+}
+
 }  // namespace
 }  // namespace kconv

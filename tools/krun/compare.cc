@@ -40,7 +40,7 @@ constexpr Verdict kNoLimit{"no_limit", "none, since there is no limit; give one 
 constexpr Verdict kIndexerUnjudged{
     "partly_judged", "within the limits, but the indexer was not judged; raise --ctx-size"};
 constexpr Verdict kSettingsUnjudged{
-    "partly_judged", "within the limits, but the two differ in a setting that was not judged"};
+    "partly_judged", "within the limits, but the two differ in a way that was not judged"};
 constexpr Verdict kPoolingUnjudged{
     "partly_judged",
     "within the limits, but the pooled result was not judged; use kconv verify --source"};
@@ -117,6 +117,11 @@ class Compare final : public TextCommand {
     }
     compare_pooling(side, base.pooling);
     compare_chat_settings(side, base.chat_template, base.token_rules);
+    base_embeddings_ = base.embeddings;
+    if (base.embeddings.empty()) {
+      print_notes({base_ + " was saved without its embeddings, so those are judged only as far as "
+                           "the text has their tokens"});
+    }
     if (!base.reach) {
       print_notes({base_ + " was saved without its sliding window and RoPE, so those are judged "
                            "only as far as a chunk goes"});
@@ -148,7 +153,7 @@ class Compare final : public TextCommand {
     compare_pooling(side, Pooling::of(base.loaded.model()));
     compare_chat_settings(side, template_fingerprint(base.tokenizer),
                           rules_fingerprint(base.tokenizer));
-    compare_embeddings(side, base.loaded);
+    base_embeddings_ = sketch_embeddings(base.loaded.model());
     is_own_base_ = is_same_artifact(side.loaded, base.loaded);
     const std::array models{&side.loaded, &base.loaded};
     std::unique_ptr<OutputLock> lock;
@@ -157,7 +162,7 @@ class Compare final : public TextCommand {
     if (!saved_.empty()) {
       lock = prepare_output(saved_, is_forced(), models, text_path());
       predictions = saving(std::move(predictions), system_files(), saved_, chunks, base.loaded,
-                           base.tokenizer, reach);
+                           base.tokenizer, backend);
     }
     return judge(side, models, backend, *predictions, chunks, reach,
                  has_unjudged_indexer(base.loaded, chunks));
@@ -216,8 +221,9 @@ class Compare final : public TextCommand {
     compare("token rules", rules, rules_fingerprint(side.tokenizer));
   }
 
-  void compare_embeddings(const Side& side, const LoadedModel& base) {
-    const std::optional<std::string> row = find_unlike_embedding(side.loaded.model(), base.model());
+  void compare_embeddings(const Side& side) {
+    const std::optional<std::string> row =
+        find_unlike_embedding(sketch_embeddings(side.loaded.model()), base_embeddings_);
     if (!row) return;
     unjudged_settings_.emplace_back("embeddings");
     print_notes({fmt::format("{}: {} is unlike that of {}, and the text may not judge that",
@@ -257,6 +263,7 @@ class Compare final : public TextCommand {
     const Comparison comparison = supervised(models, [&](const EvaluationOptions& options) {
       return compare_models(*model, base, chunks, options);
     });
+    compare_embeddings(side);
     const bool is_indexer_unjudged =
         is_base_indexer_unjudged || has_unjudged_indexer(side.loaded, chunks);
     const Verdict& verdict = apply_limits(side, comparison, is_indexer_unjudged);
@@ -316,6 +323,7 @@ class Compare final : public TextCommand {
   double most_divergence_ = INFINITY;
   double most_increase_ = INFINITY;
   bool shows_layers_ = false;
+  std::vector<SketchedTable> base_embeddings_;
   bool is_own_base_ = false;
   bool is_pooling_unjudged_ = false;
   std::vector<std::string> unjudged_settings_;

@@ -30,8 +30,7 @@ class MeasurePerplexity final : public TextCommand {
     std::unique_ptr<Predictions> model = predict_with(loaded, *backend, chunks);
     if (!saved_.empty()) {
       lock = prepare_output(saved_, is_forced(), std::array{&loaded}, text_path());
-      model = saving(std::move(model), system_files(), saved_, chunks, loaded, tokenizer,
-                     reach_of(loaded.model(), *backend));
+      model = saving(std::move(model), system_files(), saved_, chunks, loaded, tokenizer, *backend);
     }
     const auto [loss, batches] =
         supervised(std::array{&loaded}, [&](const EvaluationOptions& options) {
