@@ -77,7 +77,18 @@ std::string doubt_about(FileSystem& files, const Plan& plan, const SourceHashes&
     return "no config describes its INT8 weights, so they may have been misread";
   }
   for (const auto& [name, key] : plan.options) {
-    if (name == "remove-kv" && !key.starts_with("general.")) return "the output lacks " + key;
+    const bool is_label = key.starts_with("general.") || key.starts_with("tokenizer.chat_template");
+    if ((name == "remove-kv" || name == "override-kv") && !is_label) {
+      return fmt::format("--{} changes {}, so the output may not load", name,
+                         key.substr(0, key.find('=')));
+    }
+  }
+  for (const Section& section : plan.sections) {
+    if (!section.is_tensor || section.is_lossless() || !section.type().starts_with("IQ1")) continue;
+    if (plan.source.imatrix == nullptr) return section.name + " has 1 bit a weight and no imatrix";
+  }
+  if (plan.source.checkpoint != nullptr && plan.source.checkpoint->has_base_elsewhere()) {
+    return "the adapter's base may have other uses";
   }
   if (hashes.mixture_warning()) return "the shards may be of two revisions, as the warning says";
   const std::vector<uint32_t> edited = hashes.edited_files();

@@ -5,6 +5,7 @@
 #include "convert/source_hashes.h"
 #include "formats/io/path.h"
 #include "formats/journal.h"
+#include "formats/remains.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -86,6 +87,21 @@ class ManifestEdit {
   ManifestHead head_;
 };
 
+// Any other value can be set again.
+void refuse_losing_lists(FileSystem& files, const GgufModel& model, const EditOptions& options) {
+  const std::string artifact = artifact_of_gguf(files, model.inputs.front()->path);
+  const std::string remains = remains_folder_for(files, artifact, options.manifest);
+  if (!read_consumer(files, remains)) return;
+  for (const GgufMetadata::Entry& entry : model.metadata.entries()) {
+    if (entry.type != GgufType::kArray || !options.edits.touches(entry.key)) continue;
+    fail_usage(
+        "{}: is the only copy, and no edit could put the list \"{}\" back; leave that key as it "
+        "is, "
+        "or to give it up delete {}",
+        artifact, entry.key, remains);
+  }
+}
+
 std::string edited_header(const GgufModel& model, const KeyEdits& edits) {
   const InputFile& first = *model.inputs.front();
   if (!model.tensors.empty() && model.tensors.front().data.input == &first) {
@@ -122,6 +138,7 @@ EditReport edit_first_split(FileSystem& files, const std::string& path,
   }
 
   const GgufModel model = read_gguf(files, path);
+  refuse_losing_lists(files, model, options);
   const InputFile& first = *model.inputs.front();
   const std::string header = edited_header(model, options.edits);
   const std::string old_header = read_whole(*first.file);

@@ -387,6 +387,12 @@ std::optional<Plan> plan_as_begun(FileSystem& files, const Plan& plan,
     for (PlanOptions* options : {&then, &now}) std::erase_if(*options, may_come_from_file);
     changes += fmt::format("{}a file of options has changed", changes.empty() ? "" : ", ");
   }
+  // A store that has been moved finds its experts beside its spine, whatever that records.
+  for (auto& [name, value] : then) {
+    if (name == "primary-experts" && value == join_path(consumer->artifact, kExpertFolder)) {
+      value = join_path(absolute_path(plan.artifact), kExpertFolder);
+    }
+  }
   if (!is_same_command(then, now, consumer->version == this_version())) return std::nullopt;
   begun.notes.push_back(fmt::format(
       "{} keeps the files, keys and types that kconv {} began it with, since some of its source is "

@@ -12,6 +12,7 @@
 #include "formats/io/path.h"
 #include "formats/letter_case.h"
 #include "formats/limits.h"
+#include "formats/model_location.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -67,6 +68,46 @@ void refuse_adapter_of_another_base(FileSystem& files, const Checkpoint& checkpo
       settings->path, base);
 }
 
+bool is_of_tokenizer(const std::string& name) {
+  static constexpr auto kStarts = std::to_array<std::string_view>(
+      {"tokenizer.", "tokenizer_config.", "tiktoken.", "vocab.", "merges.", "added_tokens.",
+       "special_tokens_map.", "chat_template.", kTemplateFolder});
+  return std::ranges::any_of(kStarts, [&](auto start) { return name.starts_with(start); });
+}
+
+// As peft saves one. Empty for any other folder.
+std::optional<std::string> base_of_lone_adapter(FileSystem& files, const std::string& folder) {
+  const std::string settings(kAdapterConfigName);
+  if (!files.status(join_path(folder, settings)) ||
+      std::ranges::any_of(sorted_names(files, folder), [](const std::string& name) {
+        return name != kAdapterName && name.find(".safetensors") != std::string::npos;
+      })) {
+    return std::nullopt;
+  }
+  const std::unique_ptr<InputFile> input = open_input(files, kApartFromModel, folder, settings);
+  const Json json = read_json(kConfigLimit, *input);
+  const std::string& name = json["base_model_name_or_path"].text();
+  if (name.empty()) return std::nullopt;
+  std::string base;
+  try {
+    base = locate_model(files, name).path;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kInput) throw;
+  }
+  // The cache's main branch need not be the revision that it was trained on.
+  const std::string& revision = json["revision"].text();
+  const bool is_of_revision =
+      revision.empty() || revision == "main" || base == name || file_name(base) == revision;
+  if (base.empty() || !is_folder(files, base) || !is_of_revision ||
+      files.status(join_path(base, settings))) {
+    fail_input(
+        "{}: is an adapter for \"{}\", and that base alone is not on this machine; download it, or "
+        "write its folder as \"base_model_name_or_path\" there",
+        input->path, name);
+  }
+  return base;
+}
+
 // People take these out of the shards, and leave the index as it was.
 bool is_never_loaded(std::string_view name, const Json& config) {
   if (name.starts_with("mtp.") || name.ends_with("rotary_emb.inv_freq")) return true;
@@ -99,12 +140,16 @@ bool is_copy_in_another_shard(const StoredTensor& one, const StoredTensor& other
 Checkpoint::Checkpoint(FileSystem& files, const std::string& path) {
   const bool names_folder = is_folder(files, path);
   folder_ = names_folder ? path : parent_path(path);
+  if (std::optional<std::string> base =
+          names_folder ? base_of_lone_adapter(files, path) : std::nullopt) {
+    adapter_folder_ = std::exchange(folder_, std::move(*base));
+  }
   open_config(files);
   const std::string entry = names_folder ? choose_entry(files) : file_name(path);
   if (entry.ends_with(".json")) {
     open_indexed(files, entry);
   } else {
-    open_shards(files, {entry});
+    open_shards(files, folder_, {entry});
   }
   const size_t of = entry.rfind("-of-");
   is_partial_ = of != std::string::npos && std::strtoul(&entry[of + 4], nullptr, 10) > 1;
@@ -136,8 +181,10 @@ Checkpoint::Checkpoint(FileSystem& files, std::string meta_folder, std::string t
 
 void Checkpoint::open_config(FileSystem& files) {
   // Without a config the folder could be anything, and its other files are none of our business.
-  if (!files.status(join_path(folder_, kConfigName))) return;
-  const InputFile& input = add_input(files, inputs_, folder_, std::string(kConfigName));
+  const std::string& folder =
+      files.status(join_path(own_folder(), kConfigName)) ? own_folder() : folder_;
+  if (!files.status(join_path(folder, kConfigName))) return;
+  const InputFile& input = add_input(files, inputs_, folder, std::string(kConfigName));
   config_ = read_json(kConfigLimit, input);
   if (!config_["configuration_files"].items().empty()) {
     fail_input(
@@ -160,7 +207,7 @@ std::string Checkpoint::choose_entry(FileSystem& files) {
 void Checkpoint::open_indexed(FileSystem& files, const std::string& index_name) {
   const InputFile& index = add_input(files, inputs_, folder_, index_name);
   const std::string text = read_within(kJsonFileLimit, *index.file, index.path);
-  open_shards(files, shards_in_index(text, index.path));
+  open_shards(files, folder_, shards_in_index(text, index.path));
   // Trainers write the index, and then leave out a tensor that another shares. transformers 4 left
   // this key out where it was true.
   constexpr std::string_view kTies = "tie_word_embeddings";
@@ -181,24 +228,25 @@ void Checkpoint::open_indexed(FileSystem& files, const std::string& index_name) 
 
 void Checkpoint::open_adapter(FileSystem& files) {
   const std::string settings(kAdapterConfigName);
-  if (companion(settings) == nullptr && files.status(join_path(folder_, settings))) {
-    companions_.push_back(&add_input(files, inputs_, folder_, settings));
+  if (companion(settings) == nullptr && files.status(join_path(own_folder(), settings))) {
+    companions_.push_back(&add_input(files, inputs_, own_folder(), settings));
   }
   const auto is_adapter = [](const InputFile* shard) { return shard->name == kAdapterName; };
   if (std::ranges::any_of(shards_, is_adapter)) return;
   for (const std::string_view name : {kAdapterName, kPickledAdapterName}) {
-    if (!files.status(join_path(folder_, name))) continue;
-    open_shards(files, {std::string(name)});
+    if (!files.status(join_path(own_folder(), name))) continue;
+    open_shards(files, own_folder(), {std::string(name)});
     adapter_ = shards_.back();
-    refuse_adapter_of_another_base(files, *this);
+    if (!has_base_elsewhere()) refuse_adapter_of_another_base(files, *this);
     return;
   }
 }
 
-void Checkpoint::open_shards(FileSystem& files, const std::vector<std::string>& names) {
-  expect_shards(files, folder_, names);
+void Checkpoint::open_shards(FileSystem& files, const std::string& folder,
+                             const std::vector<std::string>& names) {
+  expect_shards(files, folder, names);
   for (const std::string& name : names) {
-    shards_.push_back(&add_input(files, inputs_, folder_, name));
+    shards_.push_back(&add_input(files, inputs_, folder, name));
     read_safetensors_header(*shards_.back(), tensors_);
   }
   index_names();
@@ -229,21 +277,34 @@ void Checkpoint::index_names() {
   index_names();
 }
 
-void Checkpoint::open_companions(FileSystem& files) {
+void Checkpoint::open_companions_in(FileSystem& files, const std::string& folder,
+                                    bool has_tokenizer) {
   const auto add = [&](const std::string& name) {
-    const std::optional<FileStatus> status = files.status(join_path(folder_, name));
-    if (status && status->is_regular && is_companion(file_name(name))) {
-      companions_.push_back(&add_input(files, inputs_, folder_, name));
+    const std::optional<FileStatus> status = files.status(join_path(folder, name));
+    const bool is_replaced = folder != own_folder() && (companion(name) != nullptr ||
+                                                        (has_tokenizer && is_of_tokenizer(name)));
+    if (status && status->is_regular && is_companion(file_name(name)) && !is_replaced) {
+      companions_.push_back(&add_input(files, inputs_, folder, name));
     }
   };
-  for (const std::string& name : sorted_names(files, folder_)) {
+  for (const std::string& name : sorted_names(files, folder)) {
     add(name);
-    if (is_processors_folder(files, folder_, name)) open_module_folder(files, name, 1);
+    if (folder == folder_ && is_processors_folder(files, folder, name))
+      open_module_folder(files, name, 1);
     if (name != kTemplateFolder) continue;
-    for (const std::string& inner : sorted_names(files, join_path(folder_, name))) {
+    for (const std::string& inner : sorted_names(files, join_path(folder, name))) {
       add(join_path(name, inner));
     }
   }
+}
+
+// A tokenizer that was saved with an adapter replaces the whole of the base's.
+void Checkpoint::open_companions(FileSystem& files) {
+  if (has_base_elsewhere()) open_companions_in(files, adapter_folder_, false);
+  const bool has_tokenizer = std::ranges::any_of(
+      std::array{"tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json"},
+      [&](const char* name) { return companion(name) != nullptr; });
+  open_companions_in(files, folder_, has_tokenizer);
   const Json modules = companion_json(kModuleListName);
   for (const Json& module : modules.items()) {
     const std::string& name = module["path"].text();

@@ -16,7 +16,8 @@ namespace kconv {
 // so safe to share between threads. What it hands out lives as long as it does.
 class Checkpoint {
  public:
-  // `path` is a folder, a safetensors file or an index.
+  // `path` is a folder, a safetensors file or an index. A folder with only an adapter stands for
+  // that on its base, whose folder() it has.
   Checkpoint(FileSystem& files, const std::string& path);
   // What "extract --out-meta --out-resident" kept of one. Each tensor that has a file in
   // `tensor_folder` is a shard of its own, and the others have no data.
@@ -25,6 +26,9 @@ class Checkpoint {
   Checkpoint& operator=(const Checkpoint&) = delete;
 
   const std::string& folder() const { return folder_; }
+  bool has_base_elsewhere() const { return !adapter_folder_.empty(); }
+  // The one that the user named.
+  const std::string& own_folder() const { return has_base_elsewhere() ? adapter_folder_ : folder_; }
   // Null if there is no config.json.
   const Json& config() const { return config_; }
   // By shard name, then in header order.
@@ -53,14 +57,17 @@ class Checkpoint {
  private:
   std::string choose_entry(FileSystem& files);
   void open_indexed(FileSystem& files, const std::string& index_name);
-  void open_shards(FileSystem& files, const std::vector<std::string>& names);
+  void open_shards(FileSystem& files, const std::string& folder,
+                   const std::vector<std::string>& names);
   void open_adapter(FileSystem& files);
   void open_config(FileSystem& files);
   void open_companions(FileSystem& files);
+  void open_companions_in(FileSystem& files, const std::string& folder, bool has_tokenizer);
   void open_module_folder(FileSystem& files, const std::string& name, int levels_left);
   void index_names();
 
   std::string folder_;
+  std::string adapter_folder_;  // empty unless it is another
   std::string tensor_folder_;
   const InputFile* inventory_ = nullptr;
   const InputFile* adapter_ = nullptr;

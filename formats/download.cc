@@ -18,7 +18,8 @@
 namespace kconv {
 namespace {
 
-constexpr std::string_view kLocalRecords = ".cache/huggingface";
+// Version 0.23 of the client had the second.
+constexpr std::array kLocalRecords{".cache/huggingface", ".huggingface"};
 constexpr std::string_view kRepositoryMark = "models--";
 constexpr std::string_view kFromElsewhere =
     "does not have the hash of that file in the repository that others here came from";
@@ -270,7 +271,7 @@ bool is_another_model(FileSystem& files, const Download& download, const Tree& t
 }
 
 void read_local(FileSystem& files, Download& download) {
-  const std::string records = join_path(download.root, kLocalRecords);
+  const std::string& records = download.records;
   std::vector<LocalRecord> found = read_records(files, records);
   if (found.empty()) return;
   std::map<std::string, std::vector<LocalRecord*>> sets;
@@ -313,14 +314,18 @@ void read_local(FileSystem& files, Download& download) {
   }
 }
 
-void read_clone(FileSystem& files, Download& download) {
+// False unless the folder is a clone.
+bool read_clone(FileSystem& files, Download& download) {
+  const std::vector<TrackedFile> tracked = tracked_files_of(files, download.root);
+  if (tracked.empty()) return false;
   download.client = Download::Client::kGit;
-  for (const LargeFile& file : large_files_of(files, download.root)) {
+  for (const TrackedFile& file : tracked) {
     if (!file.path.starts_with(download.prefix)) continue;
-    add_file(download, file.path, {file.sha256, file.size_bytes});
+    add_file(download, file.path, {file.blob_id, std::nullopt, true, file.is_pointer});
     download.fetched[file.path.substr(download.prefix.size())] = {
-        "", file.sha256, static_cast<double>(file.modified_seconds)};
+        "", file.blob_id, static_cast<double>(file.modified_seconds)};
   }
+  return true;
 }
 
 // False unless the folder has Ollama's blobs, which are named by their hashes.
@@ -338,9 +343,9 @@ bool read_ollama_blobs(FileSystem& files, Download& download) {
 }
 
 // A model may lie below someone else's home, whose ".cache" is closed to us.
-bool has_local_records(FileSystem& files, const std::string& folder) {
+bool has_local_records(FileSystem& files, const std::string& records) {
   try {
-    return is_folder(files, join_path(folder, kLocalRecords) + "/download");
+    return is_folder(files, records + "/download");
   } catch (const Error&) {
     return false;
   }
@@ -364,15 +369,13 @@ Download::Download(FileSystem& file_system, const std::string& path) {
       read_cache(file_system, parent_path(parent_path(root)), *this);
       return;
     }
-    if (has_local_records(file_system, root)) {
+    for (const char* name : kLocalRecords) {
+      if (!has_local_records(file_system, join_path(root, name))) continue;
+      records = join_path(root, name);
       read_local(file_system, *this);
       return;
     }
-    if (is_lfs_clone(file_system, root)) {
-      read_clone(file_system, *this);
-      return;
-    }
-    if (read_ollama_blobs(file_system, *this)) return;
+    if (read_clone(file_system, *this) || read_ollama_blobs(file_system, *this)) return;
     prefix = fmt::format("{}/{}", file_name(root), prefix);
   }
 }
@@ -434,9 +437,9 @@ std::string Download::command_for(std::span<const std::string> names,
 }
 
 std::string Download::way_to_disown() const {
-  if (client != Client::kHub) return client == Client::kGit ? "git add it" : "rename it";
-  return cache.empty() ? "delete " + join_path(root, kLocalRecords)
-                       : "copy the model out of the cache";
+  if (client != Client::kHub)
+    return client == Client::kGit ? "untrack it with \"git rm --cached\"" : "rename it";
+  return cache.empty() ? "delete " + records : "copy the model out of the cache";
 }
 
 const Download& Downloads::of_folder(const std::string& folder) {
@@ -536,12 +539,25 @@ std::string edit_warning(const std::string& path, const Downloads::Record& recor
 }
 
 PublishedHasher::PublishedHasher(const PublishedFile& published, uint64_t size_bytes)
-    : published_(published),
-      hasher_(published.hash.size() == kSha1Digits ? ShaHasher::Kind::kSha1
-                                                   : ShaHasher::Kind::kSha256) {
-  if (published.hash.size() == kSha1Digits) {
-    add(bytes_of(fmt::format("blob {}{}", size_bytes, '\0')));
-  }
+    : published_(published), size_bytes_(size_bytes) {
+  const bool is_blob_id = published.hash.size() == kSha1Digits;
+  if (!is_blob_id || published.may_be_pointer) of_contents_.emplace(ShaHasher::Kind::kSha256);
+  // A pattern may have been added after a small file was.
+  if (!is_blob_id || (published.is_pointer && size_bytes > 100 * kMiB)) return;
+  of_blob_.emplace(ShaHasher::Kind::kSha1)
+      .add(bytes_of(fmt::format("blob {}{}", size_bytes, '\0')));
+}
+
+void PublishedHasher::add(Bytes data) {
+  if (of_blob_) of_blob_->add(data);
+  if (of_contents_) of_contents_->add(data);
+}
+
+bool PublishedHasher::matches() {
+  if (of_blob_ && of_blob_->finish() == published_.hash) return true;
+  if (!of_contents_) return false;
+  const std::string sha256 = of_contents_->finish();
+  return (published_.may_be_pointer ? pointer_id(sha256, size_bytes_) : sha256) == published_.hash;
 }
 
 bool has_published_hash(const File& file, const PublishedFile& published,

@@ -15,6 +15,9 @@ namespace kconv {
 struct PublishedFile {
   std::string hash;  // 64 digits of SHA-256, or 40 of a git blob's SHA-1
   std::optional<uint64_t> size_bytes;
+  // In a clone, the blob may be git-lfs's pointer to the file.
+  bool may_be_pointer = false;
+  bool is_pointer = false;
 };
 
 // How the client last brought a file.
@@ -49,6 +52,7 @@ struct Download {
   Client client = Client::kHub;
   std::string root;        // the repository's top folder
   std::string prefix;      // from there to the named one, with a slash unless it is empty
+  std::string records;     // of a --local-dir
   std::string cache;       // the hub cache that it is in, if any
   std::string repository;  // known only there
   std::string commit;      // of the model
@@ -108,13 +112,15 @@ std::string edit_warning(const std::string& path, const Downloads::Record& recor
 class PublishedHasher {
  public:
   PublishedHasher(const PublishedFile& published, uint64_t size_bytes);
-  void add(Bytes data) { hasher_.add(data); }
+  void add(Bytes data);
   // Once, after the last byte.
-  bool matches() { return hasher_.finish() == published_.hash; }
+  bool matches();
 
  private:
   const PublishedFile& published_;
-  ShaHasher hasher_;
+  uint64_t size_bytes_;
+  std::optional<ShaHasher> of_blob_;
+  std::optional<ShaHasher> of_contents_;
 };
 
 // Reads the file through `buffer`, and calls `advance` with the size of each part.

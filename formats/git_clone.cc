@@ -1,13 +1,11 @@
-// The index has the id of each file's pointer, and git-lfs names its objects by their SHA-256. A
-// pointer follows from its object's name and size, so the two are joined without unpacking
-// anything.
 #include "formats/git_clone.h"
 
 #include <fmt/ranges.h>
 
-#include <map>
+#include <algorithm>
+#include <sstream>
 
-#include "formats/download.h"
+#include "formats/digests.h"
 #include "formats/io/path.h"
 #include "formats/limits.h"
 #include "quant/error.h"
@@ -15,23 +13,33 @@
 namespace kconv {
 namespace {
 
-constexpr std::string_view kLfsObjects = ".git/lfs/objects";
-
-// By the id of their pointers.
-std::map<std::string, LargeFile> lfs_objects(FileSystem& files, const std::string& folder) {
-  std::map<std::string, LargeFile> objects;
-  for (const std::string& path : files_below(files, folder)) {
-    const LargeFile file{
-        .sha256 = file_name(path),
-        .size_bytes = files.status(join_path(folder, path)).value_or(FileStatus{}).size_bytes};
-    const std::string pointer =
-        fmt::format("version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n",
-                    file.sha256, file.size_bytes);
-    ShaHasher hasher(ShaHasher::Kind::kSha1);
-    hasher.add(bytes_of(fmt::format("blob {}{}{}", pointer.size(), '\0', pointer)));
-    objects.emplace(hasher.finish(), file);
+// Empty if it is absent, or someone else's.
+std::string text_of_git_file(FileSystem& files, const std::string& path) {
+  try {
+    if (!files.status(path).value_or(FileStatus{}).is_regular) return "";
+    return read_within(kJsonFileLimit, *files.open(path, Access::kRead), path);
+  } catch (const Error&) {
+    return "";
   }
-  return objects;
+}
+
+// In a submodule or a worktree, ".git" is a file that names it.
+std::string git_folder_of(FileSystem& files, const std::string& clone) {
+  constexpr std::string_view kKey = "gitdir: ";
+  const std::string path = join_path(clone, ".git");
+  const std::string text = text_of_git_file(files, path);
+  if (!text.starts_with(kKey)) return path;
+  return join_path(clone, text.substr(kKey.size(), text.find_first_of("\r\n") - kKey.size()));
+}
+
+std::vector<std::string> lfs_patterns(const std::string& attributes) {
+  std::vector<std::string> patterns;
+  std::istringstream lines(attributes);
+  for (std::string line; std::getline(lines, line);) {
+    if (line.find(" filter=lfs") == std::string::npos) continue;
+    patterns.push_back(line.substr(0, line.find(' ')));
+  }
+  return patterns;
 }
 
 uint32_t big_endian(std::string_view bytes) {
@@ -53,38 +61,26 @@ size_t take_dropped_count(std::string_view& rest) {
   return count;
 }
 
-}  // namespace
-
-bool is_lfs_clone(FileSystem& files, const std::string& folder) {
-  try {
-    return is_folder(files, join_path(folder, kLfsObjects)) &&
-           files.status(join_path(folder, ".git/index"));
-  } catch (const Error&) {  // it is someone else's
-    return false;
-  }
-}
-
-std::vector<LargeFile> large_files_of(FileSystem& files, const std::string& clone) {
+std::vector<TrackedFile> read_git_index(std::string_view index) {
   constexpr size_t kHeaderBytes = 12;
   constexpr size_t kModifiedAt = 8;
+  constexpr size_t kModeAt = 24;
   constexpr size_t kIdAt = 40;
   constexpr size_t kFlagsAt = 60;
-  constexpr uint32_t kHasMoreFlags = 0x4000;
-  const std::map<std::string, LargeFile> objects =
-      lfs_objects(files, join_path(clone, kLfsObjects));
-  const std::string index_path = join_path(clone, ".git/index");
-  const std::string index =
-      read_within(kJsonFileLimit, *files.open(index_path, Access::kRead), index_path);
-  std::vector<LargeFile> found;
+  constexpr uint32_t kRegularMode = 8;
+  // A file with these is yet to be added, is left out of the checkout, or is in a conflict.
+  constexpr uint32_t kMoreFlags = 0x4000;
+  constexpr uint32_t kStage = 0x3000;
+  std::vector<TrackedFile> found;
   if (index.size() < kHeaderBytes || !index.starts_with("DIRC")) return found;
   const bool shares_prefixes = big_endian(index.substr(4, 4)) == 4;
-  std::string_view rest = std::string_view(index).substr(kHeaderBytes);
+  std::string_view rest = index.substr(kHeaderBytes);
   std::string path;
   for (uint32_t left = big_endian(index.substr(8, 4)); left > 0 && rest.size() > kFlagsAt + 4;
        --left) {
     const std::string_view entry = rest;
-    rest.remove_prefix(kFlagsAt +
-                       ((big_endian(entry.substr(kFlagsAt, 2)) & kHasMoreFlags) != 0 ? 4 : 2));
+    const uint32_t flags = big_endian(entry.substr(kFlagsAt, 2));
+    rest.remove_prefix(kFlagsAt + ((flags & kMoreFlags) != 0 ? 4 : 2));
     path.resize(shares_prefixes ? path.size() - std::min(path.size(), take_dropped_count(rest))
                                 : 0);
     const std::string_view name = rest.substr(0, rest.find('\0'));
@@ -92,13 +88,45 @@ std::vector<LargeFile> large_files_of(FileSystem& files, const std::string& clon
     const size_t size_bytes = entry.size() - rest.size() + name.size() + 1;
     rest = entry.substr(
         std::min<size_t>(entry.size(), shares_prefixes ? size_bytes : round_up(size_bytes, 8)));
+    if (big_endian(entry.substr(kModeAt, 4)) >> 12 != kRegularMode || path.empty() ||
+        path.size() > kNameLimit.most || (flags & (kMoreFlags | kStage)) != 0) {
+      continue;
+    }
     const Bytes id = bytes_of(entry.substr(kIdAt, kFlagsAt - kIdAt));
-    const auto object = objects.find(fmt::format("{:02x}", fmt::join(id, "")));
-    if (object == objects.end()) continue;
-    found.push_back({path, object->second.sha256, object->second.size_bytes,
-                     big_endian(entry.substr(kModifiedAt, 4))});
+    found.push_back({.path = path,
+                     .blob_id = fmt::format("{:02x}", fmt::join(id, "")),
+                     .modified_seconds = big_endian(entry.substr(kModifiedAt, 4))});
   }
   return found;
+}
+
+}  // namespace
+
+std::vector<TrackedFile> tracked_files_of(FileSystem& files, const std::string& folder) {
+  const std::vector<std::string> patterns =
+      lfs_patterns(text_of_git_file(files, join_path(folder, ".gitattributes")));
+  if (patterns.empty()) return {};
+  const std::string git = git_folder_of(files, folder);
+  // Such a repository has longer ids.
+  if (text_of_git_file(files, git + "/config").find("objectformat = sha256") != std::string::npos) {
+    return {};
+  }
+  std::vector<TrackedFile> tracked = read_git_index(text_of_git_file(files, git + "/index"));
+  for (TrackedFile& file : tracked) {
+    file.is_pointer = std::ranges::any_of(patterns, [&](const std::string& pattern) {
+      return pattern == file.path ||
+             (pattern.starts_with("*.") && file.path.ends_with(pattern.substr(1)));
+    });
+  }
+  return tracked;
+}
+
+std::string pointer_id(std::string_view sha256, uint64_t size_bytes) {
+  const std::string pointer = fmt::format(
+      "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n", sha256, size_bytes);
+  ShaHasher hasher(ShaHasher::Kind::kSha1);
+  hasher.add(bytes_of(fmt::format("blob {}{}{}", pointer.size(), '\0', pointer)));
+  return hasher.finish();
 }
 
 }  // namespace kconv

@@ -1,20 +1,21 @@
-// What a clone with git-lfs leaves on disk about its large files.
+// What a clone of a repository with git-lfs says about its files.
 #pragma once
 
 #include "formats/io/file_system.h"
 
 namespace kconv {
 
-struct LargeFile {
-  std::string path;  // from the clone's top folder
-  std::string sha256;
-  uint64_t size_bytes = 0;
+struct TrackedFile {
+  std::string path;               // from the clone's top folder
+  std::string blob_id;            // of its contents, or of their pointer
+  bool is_pointer = false;        // false also where the patterns are too intricate to tell
   uint32_t modified_seconds = 0;  // when git last saw it
 };
 
-bool is_lfs_clone(FileSystem& files, const std::string& folder);
+// The regular files in git's index. Empty unless the folder is the top of such a clone.
+std::vector<TrackedFile> tracked_files_of(FileSystem& files, const std::string& folder);
 
-// The files of git's index whose contents git-lfs holds.
-std::vector<LargeFile> large_files_of(FileSystem& files, const std::string& clone);
+// The id that git gives to the pointer that git-lfs makes for a file.
+std::string pointer_id(std::string_view sha256, uint64_t size_bytes);
 
 }  // namespace kconv

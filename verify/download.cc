@@ -250,10 +250,10 @@ void report_outdated(FileSystem& files, const std::string& folder, const Downloa
 // The client keeps part of a file under a name with its hash, and may leave that behind.
 std::optional<std::string> stopped_transfer(FileSystem& files, const std::string& folder,
                                             const Download& download) {
-  const std::string place =
-      download.cache.empty()
-          ? join_path(download.root, ".cache/huggingface/download/" + download.prefix)
-          : join_path(parent_path(parent_path(download.root)), "blobs");
+  if (download.cache.empty() && download.records.empty()) return std::nullopt;
+  const std::string place = download.cache.empty()
+                                ? fmt::format("{}/download/{}", download.records, download.prefix)
+                                : join_path(parent_path(parent_path(download.root)), "blobs");
   if (!is_folder(files, place)) return std::nullopt;
   for (const std::string& name : files_below(files, place)) {
     if (!name.ends_with(".incomplete")) continue;

@@ -6,6 +6,7 @@
 #include <map>
 #include <unordered_set>
 
+#include "formats/checkpoint_entry.h"
 #include "formats/io/path.h"
 
 namespace kconv {
@@ -18,7 +19,12 @@ std::vector<Problem> strays_among(std::vector<std::string> listing, const Direct
                                   const VerifyOptions& options) {
   const std::unordered_set<std::string_view> known(names.begin(), names.end());
   std::erase_if(listing, [&](const std::string& name) {
-    // Folders beside the files, such as lost+found or a hub client's cache, confuse no loader.
+    if (name == kTemplateFolder) {
+      return std::ranges::any_of(names,
+                                 [&](const std::string& own) { return own.starts_with(name); });
+    }
+    // Other folders beside the files, such as lost+found or a hub client's cache, confuse no
+    // loader.
     const auto is_folder_here = [&](const std::string& other) {
       return directory.status(other.c_str()).value_or(FileStatus{}).is_directory;
     };

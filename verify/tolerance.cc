@@ -8,8 +8,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "convert/sources/conv1d.h"
+#include "convert/text.h"
 
 namespace kconv {
 namespace {
@@ -23,6 +25,14 @@ constexpr uint64_t kShortestBlock = 32;
 constexpr uint64_t kShortestRow = 128;
 constexpr double kFewestForScale = 4096;
 
+// Only their differences choose experts, and those may be far smaller than what they have in
+// common.
+bool is_router_bias(const Tensor& source) {
+  if (source.rows() != 1) return false;
+  const std::string origin = source.origin(0);
+  return contains(origin, "e_score_correction_bias") || contains(origin, "exp_probs_b");
+}
+
 Tolerance float_tolerance(std::string_view type, const Tensor& source) {
   // Rounding to BF16 and then to F16 changes no value that is BF16 already.
   const double error = source.exact_codec() == kBF16 ? 0x1p-12 : 0x1p-7;
@@ -31,7 +41,8 @@ Tolerance float_tolerance(std::string_view type, const Tensor& source) {
           .run_error = error,
           .row_error = error,
           .block_error = error,
-          .negligible = kSmallestF16};
+          .negligible = kSmallestF16,
+          .ignores_offset = is_router_bias(source)};
 }
 
 // The error of a good encoding is about 1.9 times 2^-bits. Zeros, whose error is 1, never pass.
@@ -135,6 +146,19 @@ std::string judge_block(const Tolerance& tolerance, Floats expected, Floats foun
   return is_unrelated ? "has a block that is unlike the source's" : "";
 }
 
+std::optional<Excess> find_excess_in_spread(Tolerance tolerance, Floats expected, Floats found,
+                                            uint64_t columns) {
+  const auto mean = static_cast<float>(std::accumulate(expected.begin(), expected.end(), 0.0) /
+                                       static_cast<double>(expected.size()));
+  const auto centred = [&](Floats values) {
+    std::vector<float> result(values.begin(), values.end());
+    for (float& value : result) value -= mean;
+    return result;
+  };
+  tolerance.ignores_offset = false;
+  return find_excess(tolerance, centred(expected), centred(found), columns);
+}
+
 }  // namespace
 
 Tolerance Tolerance::of(const Codec& codec, const Tensor& source) {
@@ -187,6 +211,7 @@ Tolerance Tolerance::of(const Weight& weight, const Tensor& source) {
 
 std::optional<Excess> find_excess(const Tolerance& tolerance, Floats expected, Floats found,
                                   uint64_t columns) {
+  if (tolerance.ignores_offset) return find_excess_in_spread(tolerance, expected, found, columns);
   const auto negligible_among = [&](Floats values) {
     return std::max(tolerance.negligible,
                     tolerance.shared_step != 0 ? tolerance.shared_step * largest_of(values) : 0);

@@ -24,6 +24,7 @@ struct Tolerance {
   double shared_step = 0;
   bool has_row_scales = false;  // so the largest weight that counts is the row's own
   bool compensates = false;     // a block may carry the errors of the rest of its row
+  bool ignores_offset = false;  // errors are relative to the values' spread
 
   static Tolerance of(const Codec& codec, const Tensor& source);
   static Tolerance of(const Weight& weight, const Tensor& source);

@@ -447,8 +447,15 @@ class AdapterMerger {
 
   void add_bias(const std::string& module, const TensorPtr& addend, float scale) {
     const auto found = tensors_.find_base(module + ".bias");
-    if (found == tensors_.base.end() || found->second.tensor->shape() != addend->shape() ||
-        !found->second.is_numeric() || config_.flag("use_dora")) {
+    if (found == tensors_.base.end()) {
+      fail_input(
+          "{}: \"lora_bias\" adds a bias to {}, which has none; give the base a bias of zeros "
+          "there, "
+          "or run the adapter unmerged, in peft",
+          config_.origin(), module);
+    }
+    if (found->second.tensor->shape() != addend->shape() || !found->second.is_numeric() ||
+        config_.flag("use_dora")) {
       config_.refuse("lora_bias");
     }
     TensorPtr& bias = found->second.tensor;
@@ -479,7 +486,7 @@ void merge_adapter(const Checkpoint& checkpoint, std::vector<Weight>& weights,
   weights = merger.merge(std::move(weights));
   refuse_unknown_untying(checkpoint.config(), weights);
   notes.push_back(fmt::format("the LoRA adapter of {} is merged into {}",
-                              join_path(checkpoint.folder(), kAdapterConfigName),
+                              checkpoint.companion(kAdapterConfigName)->path,
                               count_of(merger.module_count(), "module")));
 }
 

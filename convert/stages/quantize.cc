@@ -61,7 +61,7 @@ void record_options(const QuantizeOptions& options, std::string_view name, Plan&
 
 std::string name_for(const Checkpoint& source, const QuantizeOptions& options) {
   if (!options.name.empty()) return options.name;
-  const std::string name = options.has_labels ? model_name_of(source.folder()) : "";
+  const std::string name = options.has_labels ? model_name_of(source.own_folder()) : "";
   return name.empty() ? source.config()["model_type"].text() : name;
 }
 

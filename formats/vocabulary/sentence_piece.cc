@@ -82,13 +82,6 @@ std::string_view find_obstacle(const std::vector<ProtobufField>& trainer,
 
 SentencePieceModel parse_sentence_piece(const InputFile& input) {
   const std::string message = read_within(kTokenFileLimit, *input.file, input.path);
-  // Llama 3's original release uses this name for tiktoken's format, whose first token is "!".
-  if (message.starts_with("IQ== 0")) {
-    fail_input(
-        "{}: is in tiktoken's format, without its pattern; download the model's "
-        "tokenizer.json",
-        input.path);
-  }
   const std::vector<ProtobufField> fields = fields_of(message, input);
   SentencePieceModel model;
   for (const ProtobufField& field : fields) {

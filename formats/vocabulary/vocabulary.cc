@@ -13,12 +13,28 @@
 namespace kconv {
 namespace {
 
+// Llama 3's tokenizer.model is in tiktoken's format, whose first token is "!" or a NUL.
+bool holds_ranks(const InputFile& input) {
+  return input.name == "tiktoken.model" || file_starts_with(*input.file, "IQ== 0") ||
+         file_starts_with(*input.file, "AA== 0");
+}
+
 const InputFile& choose_token_file(const Checkpoint& checkpoint, const Json& settings,
                                    bool has_pre_tokenizer) {
   const InputFile* ranks = checkpoint.companion("tiktoken.model");
   if (ranks != nullptr && is_kimis(checkpoint, settings)) return *ranks;
   for (const char* name : {"tokenizer.json", "tokenizer.model", "vocab.json"}) {
-    if (const InputFile* input = checkpoint.companion(name)) return *input;
+    const InputFile* input = checkpoint.companion(name);
+    if (input == nullptr) continue;
+    if (!holds_ranks(*input)) return *input;
+    ranks = input;
+    break;
+  }
+  if (const InputFile* tekken = checkpoint.companion("tekken.json"); tekken && ranks == nullptr) {
+    fail_input(
+        "{}: is Mistral's own format, which is not supported; add the model's tokenizer.json, "
+        "which transformers saves",
+        tekken->path);
   }
   if (ranks == nullptr) {
     fail_input(
@@ -28,7 +44,8 @@ const InputFile& choose_token_file(const Checkpoint& checkpoint, const Json& set
   }
   if (!has_pre_tokenizer) {
     fail_input(
-        "{}: does not say how text is split, and the tokenizer_class {} is not Kimi's; download "
+        "{}: is in tiktoken's format, which does not say how text is split, and the "
+        "tokenizer_class \"{}\" is not Kimi's; download "
         "the model's tokenizer.json, or give llama.cpp's name with \"kconv quantize "
         "--pre-tokenizer\"",
         ranks->path, settings["tokenizer_class"].text());
@@ -42,7 +59,7 @@ std::optional<Framing> read_token_file(const Checkpoint& checkpoint, const Input
   if (input.name == "tokenizer.json") {
     return read_tokenizer_json(checkpoint, input, settings, vocabulary);
   }
-  if (input.name == "tokenizer.model") {
+  if (input.name == "tokenizer.model" && !holds_ranks(input)) {
     read_sentence_piece(input, settings, vocabulary);
   } else if (input.name == "vocab.json") {
     read_vocab_and_merges(checkpoint, input, settings, vocabulary);
@@ -113,7 +130,7 @@ Vocabulary read_vocabulary(const Checkpoint& checkpoint, uint64_t token_count,
 
   const Json settings = read_tokenizer_settings(checkpoint);
   const InputFile& source = choose_token_file(checkpoint, settings, !pre_tokenizer.empty());
-  const bool is_tiktoken = source.name == "tiktoken.model";
+  const bool is_tiktoken = holds_ranks(source);
   const std::optional<Framing> framing = read_token_file(checkpoint, source, settings, vocabulary);
   read_added_tokens_decoder(checkpoint, settings, framing.has_value(), vocabulary);
   if (!is_tiktoken) read_loose_tokens(checkpoint, settings, framing.has_value(), vocabulary);

@@ -11,6 +11,7 @@ class Loader {
  public:
   Loader(const Model& model, ExpertCache* experts, Backend& backend);
 
+  const std::string& origin() const { return model_.metadata.origin(); }
   Backend& backend() const { return backend_; }
   // Null unless the experts are in a store.
   ExpertCache* experts() const { return experts_; }

@@ -6,6 +6,7 @@
 
 #include "convert/graph/leaves.h"
 #include "convert/models/yarn.h"
+#include "quant/error.h"
 
 namespace kconv {
 namespace {
@@ -70,6 +71,12 @@ Rotary::Rotary(Loader& loader, size_t default_dimensions, bool scales_softmax)
     // llama.cpp's converter writes this key from attention_factor, which is the whole magnitude,
     // and from attn_factor, which is at most 1 and which transformers and llama.cpp ignore.
     const float stated = loader.real("rope.scaling.yarn_attn_factor", usual);
+    if (stated == 1 && usual != 1) {
+      fail_input(
+          "{}: a \"yarn_attn_factor\" of 1 may mean YaRN's usual magnitude or none; convert the "
+          "checkpoint with kconv, or for the usual one take the key out with --remove-kv",
+          loader.origin());
+    }
     rotation.magnitude *= stated > 1 ? stated : usual;
   }
   rotation.frequencies =

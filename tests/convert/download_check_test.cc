@@ -381,5 +381,12 @@ TEST_F(Downloaded, AbsentCodeVocabulariesAndProcessorsAreNamedButSpareFilesAreNo
               HasSubstr("modules.json: does not have the hash"));
 }
 
+TEST_F(Downloaded, TheRecordsOfAnOlderClientCount) {
+  write_download_records(path("k2"));
+  move_path(path("k2/.cache/huggingface"), path("k2/.huggingface"));
+  replace_in_file(path("k2/config.json"), "{", "{ ");
+  EXPECT_THAT(succeeds("kconv quantize k2 a.gguf").err, HasSubstr("does not have the hash"));
+}
+
 }  // namespace
 }  // namespace kconv

@@ -142,8 +142,9 @@ TEST_F(OnlyCopy, SoIsOneWhoseRecipeHasBeenEdited) {
       "kconv quantize k2 a/a.gguf --tensor-type-file recipe --split-max-tensors 8";
   succeeds("kconv quantize k2 usual/a.gguf --tensor-type-file recipe --split-max-tensors 8");
   const auto plan_from = [&](const Checkpoint& from) {
-    Plan plan = to_gguf("a/a.gguf",
-                        {.types = {.rules = {TypeRule("attn_output=Q8_0", "recipe", true)}}})(from);
+    Plan plan = plan_quantize(Weights(from), path("a/a.gguf"),
+                              {.types = {.rules = {TypeRule("attn_output=Q8_0", "recipe", true)}},
+                               .splits = {48'000'000'000, 8}});
     plan.source.option_files = {path("recipe")};
     return plan;
   };
@@ -159,10 +160,20 @@ TEST_F(OnlyCopy, SoIsOneWhoseRecipeHasBeenEdited) {
   }
 }
 
-TEST_F(OnlyCopy, ASourceIsKeptIfAKeyThatEnginesReadIsRemoved) {
+TEST_F(OnlyCopy, ASourceIsKeptIfTheOptionsMayRuinTheOutput) {
   const Hashes before = hash_tree(path("k2"));
-  succeeds("kconv quantize k2 a.gguf --remove-kv tokenizer.ggml.tokens --consume-source");
-  EXPECT_EQ(hash_tree(path("k2")), before);
+  for (const char* flags : {"--remove-kv tokenizer.ggml.tokens", "--output-tensor-type IQ1_S",
+                            "--override-kv deepseek2.rope.freq_base=int:100000"}) {
+    succeeds(fmt::format("kconv quantize k2 a.gguf --force --consume-source {}", flags));
+    EXPECT_EQ(hash_tree(path("k2")), before) << flags;
+  }
+}
+
+TEST_F(OnlyCopy, NoEditTakesAListThatCannotBePutBack) {
+  succeeds(
+      "kconv quantize k2 a.gguf --split-max-tensors 99 --no-tensor-first-split --consume-source");
+  expect_refusal("kconv edit a.gguf --remove-kv tokenizer.ggml.tokens", 2, "is the only copy");
+  succeeds("kconv edit a.gguf --override-kv general.name=str:Kimi");
 }
 
 TEST_F(OnlyCopy, SoIsOneWhoseTypesAreInNoGguf) {
@@ -240,6 +251,14 @@ TEST_F(OnlyCopy, ALaterVersionFinishesInTheLayoutThatTheJobBeganWith) {
   Hashes expected = hash_tree(path("usual"));
   expected.erase("m.gguf.kconv");
   EXPECT_THAT(hash_tree(path("a")), testing::IsSupersetOf(expected));
+}
+
+TEST_F(OnlyCopy, AStoreIsFinishedWhereItWasMoved) {
+  consume_until_gone(path("k2"), path("old/store"), to_store("old/store"), path("k2") + kFirst);
+  move_path(path("old"), path("new"));
+  succeeds("kconv extract k2 new/store --consume-source");
+  succeeds("kconv verify new/store --checksums --source " + data_path("kimi-k2"));
+  succeeds("krun -m new/store -p Hi -n 1");
 }
 
 TEST_F(OnlyCopy, AStoreOfTheFirstVersionIsFinishedThoughItsSpineWouldGainKeys) {

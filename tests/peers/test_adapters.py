@@ -80,6 +80,23 @@ def test_an_adapter_beside_its_base_is_merged(name, tmp_path):
     check_merge(source, PeftModel.from_pretrained(base, source), tmp_path)
 
 
+def test_an_adapter_alone_finds_its_base_and_keeps_it(tmp_path):
+    base = write_random_model(tmp_path / "base", *UNTIED)
+    (base / "chat_template.jinja").write_text("{{ old }}")
+    source = tmp_path / "tuned"
+    model = trained(base, {})
+    model.peft_config["default"].base_model_name_or_path = str(base)
+    model.save_pretrained(source)
+    (source / "chat_template.jinja").write_text("{{ new }}")
+    check_merge(source, model, tmp_path)
+    assert (tmp_path / "merged/chat_template.jinja").read_text() == "{{ new }}"
+    run(KCONV, "quantize", source, tmp_path / "a.gguf", "--consume-source")
+    run(KCONV, "verify", tmp_path / "a.gguf", "--source", source)
+    run(KCONV, "verify", tmp_path / "a.gguf", "--source", base, status=1)
+    base.rename(tmp_path / "moved")
+    assert "not on this machine" in run(KCONV, "dequant", source, tmp_path / "b", status=3).stderr
+
+
 TEXT = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
 TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
 SEQ2SEQ = {"vocab_size": 64, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}

@@ -18,12 +18,9 @@ def flip_bit(path):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("index_version", [2, 4])
-def test_a_damaged_clone_is_refused_with_the_command_that_mends_it(index_version, tmp_path):
-    clone = tmp_path / "clone"
-    source = shutil.copytree(DATA / "scribe", clone / "model")
+def commit(clone, start, index_version=2):
     for words in (
-        "init -q",
+        start,
         "lfs install --local",
         "lfs track *.safetensors",
         "add .",
@@ -31,6 +28,13 @@ def test_a_damaged_clone_is_refused_with_the_command_that_mends_it(index_version
         f"update-index --index-version {index_version}",
     ):
         subprocess.run(["git", "-C", clone, *words.split()], check=True)
+
+
+@pytest.mark.parametrize("index_version", [2, 4])
+def test_a_damaged_clone_is_refused_with_the_command_that_mends_it(index_version, tmp_path):
+    clone = tmp_path / "clone"
+    source = shutil.copytree(DATA / "scribe", clone / "model")
+    commit(clone, "init -q", index_version)
     run(KCONV, "verify", source, "--checksums")
     flip_bit(source / SHARD)
     run(KCONV, "verify", source, "--checksums", status=1)
@@ -39,6 +43,17 @@ def test_a_damaged_clone_is_refused_with_the_command_that_mends_it(index_version
     subprocess.run(refusal.stderr.split("otherwise run ")[1], shell=True, check=True)
     run(KCONV, "quantize", source, tmp_path / "a.gguf", "--consume-source")
     run(KCONV, "verify", tmp_path / "a.gguf", "--source", DATA / "scribe")
+
+
+def test_a_submodule_without_its_objects_is_checked_too(tmp_path):
+    source = shutil.copytree(DATA / "scribe", tmp_path / "model")
+    commit(source, f"init -q --separate-git-dir {tmp_path / 'git'}")
+    shutil.rmtree(tmp_path / "git/lfs")
+    (source / "config.json").write_text((source / "config.json").read_text() + " ")
+    edited = run(KCONV, "quantize", source, tmp_path / "a.gguf", "--consume-source")
+    assert "config.json: does not have the hash" in edited.stderr
+    flip_bit(source / SHARD)
+    assert SHARD in run(KCONV, "dequant", source, tmp_path / "b", status=3).stderr
 
 
 def test_a_damaged_blob_is_refused(tmp_path):

@@ -105,10 +105,10 @@ TEST_F(OtherToolsGguf, ZeroMeansThatAKeyIsNotSet) {
   expect_same_logits();
 }
 
-TEST_F(OtherToolsGguf, AYarnAttentionFactorOf1ChangesNothing) {
+TEST_F(OtherToolsGguf, AYarnAttentionFactorOf1IsAmbiguous) {
   start_with("Qwen3", R"("rope_scaling": {"type": "yarn", "factor": 4})");
   keys_.set_f32("qwen3.rope.scaling.yarn_attn_factor", 1);
-  expect_same_logits();
+  EXPECT_THAT(refusal(), HasSubstr("yarn_attn_factor"));
 }
 
 TEST_F(OtherToolsGguf, RopeFactorsMultiplyTheScaling) {

@@ -201,6 +201,28 @@ TEST_F(FalsePass, AnotherToolsSplitsAndMergeMayHaveTheArtifactsName) {
   EXPECT_THAT(problems("whole/a-00001-of-00003.gguf", options), ElementsAre("malformed "));
 }
 
+TEST_F(FalsePass, RouterBiasesThatLostTheirDifferencesAreFound) {
+  const auto shifted = [&](const std::string& name, float step) {
+    edit_tensors(copy_of("kimi-k2", name), [&](RawTensors& tensors) {
+      RawTensor& bias = tensors.at("model.layers.2.mlp.gate.e_score_correction_bias");
+      for (size_t i = 0; i < bias.bytes.size(); i += 4) {
+        store(reinterpret_cast<uint8_t*>(&bias.bytes[i]), 7 + step * static_cast<float>(i));
+      }
+    });
+    return path(name);
+  };
+  quantize(shifted("flat", 0), path("a.gguf"));
+  remove_path(path("a.gguf.kconv"));
+  EXPECT_THAT(problems("a.gguf", {.source = shifted("source", 1e-4F)}),
+              ElementsAre("large_error blk.2.exp_probs_b.bias"));
+}
+
+TEST_F(FalsePass, AFolderOfTemplatesIsAStray) {
+  dequant(data_path("kimi-k2"), path("a"));
+  write_file(path("a/additional_chat_templates/default.jinja"), "{{ messages }}");
+  EXPECT_THAT(problems("a", {}), ElementsAre(HasSubstr("stray")));
+}
+
 TEST_F(FalsePass, AFewZerosInALowBitTensorAreFound) {
   const std::string source = data_path("kimi-k2");
   quantize(source, path("a.gguf"), {.types = {.mix = &mix_named("Q2_K")}});
