@@ -77,7 +77,9 @@ std::string doubt_about(FileSystem& files, const Plan& plan, const SourceHashes&
     return "no config describes its INT8 weights, so they may have been misread";
   }
   for (const auto& [name, key] : plan.options) {
-    const bool is_label = key.starts_with("general.") || key.starts_with("tokenizer.chat_template");
+    const bool is_label =
+        (key.starts_with("general.") && !key.starts_with("general.architecture")) ||
+        key.starts_with("tokenizer.chat_template");
     if ((name == "remove-kv" || name == "override-kv") && !is_label) {
       return fmt::format("--{} changes {}, so the output may not load", name,
                          key.substr(0, key.find('=')));
@@ -206,6 +208,10 @@ Consumption::Consumption(FileSystem& files, ConsumableFiles& source_files, const
     }
   }
   keep_unconverted_weights(plan, shards);
+  for (Shard& shard : shards) {
+    if (download.client == Download::Client::kOllama)
+      shard.reason_to_keep = "Ollama's models use it";
+  }
 
   const SourceHashes hashes(files, plan.source);
   const std::string doubt = doubt_about(files, plan, hashes);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 namespace kconv {
 
@@ -20,13 +21,21 @@ SourceHashes::SourceHashes(FileSystem& files, const PlanSource& source)
     unfinished_ = change_of_revision(records_of(consumed), records_of(present));
   }
   if (source.checkpoint == nullptr || source.shards().empty()) return;
-  const std::optional<Downloads::Record>& record = records_[source.shards().front()->index];
-  if (!record) return;
-  if (!source.has_consumed()) {
-    unfinished_ =
-        unfinished_download(files, source.folder(), *record->download, source.checkpoint->inputs());
+  const Download* checked = nullptr;
+  for (const auto& [input, folder] :
+       {std::pair{source.shards().front(), source.folder()},
+        {source.checkpoint->adapter(), source.checkpoint->own_folder()}}) {
+    if (input == nullptr || !records_[input->index]) continue;
+    const Download& download = *records_[input->index]->download;
+    if (std::exchange(checked, &download) == &download) continue;
+    if (!source.has_consumed() && !unfinished_) {
+      unfinished_ = unfinished_download(files, folder, download, source.checkpoint->inputs());
+    }
+    if (unfinished_) continue;
+    for (std::string& warning : absence_warnings(files, folder, download)) {
+      absence_warnings_.push_back(std::move(warning));
+    }
   }
-  if (!unfinished_) absence_warnings_ = absence_warnings(files, source.folder(), *record->download);
 }
 
 bool SourceHashes::is_empty() const {

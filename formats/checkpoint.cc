@@ -80,7 +80,7 @@ std::optional<std::string> base_of_lone_adapter(FileSystem& files, const std::st
   const std::string settings(kAdapterConfigName);
   if (!files.status(join_path(folder, settings)) ||
       std::ranges::any_of(sorted_names(files, folder), [](const std::string& name) {
-        return name != kAdapterName && name.find(".safetensors") != std::string::npos;
+        return name.starts_with("model") && name.find(".safetensors") != std::string::npos;
       })) {
     return std::nullopt;
   }
@@ -283,14 +283,15 @@ void Checkpoint::open_companions_in(FileSystem& files, const std::string& folder
     const std::optional<FileStatus> status = files.status(join_path(folder, name));
     const bool is_replaced = folder != own_folder() && (companion(name) != nullptr ||
                                                         (has_tokenizer && is_of_tokenizer(name)));
+    // peft's card says nothing of the licence.
+    if (folder == adapter_folder_ && name == "README.md") return;
     if (status && status->is_regular && is_companion(file_name(name)) && !is_replaced) {
       companions_.push_back(&add_input(files, inputs_, folder, name));
     }
   };
   for (const std::string& name : sorted_names(files, folder)) {
     add(name);
-    if (folder == folder_ && is_processors_folder(files, folder, name))
-      open_module_folder(files, name, 1);
+    if (is_processors_folder(files, folder, name)) open_module_folder(files, folder, name, 1);
     if (name != kTemplateFolder) continue;
     for (const std::string& inner : sorted_names(files, join_path(folder, name))) {
       add(join_path(name, inner));
@@ -308,19 +309,22 @@ void Checkpoint::open_companions(FileSystem& files) {
   const Json modules = companion_json(kModuleListName);
   for (const Json& module : modules.items()) {
     const std::string& name = module["path"].text();
-    if (!name.empty() && is_plain_path(name)) open_module_folder(files, name, 1);
+    if (!name.empty() && is_plain_path(name)) {
+      open_module_folder(files, parent_path(companion(kModuleListName)->path), name, 1);
+    }
   }
 }
 
 // Every file is taken, since a module such as Dense has weights. A Router has modules within it.
-void Checkpoint::open_module_folder(FileSystem& files, const std::string& name, int levels_left) {
-  if (!is_folder(files, join_path(folder_, name))) return;
-  for (const std::string& entry : sorted_names(files, join_path(folder_, name))) {
+void Checkpoint::open_module_folder(FileSystem& files, const std::string& folder,
+                                    const std::string& name, int levels_left) {
+  if (!is_folder(files, join_path(folder, name))) return;
+  for (const std::string& entry : sorted_names(files, join_path(folder, name))) {
     const std::string inner = join_path(name, entry);
-    const std::optional<FileStatus> status = files.status(join_path(folder_, inner));
+    const std::optional<FileStatus> status = files.status(join_path(folder, inner));
     if (!status || entry.starts_with('.') || companion(inner) != nullptr) continue;
-    if (status->is_regular) companions_.push_back(&add_input(files, inputs_, folder_, inner));
-    if (levels_left > 0) open_module_folder(files, inner, levels_left - 1);
+    if (status->is_regular) companions_.push_back(&add_input(files, inputs_, folder, inner));
+    if (levels_left > 0) open_module_folder(files, folder, inner, levels_left - 1);
   }
 }
 

@@ -13,6 +13,7 @@
 #include "formats/limits.h"
 #include "formats/manifest.h"
 #include "formats/shell_word.h"
+#include "formats/vocabulary/plain_text.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -362,7 +363,7 @@ bool is_of_repository(FileSystem& files, const std::string& folder, std::string_
 
 }  // namespace
 
-Download::Download(FileSystem& file_system, const std::string& path) {
+Download::Download(FileSystem& file_system, const std::string& path, bool skips_hub) {
   for (root = absolute_path(file_system.follow_links(path)); root != "/";
        root = parent_path(root)) {
     if (is_of_repository(file_system, parent_path(root), "snapshots")) {
@@ -370,7 +371,7 @@ Download::Download(FileSystem& file_system, const std::string& path) {
       return;
     }
     for (const char* name : kLocalRecords) {
-      if (!has_local_records(file_system, join_path(root, name))) continue;
+      if (skips_hub || !has_local_records(file_system, join_path(root, name))) continue;
       records = join_path(root, name);
       read_local(file_system, *this);
       return;
@@ -419,13 +420,16 @@ std::string Download::command_for(std::span<const std::string> names) const {
 std::string Download::command_for(std::span<const std::string> names,
                                   const std::string& revision) const {
   if (client != Client::kHub) {
+    // Neither would replace a file that seems to be there, and it may be the user's only copy.
+    std::string command;
     std::string paths;
-    for (const std::string& name : names) paths += ' ' + shell_word(join_path(root, prefix + name));
-    // Neither would replace a file that seems to be there.
-    return fmt::format("rm -f{} && {}", paths,
-                       client == Client::kOllama
-                           ? "ollama pull MODEL"
-                           : fmt::format("git -C {} checkout --{}", shell_word(root), paths));
+    for (const std::string& name : names) {
+      const std::string path = join_path(root, prefix + name);
+      command += fmt::format("mv {} {}; ", shell_word(path), shell_word(path + ".old"));
+      paths += ' ' + shell_word(path);
+    }
+    if (client == Client::kOllama) return command + "ollama pull MODEL";
+    return command + fmt::format("git -C {} checkout --{}", shell_word(root), paths);
   }
   std::string command =
       "hf download " + (repository.empty() ? "OWNER/MODEL" : shell_word(repository));
@@ -442,8 +446,8 @@ std::string Download::way_to_disown() const {
   return cache.empty() ? "delete " + records : "copy the model out of the cache";
 }
 
-const Download& Downloads::of_folder(const std::string& folder) {
-  return by_folder_.try_emplace(folder, files_, folder).first->second;
+const Download& Downloads::of_folder(const std::string& folder, bool skips_hub) {
+  return by_folder_.try_emplace({folder, skips_hub}, files_, folder, skips_hub).first->second;
 }
 
 const std::set<std::string>& Downloads::names_in(const std::string& manifest) {
@@ -478,7 +482,9 @@ bool Downloads::was_written_over(const Download& download, const std::string& pa
 std::optional<Downloads::Record> Downloads::find(std::string path) {
   const std::string target = files_.follow_links(path);
   while (true) {
-    const Download& download = of_folder(parent_path(path));
+    const Download& of_hub = of_folder(parent_path(path));
+    const bool is_left_out = !of_hub.records.empty() && of_hub.find(file_name(path)) == nullptr;
+    const Download& download = is_left_out ? of_folder(parent_path(path), true) : of_hub;
     if (const PublishedFile* published = download.find(file_name(path))) {
       if (was_written_over(download, path)) return std::nullopt;
       return Record{&download, file_name(path), published};
@@ -544,20 +550,25 @@ PublishedHasher::PublishedHasher(const PublishedFile& published, uint64_t size_b
   if (!is_blob_id || published.may_be_pointer) of_contents_.emplace(ShaHasher::Kind::kSha256);
   // A pattern may have been added after a small file was.
   if (!is_blob_id || (published.is_pointer && size_bytes > 100 * kMiB)) return;
-  of_blob_.emplace(ShaHasher::Kind::kSha1)
-      .add(bytes_of(fmt::format("blob {}{}", size_bytes, '\0')));
+  of_blob_.emplace(ShaHasher::Kind::kSha1).add(bytes_of(blob_header(size_bytes)));
 }
 
 void PublishedHasher::add(Bytes data) {
   if (of_blob_) of_blob_->add(data);
   if (of_contents_) of_contents_->add(data);
+  // The hub keeps any larger file in git-lfs.
+  if (published_.may_be_pointer && size_bytes_ <= 10 * kMiB) text_.append(data.begin(), data.end());
 }
 
 bool PublishedHasher::matches() {
+  if (text_.starts_with(kPointerStart)) return false;
   if (of_blob_ && of_blob_->finish() == published_.hash) return true;
   if (!of_contents_) return false;
   const std::string sha256 = of_contents_->finish();
-  return (published_.may_be_pointer ? pointer_id(sha256, size_bytes_) : sha256) == published_.hash;
+  if (!published_.may_be_pointer) return sha256 == published_.hash;
+  // git may write CRLF as it checks a text out.
+  return pointer_id(sha256, size_bytes_) == published_.hash ||
+         (!text_.empty() && blob_id(replace_all(text_, "\r\n", "\n")) == published_.hash);
 }
 
 bool has_published_hash(const File& file, const PublishedFile& published,

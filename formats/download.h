@@ -31,7 +31,8 @@ struct Download {
   enum class Client : uint8_t { kHub, kGit, kOllama };
 
   // `path` is any folder of a download. With no records, there are no `files`.
-  Download(FileSystem& file_system, const std::string& path);
+  // A clone may have the hub client's records too, which count unless `skips_hub`.
+  Download(FileSystem& file_system, const std::string& path, bool skips_hub = false);
 
   // By its path within the folder that was named. Null if there is no record of it.
   const PublishedFile* find(std::string_view name) const;
@@ -90,13 +91,13 @@ class Downloads {
   std::optional<Record> find(std::string path);
 
  private:
-  const Download& of_folder(const std::string& folder);
+  const Download& of_folder(const std::string& folder, bool skips_hub = false);
   const std::set<std::string>& names_in(const std::string& manifest);
   bool was_written_over(const Download& download, const std::string& path);
   std::optional<Record> find_blob(const std::string& path);
 
   FileSystem& files_;
-  std::map<std::string, Download> by_folder_;
+  std::map<std::pair<std::string, bool>, Download> by_folder_;
   std::map<std::string, std::set<std::string>> by_manifest_;  // the last names of its files
 };
 
@@ -121,6 +122,7 @@ class PublishedHasher {
   uint64_t size_bytes_;
   std::optional<ShaHasher> of_blob_;
   std::optional<ShaHasher> of_contents_;
+  std::string text_;  // of a small file in a clone
 };
 
 // Reads the file through `buffer`, and calls `advance` with the size of each part.

@@ -107,8 +107,11 @@ std::vector<TrackedFile> tracked_files_of(FileSystem& files, const std::string& 
       lfs_patterns(text_of_git_file(files, join_path(folder, ".gitattributes")));
   if (patterns.empty()) return {};
   const std::string git = git_folder_of(files, folder);
-  // Such a repository has longer ids.
-  if (text_of_git_file(files, git + "/config").find("objectformat = sha256") != std::string::npos) {
+  std::string config = text_of_git_file(files, git + "/config");
+  if (config.empty()) config = text_of_git_file(files, git + "/../../config");  // a worktree's
+  // With no remote it is the user's own work. With SHA-256 its ids are longer.
+  if (config.find("[remote ") == std::string::npos ||
+      config.find("objectformat = sha256") != std::string::npos) {
     return {};
   }
   std::vector<TrackedFile> tracked = read_git_index(text_of_git_file(files, git + "/index"));
@@ -121,12 +124,17 @@ std::vector<TrackedFile> tracked_files_of(FileSystem& files, const std::string& 
   return tracked;
 }
 
-std::string pointer_id(std::string_view sha256, uint64_t size_bytes) {
-  const std::string pointer = fmt::format(
-      "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n", sha256, size_bytes);
+std::string blob_header(uint64_t size_bytes) { return fmt::format("blob {}{}", size_bytes, '\0'); }
+
+std::string blob_id(std::string_view contents) {
   ShaHasher hasher(ShaHasher::Kind::kSha1);
-  hasher.add(bytes_of(fmt::format("blob {}{}{}", pointer.size(), '\0', pointer)));
+  hasher.add(bytes_of(blob_header(contents.size())));
+  hasher.add(bytes_of(contents));
   return hasher.finish();
+}
+
+std::string pointer_id(std::string_view sha256, uint64_t size_bytes) {
+  return blob_id(fmt::format("{}\noid sha256:{}\nsize {}\n", kPointerStart, sha256, size_bytes));
 }
 
 }  // namespace kconv

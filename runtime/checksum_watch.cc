@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "formats/checkpoint_entry.h"
 #include "formats/gguf.h"
@@ -31,7 +32,7 @@ ChecksumWatch::ChecksumWatch(FileSystem& files, std::span<const LoadedModel* con
     : files_(files), downloads_(files) {
   for (const LoadedModel* model : models) {
     add_written(*model, add_downloads(*model));
-    if (model->experts() != nullptr) add_experts(*model->experts());
+    if (model->experts() != nullptr) add_experts(*model->experts(), model->inputs().front()->path);
   }
   if (shards_.empty() && written_.empty()) return;
   hashing_ = std::async(std::launch::async, [this, alarm = std::move(alarm)] {
@@ -52,6 +53,7 @@ std::vector<const InputFile*> ChecksumWatch::add_downloads(const LoadedModel& mo
   const StreamBuffer buffer(kMiB);
   std::vector<Downloads::Record> records;
   std::vector<const InputFile*> others;
+  const Download* checked = nullptr;
   for (const auto& input : model.inputs()) {
     const std::optional<Downloads::Record> record = downloads_.find(input->path);
     if (!record) {
@@ -59,7 +61,8 @@ std::vector<const InputFile*> ChecksumWatch::add_downloads(const LoadedModel& mo
       continue;
     }
     records.push_back(*record);
-    if (input->name == kConfigName) {
+    if ((input->name == kConfigName || input->name == kAdapterConfigName) &&
+        std::exchange(checked, record->download) != record->download) {
       const std::string folder = parent_path(input->path);
       if (const auto complaint =
               unfinished_download(files_, folder, *record->download, model.inputs())) {
@@ -112,8 +115,8 @@ void ChecksumWatch::add_warnings(const std::vector<std::string>& warnings) {
   warnings_.insert(warnings_.end(), warnings.begin(), warnings.end());
 }
 
-void ChecksumWatch::add_experts(ExpertCache& experts) {
-  experts.check_against({files_, experts.homes()});
+void ChecksumWatch::add_experts(ExpertCache& experts, const std::string& spine_path) {
+  experts.check_against({files_, experts.homes(), spine_path});
   for (const std::string& home : experts.homes()) {
     if (!is_folder(files_, home)) continue;
     for (const std::string& name : sorted_names(files_, home)) {

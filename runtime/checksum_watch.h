@@ -51,7 +51,7 @@ class ChecksumWatch {
 
   // Returns the model's other files.
   std::vector<const InputFile*> add_downloads(const LoadedModel& model);
-  void add_experts(ExpertCache& experts);
+  void add_experts(ExpertCache& experts, const std::string& spine_path);
   void add_written(const LoadedModel& model, std::span<const InputFile* const> inputs);
   void add_pieces(const PlanSource& source, SourceManifest manifest);
   void add_warnings(const std::vector<std::string>& warnings);

@@ -295,7 +295,8 @@ class Coded final : public Tensor {
   }
   bool yields(const Codec& codec) const override {
     return codec == kF32 || (codec == kBF16 && exact_ != kF8_E4M3) || codec == exact_ ||
-           (codec == kQ2_0 && exact_ == kQ4_0 && suits_q2_0(coding_));
+           (codec == kQ2_0 && exact_ == kQ4_0 && suits_q2_0(coding_)) ||
+           (codec == kQ4_1 && exact_ == kQ5_0 && suits_q4_1(coding_));
   }
 
   std::optional<Factored> factored() const override {
@@ -427,7 +428,9 @@ class Coded final : public Tensor {
       if (std::abs(scale) > kF16.limit) refuse(*coding_.scales, fmt::format("holds {}", scale));
       context.inexact_scales += from_f16(to_f16(scale)) != scale ? 1 : 0;
     }
-    if (codec == kNVFP4) {
+    if (codec == kQ4_1) {
+      if (!pack_q4_1(codes, scaling, out)) refuse(*coding_.scales, "holds too large a scale");
+    } else if (codec == kNVFP4) {
       const Bytes scales = reader.stored_scales(row.first_row).subspan(row.first_column / 16);
       if (std::ranges::max(scales) > 127) refuse(*coding_.scales, "holds a negative scale");
       repack_nvfp4(codes, scales, out);

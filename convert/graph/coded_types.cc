@@ -44,6 +44,11 @@ bool suits_q2_0(const Coding& c) {
          (c.block_columns >= c.shape.back() || c.block_columns % kQ2_0.block_weights == 0);
 }
 
+bool suits_q4_1(const Coding& c) {
+  return c.may_repack_to_q4_1 && c.kind == CodeKind::kUnsigned && c.codes.bits == 4 &&
+         !is_unrounded(c);
+}
+
 // A code less its zero point needs one bit more than either.
 const Codec& exact_type(const Coding& c) {
   if (c.is_factor_apart) return c.kind == CodeKind::kE4M3 ? kF8_E4M3 : kNVFP4;
@@ -84,6 +89,22 @@ bool pack_fp4(Bytes codes, const Scaling& scaling, const Codec& codec, MutableBy
     repack_mxfp4(codes, narrowed, out);
   }
   return std::ranges::equal(scales, widened.floats());
+}
+
+bool pack_q4_1(Bytes codes, const Scaling& scaling, MutableBytes out) {
+  constexpr size_t kHalf = kQ4_1.block_weights / 2;
+  uint8_t* block = out.data();
+  for (size_t first = 0; first < codes.size(); first += 2 * kHalf, block += kQ4_1.block_bytes) {
+    const size_t group = (scaling.first_column + first) / scaling.group_weights;
+    const float least = -scaling.zeros[group] * scaling.scales[group];
+    if (std::abs(least) > kF16.limit) return false;
+    store(block, to_f16(scaling.scales[group]));
+    store(block + 2, to_f16(least));
+    for (size_t i = 0; i < kHalf; ++i) {
+      block[4 + i] = static_cast<uint8_t>(codes[first + i] | codes[first + kHalf + i] << 4);
+    }
+  }
+  return true;
 }
 
 }  // namespace kconv

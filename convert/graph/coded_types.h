@@ -14,11 +14,17 @@ bool suits_nvfp4(const Coding& c);
 bool suits_f8(const Coding& c);
 // For a weight whose exact type is Q4_0.
 bool suits_q2_0(const Coding& c);
+// For one whose exact type is Q5_0, because its four bits have zero points.
+bool suits_q4_1(const Coding& c);
 // F32 if no block type holds it.
 const Codec& exact_type(const Coding& c);
 
 // For scales that are stored as floats. False if one is not an E4M3 number for NVFP4, or a power of
 // two for MXFP4.
 bool pack_fp4(Bytes codes, const Scaling& scaling, const Codec& codec, MutableBytes out);
+
+// Keeps the codes, and rounds each scale and its product with the zero point to F16. False if that
+// is beyond F16.
+bool pack_q4_1(Bytes codes, const Scaling& scaling, MutableBytes out);
 
 }  // namespace kconv

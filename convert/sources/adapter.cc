@@ -240,7 +240,8 @@ class AdapterMerger {
         (shape.empty() || config["vocab_size"].count() != shape[0])) {
       fail_input(
           "{} has the shape {}, but the base's has {}; if training added tokens, write their new "
-          "count as \"vocab_size\" in {}, or else use this adapter's own base",
+          "count as \"vocab_size\" in a copy of the base's {} beside the adapter, or else use this "
+          "adapter's own base",
           origin_of(saved.stored->name, saved.stored->data), to_string(shape),
           to_string(base->second.shape()), kConfigName);
     }

@@ -6,9 +6,11 @@
 
 namespace kconv {
 
-ExpertChecksums::ExpertChecksums(FileSystem& files, std::span<const std::string> homes) {
+ExpertChecksums::ExpertChecksums(FileSystem& files, std::span<const std::string> homes,
+                                 const std::string& spine_path) {
+  const std::string of_spine = find_manifest(files, spine_path).value_or("");
   for (const std::string& home : homes) {
-    const std::string path = find_manifest(files, home).value_or("");
+    const std::string path = find_manifest(files, home).value_or(of_spine);
     manifest_of_home_.push_back(path);
     const auto [entry, is_new] = by_manifest_.try_emplace(path);
     if (!is_new || path.empty() || !files.status(path)) continue;

@@ -11,8 +11,9 @@ namespace kconv {
 class ExpertChecksums {
  public:
   ExpertChecksums() = default;
-  // A home without a manifest has none.
-  ExpertChecksums(FileSystem& files, std::span<const std::string> homes);
+  // A home without a manifest may be a copy of the experts that the spine's manifest lists.
+  ExpertChecksums(FileSystem& files, std::span<const std::string> homes,
+                  const std::string& spine_path);
 
   // `image` is the plain form of the file at `path`, which is in the home with that index. An input
   // error if a hash is wrong. Thread-safe.

@@ -388,5 +388,22 @@ TEST_F(Downloaded, TheRecordsOfAnOlderClientCount) {
   EXPECT_THAT(succeeds("kconv quantize k2 a.gguf").err, HasSubstr("does not have the hash"));
 }
 
+TEST_F(Downloaded, AnAdapterThatLacksItsPublishedTemplateIsRefused) {
+  const std::string base =
+      copy_of("checkpoints/lora-beside-base", "case") + "/Saffron-Saffron-Chat";
+  write_file(path("tuned/adapter_config.json"), read_file(base + "/adapter_config.json"));
+  move_path(base + "/adapter_model.safetensors", path("tuned/adapter_model.safetensors"));
+  remove_path(base + "/adapter_config.json");
+  replace_in_file(path("tuned/adapter_config.json"), "\"base_model_name_or_path\"",
+                  fmt::format(R"("base_model_name_or_path": "{}", "peft_version")", base));
+  write_download_records(path("tuned"));
+  succeeds("kconv quantize tuned a.gguf");
+  write_file(
+      path(fmt::format("tuned/.cache/huggingface/trees/{}.json", kCommit)),
+      fmt::format(R"({{"files": {{"chat_template.jinja": {{"blob_id": "{}"}}}}}})", kCommit));
+  expect_refusal("kconv quantize tuned b.gguf", 3, "chat_template.jinja: is part of this model");
+  EXPECT_EQ(typed("krun -m tuned -p Hi -n 1").status, 3);
+}
+
 }  // namespace
 }  // namespace kconv

@@ -163,6 +163,24 @@ TEST_F(QuantizerOutput, ReorderedGptqNeedsItsGroups) {
   EXPECT_THAT(refusal(), HasSubstr("has no g_idx"));
 }
 
+TEST_F(QuantizerOutput, Q4_1KeepsCodesThatHaveZeroPoints) {
+  start_from("awq-gemm");
+  const Checkpoint checkpoint(system_files(), source_);
+  const Weights weights(checkpoint);
+  const Tensor& tensor = *std::ranges::find_if(weights.all(), &Weight::is_packed)->tensor;
+  std::vector<uint8_t> blocks(kQ4_1.bytes_for(tensor.whole().weights()));
+  const FetchingSource source;
+  ReadContext context{source};
+  read_as(tensor, tensor.whole(), kQ4_1, context, blocks);
+  const std::vector<float> exact = fetch_values(tensor, tensor.whole());
+  std::vector<float> found(exact.size());
+  kQ4_1.decode(blocks, found);
+  for (size_t i = 0; i < exact.size(); ++i) {
+    const float step = from_f16(load<uint16_t>(&blocks[i / 32 * kQ4_1.block_bytes]));
+    ASSERT_NEAR(found[i], exact[i], std::abs(step) / 100) << i;
+  }
+}
+
 TEST_F(QuantizerOutput, AutoRoundHasThePackingThatItNames) {
   const std::string start = R"("quant_method": "auto-round", "bits": 4, "group_size": 32,
       "sym": false, "extra_config": {"lm_head": {"bits": 16, "data_type": "float"}},

@@ -88,7 +88,15 @@ def test_an_adapter_alone_finds_its_base_and_keeps_it(tmp_path):
     model.peft_config["default"].base_model_name_or_path = str(base)
     model.save_pretrained(source)
     (source / "chat_template.jinja").write_text("{{ new }}")
-    check_merge(source, model, tmp_path)
+    (source / "._adapter_model.safetensors").write_text("macOS")
+    for folder in (base, source):
+        (folder / "modules.json").write_text('[{"path": "1", "type": "Normalize"}]')
+        (folder / "1").mkdir()
+        (folder / "1/note.txt").write_text(folder.name)
+    check_merge(source, model, tmp_path, in_krun=False)
+    assert (tmp_path / "merged/1/note.txt").read_text() == "tuned"
+    for folder in (base, source):
+        (folder / "modules.json").unlink()
     assert (tmp_path / "merged/chat_template.jinja").read_text() == "{{ new }}"
     run(KCONV, "quantize", source, tmp_path / "a.gguf", "--consume-source")
     run(KCONV, "verify", tmp_path / "a.gguf", "--source", source)

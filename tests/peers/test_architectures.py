@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import judges
@@ -181,9 +180,9 @@ def test_tensors_that_transformers_does_without(tmp_path):
     tensors = load_file(source / "model.safetensors")
     first = {name: tensor for name, tensor in tensors.items() if "o_proj.bias" not in name}
     second = {"model.norm.weight": tensors["model.norm.weight"]}
-    second |= {name: torch.ones(1, 96) for name in ("score.weight", "value_head.weight", "mtp.fc")}
-    second["model.layers.0.self_attn.k_scale"] = torch.ones(1)
-    second["model.layers.0.mlp._extra_state"] = torch.zeros(4, dtype=torch.uint8)
+    second |= {name: np.ones((1, 96)) for name in ("score.weight", "value_head.weight", "mtp.fc")}
+    second["model.layers.0.self_attn.k_scale"] = np.ones(1)
+    second["model.layers.0.mlp._extra_state"] = np.zeros(4, np.uint8)
     (source / "model.safetensors").unlink()
     places = dict.fromkeys(first, "a.safetensors") | dict.fromkeys(second, "b.safetensors")
     for gone in ("0.self_attn.rotary_emb.inv_freq", "2.eh_proj.weight"):
@@ -198,7 +197,7 @@ def test_tensors_that_transformers_does_without(tmp_path):
         expected = AutoModelForCausalLM.from_pretrained(source)(torch.tensor([ids])).logits[0]
     assert np.abs(krun_logits(converted, ids) - expected.numpy()).max() < 1e-3
 
-    save_file(second | {"model.norm.weight": torch.ones(96)}, source / "b.safetensors")
+    save_file(second | {"model.norm.weight": np.ones(96, np.float32)}, source / "b.safetensors")
     with pytest.raises(AssertionError, match="which is also in"):
         quantize(source, tmp_path / "other.gguf", "F32")
 

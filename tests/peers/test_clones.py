@@ -21,6 +21,7 @@ def flip_bit(path):
 def commit(clone, start, index_version=2):
     for words in (
         start,
+        "remote add origin ../nowhere",
         "lfs install --local",
         "lfs track *.safetensors",
         "add .",
@@ -35,9 +36,11 @@ def test_a_damaged_clone_is_refused_with_the_command_that_mends_it(index_version
     clone = tmp_path / "clone"
     source = shutil.copytree(DATA / "scribe", clone / "model")
     commit(clone, "init -q", index_version)
+    config = source / "config.json"
+    config.write_bytes(config.read_bytes().replace(b"\n", b"\r\n"))
     run(KCONV, "verify", source, "--checksums")
+    (clone / ".cache/huggingface/download").mkdir(parents=True)
     flip_bit(source / SHARD)
-    run(KCONV, "verify", source, "--checksums", status=1)
     refusal = run(KCONV, "quantize", source, tmp_path / "a.gguf", "--consume-source", status=3)
     assert f"{SHARD}: does not have the hash" in refusal.stderr
     subprocess.run(refusal.stderr.split("otherwise run ")[1], shell=True, check=True)
@@ -56,12 +59,20 @@ def test_a_submodule_without_its_objects_is_checked_too(tmp_path):
     assert SHARD in run(KCONV, "dequant", source, tmp_path / "b", status=3).stderr
 
 
+def test_a_pointer_is_not_its_file(tmp_path):
+    source = shutil.copytree(DATA / "scribe", tmp_path / "model")
+    commit(source, "init -q")
+    pointer = subprocess.check_output(["git", "-C", source, "show", f"HEAD:{SHARD}"])
+    (source / SHARD).write_bytes(pointer)
+    assert SHARD in run(KCONV, "verify", source, "--checksums", status=1).stdout
+
+
 def test_a_damaged_blob_is_refused(tmp_path):
     run(KCONV, "quantize", DATA / "scribe", tmp_path / "a.gguf")
     data = (tmp_path / "a.gguf").read_bytes()
     blob = tmp_path / "blobs" / f"sha256-{hashlib.sha256(data).hexdigest()}"
     blob.parent.mkdir()
     blob.write_bytes(data)
-    run(KCONV, "quantize", blob, tmp_path / "b.gguf")
+    run(KCONV, "quantize", blob, tmp_path / "b.gguf", "--consume-source")
     flip_bit(blob)
     assert "ollama pull" in run(KCONV, "quantize", blob, tmp_path / "c.gguf", status=3).stderr

@@ -53,7 +53,10 @@ TEST_F(KrunChecksums, EachPartOfAStoreIsChecked) {
     expect_refusal(line, 3, name + ": wrong checksum");
     flip_bit(name, offset);
   }
-  succeeds(line);
+  move_path(path("store/experts"), path("moved"));
+  succeeds(line + " --experts moved");
+  flip_bit("moved/L1-E0.bin", 0);
+  expect_refusal(line + " --experts moved", 3, "L1-E0.bin: wrong checksum");
 }
 
 }  // namespace
