@@ -19,7 +19,6 @@ namespace kconv {
 namespace {
 
 constexpr std::string_view kModuleListName = "modules.json";
-// Opening it refuses it.
 
 // transformers loads these besides the weights: Qwen2.5-Omni's voices, WeatherNext's mask and MMS's
 // languages.
@@ -68,20 +67,22 @@ void refuse_adapter_of_another_base(FileSystem& files, const Checkpoint& checkpo
       settings->path, base);
 }
 
-bool is_of_tokenizer(const std::string& name) {
-  static constexpr auto kStarts = std::to_array<std::string_view>(
-      {"tokenizer.", "tokenizer_config.", "tiktoken.", "vocab.", "merges.", "added_tokens.",
-       "special_tokens_map.", "chat_template.", kTemplateFolder});
-  return std::ranges::any_of(kStarts, [&](auto start) { return name.starts_with(start); });
+bool is_of_template(std::string_view name) {
+  return name.starts_with("chat_template.") || name.starts_with(kTemplateFolder);
+}
+
+bool is_of_tokenizer(std::string_view name) {
+  static constexpr auto kStarts =
+      std::to_array<std::string_view>({"tokenizer.", "tokenizer_config.", "tiktoken.", "vocab.",
+                                       "merges.", "added_tokens.", "special_tokens_map."});
+  return is_of_template(name) ||
+         std::ranges::any_of(kStarts, [&](auto start) { return name.starts_with(start); });
 }
 
 // As peft saves one. Empty for any other folder.
 std::optional<std::string> base_of_lone_adapter(FileSystem& files, const std::string& folder) {
   const std::string settings(kAdapterConfigName);
-  if (!files.status(join_path(folder, settings)) ||
-      std::ranges::any_of(sorted_names(files, folder), [](const std::string& name) {
-        return name.starts_with("model") && name.find(".safetensors") != std::string::npos;
-      })) {
+  if (!files.status(join_path(folder, settings)) || has_own_weights(files, folder)) {
     return std::nullopt;
   }
   const std::unique_ptr<InputFile> input = open_input(files, kApartFromModel, folder, settings);
@@ -94,16 +95,18 @@ std::optional<std::string> base_of_lone_adapter(FileSystem& files, const std::st
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kInput) throw;
   }
-  // The cache's main branch need not be the revision that it was trained on.
-  const std::string& revision = json["revision"].text();
-  const bool is_of_revision =
-      revision.empty() || revision == "main" || base == name || file_name(base) == revision;
-  if (base.empty() || !is_folder(files, base) || !is_of_revision ||
-      files.status(join_path(base, settings))) {
+  if (base.empty() || !is_folder(files, base) || files.status(join_path(base, settings))) {
     fail_input(
         "{}: is an adapter for \"{}\", and that base alone is not on this machine; download it, or "
         "write its folder as \"base_model_name_or_path\" there",
         input->path, name);
+  }
+  const std::string& revision = json["revision"].text();
+  if (!revision.empty() && revision != "main" && base != name && file_name(base) != revision) {
+    fail_input(
+        "{}: is an adapter for the revision \"{}\" of \"{}\", which need not be the cache's main "
+        "one; write that revision's folder as \"base_model_name_or_path\" there",
+        input->path, revision, name);
   }
   return base;
 }
@@ -278,11 +281,11 @@ void Checkpoint::index_names() {
 }
 
 void Checkpoint::open_companions_in(FileSystem& files, const std::string& folder,
-                                    bool has_tokenizer) {
+                                    bool (*is_superseded)(std::string_view name)) {
   const auto add = [&](const std::string& name) {
     const std::optional<FileStatus> status = files.status(join_path(folder, name));
-    const bool is_replaced = folder != own_folder() && (companion(name) != nullptr ||
-                                                        (has_tokenizer && is_of_tokenizer(name)));
+    const bool is_replaced =
+        companion(name) != nullptr || (is_superseded != nullptr && is_superseded(name));
     // peft's card says nothing of the licence.
     if (folder == adapter_folder_ && name == "README.md") return;
     if (status && status->is_regular && is_companion(file_name(name)) && !is_replaced) {
@@ -299,13 +302,18 @@ void Checkpoint::open_companions_in(FileSystem& files, const std::string& folder
   }
 }
 
-// A tokenizer that was saved with an adapter replaces the whole of the base's.
+// A tokenizer that was saved with an adapter replaces the whole of the base's, and a template all
+// of its templates.
 void Checkpoint::open_companions(FileSystem& files) {
-  if (has_base_elsewhere()) open_companions_in(files, adapter_folder_, false);
+  if (has_base_elsewhere()) open_companions_in(files, adapter_folder_, nullptr);
   const bool has_tokenizer = std::ranges::any_of(
       std::array{"tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json"},
       [&](const char* name) { return companion(name) != nullptr; });
-  open_companions_in(files, folder_, has_tokenizer);
+  const bool has_template = companion("chat_template.jinja") != nullptr ||
+                            companion("chat_template.json") != nullptr ||
+                            !companion_json("tokenizer_config.json")["chat_template"].is_null();
+  open_companions_in(files, folder_,
+                     has_tokenizer ? is_of_tokenizer : (has_template ? is_of_template : nullptr));
   const Json modules = companion_json(kModuleListName);
   for (const Json& module : modules.items()) {
     const std::string& name = module["path"].text();

@@ -62,7 +62,8 @@ class Checkpoint {
   void open_adapter(FileSystem& files);
   void open_config(FileSystem& files);
   void open_companions(FileSystem& files);
-  void open_companions_in(FileSystem& files, const std::string& folder, bool has_tokenizer);
+  void open_companions_in(FileSystem& files, const std::string& folder,
+                          bool (*is_superseded)(std::string_view name));
   void open_module_folder(FileSystem& files, const std::string& folder, const std::string& name,
                           int levels_left);
   void index_names();

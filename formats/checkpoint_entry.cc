@@ -71,14 +71,14 @@ std::string remedy_for_no_entry(FileSystem& files, const std::string& folder, bo
     return "a download into it is unfinished, so finish that";
   }
   if (has_variant) return "it has no variants, so leave out --variant";
-  if (std::ranges::count(names, kAdapterConfigName) != 0) {
+  if (std::ranges::count(names, kAdapterConfigName) != 0 && !has_own_weights(files, folder)) {
     return "it has an adapter but not its base, so copy the base model's files into it";
   }
   for (const std::string& name : names) {
     if (name.find("-of-") != std::string::npos && name.ends_with(".safetensors")) {
       return "it has shards, so download their index";
     }
-    if (name.ends_with(".safetensors") || name.ends_with(".gguf")) {
+    if ((name.ends_with(".safetensors") && name != kAdapterName) || name.ends_with(".gguf")) {
       return "name a file such as " + join_path(folder, name);
     }
   }
@@ -126,6 +126,22 @@ bool is_loaded_companion(std::string_view name) {
 
 bool is_base_weights_name(std::string_view name) {
   return name.ends_with(".safetensors") && name.find(kAdapterName) == std::string_view::npos;
+}
+
+// Trainers leave their own state beside an adapter, under names such as pytorch_model.bin too. As
+// in transformers, that is a model only if it has a config.
+bool has_own_weights(FileSystem& files, const std::string& folder) {
+  const bool has_config = files.status(join_path(folder, kConfigName)).has_value();
+  std::vector<std::string> names = sorted_names(files, folder);
+  std::ranges::move(files.consumed_names(), std::back_inserter(names));
+  return std::ranges::any_of(names, [&](const std::string& name) {
+    const bool is_safe = name.find(".safetensors") != std::string::npos;
+    if (name.starts_with("model") && is_safe) return true;
+    return has_config && (name.starts_with("pytorch_model.") ||
+                          name.starts_with("pytorch_model-") || name.starts_with("consolidated") ||
+                          (is_safe && !name.starts_with('.') && !name.starts_with("adapter_") &&
+                           name != "value_head.safetensors"));
+  });
 }
 
 std::string find_entry(FileSystem& files, const std::string& folder, const std::string& variant) {

@@ -26,6 +26,9 @@ bool is_loaded_companion(std::string_view name);
 // Of a model's own weights, and not an adapter's.
 bool is_base_weights_name(std::string_view name);
 
+// Whether it holds a model's weights in any format, or did until they were consumed.
+bool has_own_weights(FileSystem& files, const std::string& folder);
+
 // The name of the single file or else of the index, as transformers chooses. Folders hold other
 // safetensors files too, so this never globs. `variant` may be empty.
 std::string find_entry(FileSystem& files, const std::string& folder, const std::string& variant);

@@ -286,7 +286,10 @@ void divide_by_scales(const Scaling& scaling, std::span<float> values) {
 class Coded final : public Tensor {
  public:
   explicit Coded(Coding coding)
-      : Tensor(coding.shape), coding_(std::move(coding)), exact_(exact_type(coding_)) {}
+      : Tensor(coding.shape),
+        coding_(std::move(coding)),
+        exact_(exact_type(coding_)),
+        affine_(affine_type(coding_)) {}
 
   const Codec& exact_codec() const override { return exact_; }
   const Codec& native_codec() const override {
@@ -296,7 +299,7 @@ class Coded final : public Tensor {
   bool yields(const Codec& codec) const override {
     return codec == kF32 || (codec == kBF16 && exact_ != kF8_E4M3) || codec == exact_ ||
            (codec == kQ2_0 && exact_ == kQ4_0 && suits_q2_0(coding_)) ||
-           (codec == kQ4_1 && exact_ == kQ5_0 && suits_q4_1(coding_));
+           (affine_ != nullptr && codec == *affine_);
   }
 
   std::optional<Factored> factored() const override {
@@ -428,8 +431,10 @@ class Coded final : public Tensor {
       if (std::abs(scale) > kF16.limit) refuse(*coding_.scales, fmt::format("holds {}", scale));
       context.inexact_scales += from_f16(to_f16(scale)) != scale ? 1 : 0;
     }
-    if (codec == kQ4_1) {
-      if (!pack_q4_1(codes, scaling, out)) refuse(*coding_.scales, "holds too large a scale");
+    if (codec == kQ4_1 || codec == kQ5_1) {
+      if (!pack_affine(coding_.kind, codes, scaling, codec, out)) {
+        refuse(*coding_.scales, "has too large a scale, or codes of more bits than the config's");
+      }
     } else if (codec == kNVFP4) {
       const Bytes scales = reader.stored_scales(row.first_row).subspan(row.first_column / 16);
       if (std::ranges::max(scales) > 127) refuse(*coding_.scales, "holds a negative scale");
@@ -443,6 +448,7 @@ class Coded final : public Tensor {
 
   Coding coding_;
   const Codec& exact_;
+  const Codec* affine_;
 };
 
 }  // namespace

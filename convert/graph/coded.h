@@ -55,7 +55,7 @@ struct Coding {
   // What the config says, or a sample shows. They decide the block type, and a repack checks them.
   bool is_symmetric = true;
   bool is_reordered = false;
-  bool may_repack_to_q4_1 = false;  // version 0.1.0 rounded such weights again
+  bool may_repack_to_affine = false;  // version 0.1.0 rounded such weights again
 
   // The stored tensors, with the codes and the scales first.
   std::vector<const StoredTensor*> parts() const;

@@ -44,9 +44,11 @@ bool suits_q2_0(const Coding& c) {
          (c.block_columns >= c.shape.back() || c.block_columns % kQ2_0.block_weights == 0);
 }
 
-bool suits_q4_1(const Coding& c) {
-  return c.may_repack_to_q4_1 && c.kind == CodeKind::kUnsigned && c.codes.bits == 4 &&
-         !is_unrounded(c);
+const Codec* affine_type(const Coding& c) {
+  if (!c.may_repack_to_affine || (c.kind != CodeKind::kSigned && c.value_bits != 0)) return nullptr;
+  const unsigned bits = c.value_bits != 0 ? c.value_bits : c.codes.bits;
+  if (bits == 4 && exact_type(c) == kQ5_0) return &kQ4_1;
+  return bits == 5 && exact_type(c) == kQ8_0 ? &kQ5_1 : nullptr;
 }
 
 // A code less its zero point needs one bit more than either.
@@ -91,18 +93,28 @@ bool pack_fp4(Bytes codes, const Scaling& scaling, const Codec& codec, MutableBy
   return std::ranges::equal(scales, widened.floats());
 }
 
-bool pack_q4_1(Bytes codes, const Scaling& scaling, MutableBytes out) {
+bool pack_affine(CodeKind kind, Bytes codes, const Scaling& scaling, const Codec& codec,
+                 MutableBytes out) {
   constexpr size_t kHalf = kQ4_1.block_weights / 2;
+  const unsigned bits = codec == kQ4_1 ? 4 : 5;
+  const unsigned shift = kind == CodeKind::kSigned ? 1U << (bits - 1) : 0;
   uint8_t* block = out.data();
-  for (size_t first = 0; first < codes.size(); first += 2 * kHalf, block += kQ4_1.block_bytes) {
+  for (size_t first = 0; first < codes.size(); first += 2 * kHalf, block += codec.block_bytes) {
     const size_t group = (scaling.first_column + first) / scaling.group_weights;
-    const float least = -scaling.zeros[group] * scaling.scales[group];
+    const float least = -(scaling.zeros[group] + static_cast<float>(shift)) * scaling.scales[group];
     if (std::abs(least) > kF16.limit) return false;
     store(block, to_f16(scaling.scales[group]));
     store(block + 2, to_f16(least));
+    uint8_t* nibbles = block + codec.block_bytes - kHalf;
+    uint32_t fifth_bits = 0;
     for (size_t i = 0; i < kHalf; ++i) {
-      block[4 + i] = static_cast<uint8_t>(codes[first + i] | codes[first + kHalf + i] << 4);
+      const unsigned low = (codes[first + i] + shift) & 255;
+      const unsigned high = (codes[first + kHalf + i] + shift) & 255;
+      if ((low | high) >> bits != 0) return false;
+      nibbles[i] = static_cast<uint8_t>((low & 15) | high << 4);
+      fifth_bits |= (low >> 4) << i | (high >> 4) << (kHalf + i);
     }
+    if (bits == 5) store(block + 4, fifth_bits);
   }
   return true;
 }

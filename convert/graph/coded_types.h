@@ -14,8 +14,8 @@ bool suits_nvfp4(const Coding& c);
 bool suits_f8(const Coding& c);
 // For a weight whose exact type is Q4_0.
 bool suits_q2_0(const Coding& c);
-// For one whose exact type is Q5_0, because its four bits have zero points.
-bool suits_q4_1(const Coding& c);
+// Q4_1 or Q5_1, for as many bits with zero points. Null for any other weight.
+const Codec* affine_type(const Coding& c);
 // F32 if no block type holds it.
 const Codec& exact_type(const Coding& c);
 
@@ -24,7 +24,8 @@ const Codec& exact_type(const Coding& c);
 bool pack_fp4(Bytes codes, const Scaling& scaling, const Codec& codec, MutableBytes out);
 
 // Keeps the codes, and rounds each scale and its product with the zero point to F16. False if that
-// is beyond F16.
-bool pack_q4_1(Bytes codes, const Scaling& scaling, MutableBytes out);
+// is beyond F16, or a code beyond the type.
+bool pack_affine(CodeKind kind, Bytes codes, const Scaling& scaling, const Codec& codec,
+                 MutableBytes out);
 
 }  // namespace kconv

@@ -101,6 +101,14 @@ class Tensor {
   virtual const Codec& exact_codec() const = 0;
   // The same, unless that is F32 only to hold products that the model itself rounds.
   virtual const Codec& native_codec() const { return exact_codec(); }
+  // A type below that one which keeps the codes too, or null. Fewer engines read it, or it rounds
+  // an offset, so it is for where the native type has no room.
+  const Codec* smaller_repack() const {
+    for (const Codec* type : {&kQ2_0, &kQ4_1, &kQ5_1}) {
+      if (*type != native_codec() && yields(*type)) return type;
+    }
+    return nullptr;
+  }
   // For NVFP4 and F8_E4M3, which do not hold the scale of the whole matrix.
   virtual std::optional<Factored> factored() const { return std::nullopt; }
   // Whether read() gives this type. Every tensor of numbers yields F32.

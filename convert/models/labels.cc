@@ -9,6 +9,7 @@
 #include "formats/io/path.h"
 #include "formats/letter_case.h"
 #include "formats/model_card.h"
+#include "quant/error.h"
 
 namespace kconv {
 namespace {
@@ -92,6 +93,30 @@ std::string name_without_token_rules(std::string name, const Vocabulary& vocabul
   respell("phi", "3");
   respell("phi", "-3");
   return name;
+}
+
+void set_name(const std::string& wanted, const Vocabulary& vocabulary, Model& model) {
+  const std::string name = name_without_token_rules(wanted, vocabulary);
+  model.metadata.set_string("general.name", name);
+  if (name == wanted) return;
+  model.notes.push_back(fmt::format(
+      "the model is named \"{}\", since llama.cpp would take \"{}\" for another's tokenizer", name,
+      wanted));
+}
+
+void rename_model(const std::string& wanted, Model& model) {
+  const auto has_rules = [](const std::string& name) {
+    return name_without_token_rules(name, {}) != name;
+  };
+  const std::string old(model.metadata.string("general.name", ""));
+  if (!has_rules(old)) return set_name(wanted, {}, model);
+  if (!has_rules(wanted)) {
+    fail_usage(
+        "--name: llama.cpp takes the rules of this model's tokenizer from its name, \"{}\"; keep "
+        "its \"Phi-3\" or \"modern-bert\" in the new one",
+        old);
+  }
+  model.metadata.set_string("general.name", wanted);
 }
 
 void write_labels(const Checkpoint& checkpoint, GgufMetadata& metadata) {

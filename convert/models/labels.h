@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "convert/models/architecture.h"
 #include "formats/checkpoint.h"
 #include "formats/gguf_metadata.h"
 #include "formats/vocabulary/vocabulary.h"
@@ -16,6 +17,10 @@ std::string model_name_of(const std::string& folder);
 // llama.cpp changes how special tokens are matched in any model whose name holds "phi3", as
 // "delphi-3b" does, or fails to load it. Gives a spelling that does so only where that is right.
 std::string name_without_token_rules(std::string name, const Vocabulary& vocabulary);
+// Sets general.name to that spelling, with a note if it differs.
+void set_name(const std::string& wanted, const Vocabulary& vocabulary, Model& model);
+// For a GGUF, whose present name shows which rules its tokenizer needs.
+void rename_model(const std::string& wanted, Model& model);
 
 // The licence in the model card, and the sampling settings in generation_config.json.
 void write_labels(const Checkpoint& checkpoint, GgufMetadata& metadata);

@@ -21,10 +21,11 @@ uint64_t stored_bytes(const Tensor& tensor, const Codec& type) {
 std::vector<const Codec*> candidates_for(const Tensor& tensor) {
   const Codec& native = tensor.native_codec();
   std::vector<const Codec*> types{&native};
-  if (native != kQ2_0 && tensor.yields(kQ2_0)) types.push_back(&kQ2_0);
+  const Codec* repack = tensor.smaller_repack();
+  if (repack != nullptr) types.push_back(repack);
   for (const Codec& type : kCodecs) {
     if ((type.compensates() || type == kQ8_0 || type.is_float()) &&
-        tensor.columns() % type.block_weights == 0 &&
+        (repack == nullptr || type != *repack) && tensor.columns() % type.block_weights == 0 &&
         type.bytes_for(tensor.columns()) < native.bytes_for(tensor.columns())) {
       types.push_back(&type);
     }

@@ -168,8 +168,8 @@ class Chooser {
       return type.bytes_for(columns) <= choice.type->bytes_for(columns);
     };
     if (native.is_float()) return choice;
-    const bool has_two_bits = named.tensor->yields(kQ2_0) && !options_.uses_mixes_of_0_1;
-    const Codec& repack = has_two_bits && !fits(native) ? kQ2_0 : native;
+    const Codec* smaller = options_.uses_mixes_of_0_1 ? nullptr : named.tensor->smaller_repack();
+    const Codec& repack = smaller != nullptr && !fits(native) ? *smaller : native;
     if (!fits(repack)) return choice;
     if (*choice.type != repack) ++kept_native_;
     return {&repack};

@@ -489,6 +489,7 @@ void merge_adapter(const Checkpoint& checkpoint, std::vector<Weight>& weights,
   notes.push_back(fmt::format("the LoRA adapter of {} is merged into {}",
                               checkpoint.companion(kAdapterConfigName)->path,
                               count_of(merger.module_count(), "module")));
+  if (checkpoint.has_base_elsewhere()) notes.back() += " of " + checkpoint.folder();
 }
 
 }  // namespace kconv

@@ -304,13 +304,7 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
   }
   if (options.has_labels) {
     define_template_tokens(source, vocabulary);
-    const std::string name = name_without_token_rules(name_for(source, options), vocabulary);
-    model.metadata.set_string("general.name", name);
-    if (name != name_for(source, options)) {
-      model.notes.push_back(fmt::format(
-          "the model is named \"{}\", since llama.cpp would take \"{}\" for another's tokenizer",
-          name, name_for(source, options)));
-    }
+    set_name(name_for(source, options), vocabulary, model);
   }
   write_vocabulary(vocabulary, model.metadata);
   for (const std::vector<std::string>* notes :
@@ -334,7 +328,7 @@ Plan plan_quantize(const GgufModel& source, const std::string& path,
   }
   if (!options.pruned_layers.empty()) refuse_pruning_listed_tensors(source.metadata);
   Model model = model_of(source, Checks::kFloatsAndBlocks);
-  if (!options.name.empty()) model.metadata.set_string("general.name", options.name);
+  if (!options.name.empty()) rename_model(options.name, model);
   if (!options.pre_tokenizer.empty()) {
     model.metadata.set_string("tokenizer.ggml.pre", options.pre_tokenizer);
   }

@@ -1,4 +1,5 @@
 // tiktoken.model: one "base64(bytes) rank" a line. The rank is the token's id.
+#include <algorithm>
 #include <unordered_map>
 
 #include "formats/limits.h"
@@ -94,13 +95,19 @@ void read_tiktoken(const InputFile& input, const Json& settings, Vocabulary& voc
   for (size_t id = 0; id < tokens.size(); ++id) {
     set_token(vocabulary, input.path, id, spell_bytes(tokens[id]), kNormalToken);
   }
-  const size_t end = std::min(tokens.size() + kReservedTokens, vocabulary.tokens.size());
-  for (size_t id = tokens.size(); id < end; ++id) {
-    set_token(vocabulary, input.path, id, fmt::format("<|reserved_token_{}|>", id), kControlToken);
-  }
   vocabulary.merges = derive_merges(tokens);
   // The file has no pattern; Kimi is the model that ships its vocabulary under this name.
   if (vocabulary.pre_tokenizer.empty()) vocabulary.pre_tokenizer = "kimi-k2";
+}
+
+void name_reserved_tokens(Vocabulary& vocabulary) {
+  std::vector<int32_t>& types = vocabulary.types;
+  const size_t ranks = types.rend() - std::find(types.rbegin(), types.rend(), kNormalToken);
+  for (size_t id = ranks; id < std::min(ranks + kReservedTokens, types.size()); ++id) {
+    if (types[id] != kUnusedToken) continue;
+    vocabulary.tokens[id] = fmt::format("<|reserved_token_{}|>", id);
+    types[id] = kControlToken;
+  }
 }
 
 }  // namespace kconv

@@ -15,6 +15,8 @@ struct Framing {
 
 // `settings` comes from read_tokenizer_settings().
 void read_tiktoken(const InputFile& input, const Json& settings, Vocabulary& vocabulary);
+// The ids after its ranks that no added token has taken.
+void name_reserved_tokens(Vocabulary& vocabulary);
 void read_sentence_piece(const InputFile& input, const Json& settings, Vocabulary& vocabulary);
 // Takes scores from a tokenizer.model beside it, if that agrees with it.
 Framing read_tokenizer_json(const Checkpoint& checkpoint, const InputFile& input,

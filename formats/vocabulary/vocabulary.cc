@@ -130,16 +130,17 @@ Vocabulary read_vocabulary(const Checkpoint& checkpoint, uint64_t token_count,
 
   const Json settings = read_tokenizer_settings(checkpoint);
   const InputFile& source = choose_token_file(checkpoint, settings, !pre_tokenizer.empty());
-  const bool is_tiktoken = holds_ranks(source);
+  const bool is_kimi = source.name == "tiktoken.model" && is_kimis(checkpoint, settings);
   const std::optional<Framing> framing = read_token_file(checkpoint, source, settings, vocabulary);
   read_added_tokens_decoder(checkpoint, settings, framing.has_value(), vocabulary);
-  if (!is_tiktoken) read_loose_tokens(checkpoint, settings, framing.has_value(), vocabulary);
+  if (!is_kimi) read_loose_tokens(checkpoint, settings, framing.has_value(), vocabulary);
+  if (holds_ranks(source)) name_reserved_tokens(vocabulary);
   refuse_repeats(vocabulary, source.path);
   drop_idle_rules(vocabulary, source);
   vocabulary.chat_templates = read_chat_templates(checkpoint, settings);
 
   // Kimi's tokenizer names the end of a document as its EOS; its config names the end of a turn.
-  choose_special_ids(checkpoint, settings, is_tiktoken, vocabulary);
+  choose_special_ids(checkpoint, settings, is_kimi, vocabulary);
   const std::optional<bool> wants_bos = settings["add_bos_token"].boolean();
   if (framing) {
     take_framing(*framing, vocabulary);

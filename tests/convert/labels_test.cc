@@ -51,6 +51,16 @@ TEST_F(Labels, NoNameBringsAnotherModelsTokenRules) {
   EXPECT_EQ(name_without_token_rules("Phi-3-mini", phi3), "Phi-3-mini");
 }
 
+TEST_F(Labels, ANewNameKeepsTheTokenRulesOfAGguf) {
+  Model model;
+  rename_model("Delphi-3B", model);
+  EXPECT_EQ(model.metadata.string("general.name"), "Delphi_3B");
+  model.metadata.set_string("general.name", "Phi3");
+  rename_model("Phi-3-tuned", model);
+  EXPECT_EQ(model.metadata.string("general.name"), "Phi-3-tuned");
+  EXPECT_THROW(rename_model("Tuned", model), Error);
+}
+
 TEST_F(Labels, TheLicenceIsReadFromCardsAsPeopleSaveThem) {
   for (const auto& [card, licence] : std::vector<std::pair<std::string, std::string>>{
            {"\xEF\xBB\xBF---\r\nlicense: \"mit\" # so\r\n---\r\nText", "mit"},

@@ -413,9 +413,12 @@ TEST_F(OnlyCopy, AShardStaysIfItHasWeightsThatTheOutputLacks) {
 
 TEST_F(OnlyCopy, AnAdapterOutlastsItsBase) {
   const std::string source = copy_of("checkpoints/lora-beside-base/Saffron-Saffron-Chat", "tuned");
+  replace_in_file(source + "/adapter_config.json", "\"base_model_name_or_path\"",
+                  R"("base_model_name_or_path": "/nowhere", "peft_version")");
   succeeds("kconv quantize tuned a.gguf --type Q8_0 --consume-source");
   EXPECT_FALSE(exists(source + "/model.safetensors"));
   EXPECT_TRUE(exists(source + "/adapter_model.safetensors"));
+  succeeds("kconv quantize tuned a.gguf --type Q8_0 --consume-source");
 }
 
 TEST_F(OnlyCopy, ASourceThatCannotBeDeletedMakesNoOnlyCopy) {

@@ -101,6 +101,17 @@ def test_an_adapter_alone_finds_its_base_and_keeps_it(tmp_path):
     run(KCONV, "quantize", source, tmp_path / "a.gguf", "--consume-source")
     run(KCONV, "verify", tmp_path / "a.gguf", "--source", source)
     run(KCONV, "verify", tmp_path / "a.gguf", "--source", base, status=1)
+
+    (source / "chat_template.jinja").unlink()
+    (source / "tokenizer_config.json").write_text('{"chat_template": "{{ newer }}"}')
+    run(KCONV, "dequant", source, tmp_path / "settings")
+    assert not (tmp_path / "settings/chat_template.jinja").exists()
+
+    (source / "config.json").write_text((base / "config.json").read_text())
+    for name, remedy in (("pytorch_model.bin", "pickled"), ("consolidated.safetensors", "name a")):
+        (source / name).touch()
+        assert remedy in run(KCONV, "dequant", source, tmp_path / "b", status=3).stderr
+        (source / name).unlink()
     base.rename(tmp_path / "moved")
     assert "not on this machine" in run(KCONV, "dequant", source, tmp_path / "b", status=3).stderr
 

@@ -6,6 +6,7 @@ import shutil
 from functools import partial
 
 import gguf
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -276,6 +277,42 @@ def test_two_bits_are_repacked_where_four_do_not_fit(flags, tmp_path):
     run(KCONV, "verify", converted, "--source", source)
     expected = judges.transformers_logits(plain, judges.krun_tokens(source, PROMPT))
     assert relative(judges.llama_cpp_last_logits(converted, PROMPT), expected[-1]) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("bits", "flags", "kept"),
+    [
+        (4, ("--type", "Q4_1"), "Q4_1"),
+        (4, ("--target-bpw", "5.8"), "Q4_1"),
+        (5, ("--type", "Q6_K"), "Q5_1"),
+    ],
+)
+def test_codes_with_zero_points_are_kept_where_one_more_bit_does_not_fit(
+    bits, flags, kept, tmp_path
+):
+    settings = QuantizationArgs(num_bits=bits, group_size=32, symmetric=False)
+
+    def frozen(rows, columns):
+        grid = (rows, columns // 32)
+        scales = 2.0 ** torch.randint(-8, -5, grid)
+        zeros = torch.randint(-8, 8, grid, dtype=torch.int8)
+        weight = torch.randn(rows, columns) / 10
+        parts = {"weight": weight, "weight_scale": scales, "weight_zero_point": zeros}
+        return parts, lambda: fake_quantize(weight, scales, zeros, settings)
+
+    group = {"targets": ["Linear"], "weights": settings.model_dump(mode="json")}
+    config = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+    config |= {"format": "dense", "quantization_status": "frozen"}
+    source, plain = packed_model(tmp_path, "mixtral", (config, frozen), width=256)
+    converted = tmp_path / "a.gguf"
+    floats = ("--token-embedding-type", "F16", "--output-tensor-type", "F16")
+    run(KCONV, "quantize", source, converted, *flags, *floats)
+    expected = judges.gguf_tensors(judges.quantize(plain, tmp_path / "plain.gguf", "F32"))
+    found = [t for t in judges.gguf_tensors(converted).values() if t.tensor_type.name == kept]
+    assert found
+    for tensor in found:
+        values = gguf.dequantize(tensor.data, tensor.tensor_type)
+        assert np.array_equal(values, expected[tensor.name].data), tensor.name
 
 
 def test_a_dead_row_stops_no_mix(tmp_path):

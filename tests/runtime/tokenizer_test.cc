@@ -105,6 +105,19 @@ TEST_F(TokenFiles, RefusesATokenizerModelThatLlamaCppCannotFollow) {
   EXPECT_THAT(failure_of(ErrorKind::kUsage, [&] { read("qwen2"); }), HasSubstr("--pre-tokenizer"));
 }
 
+TEST_F(TokenFiles, RanksThatAreNotKimisHaveTheUsualSettings) {
+  const std::string ranks = read_file(data_path("kimi-k2/tiktoken.model"));
+  size_t end = 0;
+  for (int line = 0; line < 256; ++line) end = ranks.find('\n', end) + 1;
+  put("tokenizer.model", ranks.substr(0, end));
+  put("config.json", R"({"eos_token_id": 256})");
+  put("tokenizer_config.json", R"({"bos_token": "<a>", "eos_token": "<b>"})");
+  const Vocabulary vocabulary = read("llama-bpe");
+  EXPECT_THAT(std::span(vocabulary.tokens).subspan(256, 3),
+              testing::ElementsAre("<a>", "<b>", "<|reserved_token_258|>"));
+  EXPECT_EQ(vocabulary.special_ids.at("eos"), 257);
+}
+
 TEST_F(TokenFiles, RefusesADamagedTokenizerModel) {
   const std::string whole = piece_model();
   for (size_t lost = 1; lost < 40; ++lost) {
