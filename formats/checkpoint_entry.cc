@@ -75,6 +75,7 @@ std::string remedy_for_no_entry(FileSystem& files, const std::string& folder, bo
     return "it has an adapter but not its base, so copy the base model's files into it";
   }
   for (const std::string& name : names) {
+    if (name.starts_with('.')) continue;
     if (name.find("-of-") != std::string::npos && name.ends_with(".safetensors")) {
       return "it has shards, so download their index";
     }
