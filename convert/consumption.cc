@@ -209,8 +209,9 @@ Consumption::Consumption(FileSystem& files, ConsumableFiles& source_files, const
   }
   keep_unconverted_weights(plan, shards);
   for (Shard& shard : shards) {
-    if (download.client == Download::Client::kOllama)
+    if (download.client == Download::Client::kOllama) {
       shard.reason_to_keep = "Ollama's models use it";
+    }
   }
 
   const SourceHashes hashes(files, plan.source);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "formats/gguf.h"
+#include "formats/gguf_key_types.h"
 #include "formats/json.h"
 #include "formats/parse_number.h"
 #include "quant/error.h"
@@ -33,6 +34,20 @@ void check_not_architecture(std::string_view key) {
   if (key == "general.architecture") {
     fail_usage("no model loads unless \"{}\" is a string; leave it out", key);
   }
+}
+
+// A whole number stands for the same float, as in rope.scaling.factor=int:4.
+void set_loadable(GgufMetadata& metadata, const GgufMetadata::Entry& entry) {
+  const std::optional<GgufType> wanted =
+      type_for_key(entry.key, metadata.string("general.architecture", ""));
+  if (wanted == GgufType::kFloat32 && entry.type == GgufType::kU32) {
+    return metadata.set_f32(entry.key, static_cast<float>(load<uint32_t>(entry.encoded.data())));
+  }
+  if (wanted && wanted != entry.type) {
+    fail_usage("--override-kv: no model loads unless \"{}\" is a {}; give such a value", entry.key,
+               key_type_name(*wanted));
+  }
+  metadata.set(entry);
 }
 
 }  // namespace
@@ -84,7 +99,7 @@ bool KeyEdits::touches(std::string_view key) const {
 void KeyEdits::apply(GgufMetadata& metadata) const {
   for (const Edit& edit : edits_) {
     if (edit.value) {
-      metadata.set(*edit.value);
+      set_loadable(metadata, *edit.value);
     } else if (metadata.has(edit.key)) {
       metadata.remove_if([&](std::string_view key) { return key == edit.key; });
     } else {

@@ -25,8 +25,10 @@ SourceHashes::SourceHashes(FileSystem& files, const PlanSource& source)
   for (const auto& [input, folder] :
        {std::pair{source.shards().front(), source.folder()},
         {source.checkpoint->adapter(), source.checkpoint->own_folder()}}) {
-    if (input == nullptr || !records_[input->index]) continue;
-    const Download& download = *records_[input->index]->download;
+    if (input == nullptr) continue;
+    const auto& record = records_[input->index];
+    if (!record) continue;
+    const Download& download = *record->download;
     if (std::exchange(checked, &download) == &download) continue;
     if (!source.has_consumed() && !unfinished_) {
       unfinished_ = unfinished_download(files, folder, download, source.checkpoint->inputs());

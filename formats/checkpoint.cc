@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <cstdlib>
+#include <set>
 #include <utility>
 
 #include "formats/checkpoint_index.h"
@@ -109,6 +110,25 @@ std::optional<std::string> base_of_lone_adapter(FileSystem& files, const std::st
         input->path, revision, name);
   }
   return base;
+}
+
+// transformers uses the base's file, and the adapter's may have been saved with any defaults.
+void refuse_lost_end_tokens(FileSystem& files, const Checkpoint& checkpoint) {
+  const std::string name = "generation_config.json";
+  const InputFile* own = checkpoint.companion(name);
+  if (own == nullptr || !files.status(join_path(checkpoint.folder(), name))) return;
+  const auto ends_in = [](const InputFile& input) {
+    const Json settings = read_json(kConfigLimit, input);
+    const Json& listed = settings["eos_token_id"];
+    std::set<std::string> ends;
+    if (listed.number()) ends.insert(listed.text());
+    for (const Json& id : listed.items()) ends.insert(id.text());
+    return ends;
+  };
+  const auto base = open_input(files, kApartFromModel, checkpoint.folder(), name);
+  if (std::ranges::includes(ends_in(*own), ends_in(*base))) return;
+  fail_input("{}: lacks an \"eos_token_id\" that {} has; add it, or delete the adapter's file",
+             own->path, base->path);
 }
 
 // People take these out of the shards, and leave the index as it was.
@@ -305,7 +325,10 @@ void Checkpoint::open_companions_in(FileSystem& files, const std::string& folder
 // A tokenizer that was saved with an adapter replaces the whole of the base's, and a template all
 // of its templates.
 void Checkpoint::open_companions(FileSystem& files) {
-  if (has_base_elsewhere()) open_companions_in(files, adapter_folder_, nullptr);
+  if (has_base_elsewhere()) {
+    open_companions_in(files, adapter_folder_, nullptr);
+    refuse_lost_end_tokens(files, *this);
+  }
   const bool has_tokenizer = std::ranges::any_of(
       std::array{"tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json"},
       [&](const char* name) { return companion(name) != nullptr; });

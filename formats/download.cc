@@ -441,8 +441,8 @@ std::string Download::command_for(std::span<const std::string> names,
 }
 
 std::string Download::way_to_disown() const {
-  if (client != Client::kHub)
-    return client == Client::kGit ? "untrack it with \"git rm --cached\"" : "rename it";
+  if (client == Client::kGit) return "untrack it with \"git rm --cached\"";
+  if (client != Client::kHub) return "rename it";
   return cache.empty() ? "delete " + records : "copy the model out of the cache";
 }
 

@@ -26,7 +26,7 @@ std::string text_of_git_file(FileSystem& files, const std::string& path) {
 // In a submodule or a worktree, ".git" is a file that names it.
 std::string git_folder_of(FileSystem& files, const std::string& clone) {
   constexpr std::string_view kKey = "gitdir: ";
-  const std::string path = join_path(clone, ".git");
+  std::string path = join_path(clone, ".git");
   const std::string text = text_of_git_file(files, path);
   if (!text.starts_with(kKey)) return path;
   return join_path(clone, text.substr(kKey.size(), text.find_first_of("\r\n") - kKey.size()));

@@ -11,6 +11,7 @@
 #include "formats/vocabulary/plain_text.h"
 #include "quant/error.h"
 #include "verify/activation_scales.h"
+#include "verify/decoders.h"
 #include "verify/meaning.h"
 #include "verify/packed_modules.h"
 #include "verify/values.h"
@@ -277,6 +278,16 @@ void compare_descriptions(const Checkpoint& checkpoint, const Description& own,
           "does not give the source's frequencies"));
     }
     compare_configs(checkpoint.config(), source.config(), "", config, {}, verdict, kVisionKeys);
+    if (own.has_vocabulary) compare_decoders(checkpoint, source, verdict);
+    const auto has_stray_padding = [](const Checkpoint& side) {
+      const ModelConfig settings = config_of(side);
+      return settings["pad_token_id"].number().value_or(0) >=
+             settings["vocab_size"].number().value_or(INFINITY);
+    };
+    if (has_stray_padding(checkpoint) && !has_stray_padding(source)) {
+      verdict.problems.push_back(key_problem(ProblemKind::kDiffers, config, "pad_token_id",
+                                             "is beyond the embedding, so it does not load"));
+    }
   } else {
     const bool has_one_version = is_same_json(checkpoint.config()["transformers_version"],
                                               source.config()["transformers_version"]);

@@ -107,6 +107,7 @@ Verdict compare_foreign(FileSystem& files, const std::string& typed, const Verif
   } else {
     compare_gguf(*gguf, converted(source.checkpoint(), *gguf, verdict), {}, options, verdict);
   }
+  if (gguf) check_tensor_types(*gguf, source.gguf(), verdict);
   if (options.sample == 0) check_own_hashes(files, location, model, options, verdict);
   if (source.files().checkpoint != nullptr && source.files().checkpoint->adapter() != nullptr) {
     verdict.warnings.push_back(typed +

@@ -80,7 +80,30 @@ const GgufTensor& stored_form(const Tensor& tensor, const GgufModel& gguf) {
   return found == gguf.tensors.end() ? gguf.tensors.front() : *found;
 }
 
+// llama.cpp adds these or multiplies by them, which its CPU code does only in F32.
+bool needs_f32(const GgufTensor& stored) {
+  const std::string& name = stored.name;
+  return stored.shape.size() == 1 && (name.ends_with("norm.weight") || name.ends_with(".bias") ||
+                                      name.ends_with(".scale") || name.starts_with("rope_"));
+}
+
 }  // namespace
+
+void check_tensor_types(const GgufModel& gguf, const GgufModel* source, Verdict& verdict) {
+  if (is_spine(gguf.metadata)) return;
+  for (const GgufTensor& stored : gguf.tensors) {
+    const auto is_alike = [&](const GgufTensor& given) {
+      return given.name == stored.name && *given.codec == *stored.codec;
+    };
+    if (!needs_f32(stored) || *stored.codec == kF32 ||
+        (source != nullptr && std::ranges::any_of(source->tensors, is_alike))) {
+      continue;
+    }
+    verdict.problems.push_back(
+        tensor_problem(ProblemKind::kDiffers, stored.data.input->path, stored.name,
+                       fmt::format("is {}, and llama.cpp needs F32", stored.codec->name)));
+  }
+}
 
 Model planned_model(const Plan& plan, std::span<const PlannedFile> files) {
   const Tensor& header = *plan.sections_of(files.front()).front().tensor;

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "convert/text.h"
+#include "formats/gguf_key_types.h"
 #include "formats/vocabulary/plain_text.h"
 #include "formats/vocabulary/vocabulary.h"
 #include "verify/settings.h"
@@ -192,6 +193,16 @@ class KeyComparison {
 void compare_keys(const GgufMetadata& found, const GgufMetadata& expected, KeysOf owner,
                   Choices choices, Verdict& verdict) {
   KeyComparison(found, expected, owner, choices, verdict).run();
+  const auto is_unloadable = [](const GgufMetadata& keys, std::string_view key) {
+    return !has_loadable_type(keys,
+                              *std::ranges::find(keys.entries(), key, &GgufMetadata::Entry::key));
+  };
+  for (const GgufMetadata::Entry& entry : found.entries()) {
+    if (has_loadable_type(found, entry)) continue;
+    if (expected.has(entry.key) && is_unloadable(expected, entry.key)) continue;
+    verdict.problems.push_back(key_problem(ProblemKind::kDiffers, found.origin(), entry.key,
+                                           "has a type that llama.cpp refuses for it"));
+  }
 }
 
 }  // namespace kconv

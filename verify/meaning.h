@@ -22,6 +22,8 @@ Model planned_model(const Plan& plan, std::span<const PlannedFile> files);
 // `expected` has its vocabulary among its keys.
 void compare_gguf(const GgufModel& gguf, Model expected, const Scope& scope,
                   const VerifyOptions& options, Verdict& verdict);
+// `source` is null unless it is a GGUF, whose own types pass.
+void check_tensor_types(const GgufModel& gguf, const GgufModel* source, Verdict& verdict);
 
 void compare_checkpoint(const Checkpoint& checkpoint, const Checkpoint& source, const Scope& scope,
                         const VerifyOptions& options, Verdict& verdict);

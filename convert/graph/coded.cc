@@ -6,6 +6,7 @@
 
 #include "convert/graph/coded_types.h"
 #include "convert/graph/computed.h"
+#include "convert/graph/k_repack.h"
 #include "convert/graph/leaves.h"
 #include "convert/graph/nearest_code.h"
 #include "convert/graph/scratch.h"
@@ -289,7 +290,8 @@ class Coded final : public Tensor {
       : Tensor(coding.shape),
         coding_(std::move(coding)),
         exact_(exact_type(coding_)),
-        affine_(affine_type(coding_)) {}
+        affine_(affine_type(coding_)),
+        k_quant_(k_type(coding_)) {}
 
   const Codec& exact_codec() const override { return exact_; }
   const Codec& native_codec() const override {
@@ -299,7 +301,7 @@ class Coded final : public Tensor {
   bool yields(const Codec& codec) const override {
     return codec == kF32 || (codec == kBF16 && exact_ != kF8_E4M3) || codec == exact_ ||
            (codec == kQ2_0 && exact_ == kQ4_0 && suits_q2_0(coding_)) ||
-           (affine_ != nullptr && codec == *affine_);
+           (affine_ != nullptr && codec == *affine_) || (k_quant_ != nullptr && codec == *k_quant_);
   }
 
   std::optional<Factored> factored() const override {
@@ -419,6 +421,8 @@ class Coded final : public Tensor {
       fail_input("{} {}, so it does not repack to {}; correct the config, or use --type BF16",
                  origin_of(part), cause, codec.name);
     };
+    constexpr std::string_view kTooWide =
+        "has a wider range than the config's bits and symmetry allow";
     if (reader.is_reordered()) refuse(*coding_.groups, "reorders columns, which the config denies");
     if (coding_.kind == CodeKind::kE2M1 && is_unrounded(coding_)) {
       if (!pack_fp4(codes, scaling, codec, out)) {
@@ -435,6 +439,8 @@ class Coded final : public Tensor {
       if (!pack_affine(coding_.kind, codes, scaling, codec, out)) {
         refuse(*coding_.scales, "has too large a scale, or codes of more bits than the config's");
       }
+    } else if (k_quant_ != nullptr && codec == *k_quant_) {
+      if (!pack_k(coding_.kind, codes, scaling, codec, out)) refuse(*coding_.codes.words, kTooWide);
     } else if (codec == kNVFP4) {
       const Bytes scales = reader.stored_scales(row.first_row).subspan(row.first_column / 16);
       if (std::ranges::max(scales) > 127) refuse(*coding_.scales, "holds a negative scale");
@@ -442,13 +448,14 @@ class Coded final : public Tensor {
     } else if (codec == kQ2_0
                    ? !repack_q2_0(coding_.kind, codes, scaling, out)
                    : !repack_codes(coding_.kind, codes, scaling, codec.block_bytes / 4, out)) {
-      refuse(*coding_.codes.words, "has a wider range than the config's bits and symmetry allow");
+      refuse(*coding_.codes.words, kTooWide);
     }
   }
 
   Coding coding_;
   const Codec& exact_;
   const Codec* affine_;
+  const Codec* k_quant_;
 };
 
 }  // namespace

@@ -55,8 +55,9 @@ struct Coding {
   // What the config says, or a sample shows. They decide the block type, and a repack checks them.
   bool is_symmetric = true;
   bool is_reordered = false;
-  bool may_repack_to_affine = false;  // version 0.1.0 rounded such weights again
+  bool has_smaller_repacks = false;  // version 0.1.0 rounded such weights again
 
+  unsigned integer_bits() const { return value_bits != 0 ? value_bits : codes.bits; }
   // The stored tensors, with the codes and the scales first.
   std::vector<const StoredTensor*> parts() const;
 };

@@ -39,14 +39,13 @@ bool suits_f8(const Coding& c) {
 }
 
 bool suits_q2_0(const Coding& c) {
-  return c.is_symmetric && (c.value_bits != 0 ? c.value_bits : c.codes.bits) == 2 &&
-         c.shape.back() % kQ2_0.block_weights == 0 &&
+  return c.is_symmetric && c.integer_bits() == 2 && c.shape.back() % kQ2_0.block_weights == 0 &&
          (c.block_columns >= c.shape.back() || c.block_columns % kQ2_0.block_weights == 0);
 }
 
 const Codec* affine_type(const Coding& c) {
-  if (!c.may_repack_to_affine || (c.kind != CodeKind::kSigned && c.value_bits != 0)) return nullptr;
-  const unsigned bits = c.value_bits != 0 ? c.value_bits : c.codes.bits;
+  if (!c.has_smaller_repacks || (c.kind != CodeKind::kSigned && c.value_bits != 0)) return nullptr;
+  const unsigned bits = c.integer_bits();
   if (bits == 4 && exact_type(c) == kQ5_0) return &kQ4_1;
   return bits == 5 && exact_type(c) == kQ8_0 ? &kQ5_1 : nullptr;
 }
@@ -61,8 +60,7 @@ const Codec& exact_type(const Coding& c) {
     return holds_exponents(*c.scales) ? kBF16 : kF32;
   }
   const bool has_one_group = c.block_columns >= c.shape.back();
-  const unsigned bits =
-      (c.value_bits != 0 ? c.value_bits : c.codes.bits) + (c.is_symmetric ? 0 : 1);
+  const unsigned bits = c.integer_bits() + (c.is_symmetric ? 0 : 1);
   if (bits > 8 || c.shape.back() % 32 != 0 ||
       (!has_one_group && (c.is_reordered || c.block_columns % 32 != 0))) {
     return kF32;

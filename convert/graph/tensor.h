@@ -101,11 +101,12 @@ class Tensor {
   virtual const Codec& exact_codec() const = 0;
   // The same, unless that is F32 only to hold products that the model itself rounds.
   virtual const Codec& native_codec() const { return exact_codec(); }
-  // A type below that one which keeps the codes too, or null. Fewer engines read it, or it rounds
-  // an offset, so it is for where the native type has no room.
+  // The smallest other type that keeps the codes too, or null. It is for where the native type has
+  // no room.
   const Codec* smaller_repack() const {
-    for (const Codec* type : {&kQ2_0, &kQ4_1, &kQ5_1}) {
-      if (*type != native_codec() && yields(*type)) return type;
+    for (const Codec* type : {&kQ2_0, &kQ2_K, &kQ3_K, &kQ4_K, &kQ4_1, &kQ5_K, &kQ5_1, &kQ6_K}) {
+      if (*type != native_codec() && columns() % type->block_weights == 0 && yields(*type))
+        return type;
     }
     return nullptr;
   }

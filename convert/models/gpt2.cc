@@ -30,8 +30,9 @@ void scale_queries(const ModelConfig& config, uint64_t layer, TensorPtr& weight,
   if (!config.flag("scale_attn_weights", true)) {
     factor = std::sqrt(static_cast<float>(hidden) / static_cast<float>(config.size("n_head")));
   }
-  if (config.flag("scale_attn_by_inverse_layer_idx", false))
+  if (config.flag("scale_attn_by_inverse_layer_idx", false)) {
     factor /= static_cast<float>(layer + 1);
+  }
   if (factor == 1) return;
   const TensorPtr factors = literal_floats(std::array{factor, 1.0F, 1.0F});
   weight = multiplied_out({weight, factors});

@@ -178,11 +178,13 @@ ModelConfig scaling_of(const ModelConfig& config) {
   ModelConfig older = config.section("rope_scaling");
   if (!config.has("rope_parameters")) return older;
   ModelConfig newer = config.section("rope_parameters");
-  for (const std::string& key : older.json().keys()) {
-    if (kind_of(older) == kind_of(newer) && older[key].number() == newer[key].number() &&
-        older[key].boolean() == newer[key].boolean()) {
-      continue;
-    }
+  if (older.json().keys().empty()) return newer;
+  const auto agrees = [&](const std::string& key) {
+    const Json& own = older.has(key) ? older[key] : config[key];
+    return own.number() == newer[key].number() && own.boolean() == newer[key].boolean();
+  };
+  if (kind_of(older) != kind_of(newer) || !std::ranges::all_of(older.json().keys(), agrees) ||
+      !std::ranges::all_of(newer.json().keys(), agrees)) {
     fail_input(
         "{}: \"rope_scaling\" and \"rope_parameters\" disagree; move the settings that you want "
         "into \"rope_parameters\", and delete the other",

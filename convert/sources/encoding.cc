@@ -46,7 +46,7 @@ void Claims::add(std::string name, const StoredTensor& codes, Coding coding) {
   for (const StoredTensor* part : coding.parts()) weight.stored_bytes += part->data.size_bytes;
   weight.group_weights = static_cast<uint32_t>(coding.block_columns);
   weight.has_bf16_scales = coding.scales->dtype->name == "BF16";
-  coding.may_repack_to_affine = !repacks_as_0_1;
+  coding.has_smaller_repacks = !repacks_as_0_1;
   weight.tensor = coded_tensor(std::move(coding));
   add_weight(std::move(weight));
 }

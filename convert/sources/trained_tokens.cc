@@ -40,8 +40,9 @@ void merge_trained_tokens(const LoraConfig& lora, TiedHead& tied_head, AdapterTe
     }
     if (is_tied && is_head(name)) continue;
     const auto matrix = tensors.find_base(name);
-    if (matrix == tensors.base.end())
+    if (matrix == tensors.base.end()) {
       refuse_adapter_part(rows, "adapts no matrix of the base model");
+    }
     const std::vector<uint64_t> tokens = lora.tokens_of(module);
     replace_rows(matrix->second, tokens, rows);
     if (!is_tied) continue;

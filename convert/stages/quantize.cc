@@ -15,6 +15,7 @@
 #include "convert/recipes/pruning.h"
 #include "convert/recipes/ternary.h"
 #include "formats/io/path.h"
+#include "formats/vocabulary/pre_tokenizers.h"
 #include "formats/vocabulary/vocabulary.h"
 #include "quant/error.h"
 
@@ -275,6 +276,27 @@ class Quantizer {
   std::optional<Statistics> statistics_;
 };
 
+// Empty if kconv does not recognise it.
+std::string own_pre_tokenizer(const Checkpoint& source, uint64_t token_count) {
+  try {
+    return read_vocabulary(source, token_count).pre_tokenizer;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kInput) throw;
+    return "";
+  }
+}
+
+void warn_of_other_split(std::string_view own, const QuantizeOptions& options, Plan& plan) {
+  const PreTokenizer* known = find_pre_tokenizer(own);
+  const PreTokenizer* wanted = find_pre_tokenizer(options.pre_tokenizer);
+  if (options.pre_tokenizer.empty() || own == "default" || known == nullptr ||
+      (wanted != nullptr && wanted->patterns == known->patterns)) {
+    return;
+  }
+  plan.warnings.push_back(fmt::format(
+      "--pre-tokenizer {} splits text otherwise than the source's {}", options.pre_tokenizer, own));
+}
+
 }  // namespace
 
 Plan plan_quantize(const Weights& weights, const std::string& path,
@@ -312,7 +334,11 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
     model.notes.insert(model.notes.end(), notes->begin(), notes->end());
   }
   split_off_kept_scales(model, options.types, options.pruned_layers, options.imatrix != nullptr);
-  return Quantizer(std::move(model), {.checkpoint = &source}, path, options).run();
+  Plan plan = Quantizer(std::move(model), {.checkpoint = &source}, path, options).run();
+  if (!options.pre_tokenizer.empty()) {
+    warn_of_other_split(own_pre_tokenizer(source, vocabulary.tokens.size()), options, plan);
+  }
+  return plan;
 }
 
 Plan plan_quantize(const GgufModel& source, const std::string& path,
@@ -333,7 +359,9 @@ Plan plan_quantize(const GgufModel& source, const std::string& path,
     model.metadata.set_string("tokenizer.ggml.pre", options.pre_tokenizer);
   }
   model.metadata.set_u32(kVersionKey, kQuantizationVersion);
-  return Quantizer(std::move(model), {.gguf = &source}, path, options).run();
+  Plan plan = Quantizer(std::move(model), {.gguf = &source}, path, options).run();
+  warn_of_other_split(source.metadata.string("tokenizer.ggml.pre", ""), options, plan);
+  return plan;
 }
 
 }  // namespace kconv

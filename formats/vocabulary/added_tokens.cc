@@ -54,8 +54,11 @@ std::vector<const Json*> special_tokens_in(const Json& settings) {
   for (const std::string& key : settings.keys()) {
     if (key.ends_with("_token") && !key.starts_with("add_")) add(settings[key]);
   }
+  // Only transformers 5 writes the newer list, and it then ignores the older.
+  const Json& newer = settings["extra_special_tokens"];
   for (const char* key :
-       {"model_specific_special_tokens", "extra_special_tokens", "additional_special_tokens"}) {
+       {"model_specific_special_tokens", "extra_special_tokens",
+        newer.is_array() && !newer.items().empty() ? "" : "additional_special_tokens"}) {
     for (const Json& token : settings[key].items()) add(token);
   }
   return tokens;
@@ -213,6 +216,13 @@ void read_loose_tokens(const Checkpoint& checkpoint, const Json& settings, bool 
     adder.add_loose(token.text, token.entry, wanted);
   }
   for (const Json* token : special) adder.add_loose(spelling_of(*token), marked_special(*token));
+  for (const auto& [key, text] :
+       default_tokens_of(tokenizer_class(settings, checkpoint.config()))) {
+    if (std::ranges::count(settings.keys(), key) == 0 &&
+        std::ranges::count(vocabulary.tokens, text) != 0) {
+      adder.add_loose(text, marked_special(Json()));
+    }
+  }
 }
 
 }  // namespace kconv

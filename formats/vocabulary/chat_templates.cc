@@ -27,15 +27,8 @@ bool has_variable(std::string_view text, std::string_view name) {
 std::map<std::string, std::string> template_tokens(const Checkpoint& checkpoint) {
   const Json settings = read_tokenizer_settings(checkpoint);
   const std::string_view kind = tokenizer_class(settings, checkpoint.config());
-  const std::string end = "<|endoftext|>";
-  std::map<std::string, std::string> tokens;
-  if (kind == "LlamaTokenizer") {
-    tokens = {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
-  } else if (kind == "GPT2Tokenizer") {
-    tokens = {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}};
-  } else if (kind == "Qwen2Tokenizer") {
-    tokens = {{"bos_token", ""}, {"eos_token", end}, {"unk_token", end}, {"pad_token", end}};
-  } else if (kind.empty() && checkpoint.companion("tokenizer.json") != nullptr) {
+  std::map<std::string, std::string> tokens = default_tokens_of(kind);
+  if (kind.empty() && checkpoint.companion("tokenizer.json") != nullptr) {
     tokens = {{"bos_token", ""}, {"eos_token", ""}};
   }
   for (const Json* names :

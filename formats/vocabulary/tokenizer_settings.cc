@@ -55,4 +55,16 @@ std::string_view tokenizer_class(const Json& settings, const Json& config) {
   return has_word("qwen2 qwen2_moe qwen3 qwen3_moe", type) ? "Qwen2Tokenizer" : "";
 }
 
+std::map<std::string, std::string> default_tokens_of(std::string_view tokenizer_class) {
+  const std::string end = "<|endoftext|>";
+  if (tokenizer_class == "LlamaTokenizer") {
+    return {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
+  }
+  if (tokenizer_class == "GPT2Tokenizer") {
+    return {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}};
+  }
+  if (tokenizer_class != "Qwen2Tokenizer") return {};
+  return {{"bos_token", ""}, {"eos_token", end}, {"unk_token", end}, {"pad_token", end}};
+}
+
 }  // namespace kconv

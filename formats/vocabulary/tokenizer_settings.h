@@ -1,6 +1,7 @@
 // tokenizer_config.json, and the older special_tokens_map.json, as transformers combines them.
 #pragma once
 
+#include <map>
 #include <string_view>
 
 #include "formats/checkpoint.h"
@@ -21,5 +22,7 @@ const std::string& spelling_of(const Json& token);
 // The class that transformers loads the tokenizer with, less any "Fast". Empty for the plain one,
 // which adds nothing to the files.
 std::string_view tokenizer_class(const Json& settings, const Json& config);
+// By their settings' names, with "" for none. Empty for a class that kconv does not know.
+std::map<std::string, std::string> default_tokens_of(std::string_view tokenizer_class);
 
 }  // namespace kconv

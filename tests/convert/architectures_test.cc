@@ -229,6 +229,8 @@ TEST_F(Architectures, SettingsThatContradictEachOtherAreRefused) {
       const auto& [settings, message] : std::map<std::string, std::string>{
           {R"("rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "yarn", "factor": 4})",
            R"("rope_scaling" and "rope_parameters" disagree)"},
+          {R"("rope_parameters": {"rope_theta": 7}, "rope_scaling": {"type": "default"})",
+           R"("rope_scaling" and "rope_parameters" disagree)"},
           {R"("rope_parameters": {"type": "yarn"}, "rope_scaling": {"type": "yarn", "truncate": false})",
            R"("rope_scaling" and "rope_parameters" disagree)"},
           {R"("model_type": "granite")", R"("model_type" is "granite")"},

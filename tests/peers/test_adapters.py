@@ -107,6 +107,10 @@ def test_an_adapter_alone_finds_its_base_and_keeps_it(tmp_path):
     run(KCONV, "dequant", source, tmp_path / "settings")
     assert not (tmp_path / "settings/chat_template.jinja").exists()
 
+    (base / "generation_config.json").write_text('{"eos_token_id": [1, 2]}')
+    (source / "generation_config.json").write_text('{"eos_token_id": 2}')
+    assert "eos_token_id" in run(KCONV, "dequant", source, tmp_path / "b", status=3).stderr
+
     (source / "config.json").write_text((base / "config.json").read_text())
     for name, remedy in (("pytorch_model.bin", "pickled"), ("consolidated.safetensors", "name a")):
         (source / name).touch()

@@ -6,7 +6,6 @@ import shutil
 from functools import partial
 
 import gguf
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -36,6 +35,12 @@ def dequantized(source, *flags):
     out = source.parent / "out"
     run(KCONV, "dequant", source, out, "--force", *flags)
     return {k: v for path in out.glob("*.safetensors") for k, v in load_file(path).items()}
+
+
+def frozen_config(settings):
+    group = {"targets": ["Linear"], "weights": settings.model_dump(mode="json")}
+    config = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+    return config | {"format": "dense", "quantization_status": "frozen"}
 
 
 def same_bits(a, b):
@@ -102,9 +107,7 @@ def test_frozen_floats_are_rounded_as_compressed_tensors_runs_them(preset, dtype
     factor = None
     if preset == "NVFP4A16":
         factor = tensors["m.weight_global_scale"] = scales_near(1, 1)
-    group = {"targets": ["Linear"], "weights": settings.model_dump(mode="json")}
-    config = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
-    config |= {"format": "dense", "quantization_status": "frozen"}
+    config = frozen_config(settings)
     found = dequantized(save(tmp_path / "source", {"quantization_config": config}, tensors))
     expected = fake_quantize(weight, scales, zeros, settings, global_scale=factor)
     assert torch.equal(found["m.weight"], expected.bfloat16())
@@ -127,10 +130,8 @@ def test_frozen_floats_repack_as_their_codes_would(preset, native, is_rounded, t
         parts = {"weight": rounded if is_rounded else weight, "weight_scale": scales}
         return parts | ({} if factor is None else {"weight_global_scale": factor}), lambda: rounded
 
-    group = {"targets": ["Linear"], "weights": settings.model_dump(mode="json")}
-    config = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
-    config |= {"format": "dense", "quantization_status": "frozen"}
-    source, plain = packed_model(tmp_path, "qwen3-moe", (config, frozen), width=128)
+    packing = (frozen_config(settings), frozen)
+    source, plain = packed_model(tmp_path, "qwen3-moe", packing, width=128)
     converted = tmp_path / "a.gguf"
     floats = ("--token-embedding-type", "F32", "--output-tensor-type", "F32")
     tensors = run_json(KCONV, "quantize", source, converted, "--type", "Q8_0", *floats)["tensors"]
@@ -280,33 +281,36 @@ def test_two_bits_are_repacked_where_four_do_not_fit(flags, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("bits", "flags", "kept"),
+    ("bits", "group_size", "symmetric", "flags", "kept"),
     [
-        (4, ("--type", "Q4_1"), "Q4_1"),
-        (4, ("--target-bpw", "5.8"), "Q4_1"),
-        (5, ("--type", "Q6_K"), "Q5_1"),
+        (4, 32, False, "--type Q4_1", "Q4_1"),
+        (4, 32, False, "--target-bpw 5.8", "Q4_1"),
+        (5, 32, False, "--type Q6_K", "Q5_1"),
+        (2, -1, False, "--type Q2_K", "Q2_K"),
+        (3, -1, True, "--type Q3_K_S", "Q3_K"),
+        (4, -1, False, "--type Q4_K_M", "Q4_K"),
+        (5, -1, False, "--type Q6_K", "Q5_K"),
+        (6, -1, True, "--type Q6_K", "Q6_K"),
     ],
 )
-def test_codes_with_zero_points_are_kept_where_one_more_bit_does_not_fit(
-    bits, flags, kept, tmp_path
+def test_codes_are_kept_where_the_native_type_does_not_fit(
+    bits, group_size, symmetric, flags, kept, tmp_path
 ):
-    settings = QuantizationArgs(num_bits=bits, group_size=32, symmetric=False)
+    settings = QuantizationArgs(num_bits=bits, group_size=group_size, symmetric=symmetric)
+    half = 2 ** (bits - 1)
 
     def frozen(rows, columns):
-        grid = (rows, columns // 32)
-        scales = 2.0 ** torch.randint(-8, -5, grid)
-        zeros = torch.randint(-8, 8, grid, dtype=torch.int8)
-        weight = torch.randn(rows, columns) / 10
+        grid = (rows, columns // group_size if group_size > 0 else 1)
+        scales = 2.0 ** torch.randint(-2, 0, grid) / half
+        zeros = torch.randint(-half, half, grid, dtype=torch.int8) * (not symmetric)
+        weight = torch.randn(rows, columns) / 4
         parts = {"weight": weight, "weight_scale": scales, "weight_zero_point": zeros}
         return parts, lambda: fake_quantize(weight, scales, zeros, settings)
 
-    group = {"targets": ["Linear"], "weights": settings.model_dump(mode="json")}
-    config = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
-    config |= {"format": "dense", "quantization_status": "frozen"}
-    source, plain = packed_model(tmp_path, "mixtral", (config, frozen), width=256)
+    source, plain = packed_model(tmp_path, "mixtral", (frozen_config(settings), frozen), width=256)
     converted = tmp_path / "a.gguf"
     floats = ("--token-embedding-type", "F16", "--output-tensor-type", "F16")
-    run(KCONV, "quantize", source, converted, *flags, *floats)
+    run(KCONV, "quantize", source, converted, *flags.split(), *floats)
     expected = judges.gguf_tensors(judges.quantize(plain, tmp_path / "plain.gguf", "F32"))
     found = [t for t in judges.gguf_tensors(converted).values() if t.tensor_type.name == kept]
     assert found

@@ -334,5 +334,18 @@ TEST_F(TokenizerSettings, KeysOfOtherConvertersAreFollowedOrRefused) {
   EXPECT_EQ(read_vocabulary(metadata).space_prefix, SpacePrefix::kFirstBarePart);
 }
 
+TEST_F(TokenizerSettings, AClassNamesItsOwnSpecialTokens) {
+  put("tokenizer.json", byte_json(kPreTokenizers[0]));
+  put("tokenizer_config.json", R"({"tokenizer_class": "GPT2Tokenizer"})");
+  EXPECT_EQ(cut("a<|endoftext|>b"), "a|<|endoftext|>|b");
+}
+
+TEST_F(TokenizerSettings, TheNewerListOfSpecialTokensReplacesTheOlder) {
+  put_tokenizer({});
+  put("tokenizer_config.json",
+      R"({"additional_special_tokens": ["<a>"], "extra_special_tokens": ["<b>"]})");
+  EXPECT_EQ(cut("<a><b>"), "<|a|>|<b>");
+}
+
 }  // namespace
 }  // namespace kconv

@@ -54,6 +54,43 @@ TEST_F(AnotherToolsGguf, FailsByTheNameOfAKeyThatChangesTheModel) {
   }
 }
 
+// llama-model-loader.cpp throws "has wrong type" for each.
+TEST_F(AnotherToolsGguf, FailsForTheRightValueInAnotherType) {
+  for (const char* key : {"deepseek2.context_length", "tokenizer.ggml.eos_token_id"}) {
+    EXPECT_THAT(bad_keys([&](GgufMetadata& keys) { keys.set_u64(key, keys_.count(key)); }),
+                ElementsAre(key));
+  }
+  const std::string key = "deepseek2.rope.freq_base";
+  const auto base = static_cast<uint32_t>(keys_.real(key));
+  EXPECT_THAT(bad_keys([&](GgufMetadata& keys) { keys.set_u32(key, base); }), ElementsAre(key));
+  KeyEdits edits;
+  edits.set(key + "=int:500");
+  edits.apply(keys_);
+  EXPECT_EQ(keys_.real(key), 500);
+  edits.set("deepseek2.context_length=float:8");
+  EXPECT_THAT(failure_of(ErrorKind::kUsage, [&] { edits.apply(keys_); }), HasSubstr("a uint32"));
+}
+
+TEST_F(AnotherToolsGguf, FailsForANormThatLlamaCppCannotMultiplyBy) {
+  RawTensor& norm = tensors_.at("output_norm.weight");
+  const std::vector<float> values = norm.as<float>();
+  norm.bytes.resize(2 * values.size());
+  kBF16.encode(values, {reinterpret_cast<uint8_t*>(norm.bytes.data()), norm.bytes.size()});
+  norm.dtype = "BF16";
+  judged([](GgufMetadata&) {});
+  EXPECT_THAT(problems("a.gguf", {.source = source_}), ElementsAre("differs output_norm.weight"));
+}
+
+TEST_F(FalsePass, ACheckpointThatCannotDecodeOrLoadIsFound) {
+  const std::string name = "checkpoints/lora-beside-base/Saffron-Saffron-Chat";
+  const std::string source = copy_of(name, "source");
+  replace_in_file(copy_of(name, "a") + "/tokenizer.json", "\"decoder\"", "\"lost\"");
+  replace_in_file(copy_of(name, "b") + "/config.json", "\"vocab_size\"",
+                  R"("pad_token_id": 99999, "vocab_size")");
+  EXPECT_THAT(problems("a", {.source = source}), ElementsAre("differs decoder"));
+  EXPECT_THAT(problems("b", {.source = source}), ElementsAre("differs pad_token_id"));
+}
+
 TEST_F(AnotherToolsGguf, FailsForAnotherVocabulary) {
   for (const char* key : {"tokenizer.ggml.tokens", "tokenizer.ggml.merges"}) {
     const std::vector<std::string_view> views = keys_.strings(key);
@@ -129,7 +166,6 @@ TEST_F(AnotherToolsGguf, WarnsOfWhatPublishersChoose) {
 TEST_F(AnotherToolsGguf, PassesInAnotherSpelling) {
   const Verdict found = judged([&](GgufMetadata& keys) {
     keys.set_string("general.name", "Another");
-    keys.set_u64("deepseek2.block_count", keys.count("deepseek2.block_count"));
     keys.set_i32s("deepseek2.attention.head_count_kv", std::array{1, 1, 1});
     keys.set_f32("deepseek2.rope.scale_linear", keys.real("deepseek2.rope.scaling.factor"));
     keys.set_bool("deepseek2.attention.causal", true);
