@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "convert/models/labels.h"
 #include "formats/gguf.h"
 #include "formats/gguf_key_types.h"
 #include "formats/json.h"
@@ -97,6 +98,7 @@ bool KeyEdits::touches(std::string_view key) const {
 }
 
 void KeyEdits::apply(GgufMetadata& metadata) const {
+  const std::string old_name(name_in(metadata));
   for (const Edit& edit : edits_) {
     if (edit.value) {
       set_loadable(metadata, *edit.value);
@@ -108,6 +110,9 @@ void KeyEdits::apply(GgufMetadata& metadata) const {
           "already",
           edit.key);
     }
+  }
+  if (const std::string conflict = conflict_of_name(metadata, old_name); !conflict.empty()) {
+    fail_usage("\"general.name\" {}; choose another name", conflict);
   }
 }
 

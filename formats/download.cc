@@ -333,8 +333,9 @@ bool read_clone(FileSystem& files, Download& download) {
 bool read_ollama_blobs(FileSystem& files, Download& download) {
   constexpr std::string_view kStart = "sha256-";
   if (!download.prefix.empty() || file_name(download.root) != "blobs" ||
-      !is_folder(files, download.root))
+      !is_folder(files, download.root)) {
     return false;
+  }
   for (const std::string& name : sorted_names(files, download.root)) {
     if (name.starts_with(kStart)) add_file(download, name, {name.substr(kStart.size())});
   }

@@ -30,8 +30,10 @@ bool has_key_ending(std::string_view key, std::span<const std::string_view> endi
 
 std::optional<GgufType> type_for_key(std::string_view key, std::string_view architecture) {
   const std::string_view family = key.substr(0, key.find('.'));
-  if ((family != architecture && family != "tokenizer") || key.ends_with("_sparsity_scale"))
-    return std::nullopt;
+  if (key == "general.name" || key == "general.type") return GgufType::kString;
+  if (key == "general.file_type") return GgufType::kU32;
+  if (family != architecture && family != "tokenizer") return std::nullopt;
+  if (key.ends_with("_sparsity_scale")) return std::nullopt;
   if (has_key_ending(key, kReals)) return GgufType::kFloat32;
   if (has_key_ending(key, kCounts)) return GgufType::kU32;
   if (has_key_ending(key, kFlags)) return GgufType::kBool;

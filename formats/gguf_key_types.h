@@ -8,7 +8,7 @@
 
 namespace kconv {
 
-// Empty for a list, a label, or a key whose name does not tell.
+// Empty for a list, or a key whose name does not tell.
 std::optional<GgufType> type_for_key(std::string_view key, std::string_view architecture);
 
 // Whether the entry has that type, or is a list of it where each layer may have its own value.

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <set>
 
+#include "convert/models/labels.h"
 #include "convert/text.h"
 #include "formats/gguf_key_types.h"
 #include "formats/vocabulary/plain_text.h"
@@ -193,6 +194,10 @@ class KeyComparison {
 void compare_keys(const GgufMetadata& found, const GgufMetadata& expected, KeysOf owner,
                   Choices choices, Verdict& verdict) {
   KeyComparison(found, expected, owner, choices, verdict).run();
+  if (const std::string conflict = conflict_of_name(found, name_in(expected)); !conflict.empty()) {
+    verdict.problems.push_back(
+        key_problem(ProblemKind::kDiffers, found.origin(), "general.name", conflict));
+  }
   const auto is_unloadable = [](const GgufMetadata& keys, std::string_view key) {
     return !has_loadable_type(keys,
                               *std::ranges::find(keys.entries(), key, &GgufMetadata::Entry::key));

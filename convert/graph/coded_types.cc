@@ -39,7 +39,9 @@ bool suits_f8(const Coding& c) {
 }
 
 bool suits_q2_0(const Coding& c) {
-  return c.is_symmetric && c.integer_bits() == 2 && c.shape.back() % kQ2_0.block_weights == 0 &&
+  return (c.integer_bits() == 1 ? c.has_smaller_repacks
+                                : c.is_symmetric && c.integer_bits() == 2) &&
+         c.shape.back() % kQ2_0.block_weights == 0 &&
          (c.block_columns >= c.shape.back() || c.block_columns % kQ2_0.block_weights == 0);
 }
 

@@ -105,8 +105,8 @@ class Tensor {
   // no room.
   const Codec* smaller_repack() const {
     for (const Codec* type : {&kQ2_0, &kQ2_K, &kQ3_K, &kQ4_K, &kQ4_1, &kQ5_K, &kQ5_1, &kQ6_K}) {
-      if (*type != native_codec() && columns() % type->block_weights == 0 && yields(*type))
-        return type;
+      const bool divides = columns() % type->block_weights == 0;
+      if (divides && *type != native_codec() && yields(*type)) return type;
     }
     return nullptr;
   }

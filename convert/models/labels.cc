@@ -104,19 +104,39 @@ void set_name(const std::string& wanted, const Vocabulary& vocabulary, Model& mo
       wanted));
 }
 
-void rename_model(const std::string& wanted, Model& model) {
-  const auto has_rules = [](const std::string& name) {
-    return name_without_token_rules(name, {}) != name;
+std::string_view name_in(const GgufMetadata& metadata) {
+  const auto entry =
+      std::ranges::find(metadata.entries(), "general.name", &GgufMetadata::Entry::key);
+  const bool is_text = entry != metadata.entries().end() && entry->type == GgufType::kString;
+  return is_text ? metadata.string(entry->key) : "";
+}
+
+std::string conflict_of_name(const GgufMetadata& metadata, std::string_view old_name) {
+  const auto has_rules = [](std::string_view name) {
+    return name_without_token_rules(std::string(name), {}) != name;
   };
-  const std::string old(model.metadata.string("general.name", ""));
-  if (!has_rules(old)) return set_name(wanted, {}, model);
-  if (!has_rules(wanted)) {
-    fail_usage(
-        "--name: llama.cpp takes the rules of this model's tokenizer from its name, \"{}\"; keep "
-        "its \"Phi-3\" or \"modern-bert\" in the new one",
-        old);
-  }
+  const std::string_view name = name_in(metadata);
+  if (has_rules(name) == has_rules(old_name)) return "";
+  const std::string_view architecture = metadata.string("general.architecture", "");
+  const bool needs_rules =
+      architecture == "phi3" || architecture == "phimoe" || architecture == "modern-bert" ||
+      (metadata.has("tokenizer.ggml.tokens") &&
+       std::ranges::count(metadata.strings("tokenizer.ggml.tokens"), "<|placeholder1|>") != 0);
+  if (has_rules(name) == needs_rules) return "";
+  return needs_rules
+             ? R"(lacks the "Phi-3" or "modern-bert" that gives llama.cpp its token rules)"
+             : R"(has "phi3", "phi-3" or "modern-bert" in it, so llama.cpp would use another model's token rules)";
+}
+
+void rename_model(const std::string& wanted, Model& model) {
+  const std::string old(name_in(model.metadata));
   model.metadata.set_string("general.name", wanted);
+  const std::string conflict = conflict_of_name(model.metadata, old);
+  if (conflict.empty()) return;
+  if (name_without_token_rules(wanted, {}) == wanted) {
+    fail_usage("--name: \"{}\" {}; choose another", wanted, conflict);
+  }
+  set_name(wanted, {}, model);
 }
 
 void write_labels(const Checkpoint& checkpoint, GgufMetadata& metadata) {

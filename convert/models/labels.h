@@ -19,7 +19,11 @@ std::string model_name_of(const std::string& folder);
 std::string name_without_token_rules(std::string name, const Vocabulary& vocabulary);
 // Sets general.name to that spelling, with a note if it differs.
 void set_name(const std::string& wanted, const Vocabulary& vocabulary, Model& model);
-// For a GGUF, whose present name shows which rules its tokenizer needs.
+// Empty unless general.name is a text.
+std::string_view name_in(const GgufMetadata& metadata);
+// How a GGUF's name, in place of its old one, spoils its tokenizer. Empty if it does not.
+std::string conflict_of_name(const GgufMetadata& metadata, std::string_view old_name);
+// For a GGUF. Respells a name that brings rules, and refuses one that loses them.
 void rename_model(const std::string& wanted, Model& model);
 
 // The licence in the model card, and the sampling settings in generation_config.json.

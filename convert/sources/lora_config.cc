@@ -33,6 +33,16 @@ bool has_ending_parts(const std::string& module, const std::string& ending) {
   return ('.' + module).ends_with('.' + ending);
 }
 
+// The same for a regular expression whose only special character is the dot.
+bool ends_like(const std::string& module, const std::string& pattern) {
+  if (pattern.size() > module.size()) return false;
+  const size_t start = module.size() - pattern.size();
+  return (start == 0 || module[start - 1] == '.') &&
+         std::ranges::equal(
+             pattern, std::string_view(module).substr(start),
+             [](char wanted, char found) { return wanted == '.' || wanted == found; });
+}
+
 }  // namespace
 
 LoraConfig::LoraConfig(Json json, std::string origin)
@@ -103,7 +113,7 @@ std::string LoraConfig::pattern_for(std::string_view key, const std::string& mod
   for (const std::string& pattern : json_[key].keys()) {
     // Compiling a pattern is slow, and some adapters list every module.
     const bool is_plain = pattern.find_first_of("^$*+?()[]{}|\\") == std::string::npos;
-    if (is_plain ? has_ending_parts(module, pattern)
+    if (is_plain ? ends_like(module, pattern)
                  : matches(key, R"((.*\.)?()" + pattern + ")$", module)) {
       return pattern;
     }

@@ -138,6 +138,14 @@ Hash rules_fingerprint(const Tokenizer& tokenizer) {
     for (const auto& [name, rule] : kTokenRules) hasher.add_field(rules.*rule ? name : "");
   }
   for (const Token token : vocabulary.suppressed_ids) hasher.add_field(token);
+  // Merges and scores are spelled in several ways, so what they make of each token stands for them.
+  for (Token token = 0; token < vocabulary.types.size(); ++token) {
+    const std::string_view text = tokenizer.bytes_of(token);
+    if (vocabulary.types[token] != kNormalToken || !is_utf8(text)) continue;
+    for (const Token part : tokenizer.encode_plain(text, TextPlace::kAfterText)) {
+      hasher.add_field(part);
+    }
+  }
   return hasher.result();
 }
 

@@ -55,7 +55,10 @@ TEST_F(Labels, ANewNameKeepsTheTokenRulesOfAGguf) {
   Model model;
   rename_model("Delphi-3B", model);
   EXPECT_EQ(model.metadata.string("general.name"), "Delphi_3B");
-  model.metadata.set_string("general.name", "Phi3");
+  KeyEdits edits;
+  edits.set("general.name=str:Delphi-3B");
+  EXPECT_THROW(edits.apply(model.metadata), Error);
+  model.metadata.set_string("general.architecture", "phi3");
   rename_model("Phi-3-tuned", model);
   EXPECT_EQ(model.metadata.string("general.name"), "Phi-3-tuned");
   EXPECT_THROW(rename_model("Tuned", model), Error);

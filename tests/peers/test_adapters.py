@@ -21,7 +21,7 @@ from test_architectures import CASES, write_random_model
 IDS = list(range(3, 40))
 TIED = ("llama", {"tie_word_embeddings": True})
 UNTIED = ("llama", {"tie_word_embeddings": False})
-PATTERNS = {"rank_pattern": {"v_proj": 5}, "alpha_pattern": {r"1\.mlp\..*": 2.5, "up_proj": 9}}
+PATTERNS = {"rank_pattern": {"._proj": 5}, "alpha_pattern": {r"1\.mlp\..*": 2.5, "u._proj": 9}}
 
 ADAPTERS = {
     "patterns": (UNTIED, {"target_modules": "all-linear", "use_rslora": True} | PATTERNS),

@@ -286,6 +286,7 @@ def test_two_bits_are_repacked_where_four_do_not_fit(flags, tmp_path):
         (4, 32, False, "--type Q4_1", "Q4_1"),
         (4, 32, False, "--target-bpw 5.8", "Q4_1"),
         (5, 32, False, "--type Q6_K", "Q5_1"),
+        (1, 64, False, "--type Q2_K", "Q2_0"),
         (2, -1, False, "--type Q2_K", "Q2_K"),
         (3, -1, True, "--type Q3_K_S", "Q3_K"),
         (4, -1, False, "--type Q4_K_M", "Q4_K"),
@@ -310,10 +311,14 @@ def test_codes_are_kept_where_the_native_type_does_not_fit(
     source, plain = packed_model(tmp_path, "mixtral", (frozen_config(settings), frozen), width=256)
     converted = tmp_path / "a.gguf"
     floats = ("--token-embedding-type", "F16", "--output-tensor-type", "F16")
-    run(KCONV, "quantize", source, converted, *flags.split(), *floats)
+    report = run_json(KCONV, "quantize", source, converted, *flags.split(), *floats)
+    assert kept in {tensor["type"] for tensor in report["tensors"]}
+    if kept == "Q2_0":  # which the gguf package does not know
+        expected = judges.transformers_logits(plain, [3, 4, 5])
+        assert relative(judges.krun_logits(converted, [3, 4, 5]), expected) < 0.01
+        return
     expected = judges.gguf_tensors(judges.quantize(plain, tmp_path / "plain.gguf", "F32"))
     found = [t for t in judges.gguf_tensors(converted).values() if t.tensor_type.name == kept]
-    assert found
     for tensor in found:
         values = gguf.dequantize(tensor.data, tensor.tensor_type)
         assert np.array_equal(values, expected[tensor.name].data), tensor.name

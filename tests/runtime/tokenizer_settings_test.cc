@@ -1,6 +1,7 @@
 // Whatever changes the ids, or where a reply ends, is applied or refused by name.
 // tests/peers/test_tokenizers.py asks transformers and llama.cpp the same questions.
 #include "formats/vocabulary/end_tokens.h"
+#include "runtime/eval/chunks.h"
 #include "tests/runtime/token_files.h"
 
 namespace kconv {
@@ -345,6 +346,15 @@ TEST_F(TokenizerSettings, TheNewerListOfSpecialTokensReplacesTheOlder) {
   put("tokenizer_config.json",
       R"({"additional_special_tokens": ["<a>"], "extra_special_tokens": ["<b>"]})");
   EXPECT_EQ(cut("<a><b>"), "<|a|>|<b>");
+}
+
+TEST_F(TokenizerSettings, ALostMergeIsAnotherTokenRule) {
+  const std::string json = byte_json(kPreTokenizers[0]);
+  put("tokenizer.json", json);
+  const Hash whole = rules_fingerprint(Tokenizer(read(), "model"));
+  EXPECT_EQ(rules_fingerprint(Tokenizer(read_vocabulary(keys()), "model")), whole);
+  put("tokenizer.json", replace_all(json, R"(, "a B"])", "]"));
+  EXPECT_NE(rules_fingerprint(Tokenizer(read(), "model")), whole);
 }
 
 }  // namespace

@@ -65,6 +65,9 @@ TEST_F(GgufCommands, EditKeysAfterPruning) {
   EXPECT_EQ(gguf_keys(path("a.gguf")).count("deepseek2.block_count"), 2);
   expect_refusal({"quantize", "f16.gguf", "b.gguf", "--remove-kv", "general.architecture"}, 2,
                  "no model loads");
+  write_file(path("cut.jinja"), "{{ messages");
+  expect_refusal({"quantize", "f16.gguf", "b.gguf", "--chat-template-file", "cut.jinja"}, 2,
+                 "Jinja");
   expect_refusal({"quantize", "f16.gguf", "b.gguf", "--override-kv", "a\xFF=int:3"}, 2, "UTF-8");
 }
 

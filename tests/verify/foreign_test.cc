@@ -60,6 +60,10 @@ TEST_F(AnotherToolsGguf, FailsForTheRightValueInAnotherType) {
     EXPECT_THAT(bad_keys([&](GgufMetadata& keys) { keys.set_u64(key, keys_.count(key)); }),
                 ElementsAre(key));
   }
+  const char* name = "general.name";
+  EXPECT_THAT(bad_keys([&](GgufMetadata& keys) { keys.set_u32(name, 3); }), ElementsAre(name));
+  EXPECT_THAT(bad_keys([&](GgufMetadata& keys) { keys.set_string(name, "Delphi-3B"); }),
+              ElementsAre(name));
   const std::string key = "deepseek2.rope.freq_base";
   const auto base = static_cast<uint32_t>(keys_.real(key));
   EXPECT_THAT(bad_keys([&](GgufMetadata& keys) { keys.set_u32(key, base); }), ElementsAre(key));

@@ -2,6 +2,7 @@
 
 #include "convert/recipes/mixes.h"
 #include "formats/model_location.h"
+#include "formats/vocabulary/jinja_blocks.h"
 #include "quant/error.h"
 #include "tools/terminal/text_file.h"
 #include "tools/terminal/units.h"
@@ -14,6 +15,9 @@ std::vector<Argument> KeyArguments::declare() {
     if (text.find_first_not_of(" \t\r\n") == std::string::npos) {
       fail_usage("{}: is empty; to have no template, use --remove-kv tokenizer.chat_template",
                  path);
+    }
+    if (ends_unclosed(text)) {
+      fail_usage("{}: ends inside a Jinja tag or block; complete the template", path);
     }
     edits.set("tokenizer.chat_template=str:" + text);
     files.push_back(path);
