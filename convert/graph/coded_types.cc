@@ -48,8 +48,10 @@ bool suits_q2_0(const Coding& c) {
 const Codec* affine_type(const Coding& c) {
   if (!c.has_smaller_repacks || (c.kind != CodeKind::kSigned && c.value_bits != 0)) return nullptr;
   const unsigned bits = c.integer_bits();
-  if (bits == 4 && exact_type(c) == kQ5_0) return &kQ4_1;
-  return bits == 5 && exact_type(c) == kQ8_0 ? &kQ5_1 : nullptr;
+  const Codec& exact = exact_type(c);
+  if (exact != kQ4_0 && exact != kQ5_0 && exact != kQ8_0) return nullptr;
+  if (bits <= 4) return &kQ4_1;
+  return bits == 5 ? &kQ5_1 : nullptr;
 }
 
 // A code less its zero point needs one bit more than either.

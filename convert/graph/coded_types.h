@@ -14,7 +14,7 @@ bool suits_nvfp4(const Coding& c);
 bool suits_f8(const Coding& c);
 // For a weight whose exact type is Q4_0.
 bool suits_q2_0(const Coding& c);
-// Q4_1 or Q5_1, for as many bits with zero points. Null for any other weight.
+// Q4_1 or Q5_1, for integers of up to as many bits. Null for any other weight.
 const Codec* affine_type(const Coding& c);
 // F32 if no block type holds it.
 const Codec& exact_type(const Coding& c);

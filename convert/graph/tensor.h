@@ -106,7 +106,8 @@ class Tensor {
   const Codec* smaller_repack() const {
     for (const Codec* type : {&kQ2_0, &kQ2_K, &kQ3_K, &kQ4_K, &kQ4_1, &kQ5_K, &kQ5_1, &kQ6_K}) {
       const bool divides = columns() % type->block_weights == 0;
-      if (divides && *type != native_codec() && yields(*type)) return type;
+      if (!divides || !yields(*type)) continue;
+      if (type->bytes_for(columns()) < native_codec().bytes_for(columns())) return type;
     }
     return nullptr;
   }

@@ -114,8 +114,7 @@ double Trial::relative_error() const {
 std::vector<Trial> try_types(const Section& section, std::span<const Codec* const> types) {
   std::vector<Trial> trials;
   for (const Codec* type : types) {
-    const Codec* repack = section.tensor->smaller_repack();
-    const bool is_repack = repack != nullptr && *type == *repack;
+    const bool is_repack = !type->is_float() && section.tensor->yields(*type);
     trials.push_back({type, is_repack || *type == section.tensor->native_codec()});
   }
   Sampler(section).run(trials);

@@ -172,6 +172,7 @@ class Module {
     }
     if (groups_ != nullptr) expect_tensor(*groups_, "I32", {columns(scheme)});
     if (groups_ == nullptr && scheme.is_reordered) refuse_tensor(codes_, "has no weight_g_idx");
+    claims_.settle_order(result);
     if (zeros_ == nullptr && !scheme.is_symmetric) {
       refuse_tensor(codes_, "has no weight_zero_point");
     }

@@ -69,6 +69,27 @@ void Claims::add_weight(Weight weight) {
   packed.push_back(std::move(weight));
 }
 
+Bytes Claims::sample(const StoredTensor& tensor, uint64_t size_bytes, const FetchingSource& source,
+                     End end) const {
+  const Extent& data = tensor.data;
+  if (size_bytes > data.size_bytes || !checkpoint.has_data(data)) return {};
+  try {
+    return source.view(
+        data.part(end == End::kFirst ? 0 : data.size_bytes - size_bytes, size_bytes));
+  } catch (const Error&) {
+    // The job that deleted the shard without keeping these went by the config.
+    if (data.input->status.is_consumed) return {};
+    throw;
+  }
+}
+
+void Claims::settle_order(Coding& coding) const {
+  if (!coding.is_reordered || repacks_as_0_1) return;
+  const FetchingSource source;
+  const Bytes start = sample(*coding.groups, 4 * std::min(coding.shape[1], kSampledValues), source);
+  coding.is_reordered = start.empty() || !survey_groups(start, coding.block_columns).is_in_order;
+}
+
 void Claims::drop(const StoredTensor& tensor, std::string_view rule) {
   is_claimed_[index_of(tensor)] = true;
   count_dropped(dropped, rule);

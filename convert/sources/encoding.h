@@ -8,6 +8,9 @@
 
 namespace kconv {
 
+inline constexpr uint64_t kSampledValues = 256;
+enum class End : uint8_t { kFirst, kLast };
+
 // The tensors of a checkpoint, as an encoding sorts them. Those left unclaimed are plain.
 class Claims {
  public:
@@ -26,6 +29,12 @@ class Claims {
   void add_planar(std::string name, const StoredTensor& codes, const StoredTensor& scales,
                   TensorPtr tensor);
   void drop(const StoredTensor& tensor, std::string_view rule);
+
+  // One end of a tensor. Empty if that is not to be had, and the config must do.
+  Bytes sample(const StoredTensor& tensor, uint64_t size_bytes, const FetchingSource& source,
+               End end = End::kFirst) const;
+  // Columns that the config calls reordered are not, if their first groups are in order.
+  void settle_order(Coding& coding) const;
 
   const Checkpoint& checkpoint;
   bool repacks_as_0_1 = false;  // as in Weights

@@ -15,8 +15,6 @@
 namespace kconv {
 namespace {
 
-constexpr uint64_t kSampledValues = 256;
-
 // A module's three matrices, and then the same as a weight has its rows and columns.
 struct ColumnModule {
   ColumnModule(const StoredTensor& tensor, const std::string& name, Claims& claims)
@@ -119,30 +117,17 @@ struct ModuleChoices {
   bool may_be_reordered;  // the libraries differ, if the config does not say
 };
 
-// The start of a tensor. Empty if that is not to be had, and the config must do.
-Bytes sample_of(const StoredTensor& tensor, uint64_t size_bytes, const Claims& claims,
-                const FetchingSource& source) {
-  if (size_bytes > tensor.data.size_bytes || !claims.checkpoint.has_data(tensor.data)) return {};
-  try {
-    return source.view(tensor.data.part(0, size_bytes));
-  } catch (const Error&) {
-    // The job that deleted the shard without keeping these went by the config.
-    if (tensor.data.input->status.is_consumed) return {};
-    throw;
-  }
-}
-
 // A symmetric module has every zero point in the middle of the range, so its first few show whether
 // they are stored one less.
 enum class ZeroPoints : uint8_t { kUnknown, kVaried, kMiddle, kOneLess };
 
 ZeroPoints sample_zero_points(const StoredTensor& zeros, unsigned bits, uint64_t rows,
-                              const Claims& claims) {
+                              const Claims& claims, End end = End::kFirst) {
   std::array<uint8_t, kSampledValues> space{};
   const MutableBytes fields = std::span(space).first(std::min(rows, kSampledValues));
   const FetchingSource source;
   const Bytes start =
-      sample_of(zeros, 4 * Fields{.bits = bits}.words_for(fields.size()), claims, source);
+      claims.sample(zeros, 4 * Fields{.bits = bits}.words_for(fields.size()), source, end);
   if (start.empty()) return ZeroPoints::kUnknown;
   unpack_along(start, bits, true, 0, fields);
   const unsigned middle = 1U << (bits - 1);
@@ -151,24 +136,22 @@ ZeroPoints sample_zero_points(const StoredTensor& zeros, unsigned bits, uint64_t
   return fields[0] == middle - 1 ? ZeroPoints::kOneLess : ZeroPoints::kVaried;
 }
 
-// Where the config allows the smaller repack, the start of a module's own tensors decides. The
-// repack checks the rest of them.
+// A sample of a module's own tensors decides on the smaller repack, which checks the rest of them.
+// It takes both ends to overrule a config that has zero points.
 void settle_repack(const ColumnModule& module, const ModuleChoices& choices, const Claims& claims,
                    Coding& coding) {
   coding.is_symmetric = choices.is_symmetric;
   coding.is_reordered = coding.groups != nullptr && choices.may_be_reordered;
   if (claims.repacks_as_0_1) return;
-  if (choices.is_symmetric || choices.may_be_symmetric) {
-    const ZeroPoints found =
-        sample_zero_points(module.zeros, coding.codes.bits, coding.shape[0], claims);
-    const ZeroPoints middle = coding.zeros.is_one_less ? ZeroPoints::kOneLess : ZeroPoints::kMiddle;
-    if (found != ZeroPoints::kUnknown) coding.is_symmetric = found == middle;
+  const auto sample = [&](End end) {
+    return sample_zero_points(module.zeros, coding.codes.bits, coding.shape[0], claims, end);
+  };
+  const ZeroPoints middle = coding.zeros.is_one_less ? ZeroPoints::kOneLess : ZeroPoints::kMiddle;
+  if (const ZeroPoints found = sample(End::kFirst); found != ZeroPoints::kUnknown) {
+    coding.is_symmetric = found == middle && (choices.is_symmetric || choices.may_be_symmetric ||
+                                              sample(End::kLast) == middle);
   }
-  if (!coding.is_reordered) return;
-  const FetchingSource source;
-  const Bytes start =
-      sample_of(*coding.groups, 4 * std::min(coding.shape[1], kSampledValues), claims, source);
-  coding.is_reordered = start.empty() || !survey_groups(start, coding.block_columns).is_in_order;
+  claims.settle_order(coding);
 }
 
 void claim_gptq_modules(const ModelConfig& settings, bool is_first_format, Claims& claims) {

@@ -12,13 +12,15 @@
 namespace kconv {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, std::string_view>, 11> kEqualSpellings{
+constexpr std::array<std::pair<std::string_view, std::string_view>, 13> kEqualSpellings{
     {{"\r", R"(\r)"},
      {"\n", R"(\n)"},
      {R"(\p{N}{1}|)", R"(\p{N}|)"},
      {R"(\u200C)", "\u200C"},
      {R"(\u200D)", "\u200D"},
-     // As tiktoken spells cl100k.
+     {"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])", "(?i:'s|'t|'re|'ve|'m|'ll|'d)"},
+     // As tiktoken spells GPT-2's and cl100k.
+     {"'(?:[sdmt]|ll|ve|re)|", "'s|'t|'re|'ve|'m|'ll|'d|"},
      {R"('(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*)"
       R"(|\s*[\r\n]|\s+(?!\S)|\s+)",
       kLlama3Pattern},

@@ -80,6 +80,11 @@ void read_piece_steps(const Json& tokenizer, const std::string& origin, Vocabula
   if (!steps.empty() && read_whole_pieces(*steps.back(), vocabulary)) steps.pop_back();
   for (const Json* step : steps) {
     const std::string& type = (*step)["type"].text();
+    // Gemma's class splits at spaces when none is left.
+    if (type == "Split" && marks_spaces && (*step)["pattern"]["String"].text() == " " &&
+        (*step)["invert"].boolean() != true) {
+      continue;
+    }
     if (type != "Metaspace" || (*step)["replacement"].text() != kSpaceMark) {
       refuse_kind(origin, fmt::format("has byte fallback with a {} pre-tokenizer", type));
     }
@@ -100,11 +105,11 @@ void read_piece_steps(const Json& tokenizer, const std::string& origin, Vocabula
   vocabulary.space_prefix = SpacePrefix::kDoubled;
 }
 
-// Only Llama's class lets the settings overrule the steps.
+// Only Llama's and Code Llama's classes let the settings overrule the steps.
 void read_prefix_setting(const Json& settings, const Json& config, Vocabulary& vocabulary) {
   const std::optional<bool> adds_space = settings["add_prefix_space"].boolean();
   if (!adds_space || *adds_space == (vocabulary.space_prefix != SpacePrefix::kNone) ||
-      tokenizer_class(settings, config) != "LlamaTokenizer" ||
+      !tokenizer_class(settings, config).ends_with("LlamaTokenizer") ||
       has_word("mistral mixtral ministral", config["model_type"].text())) {
     return;
   }

@@ -53,6 +53,20 @@ const InputFile& choose_token_file(const Checkpoint& checkpoint, const Json& set
   return *ranks;
 }
 
+// Copies of transformers' own classes are common, and keep their names.
+void refuse_own_code(const Checkpoint& checkpoint, const Json& settings) {
+  const Json& code = settings["auto_map"];
+  for (const Json& place : (code.is_object() ? code["AutoTokenizer"] : code).items()) {
+    std::string_view name = std::string_view(place.text()).substr(place.text().rfind('.') + 1);
+    if (name.ends_with("Fast")) name.remove_suffix(4);
+    if (name.empty() || name == "TikTokenTokenizer" || !default_tokens_of(name).empty()) continue;
+    fail_input(
+        "{}: \"auto_map\" names the tokenizer's own code, {}, which kconv does not run; if the "
+        "tokenizer's files alone give the same tokens, delete \"auto_map\"",
+        join_path(checkpoint.folder(), kTokenizerSettingsName), place.text());
+  }
+}
+
 // Only tokenizer.json has a post-processor.
 std::optional<Framing> read_token_file(const Checkpoint& checkpoint, const InputFile& input,
                                        const Json& settings, Vocabulary& vocabulary) {
@@ -131,6 +145,7 @@ Vocabulary read_vocabulary(const Checkpoint& checkpoint, uint64_t token_count,
   const Json settings = read_tokenizer_settings(checkpoint);
   const InputFile& source = choose_token_file(checkpoint, settings, !pre_tokenizer.empty());
   const bool is_kimi = source.name == "tiktoken.model" && is_kimis(checkpoint, settings);
+  if (!holds_ranks(source)) refuse_own_code(checkpoint, settings);
   const std::optional<Framing> framing = read_token_file(checkpoint, source, settings, vocabulary);
   read_added_tokens_decoder(checkpoint, settings, framing.has_value(), vocabulary);
   if (!is_kimi) read_loose_tokens(checkpoint, settings, framing.has_value(), vocabulary);

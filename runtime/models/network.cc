@@ -51,9 +51,16 @@ std::unique_ptr<Network> make_network(const Model& model, ExpertCache* experts, 
 }
 
 size_t trained_context(const Model& model) {
-  const uint64_t context = std::max(model.metadata.count(model.key("context_length")),
-                                    model.metadata.count(kWholeContextKey, 0));
-  return std::min<uint64_t>(context, INT32_MAX);
+  const GgufMetadata& keys = model.metadata;
+  auto context = static_cast<double>(
+      std::max(keys.count(model.key("context_length")), keys.count(kWholeContextKey, 0)));
+  // llama.cpp's converter leaves the context at the length that YaRN extends.
+  if (keys.string(model.key("rope.scaling.type"), "") == "yarn") {
+    const uint64_t original = keys.count(model.key("rope.scaling.original_context_length"), 0);
+    context = std::max(
+        context, static_cast<double>(original) * keys.real(model.key("rope.scaling.factor"), 1));
+  }
+  return static_cast<size_t>(std::min<double>(context, INT32_MAX));
 }
 
 }  // namespace kconv

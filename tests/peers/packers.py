@@ -66,9 +66,11 @@ def gptq(rows, columns, bits=4, group=64, sym=False, desc_act=False):
     return {"qweight": codes, "qzeros": zeros, "scales": scales, "g_idx": groups}, values
 
 
-def awq(rows, columns, group=64):
+def awq(rows, columns, group=64, sym=False):
     codes, zeros = words(columns, rows // 8), words(columns // group, rows // 8)
     scales = scales_near(0.02, columns // group, rows).half()
+    if sym:
+        zeros.fill_(0x88888888 - 2**32)
 
     def unpack(packed):
         return fields(packed, 4).unflatten(1, (-1, 8))[..., [0, 4, 1, 5, 2, 6, 3, 7]].flatten(1)

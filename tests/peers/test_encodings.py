@@ -26,7 +26,7 @@ from transformers import (
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import judges
-from packers import PACKINGS, gptq, octets, save, scales_near, write_modules
+from packers import PACKINGS, awq, gptq, octets, save, scales_near, write_modules
 from programs import KCONV, measure, run, run_json
 from test_architectures import CASES, PROMPT, write_random_model
 
@@ -284,6 +284,7 @@ def test_two_bits_are_repacked_where_four_do_not_fit(flags, tmp_path):
     ("bits", "group_size", "symmetric", "flags", "kept"),
     [
         (4, 32, False, "--type Q4_1", "Q4_1"),
+        (4, 32, True, "--type Q4_1 --pure", "Q4_1"),
         (4, 32, False, "--target-bpw 5.8", "Q4_1"),
         (5, 32, False, "--type Q6_K", "Q5_1"),
         (1, 64, False, "--type Q2_K", "Q2_0"),
@@ -322,6 +323,26 @@ def test_codes_are_kept_where_the_native_type_does_not_fit(
     for tensor in found:
         values = gguf.dequantize(tensor.data, tensor.tensor_type)
         assert np.array_equal(values, expected[tensor.name].data), tensor.name
+
+
+def test_awq_whose_zero_points_are_all_in_the_middle_is_symmetric(tmp_path):
+    config, _ = PACKINGS["awq"]
+    source, plain = packed_model(tmp_path, "qwen3", (config, partial(awq, sym=True)))
+    check_exact_repacks(source, plain, {"0.attn_q": "Q4_0", "1.ffn_down": "Q4_0"})
+
+
+def test_compressed_tensors_whose_groups_are_in_order_is_repacked(tmp_path):
+    settings = QuantizationArgs(num_bits=4, group_size=32, actorder="group")
+    plainly = QuantizationArgs(num_bits=4, group_size=32)
+
+    def frozen(rows, columns):
+        weight, scales = torch.randn(rows, columns) / 10, torch.full((rows, columns // 32), 2**-5)
+        parts = {"weight": weight, "weight_scale": scales}
+        parts["weight_g_idx"] = torch.arange(columns, dtype=torch.int32) // 32
+        return parts, lambda: fake_quantize(weight, scales, None, plainly)
+
+    source, plain = packed_model(tmp_path, "qwen3", (frozen_config(settings), frozen))
+    check_exact_repacks(source, plain, {"0.attn_q": "Q4_0"})
 
 
 def test_a_dead_row_stops_no_mix(tmp_path):

@@ -111,6 +111,13 @@ TEST_F(OtherToolsGguf, AYarnAttentionFactorOf1IsAmbiguous) {
   EXPECT_THAT(refusal(), HasSubstr("yarn_attn_factor"));
 }
 
+TEST_F(OtherToolsGguf, YarnExtendsAContextThatWasLeftAtItsOriginalLength) {
+  start_with("Qwen3", R"("rope_scaling": {"type": "yarn", "factor": 4})");
+  const uint64_t original = keys_.count("qwen3.rope.scaling.original_context_length");
+  keys_.set_u32("qwen3.context_length", original);
+  EXPECT_EQ(trained_context(Model{keys_}), 4 * original);
+}
+
 TEST_F(OtherToolsGguf, RopeFactorsMultiplyTheScaling) {
   start_with("Llama", R"("rope_scaling": {"type": "linear", "factor": 8})");
   keys_.set_f32("llama.rope.scaling.factor", 2);

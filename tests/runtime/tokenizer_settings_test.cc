@@ -357,5 +357,25 @@ TEST_F(TokenizerSettings, ALostMergeIsAnotherTokenRule) {
   EXPECT_NE(rules_fingerprint(Tokenizer(read(), "model")), whole);
 }
 
+TEST_F(TokenizerSettings, CodeOfItsOwnIsRefused) {
+  put_tokenizer({});
+  put("tokenizer_config.json", R"({"auto_map": {"AutoTokenizer": ["t.Qwen2Tokenizer", null]}})");
+  EXPECT_EQ(cut("12"), "12");
+  expect_refusal("tokenizer_config.json", R"({"auto_map": {"AutoTokenizer": [null, "t.Mine"]}})",
+                 "t.Mine");
+}
+
+TEST_F(TokenizerSettings, OtherSpellingsOfTheStepsAreTaken) {
+  put("tokenizer.json",
+      replace_all(byte_json(kPreTokenizers[0]), "'s|'t|'re|'ve|'m|'ll|'d", "'(?:[sdmt]|ll|ve|re)"));
+  EXPECT_EQ(read().pre_tokenizer, "gpt-2");
+  put("tokenizer.json", piece_json(std::string(kPrependSteps) + R"(, "pre_tokenizer":
+      {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious"})"));
+  EXPECT_EQ(read().space_prefix, SpacePrefix::kEveryPart);
+  put("tokenizer_config.json",
+      R"({"tokenizer_class": "CodeLlamaTokenizer", "add_prefix_space": false})");
+  EXPECT_EQ(read().space_prefix, SpacePrefix::kNone);
+}
+
 }  // namespace
 }  // namespace kconv
