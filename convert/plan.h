@@ -80,6 +80,8 @@ struct Plan {
   std::vector<Home> homes;
   // Each old file gives way as soon as its replacement is whole, and no --force is needed.
   bool is_in_place = false;
+  // What a later command must make of the same source, before the replaced files work again.
+  std::vector<TensorPtr> sequel;
   // Whatever is not lossless is decoded again and compared with its source.
   bool measures_error = false;
   // The user has asked for a lossy type. A repack that stands in for it may lose what it would.

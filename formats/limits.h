@@ -52,6 +52,9 @@ inline constexpr Limit kTokenLimit{2'000'000, "tokens"};
 inline constexpr Limit kTokenBytesLimit{65'536, "bytes in a token"};
 inline constexpr Limit kTemplateLimit{256, "chat templates"};
 
+// A chat template or a recipe that a flag names.
+inline constexpr Limit kOptionFileLimit{4 * kMiB, "bytes of text"};
+
 // Manifests and journals. A group must have room for a config with every byte escaped.
 inline constexpr Limit kRecordFileLimit{4 * kGiB, "bytes of records"};
 inline constexpr Limit kRecordGroupLimit{128 * kMiB, "bytes between checksums"};

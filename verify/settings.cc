@@ -168,8 +168,9 @@ void settle_model(const KeyFamily& model, std::string_view architecture) {
   if (is_kimi_k3) {
     model.drop("rope.freq_base");
     model.drop("rope.scaling.");
-    // Of K3.1's indexer. Moonshot has published no value, and tools differ.
-    model.drop("attention.layer_norm_epsilon");
+    // Of K3.1's indexer. Moonshot has published no value, and tools write 1e-6 or 1e-5.
+    const double epsilon = model.number("attention.layer_norm_epsilon");
+    if (epsilon > 0.99e-6 && epsilon < 1.01e-5) model.drop("attention.layer_norm_epsilon");
   }
   settle_experts(model, !is_kimi_k3 && architecture != "deepseek2");
 }

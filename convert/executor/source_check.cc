@@ -78,6 +78,23 @@ void check_own_source(const JobContext& job) {
   }
 }
 
+void check_sequel(const JobContext& job) {
+  const std::vector<TensorPtr>& tensors = job.plan.sequel;
+  if (tensors.empty()) return;
+  for (const InputFile* input : job.plan.source.bulk_inputs()) job.downloads.demand(input->index);
+  constexpr uint64_t kWeightsAtOnce = 1 << 16;
+  const Supervision& supervision = job.options.supervision;
+  const auto read = [&](size_t /*lane*/, size_t index) {
+    const Tensor& tensor = *tensors[index];
+    const uint64_t step = divide_up(kWeightsAtOnce, tensor.columns());
+    for (uint64_t row = 0; row < tensor.rows() && tensor.yields(kF32); row += step) {
+      supervision.check();
+      fetch_values(tensor, tensor.whole().with_rows(row, std::min(step, tensor.rows() - row)));
+    }
+  };
+  run_lanes(job.budget.lanes, tensors.size(), supervision, read, [] {});
+}
+
 void check_source(const JobContext& job, JobState& state) {
   check_values(job, state);
   job.downloads.finish_all(job.budget.lanes);

@@ -501,6 +501,23 @@ TEST_F(OnlyCopy, AStoreGivesWayOnlyToACheckedSource) {
   succeeds("kconv extract new store --replace-in store/experts --force");
 }
 
+TEST_F(OnlyCopy, ExpertsAloneAreNotReplacedUnlessTheSpineCanFollow) {
+  succeeds("kconv extract k2 store");
+  const std::string line = "kconv extract --src new --replace-in store/experts";
+  const std::string source = copy_of("kimi-k2", "new");
+  patch_tensor(source, "model.layers.1.mlp.experts.0.up_proj.weight_packed", "tuned ");
+  write_download_records(source);
+  patch_tensor(source, "lm_head.weight", "damage");
+  expect_refusal(line, 3, "does not have the hash");
+  patch_tensor(source, "lm_head.weight", "\xC0\x7F");
+  write_download_records(source);
+  expect_refusal(line, 3, "NaN");
+  remove_path(source + "/.cache");
+  remove_path(source + "/tiktoken.model");
+  expect_refusal(line, 3, "tokenizer");
+  succeeds("kconv verify store --source k2");
+}
+
 TEST_F(OnlyCopy, NoPartOfAStoreIsReplacedUnlessTheOthersCanBe) {
   const std::string parts = " --out-meta meta --out-resident resident --out-experts experts";
   succeeds("kconv extract --src k2" + parts);

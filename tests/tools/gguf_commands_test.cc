@@ -65,6 +65,11 @@ TEST_F(GgufCommands, EditKeysAfterPruning) {
   EXPECT_EQ(gguf_keys(path("a.gguf")).count("deepseek2.block_count"), 2);
   expect_refusal({"quantize", "f16.gguf", "b.gguf", "--remove-kv", "general.architecture"}, 2,
                  "no model loads");
+  write_file(path("corpus"), std::string(5 * kMiB, 'a'));
+  for (const char* flag : {"--chat-template-file", "--tensor-type-file"}) {
+    EXPECT_THAT(kconv({"quantize", "f16.gguf", "b.gguf", flag, "corpus"}).err,
+                HasSubstr("more than 4194304 bytes"));
+  }
   write_file(path("cut.jinja"), "{{ messages");
   expect_refusal({"quantize", "f16.gguf", "b.gguf", "--chat-template-file", "cut.jinja"}, 2,
                  "Jinja");

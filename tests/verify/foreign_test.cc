@@ -551,5 +551,21 @@ TEST_F(ASavedAgainCheckpoint, FailsWithoutARuleOfItsTokenizer) {
   EXPECT_THAT(problems("a", {.source = source}), ElementsAre("differs kconv.tokenizer.rstrip_ids"));
 }
 
+TEST_F(FalsePass, AnIndexersEpsilonMayOnlyBeAUsualOne) {
+  const std::string key = "kimi-k31.attention.layer_norm_epsilon";
+  const auto problems_with = [&](float epsilon) {
+    GgufMetadata expected;
+    expected.set_string("general.architecture", "kimi-k31");
+    expected.set_f32(key, 1e-6F);
+    GgufMetadata found = expected;
+    found.set_f32(key, epsilon);
+    Verdict verdict;
+    compare_keys(found, expected, KeysOf::kGguf, Choices::kFree, verdict);
+    return verdict.problems.size();
+  };
+  EXPECT_EQ(problems_with(1e-5F), 0);
+  EXPECT_EQ(problems_with(1), 1);
+}
+
 }  // namespace
 }  // namespace kconv

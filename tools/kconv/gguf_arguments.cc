@@ -11,7 +11,7 @@ namespace kconv {
 
 std::vector<Argument> KeyArguments::declare() {
   const auto take_template = [this](const std::string& path) {
-    const std::string text = read_text_file(path);
+    const std::string text = read_option_file(path);
     if (text.find_first_not_of(" \t\r\n") == std::string::npos) {
       fail_usage("{}: is empty; to have no template, use --remove-kv tokenizer.chat_template",
                  path);

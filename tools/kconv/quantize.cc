@@ -148,7 +148,7 @@ class Quantize final : public WritingCommand {
          [&](const std::string& text) { types.rules.emplace_back(text, "--tensor-type"); }}));
     add(repeatable(
         {"--tensor-type-file", "PATH", "A file of such rules", [&](const std::string& path) {
-           const std::vector<TypeRule> rules = parse_type_rules(read_text_file(path), path);
+           const std::vector<TypeRule> rules = parse_type_rules(read_option_file(path), path);
            types.rules.insert(types.rules.end(), rules.begin(), rules.end());
            keys_.files.push_back(path);
          }}));

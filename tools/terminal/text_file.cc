@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <cstring>
 
+#include "formats/limits.h"
 #include "quant/bytes.h"
 #include "quant/error.h"
 
@@ -35,6 +36,12 @@ std::string read_text_file(const std::string& path, TextMode mode) {
   std::string text;
   for (TextFile file(path, mode); file.read_more(text);) {
   }
+  return text;
+}
+
+std::string read_option_file(const std::string& path) {
+  std::string text;
+  for (TextFile file(path); file.read_more(text);) kOptionFileLimit.check(text.size(), path);
   return text;
 }
 

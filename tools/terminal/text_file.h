@@ -28,5 +28,7 @@ class TextFile {
 };
 
 std::string read_text_file(const std::string& path, TextMode mode = TextMode::kPlain);
+// The same within kOptionFileLimit.
+std::string read_option_file(const std::string& path);
 
 }  // namespace kconv
