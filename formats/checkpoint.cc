@@ -133,7 +133,20 @@ void refuse_lost_end_tokens(FileSystem& files, const Checkpoint& checkpoint) {
 
 // People take these out of the shards, and leave the index as it was.
 bool is_never_loaded(std::string_view name, const Json& config) {
-  if (name.starts_with("mtp.") || name.ends_with("rotary_emb.inv_freq")) return true;
+  static constexpr auto kStarts = std::to_array<std::string_view>(
+      {"mtp.", "v_head.", "value_head.", "score.", "multiple_choice_head."});
+  static constexpr auto kEndings = std::to_array<std::string_view>(
+      {"inv_freq", "_cached", ".position_ids", ".attn.bias", ".masked_bias", "._extra_state",
+       ".q_scale", ".k_scale", ".v_scale", ".kv_scale"});
+  const Json& classes = config["architectures"];
+  const bool scores = !classes.items().empty() && !classes.items()[0].text().ends_with("LM") &&
+                      !classes.items()[0].text().ends_with("LMHeadModel");
+  if (std::ranges::any_of(kEndings, [&](auto end) { return name.ends_with(end); }) ||
+      std::ranges::any_of(kStarts, [&](auto start) {
+        return name.starts_with(start) && (start == "mtp." || !scores);
+      })) {
+    return true;
+  }
   constexpr std::string_view kLayers = "model.layers.";
   uint64_t layer = 0;
   if (!name.starts_with(kLayers)) return false;
@@ -238,8 +251,11 @@ void Checkpoint::open_indexed(FileSystem& files, const std::string& index_name) 
       config()[kTies].boolean().value_or(config()["text_config"][kTies].boolean().value_or(true));
   Json::parse_members(
       text, index.path, "weight_map", [&](std::string_view name, const Json& shard) {
-        if (find(name) != nullptr || (is_tied && name.ends_with("lm_head.weight")) ||
-            is_never_loaded(name, config())) {
+        const bool is_embedding =
+            name.ends_with("embed_tokens.weight") || name.ends_with("wte.weight");
+        const bool has_twin =
+            name.ends_with("lm_head.weight") || (is_embedding && find("lm_head.weight") != nullptr);
+        if (find(name) != nullptr || (is_tied && has_twin) || is_never_loaded(name, config())) {
           return;
         }
         fail_input(

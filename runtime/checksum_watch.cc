@@ -94,7 +94,10 @@ void ChecksumWatch::add_written(const LoadedModel& model,
   const auto add_part = [&](const std::string& part, const InputFile* file) {
     if (std::ranges::count(inputs, file) == 0) return;
     add_pieces(source, {files_, part, {&file, 1}});
-    add_warnings(SourceManifest(files_, part, {&file, 1}).edit_warnings());
+    std::vector<const InputFile*> own{file};
+    const auto is_settings = [&](const InputFile* input) { return input->path == part + ".json"; };
+    std::ranges::copy_if(inputs, std::back_inserter(own), is_settings);
+    add_warnings(SourceManifest(files_, part, own).edit_warnings());
   };
   add_part(model.inputs().front()->path, model.inputs().front().get());
   if (const InputFile* indexer = model.indexer_file()) {

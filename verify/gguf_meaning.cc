@@ -5,6 +5,7 @@
 #include <iterator>
 #include <map>
 
+#include "convert/models/decoder.h"
 #include "convert/models/gguf_model.h"
 #include "convert/models/yarn.h"
 #include "convert/recipes/roles.h"
@@ -66,6 +67,27 @@ bool cancel_same_ramp(Model& found, Model& expected) {
   std::erase_if(expected.tensors,
                 [&](const NamedTensor& named) { return named.name == kDivisors; });
   return true;
+}
+
+// Where the keys mean the source's model, and krun runs that, but llama.cpp reads them otherwise.
+void warn_of_keys_for_llama_cpp(const Model& found, const Model& expected, Verdict& verdict) {
+  Settings own = settings_of(found.metadata);
+  const auto warn = [&](const std::string& key, std::string_view cause) {
+    verdict.warnings.push_back(
+        key_problem(ProblemKind::kDiffers, found.metadata.origin(), key, cause).message);
+  };
+  const std::string read = found.key("rope.scaling.attn_factor");
+  const std::string ignored = found.key("rope.scaling.yarn_attn_factor");
+  if (found.metadata.has(ignored) && !own[read].numbers.empty() &&
+      std::abs(own[read].numbers.front() - number_in(found.metadata, read, 1)) > 1e-4) {
+    warn(ignored,
+         "is one that llama.cpp ignores; for llama.cpp, convert the model with this kconv");
+  }
+  const std::string context = found.key("context_length");
+  if (found.metadata.has(kWholeContextKey) &&
+      number_in(found.metadata, context, 0) != number_in(expected.metadata, context, 0)) {
+    warn(context, "is not the length up to which llama.cpp runs the source's model");
+  }
 }
 
 // The tensors are in the order of their data.
@@ -134,6 +156,7 @@ void compare_gguf(const GgufModel& gguf, Model expected, const Scope& scope,
                                ": has the source's YaRN ramp in keys that llama.cpp ignores; for "
                                "llama.cpp, convert the model with this kconv");
   }
+  warn_of_keys_for_llama_cpp(model, expected, verdict);
   compare_keys(model.metadata, expected.metadata, KeysOf::kGguf, scope.choices, verdict);
   normalize_weights(model);
   normalize_weights(expected);

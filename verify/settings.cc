@@ -225,6 +225,13 @@ bool has_known_defaults(const GgufMetadata& metadata) {
          std::ranges::count(all_architectures(), name, &Architecture::gguf_name) != 0;
 }
 
+double number_in(const GgufMetadata& metadata, std::string_view key, double absent) {
+  const auto entry = std::ranges::find(metadata.entries(), key, &GgufMetadata::Entry::key);
+  const Setting setting =
+      entry == metadata.entries().end() ? Setting{} : value_of(metadata, *entry);
+  return setting.numbers.empty() ? absent : setting.numbers.front();
+}
+
 Settings settings_of(const GgufMetadata& metadata) {
   const std::string architecture(metadata.string("general.architecture", ""));
   const std::string prefix = architecture + '.';

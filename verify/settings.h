@@ -24,5 +24,7 @@ bool has_known_defaults(const GgufMetadata& metadata);
 // Absent keys have llama.cpp's defaults where those are known, and keys that no engine acts on are
 // left out. The result refers to `metadata`.
 Settings settings_of(const GgufMetadata& metadata);
+// The key as it is stored, in any type of number.
+double number_in(const GgufMetadata& metadata, std::string_view key, double absent);
 
 }  // namespace kconv

@@ -38,8 +38,13 @@ DecoderPaths DecoderPaths::of(const Weights& weights) {
       // transformers 5.17 saves Kimi K2.5 so, by undoing a renaming that is meant for its vision.
       {"language_model.model.", "language_model.model.blocks.", "language_model.lm_head"},
   }};
-  for (const DecoderPaths& paths : known) {
-    if (weights.find(paths.layers + "0.input_layernorm.weight") != nullptr) return paths;
+  for (DecoderPaths paths : known) {
+    if (weights.find(paths.layers + "0.input_layernorm.weight") == nullptr) continue;
+    if (weights.find(paths.head + ".weight") == nullptr &&
+        weights.find("model.lm_head.weight") != nullptr) {
+      paths.head = "model.lm_head";
+    }
+    return paths;
   }
   return known.front();
 }

@@ -96,6 +96,7 @@ Yarn yarn_of(const ModelConfig& config, const ModelConfig& scaling) {
   for (const YarnSetting& setting : kYarnSettings) {
     yarn.*setting.value = scaling.positive(setting.config_key, yarn.*setting.value);
   }
+  if (yarn.beta_fast < yarn.beta_slow) scaling.refuse("beta_fast", "at least beta_slow");
   return yarn;
 }
 

@@ -310,6 +310,7 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
   }
   Model model = build_model(weights, options.unsplits_mla);
   check_compatibility(model.incompatibilities, options.allows_incompatible, model);
+  bool is_incompatible = !model.incompatibilities.empty();
   model.metadata.set_string("general.type", "model");
   model.metadata.set_string("general.name", name_for(source, options));
   if (options.has_labels) write_labels(source, model.metadata);
@@ -323,6 +324,7 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
                  cause);
     }
     model.notes.push_back(cause);
+    is_incompatible = true;
   }
   if (options.has_labels) {
     define_template_tokens(source, vocabulary);
@@ -335,6 +337,7 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
   }
   split_off_kept_scales(model, options.types, options.pruned_layers, options.imatrix != nullptr);
   Plan plan = Quantizer(std::move(model), {.checkpoint = &source}, path, options).run();
+  plan.is_incompatible = is_incompatible;
   if (!options.pre_tokenizer.empty()) {
     warn_of_other_split(own_pre_tokenizer(source, vocabulary.tokens.size()), options, plan);
   }

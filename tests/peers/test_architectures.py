@@ -175,6 +175,20 @@ def test_logits_match_transformers(case, tmp_path):
     )
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_head_under_another_name(is_tied, tmp_path):
+    source = write_random_model(tmp_path / "source", "llama", {"tie_word_embeddings": is_tied})
+    tensors = load_file(source / "model.safetensors")
+    (source / "model.safetensors").unlink()
+    names = ("model.embed_tokens.weight", "lm_head.weight", "model.lm_head.weight")
+    old, new = names[:2] if is_tied else names[1:]
+    tensors[new] = tensors.pop(old)
+    save_file(tensors, source / "a.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys([*tensors, names[0]], "a.safetensors")}
+    (source / "model.safetensors.index.json").write_text(json.dumps(index))
+    check_krun(source, quantize(source, tmp_path / "f32.gguf", "F32"))
+
+
 def test_tensors_that_transformers_does_without(tmp_path):
     source = write_random_model(tmp_path / "source", *CASES["biases"])
     tensors = load_file(source / "model.safetensors")
@@ -185,8 +199,9 @@ def test_tensors_that_transformers_does_without(tmp_path):
     second["model.layers.0.mlp._extra_state"] = np.zeros(4, np.uint8)
     (source / "model.safetensors").unlink()
     places = dict.fromkeys(first, "a.safetensors") | dict.fromkeys(second, "b.safetensors")
-    for gone in ("0.self_attn.rotary_emb.inv_freq", "2.eh_proj.weight"):
+    for gone in ("0.self_attn.rotary_emb.inv_freq", "2.eh_proj.weight", "1.self_attn.v_scale"):
         places[f"model.layers.{gone}"] = "a.safetensors"
+    places["v_head.summary.weight"] = "a.safetensors"
     index = {"metadata": {}, "weight_map": places}
     (source / "model.safetensors.index.json").write_text(json.dumps(index))
     save_file(first, source / "a.safetensors")

@@ -1,5 +1,6 @@
 // Models that llama.cpp would get wrong. tests/peers/test_architectures.py shows that it does.
 #include "tests/support/commands.h"
+#include "tests/support/consuming.h"
 #include "tests/support/decoders.h"
 
 namespace kconv {
@@ -28,8 +29,18 @@ TEST_F(IncompatibleModel, IsWrittenOnRequestAndVerifiesWithOrWithoutItsManifest)
   succeeds("kconv verify bare.gguf --source qwen");
 }
 
-TEST_F(IncompatibleModel, IsNotRefusedOnceItsSourceIsGone) {
+TEST_F(IncompatibleModel, KeepsItsSource) {
   succeeds("kconv quantize qwen a.gguf --allow-incompatible --consume-source");
+  EXPECT_TRUE(system_files().status(path("qwen/model.safetensors")));
+}
+
+// As version 0.1.0 left it.
+TEST_F(IncompatibleModel, IsNotRefusedOnceItsSourceIsGone) {
+  consume(system_files(), path("qwen"), path("a.gguf"), [&](const Checkpoint& source) {
+    Plan plan = plan_quantize(Weights(source), path("a.gguf"), {.allows_incompatible = true});
+    plan.is_incompatible = false;
+    return plan;
+  });
   ASSERT_FALSE(system_files().status(path("qwen/model.safetensors")));
   succeeds("kconv quantize qwen a.gguf --consume-source");
 }

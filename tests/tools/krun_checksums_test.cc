@@ -53,6 +53,9 @@ TEST_F(KrunChecksums, EachPartOfAStoreIsChecked) {
     expect_refusal(line, 3, name + ": wrong checksum");
     flip_bit(name, offset);
   }
+  replace_in_file(path("store/k31-indexer.json"), "{", "{ ");
+  EXPECT_THAT(succeeds(line).err, HasSubstr("k31-indexer.json: is not as kconv wrote it"));
+  replace_in_file(path("store/k31-indexer.json"), "{ ", "{");
   move_path(path("store/experts"), path("moved"));
   succeeds(line + " --experts moved");
   flip_bit("moved/L1-E0.bin", 0);

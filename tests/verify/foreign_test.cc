@@ -75,6 +75,16 @@ TEST_F(AnotherToolsGguf, FailsForTheRightValueInAnotherType) {
   EXPECT_THAT(failure_of(ErrorKind::kUsage, [&] { edits.apply(keys_); }), HasSubstr("a uint32"));
 }
 
+TEST_F(AnotherToolsGguf, IsWarnedOfKeysThatLlamaCppReadsOtherwise) {
+  const Verdict found = judged([&](GgufMetadata& keys) {
+    keys.set_u32("kconv.context_length", keys.count("deepseek2.context_length"));
+    keys.set_u32("deepseek2.context_length", 16);
+    keys.set_f32("deepseek2.rope.scaling.yarn_attn_factor", 9);
+  });
+  EXPECT_THAT(found.warnings,
+              ElementsAre(HasSubstr("yarn_attn_factor"), HasSubstr("context_length")));
+}
+
 TEST_F(AnotherToolsGguf, FailsForANormThatLlamaCppCannotMultiplyBy) {
   RawTensor& norm = tensors_.at("output_norm.weight");
   const std::vector<float> values = norm.as<float>();
