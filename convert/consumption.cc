@@ -73,9 +73,7 @@ std::string volatile_place(FileSystem& files, const Plan& plan, const std::strin
 // Why the output may not be the model that the user wants to be left with, if it may not.
 std::string doubt_about(FileSystem& files, const Plan& plan, const SourceHashes& hashes) {
   if (!plan.warnings.empty()) return "the output may be a poor copy, as the warning says";
-  if (plan.is_incompatible && !plan.source.has_consumed()) {
-    return "llama.cpp does not run the output as the source runs";
-  }
+  if (!plan.doubt.empty() && !plan.source.has_consumed()) return plan.doubt;
   if (plan.source.checkpoint != nullptr && is_int8_variant(*plan.source.checkpoint)) {
     return "no config describes its INT8 weights, so they may have been misread";
   }

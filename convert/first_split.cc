@@ -1,5 +1,6 @@
 #include "convert/first_split.h"
 
+#include "convert/executor/output_lock.h"
 #include "convert/graph/leaves.h"
 #include "convert/plan.h"
 #include "convert/source_hashes.h"
@@ -130,6 +131,8 @@ EditReport edit_first_split(FileSystem& files, const std::string& path,
   } else if (!files.status(manifest_path)) {
     fail_input("{}: no such manifest; check the path", manifest_path);
   }
+  std::optional<OutputLock> output_lock;
+  if (!options.is_dry_run) output_lock.emplace(files, path);
   const Journal lock(files, journal_path_for(manifest_path),
                      options.is_dry_run ? std::nullopt : std::optional(Lock::kExclusive));
   if (is_unfinished(files, manifest_path)) {

@@ -80,8 +80,8 @@ struct Plan {
   std::vector<Home> homes;
   // Each old file gives way as soon as its replacement is whole, and no --force is needed.
   bool is_in_place = false;
-  // Other engines than krun do not run the output as the source runs.
-  bool is_incompatible = false;
+  // Why the output, though asked for, may not run as the source does. Empty if there is no reason.
+  std::string doubt;
   // What a later command must make of the same source, before the replaced files work again.
   std::vector<TensorPtr> sequel;
   // Whatever is not lossless is decoded again and compared with its source.

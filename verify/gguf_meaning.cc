@@ -9,6 +9,7 @@
 #include "convert/models/gguf_model.h"
 #include "convert/models/yarn.h"
 #include "convert/recipes/roles.h"
+#include "convert/text.h"
 #include "verify/meaning.h"
 #include "verify/settings.h"
 #include "verify/values.h"
@@ -102,11 +103,11 @@ const GgufTensor& stored_form(const Tensor& tensor, const GgufModel& gguf) {
   return found == gguf.tensors.end() ? gguf.tensors.front() : *found;
 }
 
-// llama.cpp adds these or multiplies by them, which its CPU code does only in F32.
+// llama.cpp adds, multiplies or convolves by these, which its CPU code does only in F32.
 bool needs_f32(const GgufTensor& stored) {
-  const std::string& name = stored.name;
-  return stored.shape.size() == 1 && (name.ends_with("norm.weight") || name.ends_with(".bias") ||
-                                      name.ends_with(".scale") || name.starts_with("rope_"));
+  const bool is_vector = stored.shape.empty() || element_count(stored.shape) == stored.shape.back();
+  return stored.codec->decode != nullptr && !stored.name.starts_with("cls.") &&
+         (is_vector || contains(stored.name, "ssm_conv1d"));
 }
 
 }  // namespace

@@ -33,6 +33,8 @@ bool varies_by_release(std::string_view key) {
 bool is_choice(std::string_view key, bool is_sentencepiece) {
   // llama.cpp acts on it only in other vocabularies, and only its converter writes it.
   if (key == "tokenizer.ggml.metaspace.prepend_scheme") return is_sentencepiece;
+  // In other vocabularies it only strips a space from a reply.
+  if (key == "tokenizer.ggml.add_space_prefix") return !is_sentencepiece;
   if (key.starts_with("tokenizer.")) {
     return std::ranges::any_of(kTokenizerChoices,
                                [&](std::string_view part) { return contains(key, part); });
@@ -194,6 +196,12 @@ class KeyComparison {
 void compare_keys(const GgufMetadata& found, const GgufMetadata& expected, KeysOf owner,
                   Choices choices, Verdict& verdict) {
   KeyComparison(found, expected, owner, choices, verdict).run();
+  const std::string context =
+      fmt::format("{}.context_length", found.string("general.architecture", ""));
+  if (expected.has(context) && !found.has(context)) {
+    verdict.problems.push_back(key_problem(ProblemKind::kDiffers, found.origin(), context,
+                                           "is absent, and no engine loads a model without it"));
+  }
   if (const std::string conflict = conflict_of_name(found, name_in(expected)); !conflict.empty()) {
     verdict.problems.push_back(
         key_problem(ProblemKind::kDiffers, found.origin(), "general.name", conflict));

@@ -199,7 +199,7 @@ void settle_tokenizer(const KeyFamily& tokenizer, const KeyFamily& own) {
     tokenizer.assume("eos_token_id", 2);
   } else if (kind == "gpt2") {
     tokenizer.drop("scores");
-    tokenizer.drop("add_space_prefix");
+    tokenizer.assume("add_space_prefix", 0);
     tokenizer.assume("add_bos_token", known != nullptr && known->adds_bos ? 1 : 0);
     if (known != nullptr) tokenizer.set("pre", {.texts = {first_name_of(*known)}});
     if (tokenizer.text("metaspace.prepend_scheme") == "never") tokenizer.drop("metaspace.");

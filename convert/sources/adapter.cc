@@ -286,7 +286,7 @@ class AdapterMerger {
   // peft goes by the layer's class, whatever the flag says.
   bool is_conv1d(const std::string& module) const {
     return has_conv1d_name(module) &&
-           (config_.flag("fan_in_fan_out") || uses_conv1d(checkpoint_.config()));
+           (config_.flag("fan_in_fan_out") || uses_conv1d(checkpoint_.config(), module));
   }
 
   static Weight take_part(WeightsByName& parts, const std::string& key, const Shape& shape,

@@ -1,5 +1,6 @@
 // The modules that the compressed-tensors library writes. See docs/encodings.md.
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cmath>
 #include <utility>
@@ -179,7 +180,22 @@ class Module {
     if (is_unrounded() && scheme.is_symmetric) return result;
     result.zeros = {zeros_, scheme.bits, Fields::Order::kDownColumns, result.codes.straddles};
     if (zeros_ != nullptr) check_zeros(result.zeros, scheme);
+    result.is_symmetric = scheme.is_symmetric || (!scheme.is_float && has_idle_zeros(scheme));
     return result;
+  }
+
+  // Going by both ends, as for AWQ. The repack checks the rest.
+  bool has_idle_zeros(const Scheme& scheme) const {
+    const bool is_packed = zeros_ != nullptr && has_dtype(*zeros_, "I32");
+    if (zeros_ == nullptr || claims_.repacks_as_0_1 || zeros_->data.size_bytes < kSampledValues ||
+        (is_packed && scheme.bits != 4)) {
+      return false;
+    }
+    const FetchingSource source;
+    return std::ranges::all_of(std::array{End::kFirst, End::kLast}, [&](End end) {
+      const Bytes sample = claims_.sample(*zeros_, kSampledValues, source, end);
+      return std::ranges::count(sample, is_packed ? 0x88 : 0) == kSampledValues;
+    });
   }
 
   void check_zeros(const Fields& zeros, const Scheme& scheme) const {

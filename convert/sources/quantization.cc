@@ -63,6 +63,7 @@ std::string method_of(const ModelConfig& settings, std::string_view usual) {
   if (method == "intel/auto-round") return std::string(kAutoRound.quant_method);
   if (is_among(method, "modelopt_fp4 modelopt_fp8")) return std::string(kModelOpt.quant_method);
   if (!method.empty()) return method;
+  if (settings.has("sparsity_config")) return std::string(kCompressedTensors.quant_method);
   if (settings.has("load_in_4bit") || settings.has("load_in_8bit")) return "bitsandbytes";
   return std::string(settings.has("quant_algo") ? kModelOpt.quant_method : "");
 }
@@ -129,12 +130,12 @@ void add_missing_keys(const QuantizationSettings& other, QuantizationSettings& s
 // ModelOpt and AutoRound pack a Conv1D as a linear layer, and compressed-tensors itself as it lies.
 // A bias has one value for each output, so it tells which, unless the layer is square.
 void turn_conv1d_back(bool is_usually_linear, Claims& claims) {
-  if (!uses_conv1d(claims.checkpoint.config())) return;
   bool is_linear = is_usually_linear;
   std::vector<Weight*> layers;
   for (Weight& weight : claims.packed) {
     const std::string module = stem_of(weight.name, ".weight");
     if (!has_conv1d_name(module.substr(0, module.rfind(".base_layer")))) continue;
+    if (!uses_conv1d(claims.checkpoint.config(), module)) continue;
     layers.push_back(&weight);
     const StoredTensor* bias = claims.checkpoint.find(module + ".bias");
     if (bias != nullptr && weight.tensor->rows() != weight.tensor->columns()) {

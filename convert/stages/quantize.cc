@@ -289,10 +289,18 @@ std::string own_pre_tokenizer(const Checkpoint& source, uint64_t token_count) {
 void warn_of_other_split(std::string_view own, const QuantizeOptions& options, Plan& plan) {
   const PreTokenizer* known = find_pre_tokenizer(own);
   const PreTokenizer* wanted = find_pre_tokenizer(options.pre_tokenizer);
-  if (options.pre_tokenizer.empty() || own == "default" || known == nullptr ||
-      (wanted != nullptr && wanted->patterns == known->patterns)) {
+  if (options.pre_tokenizer.empty() || own == options.pre_tokenizer ||
+      (wanted != nullptr && known != nullptr && wanted->patterns == known->patterns)) {
     return;
   }
+  plan.doubt = "kconv cannot tell that --pre-tokenizer splits text as the source does";
+  if (wanted == nullptr) {
+    plan.warnings.push_back(
+        fmt::format("--pre-tokenizer {} is not a name that kconv knows, and only a llama.cpp that "
+                    "does will load the file",
+                    options.pre_tokenizer));
+  }
+  if (wanted == nullptr || known == nullptr || own == "default") return;
   plan.warnings.push_back(fmt::format(
       "--pre-tokenizer {} splits text otherwise than the source's {}", options.pre_tokenizer, own));
 }
@@ -337,7 +345,7 @@ Plan plan_quantize(const Weights& weights, const std::string& path,
   }
   split_off_kept_scales(model, options.types, options.pruned_layers, options.imatrix != nullptr);
   Plan plan = Quantizer(std::move(model), {.checkpoint = &source}, path, options).run();
-  plan.is_incompatible = is_incompatible;
+  if (is_incompatible) plan.doubt = "llama.cpp does not run the output as the source runs";
   if (!options.pre_tokenizer.empty()) {
     warn_of_other_split(own_pre_tokenizer(source, vocabulary.tokens.size()), options, plan);
   }

@@ -1,5 +1,6 @@
 // No job costs a user their only copy: --consume-source, --replace-in, and two runs on one output.
 #include "convert/executor/only_copy.h"
+#include "convert/executor/output_lock.h"
 
 #include "convert/executor/zero_report.h"
 #include "convert/layout.h"
@@ -164,10 +165,23 @@ TEST_F(OnlyCopy, ASourceIsKeptIfTheOptionsMayRuinTheOutput) {
   const Hashes before = hash_tree(path("k2"));
   for (const char* flags :
        {"--remove-kv tokenizer.ggml.tokens", "--output-tensor-type IQ1_S", "--pre-tokenizer gpt-2",
-        "--override-kv deepseek2.rope.freq_base=int:100000"}) {
+        "--pre-tokenizer gpt4-o", "--override-kv deepseek2.rope.freq_base=int:100000"}) {
     succeeds(fmt::format("kconv quantize k2 a.gguf --force --consume-source {}", flags));
     EXPECT_EQ(hash_tree(path("k2")), before) << flags;
   }
+}
+
+TEST_F(OnlyCopy, ASourceIsKeptIfItsPreTokenizerIsOnlyAGuess) {
+  replace_in_file(path("k2/tokenizer_config.json"), "\"TikTokenTokenizer\"", "\"Other\"");
+  replace_in_file(path("k2/config.json"), "\"kimi_k2\"", "\"deepseek_v3\"");
+  succeeds("kconv quantize k2 a.gguf --pre-tokenizer qwen2 --consume-source");
+  EXPECT_TRUE(exists(path("k2") + kFirst));
+}
+
+TEST_F(OnlyCopy, NoEditGoesOnWhileAnotherRunHasTheOutput) {
+  succeeds("kconv quantize k2 a.gguf --split-max-tensors 99 --no-tensor-first-split");
+  const OutputLock lock(system_files(), path("a.gguf"));
+  EXPECT_EQ(typed("kconv edit a.gguf --override-kv general.name=str:Kimi").status, 4);
 }
 
 TEST_F(OnlyCopy, NoEditTakesAListThatCannotBePutBack) {

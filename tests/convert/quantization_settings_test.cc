@@ -61,6 +61,11 @@ TEST_F(QuantizerOutput, AnUnknownKeyIsRefusedUnlessItIsOff) {
   }
 }
 
+TEST_F(QuantizerOutput, SparsityAloneLeavesFloatsAsTheyAre) {
+  start_with(R"("sparsity_config": {"format": "dense"})", {{"m.weight", floats({1, 2}, {0, 3})}});
+  EXPECT_THAT(unpacked("m.weight"), testing::ElementsAre(0, 3));
+}
+
 // As GPTQModel 5.6, AutoRound 0.14 and earlier ModelOpts write them.
 TEST_F(QuantizerOutput, KeysThatSayHowItWasMadeAreHarmless) {
   for (const auto& [fixture, member] : std::vector<std::array<std::string, 2>>{

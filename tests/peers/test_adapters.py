@@ -5,6 +5,7 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
+import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import (
@@ -118,6 +119,26 @@ def test_an_adapter_alone_finds_its_base_and_keeps_it(tmp_path):
         (source / name).unlink()
     base.rename(tmp_path / "moved")
     assert "not on this machine" in run(KCONV, "dequant", source, tmp_path / "b", status=3).stderr
+
+
+@pytest.mark.parametrize("targets", [["c_attn"], ["q_attn", "attn.c_proj"]])
+def test_an_adapter_on_a_gpt2_within_another_model(targets, tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
+        transformers.ViTConfig(hidden_size=48, image_size=16, patch_size=8, **sizes),
+        transformers.GPT2Config(vocab_size=64, n_embd=32, initializer_range=0.2, **sizes),
+    )
+    kind, source = transformers.VisionEncoderDecoderModel, tmp_path / "source"
+    kind(config).save_pretrained(source)
+    # peft saves fan_in_fan_out as its last layer left it, and that one is linear.
+    targets = [*targets, "enc_to_dec_proj"]
+    settings = LoraConfig(r=2, init_lora_weights=False, target_modules=targets)
+    model = get_peft_model(kind.from_pretrained(source), settings).eval()
+    model.save_pretrained(source)
+    run(KCONV, "dequant", source, tmp_path / "merged")
+    inputs = {"pixel_values": torch.randn(1, 3, 16, 16), "decoder_input_ids": torch.tensor([IDS])}
+    found = kind.from_pretrained(tmp_path / "merged").eval()(**inputs).logits
+    assert (found - model(**inputs).logits).abs().max() < 1e-3
 
 
 TEXT = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}

@@ -331,17 +331,18 @@ def test_awq_whose_zero_points_are_all_in_the_middle_is_symmetric(tmp_path):
     check_exact_repacks(source, plain, {"0.attn_q": "Q4_0", "1.ffn_down": "Q4_0"})
 
 
-def test_compressed_tensors_whose_groups_are_in_order_is_repacked(tmp_path):
-    settings = QuantizationArgs(num_bits=4, group_size=32, actorder="group")
+def test_compressed_tensors_whose_groups_and_zero_points_are_idle_is_repacked(tmp_path):
+    settings = QuantizationArgs(num_bits=4, group_size=32, actorder="group", symmetric=False)
     plainly = QuantizationArgs(num_bits=4, group_size=32)
 
     def frozen(rows, columns):
         weight, scales = torch.randn(rows, columns) / 10, torch.full((rows, columns // 32), 2**-5)
         parts = {"weight": weight, "weight_scale": scales}
         parts["weight_g_idx"] = torch.arange(columns, dtype=torch.int32) // 32
+        parts["weight_zero_point"] = torch.zeros_like(scales, dtype=torch.int8)
         return parts, lambda: fake_quantize(weight, scales, None, plainly)
 
-    source, plain = packed_model(tmp_path, "qwen3", (frozen_config(settings), frozen))
+    source, plain = packed_model(tmp_path, "qwen3", (frozen_config(settings), frozen), width=256)
     check_exact_repacks(source, plain, {"0.attn_q": "Q4_0"})
 
 

@@ -38,7 +38,7 @@ TEST_F(IncompatibleModel, KeepsItsSource) {
 TEST_F(IncompatibleModel, IsNotRefusedOnceItsSourceIsGone) {
   consume(system_files(), path("qwen"), path("a.gguf"), [&](const Checkpoint& source) {
     Plan plan = plan_quantize(Weights(source), path("a.gguf"), {.allows_incompatible = true});
-    plan.is_incompatible = false;
+    plan.doubt.clear();
     return plan;
   });
   ASSERT_FALSE(system_files().status(path("qwen/model.safetensors")));

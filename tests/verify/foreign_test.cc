@@ -48,8 +48,9 @@ TEST_F(AnotherToolsGguf, FailsByTheNameOfAKeyThatChangesTheModel) {
     EXPECT_THAT(bad_keys([&](GgufMetadata& keys) { keys.set_u32(key, 1); }), ElementsAre(key));
   }
   // llama.cpp's defaults for these are not the model's.
-  for (const char* key : {"deepseek2.rope.freq_base", "deepseek2.expert_weights_norm",
-                          "deepseek2.expert_gating_func", "tokenizer.ggml.pre"}) {
+  for (const char* key :
+       {"deepseek2.rope.freq_base", "deepseek2.expert_weights_norm", "deepseek2.expert_gating_func",
+        "tokenizer.ggml.pre", "deepseek2.context_length"}) {
     EXPECT_THAT(bad_keys([&](GgufMetadata& keys) { remove(keys, key); }), ElementsAre(key));
   }
 }
@@ -85,14 +86,18 @@ TEST_F(AnotherToolsGguf, IsWarnedOfKeysThatLlamaCppReadsOtherwise) {
               ElementsAre(HasSubstr("yarn_attn_factor"), HasSubstr("context_length")));
 }
 
-TEST_F(AnotherToolsGguf, FailsForANormThatLlamaCppCannotMultiplyBy) {
-  RawTensor& norm = tensors_.at("output_norm.weight");
-  const std::vector<float> values = norm.as<float>();
-  norm.bytes.resize(2 * values.size());
-  kBF16.encode(values, {reinterpret_cast<uint8_t*>(norm.bytes.data()), norm.bytes.size()});
-  norm.dtype = "BF16";
-  judged([](GgufMetadata&) {});
-  EXPECT_THAT(problems("a.gguf", {.source = source_}), ElementsAre("differs output_norm.weight"));
+TEST_F(FalsePass, ATensorThatLlamaCppNeedsInF32IsFound) {
+  const std::string source = data_path("kimi-k3");
+  quantize(source, path("own.gguf"), {.allows_incompatible = true});
+  RawTensors tensors = gguf_tensors(path("own.gguf"));
+  for (const char* name : {"output_norm.weight", "blk.0.ssm_a", "blk.0.ssm_conv1d_q.weight"}) {
+    RawTensor& tensor = tensors.at(name);
+    tensor = float_tensor(kF16, tensor.shape, tensor.as<float>());
+  }
+  write_gguf(path("a.gguf"), gguf_keys(path("own.gguf")), tensors);
+  EXPECT_THAT(problems("a.gguf", {.source = source}),
+              testing::UnorderedElementsAre("differs output_norm.weight", "differs blk.0.ssm_a",
+                                            "differs blk.0.ssm_conv1d_q.weight"));
 }
 
 TEST_F(FalsePass, ACheckpointThatCannotDecodeOrLoadIsFound) {
