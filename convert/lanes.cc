@@ -131,11 +131,26 @@ ComputePool::ComputePool(size_t threads, size_t callers) {
 ComputePool::~ComputePool() = default;
 
 void ComputePool::run(size_t count, const std::function<void(size_t)>& work) {
-  arena_->execute([&] {
-    // Isolated, so that a caller whose own work is done returns rather than take on another's.
-    tbb::this_task_arena::isolate(
-        [&] { tbb::parallel_for(size_t{0}, count, work, tbb::simple_partitioner()); });
-  });
+  std::atomic<bool> has_failed = false;
+  std::exception_ptr failure;
+  const auto attempt = [&](size_t index) {
+    try {
+      if (!has_failed) work(index);
+    } catch (...) {
+      if (!has_failed.exchange(true)) failure = std::current_exception();
+    }
+  };
+  try {
+    arena_->execute([&] {
+      // Isolated, so that a caller whose own work is done returns rather than take on another's.
+      tbb::this_task_arena::isolate(
+          [&] { tbb::parallel_for(size_t{0}, count, attempt, tbb::simple_partitioner()); });
+    });
+  } catch (...) {
+    // oneTBB may keep its own locks when it runs out of memory, and other callers would then hang.
+    std::terminate();
+  }
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace kconv

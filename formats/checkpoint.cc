@@ -13,6 +13,7 @@
 #include "formats/io/path.h"
 #include "formats/letter_case.h"
 #include "formats/limits.h"
+#include "formats/model_card.h"
 #include "formats/model_location.h"
 #include "quant/error.h"
 
@@ -322,8 +323,11 @@ void Checkpoint::open_companions_in(FileSystem& files, const std::string& folder
     const std::optional<FileStatus> status = files.status(join_path(folder, name));
     const bool is_replaced =
         companion(name) != nullptr || (is_superseded != nullptr && is_superseded(name));
-    // peft's card says nothing of the licence.
-    if (folder == adapter_folder_ && name == "README.md") return;
+    // peft's own card says nothing of the licence.
+    if (folder == adapter_folder_ && name == "README.md" && status && status->is_regular &&
+        !read_model_card(*files.open(join_path(folder, name), Access::kRead)).contains("license")) {
+      return;
+    }
     if (status && status->is_regular && is_companion(file_name(name)) && !is_replaced) {
       companions_.push_back(&add_input(files, inputs_, folder, name));
     }

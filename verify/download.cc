@@ -447,13 +447,31 @@ void SourceShards::check_all() {
 }
 
 void SourceShards::warn_of_zeros() {
-  constexpr uint64_t kStepBytes = 8 * kMiB;
   if (!are_checked_first()) return;
+  std::ranges::move(find_zeros([](const Extent&) { return true; }),
+                    std::back_inserter(verdict_.warnings));
+}
+
+std::vector<std::string> SourceShards::zeros_around(std::span<const Extent> reads) const {
+  std::set<std::pair<uint32_t, uint64_t>> starts;
+  for (const Extent& read : reads) {
+    starts.emplace(read.input->index, read.input->place_bytes + read.offset_bytes);
+  }
+  return find_zeros([&](const Extent& data) {
+    const auto next = starts.lower_bound({data.input->index, data.offset_bytes});
+    return next != starts.end() && *next < std::pair(data.input->index, data.end_bytes());
+  });
+}
+
+std::vector<std::string> SourceShards::find_zeros(
+    const std::function<bool(const Extent&)>& is_wanted) const {
+  constexpr uint64_t kStepBytes = 8 * kMiB;
   std::vector<Extent> tensors;
   uint64_t total_bytes = 0;
   source_.for_each_tensor(
       [&](const std::string&, std::string_view, const Shape&, const Extent& data) {
-        if (hashes_.published(data.input->index) != nullptr || data.input->status.is_consumed ||
+        if (!is_wanted(data) || hashes_.published(data.input->index) != nullptr ||
+            data.input->status.is_consumed ||
             (source_.checkpoint != nullptr && !source_.checkpoint->has_data(data))) {
           return;
         }
@@ -475,9 +493,11 @@ void SourceShards::warn_of_zeros() {
   };
   run_lanes(1, tensors.size(), options_.supervision, scan,
             [&] { options_.supervision.report({"checking", done_bytes, total_bytes}); });
+  std::vector<std::string> messages;
   for (ZeroFinding& finding : suspect_zeros(source_, zeros.take())) {
-    verdict_.warnings.push_back(std::move(finding.message));
+    messages.push_back(std::move(finding.message));
   }
+  return messages;
 }
 
 bool SourceShards::has_damage_in(std::span<const Extent> reads) const {

@@ -26,11 +26,14 @@ class SourceShards {
   void check_all();
   // Reads the shards that have no hash, for an artifact with no manifest to tell of their zeros.
   void warn_of_zeros();
+  // The same search, among the tensors that these reads touch.
+  std::vector<std::string> zeros_around(std::span<const Extent> reads) const;
   bool has_damage() const { return !damaged_.empty() || !changed_.empty(); }
   // Whether any of the extents is in a shard that has failed.
   bool has_damage_in(std::span<const Extent> reads) const;
 
  private:
+  std::vector<std::string> find_zeros(const std::function<bool(const Extent&)>& is_wanted) const;
   void check_by_manifest(std::span<const InputFile* const> shards);
 
   FileSystem& files_;

@@ -103,6 +103,35 @@ class SourceCheck {
   }
 
  private:
+  static bool needs_force(const Difference& one) {
+    return one.cause == Difference::Cause::kOtherSource ||
+           one.cause == Difference::Cause::kUnrecorded;
+  }
+
+  // Not if they look like a broken download, or if the result would be half of each model.
+  bool may_take_other_bytes(const Plan& plan, std::span<const Difference> differences) {
+    std::vector<Extent> reads;
+    for (const Difference& one : differences) {
+      if (one.cause == Difference::Cause::kOtherParameters) return false;
+      if (!needs_force(one)) continue;
+      std::ranges::copy(reads_of(plan, plan.pieces[one.piece]), std::back_inserter(reads));
+    }
+    if (reads.empty()) return true;
+    const std::vector<std::string> zeros = shards_.zeros_around(reads);
+    for (const std::string& message : zeros) {
+      if (std::ranges::count(verdict_.warnings, message) == 0) verdict_.warnings.push_back(message);
+    }
+    return zeros.empty() && has_same_settings(plan, differences);
+  }
+
+  // A header that was made in another way may or may not mean the same.
+  static bool has_same_settings(const Plan& plan, std::span<const Difference> differences) {
+    return std::ranges::none_of(differences, [&](const Difference& one) {
+      return one.cause == Difference::Cause::kInDoubt &&
+             !plan.sections[plan.pieces[one.piece].section].is_tensor;
+    });
+  }
+
   // Returns the pieces that bytes cannot judge.
   std::vector<Problem> compare_bytes(const Plan& plan, const RecordedPieces& recorded,
                                      std::vector<Target> targets) {
@@ -118,9 +147,11 @@ class SourceCheck {
     if (options_.repairs) output_lock.emplace(files_, plan, Lock::kExclusive);
     SourceComparison comparison(files_, plan, recorded, std::move(targets), shards_, options_);
     const std::vector<Difference> differences = comparison.run(verdict_);
+    const bool may_force = may_take_other_bytes(plan, differences);
     const std::vector<bool> is_mended =
-        options_.repairs ? repair(files_, comparison, differences, options_.force, verdict_)
-                         : std::vector<bool>(differences.size());
+        options_.repairs
+            ? repair(files_, comparison, differences, options_.force && may_force, verdict_)
+            : std::vector<bool>(differences.size());
     std::vector<Problem> doubts;
     for (size_t i = 0; i < differences.size(); ++i) {
       if (differences[i].cause == Difference::Cause::kInDoubt) {
@@ -133,8 +164,7 @@ class SourceCheck {
       }
       add_once(comparison.problem_for(differences[i]),
                is_mended[i] ? verdict_.repaired : verdict_.problems);
-      needs_force_ |= !is_mended[i] && (differences[i].cause == Difference::Cause::kOtherSource ||
-                                        differences[i].cause == Difference::Cause::kUnrecorded);
+      needs_force_ |= may_force && !is_mended[i] && needs_force(differences[i]);
     }
     for (const Target& target : comparison.targets()) {
       if (target.data_in_hole.empty()) continue;

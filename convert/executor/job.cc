@@ -184,7 +184,7 @@ class Job {
     if (context_.plan.is_in_place && state_.replaces &&
         std::ranges::none_of(state_.digests, &std::optional<PieceDigest>::has_value)) {
       checked.share.assign(checked.share.size(), true);
-      check_sequel(checked);
+      check_sequel(checked, state_);
     }
     if (context_.plan.is_in_place && !state_.is_finished) refuse_replacing_in_doubt();
     demand_downloads(checked, state_);

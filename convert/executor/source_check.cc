@@ -3,6 +3,8 @@
 #include <map>
 
 #include "convert/executor/source_pass.h"
+#include "convert/executor/zero_watch.h"
+#include "convert/graph/scratch.h"
 #include "convert/piece_check.h"
 #include "quant/error.h"
 
@@ -78,21 +80,30 @@ void check_own_source(const JobContext& job) {
   }
 }
 
-void check_sequel(const JobContext& job) {
+void check_sequel(const JobContext& job, JobState& state) {
   const std::vector<TensorPtr>& tensors = job.plan.sequel;
   if (tensors.empty()) return;
   for (const InputFile* input : job.plan.source.bulk_inputs()) job.downloads.demand(input->index);
-  constexpr uint64_t kWeightsAtOnce = 1 << 16;
+  constexpr uint64_t kWeightsAtOnce = 1 << 18;
   const Supervision& supervision = job.options.supervision;
+  ZeroRanges zeros;
+  const ZeroWatch watch(job.plan, zeros);
   const auto read = [&](size_t /*lane*/, size_t index) {
     const Tensor& tensor = *tensors[index];
     const uint64_t step = divide_up(kWeightsAtOnce, tensor.columns());
     for (uint64_t row = 0; row < tensor.rows() && tensor.yields(kF32); row += step) {
       supervision.check();
-      fetch_values(tensor, tensor.whole().with_rows(row, std::min(step, tensor.rows() - row)));
+      const Tile tile = tensor.whole().with_rows(row, std::min(step, tensor.rows() - row));
+      const FetchingSource source;
+      ReadContext context{source};
+      tensor.read(tile, kF32, context, Scratch(tile.weights()).bytes());
+      std::vector<Extent> reads;
+      tensor.list_reads(tile, reads);
+      watch.scan(source, reads);
     }
   };
   run_lanes(job.budget.lanes, tensors.size(), supervision, read, [] {});
+  state.findings.add({zeros.take()});
 }
 
 void check_source(const JobContext& job, JobState& state) {

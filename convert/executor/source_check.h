@@ -20,8 +20,9 @@ void find_own_damage(FileSystem& files, const PlanSource& source,
 // Refuses to consume such a source if any of its bytes has changed, even outside its tensors.
 void check_own_source(const JobContext& job);
 
-// Reads the tensors of the plan's sequel, and asks for every shard's hash to be checked.
-void check_sequel(const JobContext& job);
+// Reads the tensors of the plan's sequel, and asks for every shard's hash to be checked. Any zeros
+// go into `state`.
+void check_sequel(const JobContext& job, JobState& state);
 
 // Reads all that the rest of the job will, and writes nothing. It fails as that does, and as the
 // job would for a damaged download or a bad value. Any zeros go into `state`.

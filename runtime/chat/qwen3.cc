@@ -19,6 +19,16 @@ bool has_switch(std::string_view source) {
   return source.empty() || source.find("enable_thinking") != std::string_view::npos;
 }
 
+// Publishers edit the template to turn it off.
+bool thinks_unasked(const Conversation& conversation) {
+  if (conversation.source_has("set enable_thinking = false") ||
+      conversation.source_has("set enable_thinking = False") ||
+      conversation.source_has("enable_thinking is not defined or")) {
+    return false;
+  }
+  return has_switch(conversation.source) || !conversation.source_has(R"(<think>\n\n</think>)");
+}
+
 std::string_view after_breaks(std::string_view text) {
   return text.substr(std::min(text.find_first_not_of('\n'), text.size()));
 }
@@ -68,7 +78,7 @@ void write(const Conversation& conversation, PromptWriter& out) {
   }
 
   out.marker(kStart).text("assistant\n");
-  if (!conversation.thinks.value_or(true)) {
+  if (!conversation.thinks.value_or(thinks_unasked(conversation))) {
     write_thought("", out);
   } else if (conversation.source_has(R"(<|im_start|>assistant\n<think>\n)")) {
     out.marker(kThinkStart).text("\n").end_in_reasoning();

@@ -184,6 +184,19 @@ TEST_F(OnlyCopy, NoEditGoesOnWhileAnotherRunHasTheOutput) {
   EXPECT_EQ(typed("kconv edit a.gguf --override-kv general.name=str:Kimi").status, 4);
 }
 
+TEST_F(OnlyCopy, NoRepairTakesZerosOrHalfOfAnotherModel) {
+  succeeds("kconv quantize k2 a.gguf");
+  const std::string whole = read_file(path("a.gguf"));
+  const size_t tensor_bytes = read_tensors(path("k2")).at("lm_head.weight").bytes.size();
+  patch_tensor(copy_of("kimi-k2", "zeros"), "lm_head.weight", std::string(tensor_bytes, '\0'));
+  patch_tensor(copy_of("kimi-k2", "tuned"), "lm_head.weight", "tuned ");
+  replace_in_file(path("tuned/config.json"), "50000", "40000");
+  for (const std::string source : {"zeros", "tuned"}) {
+    EXPECT_EQ(typed("kconv verify a.gguf --repair --force --source " + source).status, 1);
+    EXPECT_TRUE(read_file(path("a.gguf")) == whole) << source;
+  }
+}
+
 TEST_F(OnlyCopy, NoEditTakesAListThatCannotBePutBack) {
   succeeds(
       "kconv quantize k2 a.gguf --split-max-tensors 99 --no-tensor-first-split --consume-source");
@@ -527,6 +540,10 @@ TEST_F(OnlyCopy, ExpertsAloneAreNotReplacedUnlessTheSpineCanFollow) {
   write_download_records(source);
   expect_refusal(line, 3, "NaN");
   remove_path(source + "/.cache");
+  edit_tensors(source, [](RawTensors& tensors) {
+    std::ranges::fill(tensors.at("lm_head.weight").bytes, '\0');
+  });
+  expect_refusal(line, 3, "is all zeros");
   remove_path(source + "/tiktoken.model");
   expect_refusal(line, 3, "tokenizer");
   succeeds("kconv verify store --source k2");

@@ -105,7 +105,9 @@ def test_an_adapter_alone_finds_its_base_and_keeps_it(tmp_path):
 
     (source / "chat_template.jinja").unlink()
     (source / "tokenizer_config.json").write_text('{"chat_template": "{{ newer }}"}')
+    (source / "README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n")
     run(KCONV, "dequant", source, tmp_path / "settings")
+    assert "cc-by-nc" in (tmp_path / "settings/README.md").read_text()
     assert not (tmp_path / "settings/chat_template.jinja").exists()
 
     (base / "generation_config.json").write_text('{"eos_token_id": [1, 2]}')

@@ -147,6 +147,14 @@ TEST(Chat, WritesKimiK3WithOrWithoutThinking) {
             testing::EndsWith("<|open|>think<|sep|>")));
 }
 
+TEST(Chat, FollowsAQwen3TemplateThatWasEditedNotToThink) {
+  for (const char* edit : {"{%- set enable_thinking = false %}", R"('<think>\n\n</think>\n\n')"}) {
+    EXPECT_THAT(prompt_of(kQwen3Format, std::string("ns.multi_step_tool ") + edit),
+                testing::EndsWith(prompt_of(kQwen3Format, "ns.multi_step_tool enable_thinking",
+                                            dialogue(), false)));
+  }
+}
+
 TEST(Chat, WritesQwen3WithReasoningOnlyAfterTheLastQuestion) {
   const std::string source = "<|im_start|> </think> ns.multi_step_tool enable_thinking";
   const std::vector<Message> messages{{kUserRole, "Hi"},

@@ -35,6 +35,7 @@ TEST_F(Resources, AnAddressSpaceLimitGivesTheRightResultOrOneLine) {
   for (const std::vector<std::string>& command : std::vector<std::vector<std::string>>{
            {"kconv", "dequant", model, "out/bf16"},
            {"kconv", "quantize", model, "out/q.gguf", "--type", "Q4_K_M", "--pure"},
+           {"kconv", "extract", "--src", model, "--out-experts", "out/experts"},
            {"krun", "logits", "-m", model, "--tokens", "1,2,3", "-o", "out/logits"}}) {
     const auto run_within = [&](const std::string& kibibytes) {
       // A hang spins, and so meets the limit on time.
