@@ -181,6 +181,11 @@ void compare_gguf(const GgufModel& gguf, Model expected, const Scope& scope,
       ++unjudged["scales of activations"];
     } else if (counterpart.empty()) {
       verdict.problems.push_back(stray_tensor(path, name));
+    } else if (counterpart.mapped()->shape().size() == 2 && tensor->rows() > 1 &&
+               tensor->shape()[tensor->shape().size() - 2] == 1 && !contains(name, "conv")) {
+      verdict.problems.push_back(tensor_problem(
+          ProblemKind::kDiffers, path, name,
+          fmt::format("has the shape {}, which llama.cpp refuses", to_string(tensor->shape()))));
     } else if (scope.covers(name)) {
       pairs.push_back({name, path, tensor, counterpart.mapped(),
                        Tolerance::of(*stored.codec, *counterpart.mapped())});

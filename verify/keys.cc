@@ -8,9 +8,9 @@
 
 #include "convert/models/labels.h"
 #include "convert/text.h"
-#include "formats/gguf_key_types.h"
 #include "formats/vocabulary/plain_text.h"
 #include "formats/vocabulary/vocabulary.h"
+#include "verify/load_faults.h"
 #include "verify/settings.h"
 
 namespace kconv {
@@ -196,25 +196,15 @@ class KeyComparison {
 void compare_keys(const GgufMetadata& found, const GgufMetadata& expected, KeysOf owner,
                   Choices choices, Verdict& verdict) {
   KeyComparison(found, expected, owner, choices, verdict).run();
-  const std::string context =
-      fmt::format("{}.context_length", found.string("general.architecture", ""));
-  if (expected.has(context) && !found.has(context)) {
-    verdict.problems.push_back(key_problem(ProblemKind::kDiffers, found.origin(), context,
-                                           "is absent, and no engine loads a model without it"));
-  }
   if (const std::string conflict = conflict_of_name(found, name_in(expected)); !conflict.empty()) {
     verdict.problems.push_back(
         key_problem(ProblemKind::kDiffers, found.origin(), "general.name", conflict));
   }
-  const auto is_unloadable = [](const GgufMetadata& keys, std::string_view key) {
-    return !has_loadable_type(keys,
-                              *std::ranges::find(keys.entries(), key, &GgufMetadata::Entry::key));
-  };
-  for (const GgufMetadata::Entry& entry : found.entries()) {
-    if (has_loadable_type(found, entry)) continue;
-    if (expected.has(entry.key) && is_unloadable(expected, entry.key)) continue;
-    verdict.problems.push_back(key_problem(ProblemKind::kDiffers, found.origin(), entry.key,
-                                           "has a type that llama.cpp refuses for it"));
+  const std::map<std::string, std::string> inherited = load_faults(expected);
+  for (const auto& [key, cause] : load_faults(found)) {
+    const bool is_reported = std::ranges::count(verdict.problems, key, &Problem::key) != 0;
+    if (is_reported || inherited.contains(key)) continue;
+    verdict.problems.push_back(key_problem(ProblemKind::kDiffers, found.origin(), key, cause));
   }
 }
 

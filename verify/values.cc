@@ -78,7 +78,7 @@ std::optional<Excess> judge_tile(const TensorPair& pair, const Tile& tile,
   return std::nullopt;
 }
 
-// ggml's tools drop leading sizes of 1.
+// Tools add and drop sizes of 1, as in a convolution's kernel.
 Shape essential_shape(const Tensor& tensor) {
   Shape shape = tensor.shape();
   std::erase(shape, 1);

@@ -4,6 +4,7 @@
 
 #include "tests/support/verdicts.h"
 #include "verify/keys.h"
+#include "verify/load_faults.h"
 
 namespace kconv {
 namespace {
@@ -74,6 +75,28 @@ TEST_F(AnotherToolsGguf, FailsForTheRightValueInAnotherType) {
   EXPECT_EQ(keys_.real(key), 500);
   edits.set("deepseek2.context_length=float:8");
   EXPECT_THAT(failure_of(ErrorKind::kUsage, [&] { edits.apply(keys_); }), HasSubstr("a uint32"));
+}
+
+// llama-model.cpp and llama-vocab.cpp assert these.
+TEST_F(AnotherToolsGguf, FailsForWhatLlamaCppAbortsOn) {
+  EXPECT_THAT(bad_keys([](GgufMetadata& keys) {
+                keys.set_u32("deepseek2.expert_group_count", 2);
+                keys.set_u32("deepseek2.expert_group_used_count", 2);
+                keys.set_f32s("tokenizer.ggml.scores", std::array{0.0F});
+              }),
+              ElementsAre("deepseek2.expert_group_used_count", "tokenizer.ggml.scores"));
+  GgufMetadata dense;
+  dense.set_string("general.architecture", "llama");
+  dense.set_u32("llama.context_length", 8);
+  dense.set_u32("llama.expert_used_count", 2);
+  dense.set_strings("tokenizer.ggml.tokens", std::vector<std::string>(2, "[PAD]"));
+  EXPECT_THAT(load_faults(dense), ElementsAre(testing::Key("llama.expert_used_count"),
+                                              testing::Key("tokenizer.ggml.tokens")));
+
+  Shape& shape = tensors_.at("output.weight").shape;
+  shape.insert(shape.begin() + 1, 1);
+  EXPECT_THAT(judged([](GgufMetadata&) {}).problems,
+              ElementsAre(testing::Field(&Problem::tensor, "output.weight")));
 }
 
 TEST_F(AnotherToolsGguf, IsWarnedOfKeysThatLlamaCppReadsOtherwise) {
