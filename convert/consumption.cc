@@ -79,7 +79,8 @@ std::string doubt_about(FileSystem& files, const Plan& plan, const SourceHashes&
   }
   for (const auto& [name, key] : plan.options) {
     const bool is_label =
-        (key.starts_with("general.") && !key.starts_with("general.architecture")) ||
+        (key.starts_with("general.") && !key.starts_with("general.architecture") &&
+         !key.starts_with("general.type")) ||
         key.starts_with("tokenizer.chat_template");
     if ((name == "remove-kv" || name == "override-kv") && !is_label) {
       return fmt::format("--{} changes {}, so the output may not load", name,

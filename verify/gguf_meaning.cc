@@ -91,6 +91,14 @@ void warn_of_keys_for_llama_cpp(const Model& found, const Model& expected, Verdi
   }
 }
 
+// Each counts by itself, and the smallest turn the fastest.
+bool has_same_divisors(const Tensor& found, const Tensor& expected) {
+  if (!found.yields(kF32) || !expected.yields(kF32)) return true;
+  return std::ranges::equal(fetch_values(found, found.whole()),
+                            fetch_values(expected, expected.whole()),
+                            [](float a, float b) { return std::abs(a - b) <= 1e-4 * std::abs(b); });
+}
+
 // The tensors are in the order of their data.
 const GgufTensor& stored_form(const Tensor& tensor, const GgufModel& gguf) {
   std::vector<Extent> reads;
@@ -186,6 +194,9 @@ void compare_gguf(const GgufModel& gguf, Model expected, const Scope& scope,
       verdict.problems.push_back(tensor_problem(
           ProblemKind::kDiffers, path, name,
           fmt::format("has the shape {}, which llama.cpp refuses", to_string(tensor->shape()))));
+    } else if (name.starts_with("rope_") && !has_same_divisors(*tensor, *counterpart.mapped())) {
+      verdict.problems.push_back(tensor_problem(ProblemKind::kDiffers, path, name,
+                                                "does not give the source's frequencies"));
     } else if (scope.covers(name)) {
       pairs.push_back({name, path, tensor, counterpart.mapped(),
                        Tolerance::of(*stored.codec, *counterpart.mapped())});

@@ -180,8 +180,18 @@ class Module {
     if (is_unrounded() && scheme.is_symmetric) return result;
     result.zeros = {zeros_, scheme.bits, Fields::Order::kDownColumns, result.codes.straddles};
     if (zeros_ != nullptr) check_zeros(result.zeros, scheme);
+    if (scheme.is_float && is_one_zero()) result.zeros = {};
     result.is_symmetric = scheme.is_symmetric || (!scheme.is_float && has_idle_zeros(scheme));
     return result;
+  }
+
+  bool is_one_zero() const {
+    if (zeros_ == nullptr || claims_.repacks_as_0_1 || element_count(zeros_->shape) != 1) {
+      return false;
+    }
+    const FetchingSource source;
+    const Bytes bytes = claims_.sample(*zeros_, zeros_->data.size_bytes, source);
+    return !bytes.empty() && std::ranges::max(bytes) == 0;
   }
 
   // Going by both ends, as for AWQ. The repack checks the rest.

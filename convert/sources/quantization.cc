@@ -149,13 +149,23 @@ void turn_conv1d_back(bool is_usually_linear, Claims& claims) {
   }
 }
 
+// A model that was unpacked, as for a merge of a QLoRA adapter, often keeps its settings. Other
+// methods than these may act on floats as they run.
+bool is_stale(const QuantizationSettings& settings, const Checkpoint& checkpoint) {
+  if (std::ranges::any_of(checkpoint.tensors(), is_quantized_part)) return false;
+  if (settings.method() == "bitsandbytes") return true;
+  const auto is_plain = [](const StoredTensor& tensor) {
+    return has_dtype(tensor, "float") && !ends_with_any(tensor.name, kActivationEndings) &&
+           !tensor.name.ends_with(".scales");
+  };
+  const bool is_beside_config = quantization_config(checkpoint.config()).keys().empty();
+  return (is_beside_config || is_among(settings.method(), "exl2 exl3")) &&
+         std::ranges::all_of(checkpoint.tensors(), is_plain);
+}
+
 void claim_described(std::vector<QuantizationSettings> all, Claims& claims) {
   QuantizationSettings& settings = all.front();
-  // A merge of a QLoRA adapter keeps the config of its base.
-  if (settings.method() == "bitsandbytes" &&
-      std::ranges::none_of(claims.checkpoint.tensors(), is_quantized_part)) {
-    return;
-  }
+  if (is_stale(settings, claims.checkpoint)) return;
   const SourceEncoding& encoding = encoding_for(settings.config(), settings.usual_method);
   for (const QuantizationSettings& other : all) {
     if (other.method() != encoding.quant_method) continue;

@@ -163,26 +163,52 @@ bool has_same_pieces(const Json& ids, const SentencePieceModel& model) {
   return true;
 }
 
-// Whether the merges come in the order of the scores of the pieces that they make.
+// Whether the merges make every piece that the scores would, and in their order.
 bool follows_scores(const std::vector<std::string>& merges, const SentencePieceModel& model) {
   std::unordered_map<std::string_view, float> scores;
   for (const SentencePieceModel::Piece& piece : model.pieces) {
     if (piece.type == kNormalToken) scores.emplace(piece.text, piece.score);
   }
   std::vector<float> listed;
+  auto unmade = scores;
   for (const std::string& merge : merges) {
     const auto made = scores.find(replace_all(merge, " ", ""));
-    if (made != scores.end()) listed.push_back(made->second);
+    if (made == scores.end()) continue;
+    listed.push_back(made->second);
+    unmade.erase(made->first);
+  }
+  for (const auto& [piece, score] : unmade) {
+    for (size_t cut = 1; cut < piece.size(); ++cut) {
+      if (scores.contains(piece.substr(0, cut)) && scores.contains(piece.substr(cut))) return false;
+    }
   }
   return std::ranges::is_sorted(listed, std::greater());
 }
 
-void read_pieces(const Json& model, const std::string& origin, const InputFile* pieces,
+// Whether tokenizer.json too takes whole the pieces that the model does. The first three are every
+// class's own, and a Split step may stand for the user-defined ones.
+bool adds_same_pieces(const Json& tokenizer, const SentencePieceModel& model) {
+  std::set<uint64_t> added{0, 1, 2};
+  for (const Json& token : tokenizer["added_tokens"].items()) {
+    added.insert(token_id_of(token["id"]).value_or(0));
+  }
+  const bool splits = has_step(steps_of(tokenizer["pre_tokenizer"], "pretokenizers"), "Split");
+  for (uint64_t id = 0; id < model.pieces.size(); ++id) {
+    const auto type = model.pieces[id].type;
+    const bool is_whole = type == kControlToken || (type == kUserDefinedToken && !splits);
+    if (is_whole && !added.contains(id)) return false;
+  }
+  return true;
+}
+
+void read_pieces(const Json& tokenizer, const std::string& origin, const InputFile* pieces,
                  Vocabulary& vocabulary) {
+  const Json& model = tokenizer["model"];
   read_listed_tokens(model, origin, vocabulary);
   if (pieces != nullptr) {
     SentencePieceModel original = parse_sentence_piece(*pieces);
-    if (has_same_pieces(model["vocab"], original) && follows_scores(vocabulary.merges, original)) {
+    if (has_same_pieces(model["vocab"], original) && adds_same_pieces(tokenizer, original) &&
+        follows_scores(vocabulary.merges, original)) {
       // Fine-tunes rename reserved pieces in tokenizer.json alone.
       for (size_t id = 0; id < original.pieces.size(); ++id) {
         original.pieces[id].text = vocabulary.tokens[id];
@@ -280,7 +306,7 @@ Framing read_tokenizer_json(const Checkpoint& checkpoint, const InputFile& input
     read_listed_tokens(model, input.path, vocabulary);
   } else if (model["byte_fallback"].boolean() == true) {
     start_sentence_piece(vocabulary, input.path);
-    read_pieces(model, input.path, checkpoint.companion("tokenizer.model"), vocabulary);
+    read_pieces(tokenizer, input.path, checkpoint.companion("tokenizer.model"), vocabulary);
     read_piece_steps(tokenizer, input.path, vocabulary);
     read_prefix_setting(settings, checkpoint.config(), vocabulary);
   } else {

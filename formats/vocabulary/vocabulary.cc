@@ -22,7 +22,12 @@ bool holds_ranks(const InputFile& input) {
 const InputFile& choose_token_file(const Checkpoint& checkpoint, const Json& settings,
                                    bool has_pre_tokenizer) {
   const InputFile* ranks = checkpoint.companion("tiktoken.model");
-  if (ranks != nullptr && is_kimis(checkpoint, settings)) return *ranks;
+  // transformers 5 saves a tokenizer as tokenizer.json alone, and leaves the older file lying
+  // there.
+  const bool is_superseded =
+      checkpoint.companion("tokenizer.json") != nullptr &&
+      (!lists_added_tokens(settings) || tokenizer_class(settings, checkpoint.config()).empty());
+  if (ranks != nullptr && is_kimis(checkpoint, settings) && !is_superseded) return *ranks;
   for (const char* name : {"tokenizer.json", "tokenizer.model", "vocab.json"}) {
     const InputFile* input = checkpoint.companion(name);
     if (input == nullptr) continue;

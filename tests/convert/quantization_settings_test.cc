@@ -61,9 +61,28 @@ TEST_F(QuantizerOutput, AnUnknownKeyIsRefusedUnlessItIsOff) {
   }
 }
 
+TEST_F(QuantizerOutput, AZeroPointOfZeroKeepsNoFp8FromItsRepack) {
+  start_with(R"("quant_method": "compressed-tensors", "format": "float-quantized",
+      "config_groups": {"g": {"targets": ["Linear"], "weights":
+      {"type": "float", "num_bits": 8, "strategy": "tensor"}}})",
+             {{"m.weight", twos({2, 32})},
+              {"m.weight_scale", floats({1}, {3})},
+              {"m.weight_zero_point", floats({1}, {0})}});
+  const Checkpoint checkpoint(system_files(), source_);
+  EXPECT_TRUE(Weights(checkpoint).find("m.weight")->tensor->factored());
+}
+
 TEST_F(QuantizerOutput, SparsityAloneLeavesFloatsAsTheyAre) {
   start_with(R"("sparsity_config": {"format": "dense"})", {{"m.weight", floats({1, 2}, {0, 3})}});
   EXPECT_THAT(unpacked("m.weight"), testing::ElementsAre(0, 3));
+}
+
+TEST_F(QuantizerOutput, SettingsThatOutlivedTheirPackingAreIgnored) {
+  start_with(R"("quant_method": "exl2")", {{"m.weight", floats({1, 2}, {1, 3})}});
+  EXPECT_THAT(unpacked("m.weight"), testing::ElementsAre(1, 3));
+  start_with("", {{"m.weight", floats({1, 2}, {1, 3})}});
+  write_file(source_ + "/quant_config.json", R"({"version": "GEMV", "w_bit": 4})");
+  EXPECT_THAT(unpacked("m.weight"), testing::ElementsAre(1, 3));
 }
 
 // As GPTQModel 5.6, AutoRound 0.14 and earlier ModelOpts write them.

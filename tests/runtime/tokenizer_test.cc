@@ -118,6 +118,26 @@ TEST_F(TokenFiles, RanksThatAreNotKimisHaveTheUsualSettings) {
   EXPECT_EQ(vocabulary.special_ids.at("eos"), 257);
 }
 
+TEST_F(TokenFiles, ALeftOverTokenizerModelOverrulesNoEdit) {
+  const std::string steps = metaspace(R"("prepend_scheme": "never", "split": false)");
+  put("tokenizer.model", piece_model());
+  put("tokenizer.json", replace_all(piece_json(steps), R"(["a", "b"], )", ""));
+  EXPECT_EQ(cut("ab"), "a|b");
+  put("tokenizer.model", piece_model() + piece_field("[u]", 0, kUserDefinedToken));
+  const std::string json =
+      replace_all(piece_json(steps), R"(["a", "b"], "b c")", R"("b c", "a b")");
+  put("tokenizer.json", replace_all(json, R"("<unk>": 0)", R"("<unk>": 0, "[u]": 268)"));
+  EXPECT_EQ(cut("[u]"), "[|u|]");
+}
+
+TEST_F(TokenFiles, KimisRanksGiveWayToALaterTokenizerJson) {
+  put("config.json", R"({"model_type": "kimi_k2"})");
+  put("tiktoken.model", read_file(data_path("kimi-k2/tiktoken.model")));
+  put("tokenizer.json", byte_json(kPreTokenizers[0]));
+  put("tokenizer_config.json", R"({"tokenizer_class": "TokenizersBackend"})");
+  EXPECT_EQ(read().pre_tokenizer, "gpt-2");
+}
+
 TEST_F(TokenFiles, RefusesADamagedTokenizerModel) {
   const std::string whole = piece_model();
   for (size_t lost = 1; lost < 40; ++lost) {

@@ -605,5 +605,21 @@ TEST_F(FalsePass, AnIndexersEpsilonMayOnlyBeAUsualOne) {
   EXPECT_EQ(problems_with(1), 1);
 }
 
+TEST_F(FalsePass, EachOfRopesDivisorsIsJudgedByItself) {
+  const std::string source = case_model("lora-beside-base");
+  remove_path(source + "/adapter_config.json");
+  remove_path(source + "/adapter_model.safetensors");
+  quantize(source, path("own.gguf"));
+  RawTensors tensors = gguf_tensors(path("own.gguf"));
+  std::vector<float> divisors(32, 32);
+  for (const auto& [name, first] : {std::pair{"source.gguf", 1.0F}, {"a.gguf", 1.2F}}) {
+    divisors.front() = first;
+    tensors["rope_freqs.weight"] = float_tensor(kF32, {divisors.size()}, divisors);
+    write_gguf(path(name), gguf_keys(path("own.gguf")), tensors);
+  }
+  EXPECT_THAT(problems("a.gguf", {.source = path("source.gguf")}),
+              ElementsAre("differs rope_freqs.weight"));
+}
+
 }  // namespace
 }  // namespace kconv
