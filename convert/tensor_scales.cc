@@ -16,7 +16,7 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 9> kScaledMo
      {"qwen2", ""},
      {"qwen3", ""},
      {"qwen3moe", ""},
-     {"gpt2", "blk."},
+     {"gpt2", ""},
      {"deepseek2", ".ffn_"},
      {"deepseek2", ".attn_output"},
      {"kimi-k3", "_exps"},

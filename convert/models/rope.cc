@@ -177,7 +177,7 @@ ModelConfig scaling_of(const ModelConfig& config) {
     }
   }
   ModelConfig older = config.section("rope_scaling");
-  if (!config.has("rope_parameters")) return older;
+  if (config["rope_parameters"].keys().empty()) return older;
   ModelConfig newer = config.section("rope_parameters");
   if (older.json().keys().empty()) return newer;
   const auto agrees = [&](const std::string& key) {

@@ -68,7 +68,8 @@ void TiedHead::restore_embedding() {
       std::ranges::any_of(base, is_token_embedding, &WeightsByName::value_type::first)) {
     return;
   }
-  const bool is_named = changes(name) || tensors_.saved.contains(name);
+  const bool is_named = changes(name) || tensors_.saved.contains(name) ||
+                        tensors_.tokens.contains(stem_of(name, ".weight"));
   if (!is_named && !(changes(kHeadWeight) && (is_gpt2 || base.contains("model.norm.weight")))) {
     return;
   }

@@ -104,6 +104,22 @@ void expect_room_to_plan(const Weights& weights, const CompressOptions& options,
       divide_up(needed_bytes + plan_bytes / 4 + kJobBytes, kMiB));
 }
 
+// A tied matrix may be saved under the head's name alone.
+std::optional<Weight> embedding_saved_as_head(const Weights& weights, const ModelConfig& config) {
+  const Weight* head = weights.find(fmt::format("{}.weight", kHeadName));
+  const auto is_embedding = [](const Weight& weight) {
+    return kind_of(stem_of(weight.name, ".weight")) == ModuleKind::kEmbedding;
+  };
+  if (head == nullptr || !config.flag("tie_word_embeddings", false) ||
+      weights.find("model.norm.weight") == nullptr ||
+      std::ranges::any_of(weights.all(), is_embedding)) {
+    return std::nullopt;
+  }
+  Weight embedding = *head;
+  embedding.name = "model.embed_tokens.weight";
+  return embedding;
+}
+
 // Which modules get which type.
 class Targets {
  public:
@@ -330,7 +346,10 @@ Plan plan_compress(const Weights& weights, const std::string& folder,
     has_repacked = has_repacked || keeps_codes;
     return ModuleParts(weight, type, keeps_codes, sections, plan);
   };
-  for (const Weight& weight : weights.all()) {
+  const std::optional<Weight> renamed =
+      options.embedding_type ? embedding_saved_as_head(weights, source) : std::nullopt;
+  for (const Weight& stored : weights.all()) {
+    const Weight& weight = renamed && renamed->stored == stored.stored ? *renamed : stored;
     if (const std::optional<GroupType> type = targets.choose(weight)) {
       parts_of(weight, *type).add_all();
       if (kind_of(stem_of(weight.name, ".weight")) == ModuleKind::kEmbedding) embedding = &weight;

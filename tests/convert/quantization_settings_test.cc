@@ -1,6 +1,7 @@
 // Whatever a quantizer leaves in a checkpoint is applied, harmless, or refused by name.
 #include <array>
 
+#include "convert/tensor_scales.h"
 #include "tests/support/files.h"
 #include "tests/support/jobs.h"
 #include "tests/support/tensors.h"
@@ -69,7 +70,13 @@ TEST_F(QuantizerOutput, AZeroPointOfZeroKeepsNoFp8FromItsRepack) {
               {"m.weight_scale", floats({1}, {3})},
               {"m.weight_zero_point", floats({1}, {0})}});
   const Checkpoint checkpoint(system_files(), source_);
-  EXPECT_TRUE(Weights(checkpoint).find("m.weight")->tensor->factored());
+  // llama.cpp's gpt2.cpp applies the scale of a head too.
+  Model model;
+  model.metadata.set_string("general.architecture", "gpt2");
+  model.tensors.push_back({"output.weight", Weights(checkpoint).find("m.weight")->tensor});
+  split_off_scales(model, false);
+  EXPECT_EQ(model.find("output.weight")->native_codec(), kF8_E4M3);
+  EXPECT_NE(model.find("output.scale"), nullptr);
 }
 
 TEST_F(QuantizerOutput, SparsityAloneLeavesFloatsAsTheyAre) {

@@ -81,6 +81,16 @@ def test_an_adapter_beside_its_base_is_merged(name, tmp_path):
     check_merge(source, PeftModel.from_pretrained(base, source), tmp_path)
 
 
+def test_trained_tokens_of_a_matrix_that_was_saved_as_the_head(tmp_path):
+    source = write_random_model(tmp_path / "source", *TIED)
+    model = trained(source, {"trainable_token_indices": [9, 4]})
+    tensors = load_file(source / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, source / "model.safetensors")
+    model.save_pretrained(source)
+    check_merge(source, model, tmp_path)
+
+
 def test_an_adapter_alone_finds_its_base_and_keeps_it(tmp_path):
     base = write_random_model(tmp_path / "base", *UNTIED)
     (base / "chat_template.jinja").write_text("{{ old }}")

@@ -242,3 +242,18 @@ def test_packed_weights_keep_their_codes_where_those_fit(name, kind, tmp_path):
     found = dequantized(tmp_path / "variant", "--dtype", "f32")
     expected = load_file(plain / "model.safetensors")
     assert [key for key in expected if not torch.equal(found[key], expected[key])] == []
+
+
+def test_a_tied_matrix_that_was_saved_as_the_head_is_the_embedding(tmp_path):
+    source = write_random_model(tmp_path / "source", "llama", {"tie_word_embeddings": True})
+    flags = ("--type", "int8-g32", "--token-embedding-type", "int8-g32")
+    run(KCONV, "quantize", source, tmp_path / "usual", *flags)
+    tensors = load_file(source / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, source / "model.safetensors")
+    run(KCONV, "quantize", source, tmp_path / "renamed", *flags)
+    run(KCONV, "verify", tmp_path / "renamed", "--source", source)
+    usual, renamed = (
+        judges.transformers_logits(tmp_path / name, [3, 4, 5]) for name in ("usual", "renamed")
+    )
+    assert np.array_equal(usual, renamed)
