@@ -405,5 +405,14 @@ TEST_F(Downloaded, AnAdapterThatLacksItsPublishedTemplateIsRefused) {
   EXPECT_EQ(typed("krun -m tuned -p Hi -n 1").status, 3);
 }
 
+TEST_F(Downloaded, NoRecipeIsChosenFromADamagedShard) {
+  write_download_records(path("k2"));
+  const std::string line = "kconv quantize k2 a.gguf --target-bpw 6 --dry-run --save-recipe ";
+  succeeds(line + "whole");
+  patch_tensor(path("k2"), "lm_head.weight", "damage");
+  expect_refusal(line + "damaged", 3, "does not have the hash");
+  expect_refusal("kconv quantize k2 a.gguf --name caf\xE9", 2, "UTF-8");
+}
+
 }  // namespace
 }  // namespace kconv

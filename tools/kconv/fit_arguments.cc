@@ -1,5 +1,6 @@
 #include "tools/kconv/fit_arguments.h"
 
+#include "convert/executor/download_check.h"
 #include "convert/executor/needed_inputs.h"
 #include "convert/executor/only_copy.h"
 #include "convert/recipes/recipe_file.h"
@@ -152,6 +153,13 @@ void FitArguments::check_against(const Plan& plan, const JobOptions& job) const 
   if (!recipe_path_.empty() && !job.force && !is_empty_or_holds(recipe_path_, recipe_text(plan))) {
     fail_usage("{}: already holds another recipe; remove it, or choose another name", recipe_path_);
   }
+}
+
+void FitArguments::check_source(const Plan& plan, const JobOptions& job) const {
+  if (recipe_path_.empty()) return;
+  DownloadCheck downloads(system_files(), plan.source, job.supervision);
+  for (const InputFile* input : plan.source.bulk_inputs()) downloads.demand(input->index);
+  downloads.finish_all(resolve_threads(job.threads));
 }
 
 void FitArguments::write_recipe(const Plan& plan) const {

@@ -18,6 +18,8 @@ class FitArguments {
   // the first before planning, which may take minutes, and the second before the job.
   void check_paths(const JobOptions& job) const;
   void check_against(const Plan& plan, const JobOptions& job) const;
+  // For a recipe that was chosen from the weights: it outlasts a job that fails, and a dry run.
+  void check_source(const Plan& plan, const JobOptions& job) const;
   void write_recipe(const Plan& plan) const;
   void write_report(const Plan& plan, const JobReport& report) const;
 

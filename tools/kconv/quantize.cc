@@ -247,6 +247,7 @@ class Quantize final : public WritingCommand {
     options_.splits = splits_.options;
     options_.edits = keys_.edits;
     options_.is_for_sizes = job().is_dry_run;
+    if (!is_utf8(options_.name)) fail_usage("--name: is not UTF-8 text; check its spelling");
     if (!group_type_) fit_.settle(options_, has_type_flag_ || !type_word_.empty(), consumes());
   }
 
@@ -326,6 +327,7 @@ class Quantize final : public WritingCommand {
     for (const std::string& part : included_) plan.options.emplace_back("include-weights", part);
     for (const std::string& part : excluded_) plan.options.emplace_back("exclude-weights", part);
     fit_.check_against(plan, job());
+    if (options_.target) fit_.check_source(plan, job());
     // Parts run at once, and each knows only its share.
     if (job().part) return write(plan);
     job().on_start = [&] { fit_.write_recipe(plan); };
