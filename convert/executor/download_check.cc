@@ -34,6 +34,12 @@ void DownloadCheck::trust(uint32_t input) {
   if (inputs_[input].state == State::kUnwanted) inputs_[input].state = State::kPassed;
 }
 
+void DownloadCheck::demand_all() {
+  for (const InputFile* file : source_.bulk_inputs()) {
+    demand(file == source_.imatrix ? static_cast<uint32_t>(inputs_.size() - 1) : file->index);
+  }
+}
+
 void DownloadCheck::demand(uint32_t input) {
   Input& one = inputs_[input];
   if (!has_hash(input) || one.state != State::kUnwanted || one.file->status.is_consumed) return;

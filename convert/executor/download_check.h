@@ -28,6 +28,8 @@ class DownloadCheck {
   void trust(uint32_t input);
   // Makes it pending, unless it has no hash, has passed, or is gone.
   void demand(uint32_t input);
+  // The same for every file of weights, and for the imatrix.
+  void demand_all();
 
   bool is_pending(uint32_t input) const { return inputs_[input].state == State::kPending; }
   // Whether what is made from it has to wait, or be made again.

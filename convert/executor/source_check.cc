@@ -83,7 +83,7 @@ void check_own_source(const JobContext& job) {
 void check_sequel(const JobContext& job, JobState& state) {
   const std::vector<TensorPtr>& tensors = job.plan.sequel;
   if (tensors.empty()) return;
-  for (const InputFile* input : job.plan.source.bulk_inputs()) job.downloads.demand(input->index);
+  job.downloads.demand_all();
   constexpr uint64_t kWeightsAtOnce = 1 << 18;
   const Supervision& supervision = job.options.supervision;
   ZeroRanges zeros;

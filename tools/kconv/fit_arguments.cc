@@ -158,7 +158,7 @@ void FitArguments::check_against(const Plan& plan, const JobOptions& job) const 
 void FitArguments::check_source(const Plan& plan, const JobOptions& job) const {
   if (recipe_path_.empty()) return;
   DownloadCheck downloads(system_files(), plan.source, job.supervision);
-  for (const InputFile* input : plan.source.bulk_inputs()) downloads.demand(input->index);
+  downloads.demand_all();
   downloads.finish_all(resolve_threads(job.threads));
 }
 
