@@ -72,17 +72,18 @@ bool cancel_same_ramp(Model& found, Model& expected) {
 
 // Where the keys mean the source's model, and krun runs that, but llama.cpp reads them otherwise.
 void warn_of_keys_for_llama_cpp(const Model& found, const Model& expected, Verdict& verdict) {
-  Settings own = settings_of(found.metadata);
   const auto warn = [&](const std::string& key, std::string_view cause) {
     verdict.warnings.push_back(
         key_problem(ProblemKind::kDiffers, found.metadata.origin(), key, cause).message);
   };
   const std::string read = found.key("rope.scaling.attn_factor");
   const std::string ignored = found.key("rope.scaling.yarn_attn_factor");
-  if (found.metadata.has(ignored) && !own[read].numbers.empty() &&
-      std::abs(own[read].numbers.front() - number_in(found.metadata, read, 1)) > 1e-4) {
-    warn(ignored,
-         "is one that llama.cpp ignores; for llama.cpp, convert the model with this kconv");
+  if (found.metadata.has(ignored)) {
+    const std::vector<double> meant = settings_of(found.metadata)[read].numbers;
+    if (!meant.empty() && std::abs(meant.front() - number_in(found.metadata, read, 1)) > 1e-4) {
+      warn(ignored,
+           "is one that llama.cpp ignores; for llama.cpp, convert the model with this kconv");
+    }
   }
   const std::string context = found.key("context_length");
   if (found.metadata.has(kWholeContextKey) &&
