@@ -82,8 +82,10 @@ struct Plan {
   bool is_in_place = false;
   // Why the output, though asked for, may not run as the source does. Empty if there is no reason.
   std::string doubt;
-  // What a later command must make of the same source, before the replaced files work again.
-  std::vector<TensorPtr> sequel;
+  // For experts alone: the spine and any indexer that another command must make of the same source.
+  // Null if the source lacks something that they need.
+  std::shared_ptr<const Plan> sequel;
+  bool has_whole_spine = false;  // as its first file, and with the default types
   // Whatever is not lossless is decoded again and compared with its source.
   bool measures_error = false;
   // The user has asked for a lossy type. A repack that stands in for it may lose what it would.

@@ -159,6 +159,7 @@ ManifestWriter::ManifestWriter(FileSystem& files, std::string path, const Manife
   for (const std::string& warning : head.earlier_zeros) log_.add("earlier-zeros", warning);
   log_.add("origin", head.origin.config, head.origin.resident_sample, head.origin.expert_sample);
   if (head.origin.norms != Hash{}) log_.add("norms", head.origin.norms);
+  if (head.origin.residents != Hash{}) log_.add("residents", head.origin.residents);
   if (const std::optional<ExpertGeometry>& experts = head.experts) {
     log_.add("experts", experts->first_layer, experts->end_layer, experts->experts_per_layer,
              experts->file_bytes);
@@ -234,6 +235,8 @@ ManifestReader::ManifestReader(FileSystem& files, const std::string& path)
       head_.origin = {log_.hash(1), log_.hash(2), log_.hash(3)};
     } else if (tag == "norms") {
       head_.origin.norms = log_.hash(1);
+    } else if (tag == "residents") {
+      head_.origin.residents = log_.hash(1);
     } else if (tag == "experts") {
       head_.experts = read_geometry(log_);
     } else if (tag == "follows-replacement") {

@@ -60,16 +60,17 @@ void add_with_distortion(RecordWriter& log, const Distortion& sums, const Fields
 }
 Distortion read_distortion(const RecordReader& record, size_t first_field);
 
-// Tells checkpoints apart without reading them, so that artifacts can be seen to belong together.
-// The samples are of weights, and are zero where they were not taken.
+// Tells checkpoints apart, so that artifacts can be seen to belong together. Each hash of weights
+// is zero where it was not taken.
 struct Origin {
   Hash config;
   Hash resident_sample;
   Hash expert_sample;
   Hash norms;  // to tell whether a spine with no manifest is these experts': see hash_of_norms()
+  Hash residents;  // of every byte that a whole spine is made from
 
   bool has_other_residents(const Origin& other) const {
-    return differ(resident_sample, other.resident_sample);
+    return differ(resident_sample, other.resident_sample) || differ(residents, other.residents);
   }
   bool has_other_weights(const Origin& other) const {
     return has_other_residents(other) || differ(expert_sample, other.expert_sample);

@@ -9,6 +9,7 @@
 #include "convert/executor/needed_inputs.h"
 #include "convert/executor/only_copy.h"
 #include "convert/executor/output_lock.h"
+#include "convert/executor/resident_hash.h"
 #include "convert/executor/source_check.h"
 #include "convert/executor/source_manifest.h"
 #include "convert/executor/space.h"
@@ -48,21 +49,22 @@ bool supersedes_replacement(const JobContext& job, const JobState& state) {
 
 void write_manifest(const JobContext& job, const JobState& state) {
   const Plan& plan = job.plan;
-  ManifestHead head{.stage = plan.stage,
-                    .plan = job.identity,
-                    .artifact = relative_path(plan.artifact, parent_path(job.paths.manifest())),
-                    .is_folder = plan.is_folder,
-                    .planned_files = plan.files.size(),
-                    .options = plan.options,
-                    .sources = source_stamps(plan),
-                    .checked = {state.findings.checked.begin(), state.findings.checked.end()},
-                    .zeros = joined(state.findings.zeros),
-                    .earlier_zeros = earlier_zeros(job.files, plan.source),
-                    .origin = {config_hash(plan.source), plan.origin.resident_sample,
-                               plan.origin.expert_sample, plan.origin.norms},
-                    .experts = plan.experts,
-                    .homes = plan.homes,
-                    .follows_replacement = state.follows_replacement};
+  ManifestHead head{
+      .stage = plan.stage,
+      .plan = job.identity,
+      .artifact = relative_path(plan.artifact, parent_path(job.paths.manifest())),
+      .is_folder = plan.is_folder,
+      .planned_files = plan.files.size(),
+      .options = plan.options,
+      .sources = source_stamps(plan),
+      .checked = {state.findings.checked.begin(), state.findings.checked.end()},
+      .zeros = joined(state.findings.zeros),
+      .earlier_zeros = earlier_zeros(job.files, plan.source),
+      .origin = {config_hash(plan.source), plan.origin.resident_sample, plan.origin.expert_sample,
+                 plan.origin.norms, resident_hash(job, state)},
+      .experts = plan.experts,
+      .homes = plan.homes,
+      .follows_replacement = state.follows_replacement};
   // A manifest does not vouch for zeros, which kconv may have copied from a broken download.
   std::erase_if(head.zeros, [&](const SourceRange& range) {
     return state.findings.checked.contains(range.source) &&

@@ -81,15 +81,16 @@ void check_own_source(const JobContext& job) {
 }
 
 void check_sequel(const JobContext& job, JobState& state) {
-  const std::vector<TensorPtr>& tensors = job.plan.sequel;
-  if (tensors.empty()) return;
+  if (!job.plan.sequel || job.options.force) return;
+  const std::vector<Section>& sections = job.plan.sequel->sections;
   job.downloads.demand_all();
   constexpr uint64_t kWeightsAtOnce = 1 << 18;
   const Supervision& supervision = job.options.supervision;
   ZeroRanges zeros;
   const ZeroWatch watch(job.plan, zeros);
   const auto read = [&](size_t /*lane*/, size_t index) {
-    const Tensor& tensor = *tensors[index];
+    if (!sections[index].is_tensor) return;
+    const Tensor& tensor = *sections[index].tensor;
     const uint64_t step = divide_up(kWeightsAtOnce, tensor.columns());
     for (uint64_t row = 0; row < tensor.rows() && tensor.yields(kF32); row += step) {
       supervision.check();
@@ -102,7 +103,7 @@ void check_sequel(const JobContext& job, JobState& state) {
       watch.scan(source, reads);
     }
   };
-  run_lanes(job.budget.lanes, tensors.size(), supervision, read, [] {});
+  run_lanes(job.budget.lanes, sections.size(), supervision, read, [] {});
   state.findings.add({zeros.take()});
 }
 

@@ -219,13 +219,14 @@ Plan plan_experts(FileSystem& files, const StoreSource& source, const ExtractOpt
   plan.origin.norms = source.norms();
   add_homes(plan, placement, ".");
   add_experts(plan, source, placement, selection);
-  if (plan.is_in_place && !options.placement.force) {
+  try {
     Plan spine = source.start_plan("spine", plan.artifact, false);
     add_spine(spine, source, std::string(kSpineName), {});
     if (has_indexer(source)) add_indexer(spine, source, std::string(kIndexerPrefix), true);
-    for (const Section& section : spine.sections) {
-      if (section.is_tensor) plan.sequel.push_back(section.tensor);
-    }
+    plan.sequel = std::make_shared<const Plan>(std::move(spine));
+  } catch (const Error& error) {
+    // Experts need no spine, unless they take the place of some that have one.
+    if (error.kind() != ErrorKind::kInput || (plan.is_in_place && !options.placement.force)) throw;
   }
   return plan;
 }

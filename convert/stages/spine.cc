@@ -79,11 +79,14 @@ void add_spine(Plan& plan, const StoreSource& source, const std::string& path,
   const Model model = spine_model(source, options);
   std::vector<GgufTensor> tensors;
   tensors.reserve(model.tensors.size());
-  const bool repacks = options.repacks && source.architecture().spine_dialect == nullptr;
+  const bool may_repack = source.architecture().spine_dialect == nullptr;
+  const bool repacks = options.repacks && may_repack;
   bool has_repacked = false;
+  plan.has_whole_spine = !options.layers && !options.skips_embedding;
   for (const NamedTensor& named : model.tensors) {
     tensors.push_back({named.name, &type_for(named, repacks), named.tensor->shape()});
     has_repacked |= *tensors.back().codec != type_for(named, false);
+    plan.has_whole_spine &= *tensors.back().codec == type_for(named, may_repack);
   }
 
   PlannedFile& file = plan.add_file(path);

@@ -101,5 +101,29 @@ TEST_F(SeparateParts, NoArtifactIsItsOwnSource) {
   expect_refusal("kconv verify b --source b", 2, "is the source itself");
 }
 
+// Its first row is beyond any sample, which is taken from the middle.
+TEST_F(SeparateParts, OneChangedTokenRowTellsAFineTunesPartsFromItsBases) {
+  const std::string tuned = copy_of("kimi-k3", "tuned");
+  patch_tensor(tuned, "language_model.model.layers.1.block_sparse_moe.experts.0.w1.weight_packed",
+               "new");
+  succeeds("kconv extract k3 s");
+  succeeds("kconv extract tuned --replace-in s/experts");
+  succeeds("kconv verify s");
+  succeeds("krun -m s -p Hi -n 1");
+
+  patch_tensor(tuned, "language_model.lm_head.weight", "a<");
+  succeeds("kconv extract tuned --replace-in s/experts");
+  succeeds("kconv spine --src tuned --out other.gguf --primary-experts e");
+  for (const char* mixture : {"s", "other.gguf"}) {
+    expect_refusal(fmt::format("krun -m {} -p Hi -n 1", mixture), 3, "from another checkpoint");
+    EXPECT_THAT(typed(fmt::format("kconv verify {}", mixture)).out,
+                HasSubstr("from another checkpoint"));
+  }
+  succeeds(kSpine);
+  succeeds("kconv verify s.gguf");
+  succeeds("kconv spine --src tuned --out own.gguf --primary-experts s/experts");
+  succeeds("kconv verify own.gguf");
+}
+
 }  // namespace
 }  // namespace kconv
