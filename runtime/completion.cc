@@ -18,7 +18,7 @@ bool extends(std::span<const Token> prompt, std::span<const Token> held) {
 bool starts_with_prefix(const Tokenizer& tokenizer, const CompletionRequest& request) {
   const auto is_silent = [&](Token token) { return tokenizer.bytes_of(token).empty(); };
   return tokenizer.vocabulary().space_prefix != SpacePrefix::kNone &&
-         (request.format != nullptr || std::ranges::all_of(request.prompt.tokens, is_silent));
+         (request.prompt.reply || std::ranges::all_of(request.prompt.tokens, is_silent));
 }
 
 }  // namespace
@@ -41,9 +41,9 @@ Completion complete(Sequence& sequence, const Tokenizer& tokenizer,
     return text.has_stopped() || (request.options.is_cancelled && request.options.is_cancelled());
   };
   std::optional<ReplyReader> reader;
-  if (request.format != nullptr) {
-    options.end_token = tokenizer.find_added(request.format->end_of_turn);
-    reader.emplace(tokenizer, *request.format, request.prompt.ends_in_reasoning);
+  if (const std::optional<ReplyMarkup>& reply = request.prompt.reply) {
+    options.end_token = reply->end_of_turn;
+    reader.emplace(tokenizer, *reply);
   }
   bool drops_space = starts_with_prefix(tokenizer, request);
   const auto take = [&](Token token) {

@@ -1,14 +1,13 @@
 // From a prompt to text: what the command line and the server share.
 #pragma once
 
-#include "runtime/chat/formats.h"
+#include "runtime/chat/conversation.h"
 #include "runtime/generation.h"
 
 namespace kconv {
 
 struct CompletionRequest {
-  ChatPrompt prompt;                   // whole, and not empty
-  const ChatFormat* format = nullptr;  // null unless it is a chat
+  ChatPrompt prompt;  // whole, and not empty
   GenerationOptions options;
   std::vector<std::string> stop_texts;  // looked for in the text, and not in the reasoning
 };

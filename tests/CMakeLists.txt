@@ -43,6 +43,9 @@ target_link_libraries(krun_stand_in PRIVATE krun_commands cuda_stand_in)
 add_dependencies(kconv_tests kconv krun krun_stand_in)
 gtest_discover_tests(kconv_tests DISCOVERY_MODE PRE_TEST)
 
+add_executable(render_templates peers/render_templates.cc)
+target_link_libraries(render_templates PRIVATE kconv_formats)
+
 if(KCONV_HAS_CUDA)
   add_executable(gpu_tests)
   target_link_libraries(gpu_tests PRIVATE device_tests test_support kconv_cuda)

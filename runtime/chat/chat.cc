@@ -1,12 +1,15 @@
 #include "runtime/chat/chat.h"
 
-#include <algorithm>
-
+#include "convert/models/kimi_k3.h"
+#include "formats/vocabulary/plain_text.h"
 #include "quant/error.h"
-#include "runtime/chat/template_text.h"
+#include "runtime/chat/kimi_k3.h"
 
 namespace kconv {
 namespace {
+
+using jinja::Text;
+using jinja::Value;
 
 std::string_view template_of(const Tokenizer& tokenizer) {
   const auto& templates = tokenizer.vocabulary().chat_templates;
@@ -14,109 +17,145 @@ std::string_view template_of(const Tokenizer& tokenizer) {
   return found == templates.end() ? std::string_view() : found->second;
 }
 
-bool is_written_in(const ChatFormat& format, std::string_view source) {
-  const auto has = [&](std::string_view text) {
-    return source.find(text) != std::string_view::npos;
-  };
-  return has(format.sign.empty() ? format.markers.front() : format.sign) &&
-         std::ranges::none_of(format.signs_of_others, has);
-}
-
-std::optional<std::string_view> missing_marker(const ChatFormat& format,
-                                               const Tokenizer& tokenizer) {
-  for (const std::string_view marker : format.markers) {
-    if (!tokenizer.find_added(marker)) return marker;
+// A role is one of ours, and some templates make a marker of it.
+Value value_of(const Message& message) {
+  jinja::List members{Text("role"), Text(message.role), Text("content"),
+                      Text(message.content, true)};
+  for (const auto& [key, text] :
+       {std::pair{"name", &message.name}, {"reasoning_content", &message.reasoning}}) {
+    if (!text->empty()) members.insert(members.end(), {Text(key), Text(*text, true)});
   }
-  return std::nullopt;
+  return {members, Value::Kind::kDict};
 }
 
-// A fine-tune's template may add words in a way that the format does not read.
-std::optional<std::string> words_left_out(const ChatFormat& format, const Tokenizer& tokenizer) {
-  const std::string_view source = template_of(tokenizer);
-  const std::array<Message, 1> messages{{{kUserRole}}};
-  PromptWriter out(tokenizer, format.markers);
-  format.write({messages, source}, out);
-  std::string prompt;
-  for (const Token token : out.finish().tokens) prompt += tokenizer.bytes_of(token);
-  for (const std::string& words : find_prose(source)) {
-    if (prompt.find(words) == std::string::npos) return words;
-  }
-  return std::nullopt;
+// What the template wrote after the last of the messages' text.
+std::string_view closing_of(const Text& text) {
+  size_t start = text.size();
+  while (start > 0 && !text.is_input(start - 1)) --start;
+  return text.bytes().substr(start);
 }
 
-bool has_markup_of(const ChatFormat& format, const Tokenizer& tokenizer) {
-  const std::string_view source = template_of(tokenizer);
-  const bool has_sign = source.empty() ? format.sign.empty() || tokenizer.find_added(format.sign)
-                                       : is_written_in(format, source);
-  return has_sign && !missing_marker(format, tokenizer);
-}
-
-void refuse_words_left_out(const Tokenizer& tokenizer) {
-  for (const ChatFormat* format : kChatFormats) {
-    if (!has_markup_of(*format, tokenizer)) continue;
-    if (const std::optional<std::string> words = words_left_out(*format, tokenizer)) {
-      fail_input(
-          "{}: its chat template is of no known format, since it adds words such as \"{}\"; give "
-          "them with --system, and --chat-template {}",
-          tokenizer.origin(), *words, format->name);
-    }
-  }
-}
+bool is_blank(std::string_view text) { return Text(text).stripped(true, true).size() == 0; }
 
 }  // namespace
 
-std::string chat_format_names() {
-  std::string names;
-  for (const ChatFormat* format : kChatFormats) {
-    if (!names.empty()) names += format == kChatFormats.back() ? " or " : ", ";
-    names += format->name;
-  }
-  return names;
-}
-
-const ChatFormat& find_chat_format(std::string_view name) {
-  for (const ChatFormat* format : kChatFormats) {
-    if (format->name == name) return *format;
-  }
-  fail_usage("\"{}\" is not a chat format; choose {}", name, chat_format_names());
-}
-
-const ChatFormat* recognise_chat_format(const Tokenizer& tokenizer) {
-  for (const ChatFormat* format : kChatFormats) {
-    if (has_markup_of(*format, tokenizer) && !words_left_out(*format, tokenizer)) return format;
-  }
-  return nullptr;
-}
-
 Chat::Chat(const Tokenizer& tokenizer, const ChatOptions& options)
-    : tokenizer_(tokenizer),
-      format_(options.format != nullptr ? options.format : recognise_chat_format(tokenizer)),
-      source_(template_of(tokenizer)),
-      thinks_(options.thinks) {
-  if (format_ == nullptr) {
-    refuse_words_left_out(tokenizer);
-    fail_input("{}: {}; write the prompt out without --chat, or give --chat-template {}",
-               tokenizer.origin(),
-               source_.empty() ? "has no chat template, nor the tokens of a known chat format"
-                               : "its chat template and tokens are of no known format",
-               chat_format_names());
+    : tokenizer_(tokenizer), format_(options.format), thinks_(options.thinks) {
+  std::string_view source = format_ == nullptr ? template_of(tokenizer) : "";
+  if (format_ == nullptr) format_ = recognise_chat_format(tokenizer, source);
+  if (format_ == nullptr && source.empty()) {
+    fail_input(
+        "{}: has no chat template, nor the tokens of a known chat format; write the prompt out "
+        "without --chat, or give --chat-template {}",
+        tokenizer.origin(), chat_format_names());
   }
-  if (const auto marker = missing_marker(*format_, tokenizer)) {
+  if (format_ != nullptr && !format_->missing_marker(tokenizer).empty()) {
     fail_usage("--chat-template: {} needs the token {}, which {} lacks; choose another format",
-               format_->name, *marker, tokenizer.origin());
+               format_->name, format_->missing_marker(tokenizer), tokenizer.origin());
   }
-  if (!is_written_in(*format_, source_)) source_ = {};
-  if (thinks_ &&
-      (format_->has_thinking_switch == nullptr || !format_->has_thinking_switch(source_))) {
-    fail_usage("--reasoning: {} has no known switch for it; leave it out", tokenizer.origin());
+  for (std::string_view rest = format_ != nullptr ? format_->markers : ""; !rest.empty();) {
+    if (const std::optional<Token> id = tokenizer.find_added(take_word(rest))) markers_.insert(*id);
+  }
+  // kconv's own template for it stands for that code.
+  if (has_tags() && (source.empty() || source == kKimiK3ChatTemplate)) {
+    end_of_turn_ = tokenizer.find_added(kimi_k3::kEnd);
+    return;
+  }
+
+  const Vocabulary& vocabulary = tokenizer.vocabulary();
+  variables_ = {{"tools", nullptr}, {"documents", nullptr}};
+  for (const std::string kind : {"bos", "eos"}) {
+    const std::optional<Token> id = tokenizer.find_special(kind);
+    if (id) variables_[kind + "_token"] = Text(vocabulary.tokens[*id]);
+  }
+  if (source.empty()) {
+    source = format_->source;
+    variables_["adds_bos"] = vocabulary.adds_bos;
+    variables_["has_think_token"] = tokenizer.find_added(kThinkStart).has_value();
+    variables_["is_sentence_piece"] = vocabulary.is_sentence_piece();
+  }
+  try {
+    template_.emplace(source);
+  } catch (const jinja::TemplateError& error) {
+    fail_input(
+        "{}: line {} of its chat template cannot be read: {}; mend it, or give "
+        "--chat-template {}",
+        tokenizer.origin(), error.line, error.what(), chat_format_names());
+  }
+  study_template();
+}
+
+Text Chat::render(std::span<const Message> messages, std::optional<bool> thinks,
+                  bool asks_for_reply) const {
+  jinja::List list;
+  for (const Message& message : messages) list.push_back(value_of(message));
+  jinja::Variables variables = variables_;
+  variables["messages"] = std::move(list);
+  variables["add_generation_prompt"] = asks_for_reply;
+  // Qwen's name for the switch, and DeepSeek's and Kimi's.
+  if (thinks) variables["enable_thinking"] = variables["thinking"] = *thinks;
+  return template_ ? template_->render(variables) : Text();
+}
+
+Text Chat::try_out(std::span<const Message> messages, std::optional<bool> thinks,
+                   bool asks_for_reply) const {
+  try {
+    return render(messages, thinks, asks_for_reply);
+  } catch (const jinja::TemplateError&) {
+    return {};
   }
 }
 
-ChatPrompt Chat::prompt(std::span<const Message> messages) const {
+// A short conversation shows the template's markers, its end of a turn, and any switch.
+void Chat::study_template() {
+  const std::array<Message, 3> all{{{kSystemRole, "A"}, {kUserRole, "B"}, {kAssistantRole, "C"}}};
+  const std::span<const Message> exchange = std::span(all).subspan(1);
+  const Vocabulary& vocabulary = tokenizer_.vocabulary();
+  // Some converters type markers as user-defined, which is otherwise recognised in any text.
+  for (const Text& text : {try_out(all, thinks_, true), try_out(exchange, thinks_, true)}) {
+    for (const Token id : tokenizer_.encode(text.bytes())) {
+      const std::string& spelling = vocabulary.tokens[id];
+      if (vocabulary.types[id] == kUserDefinedToken &&
+          spelling.find_first_of("<[") != std::string::npos && spelling != kThinkStart &&
+          spelling != kThinkEnd) {
+        markers_.insert(id);
+      }
+    }
+  }
+
+  const Text finished = try_out(exchange, thinks_, false);
+  for (const Token id : tokenizer_.encode(closing_of(finished))) {
+    const bool is_marker = vocabulary.types[id] == kControlToken || markers_.contains(id);
+    if (is_marker && finished.has_input()) end_of_turn_ = id;
+    if (is_marker || !is_blank(vocabulary.tokens[id])) break;
+  }
+  if (has_tags()) end_of_turn_ = tokenizer_.find_added(kimi_k3::kEnd);
+
+  if (thinks_ && try_out(exchange.first(1), true, true).bytes() ==
+                     try_out(exchange.first(1), false, true).bytes()) {
+    fail_usage("--reasoning: {} has no known switch for it; leave it out", tokenizer_.origin());
+  }
+}
+
+ChatPrompt Chat::prompt(std::span<const Message> messages, std::string_view place) const {
   require(!messages.empty());
-  PromptWriter out(tokenizer_, format_->markers);
-  format_->write({messages, source_, thinks_}, out);
-  return out.finish();
+  PromptWriter out(tokenizer_, markers_);
+  if (!template_) {
+    const bool thinks = thinks_.value_or(true);
+    kimi_k3::write_prompt(messages, thinks, out);
+    return {out.tokens(), {{end_of_turn_, true, thinks}}};
+  }
+  try {
+    const Text text = render(messages, thinks_, true);
+    if (out.rendered(text).tokens().empty()) jinja::refuse("it writes nothing");
+    const Text closing = Text(closing_of(text)).stripped(false, true);
+    const bool reasons =
+        closing.bytes().ends_with(has_tags() ? kimi_k3::kReasoningStart : kThinkStart);
+    return {out.tokens(), {{end_of_turn_, has_tags(), reasons}}};
+  } catch (const jinja::TemplateError& error) {
+    fail_input("{}: the chat template stops{}: {}; change the messages, or give --chat-template",
+               place, error.line != 0 ? fmt::format(" at line {}", error.line) : "", error.what());
+  }
 }
 
 }  // namespace kconv

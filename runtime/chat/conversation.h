@@ -1,9 +1,11 @@
 #pragma once
 
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "runtime/token.h"
 
 namespace kconv {
 
@@ -23,16 +25,16 @@ struct Message {
   std::string reasoning;
 };
 
-// What a format turns into a prompt.
-struct Conversation {
-  std::span<const Message> messages;  // at least one
-  // The model's Jinja template, or nothing. It is never run: models that share a format differ in
-  // details, such as the default system prompt, and those are read from its text.
-  std::string_view source;
-  std::optional<bool> thinks;  // empty for the model's default
+// What a prompt says about how to read its reply.
+struct ReplyMarkup {
+  std::optional<Token> end_of_turn;
+  bool has_tags = false;  // Kimi K3's, as in <|open|>response<|sep|>, instead of <think>
+  bool starts_in_reasoning = false;
+};
 
-  bool starts_with_system() const { return messages.front().role == kSystemRole; }
-  bool source_has(std::string_view text) const { return source.find(text) != std::string::npos; }
+struct ChatPrompt {
+  std::vector<Token> tokens;
+  std::optional<ReplyMarkup> reply;  // empty unless it is a chat's
 };
 
 }  // namespace kconv

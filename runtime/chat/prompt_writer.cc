@@ -1,47 +1,60 @@
 #include "runtime/chat/prompt_writer.h"
 
-#include <algorithm>
+#include "quant/error.h"
 
 namespace kconv {
 
-void PromptWriter::encode_pending() {
-  const Vocabulary& vocabulary = tokenizer_.vocabulary();
-  const auto accepts = [&](Token id) {
-    return vocabulary.types[id] == kUserDefinedToken &&
-           std::ranges::count(markers_, vocabulary.tokens[id]) == 0;
-  };
-  const TextPlace place = prompt_.tokens.empty() ? TextPlace::kFirst : TextPlace::kAfterToken;
-  const std::vector<Token> tokens = tokenizer_.encode(pending_, accepts, place);
-  prompt_.tokens.insert(prompt_.tokens.end(), tokens.begin(), tokens.end());
-  pending_.clear();
+bool PromptWriter::is_marker(Token id) const {
+  const int32_t type = tokenizer_.vocabulary().types[id];
+  return type == kControlToken || markers_.contains(id);
 }
 
-PromptWriter& PromptWriter::token(Token id) {
-  encode_pending();
-  prompt_.tokens.push_back(id);
-  return *this;
+std::vector<Token> PromptWriter::markers_among(std::vector<Token> tokens) const {
+  std::erase_if(tokens, [&](Token id) { return !is_marker(id); });
+  return tokens;
 }
 
 PromptWriter& PromptWriter::marker(std::string_view spelling) {
   const std::optional<Token> id = tokenizer_.find_added(spelling);
-  return id ? token(*id) : text(spelling);
+  require(id.has_value());
+  tokens_.push_back(id.value_or(0));
+  return *this;
 }
 
 PromptWriter& PromptWriter::text(std::string_view text) {
-  pending_ += text;
+  const TextPlace place = tokens_.empty() ? TextPlace::kFirst : TextPlace::kAfterToken;
+  const std::vector<Token> more =
+      tokenizer_.encode(text, [&](Token id) { return !is_marker(id); }, place);
+  tokens_.insert(tokens_.end(), more.begin(), more.end());
   return *this;
 }
 
-PromptWriter& PromptWriter::segment(std::string_view text) {
-  encode_pending();
-  pending_ = text;
-  encode_pending();
-  return *this;
-}
-
-ChatPrompt PromptWriter::finish() {
-  encode_pending();
-  return std::move(prompt_);
+PromptWriter& PromptWriter::rendered(const jinja::Text& text) {
+  require(tokens_.empty());
+  const std::string_view bytes = text.bytes();
+  std::vector<std::pair<size_t, Token>> own;  // each marker of the template's, and its place
+  std::vector<Token> meant;
+  for (size_t at = 0, end = 0; at < bytes.size(); at = end) {
+    end = text.end_of_run(at);
+    if (text.is_input(at)) continue;
+    for (const Token id : markers_among(tokenizer_.encode(bytes.substr(at, end - at)))) {
+      const std::string& spelling = tokenizer_.vocabulary().tokens[id];
+      const size_t place = bytes.substr(0, end).find(spelling, at);
+      if (place == std::string_view::npos) continue;
+      own.emplace_back(place, meant.emplace_back(id));
+      at = place + spelling.size();
+    }
+  }
+  // Unless a message spells a marker, the whole is encoded as transformers encodes it.
+  tokens_ = tokenizer_.encode(bytes);
+  if (markers_among(tokens_) == meant) return *this;
+  tokens_.clear();
+  size_t start = 0;
+  for (const auto& [place, id] : own) {
+    this->text(bytes.substr(start, place - start)).tokens_.push_back(id);
+    start = place + tokenizer_.vocabulary().tokens[id].size();
+  }
+  return this->text(bytes.substr(start));
 }
 
 }  // namespace kconv

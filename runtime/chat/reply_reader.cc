@@ -2,16 +2,17 @@
 
 #include <algorithm>
 
+#include "runtime/chat/kimi_k3.h"
+
 namespace kconv {
 
-ReplyReader::ReplyReader(const Tokenizer& tokenizer, const ChatFormat& format,
-                         bool starts_in_reasoning)
+ReplyReader::ReplyReader(const Tokenizer& tokenizer, const ReplyMarkup& markup)
     : tokenizer_(tokenizer),
-      open_(tokenizer.find_added(format.tags.open.empty() ? kThinkStart : format.tags.open)),
-      close_(tokenizer.find_added(format.tags.close.empty() ? kThinkEnd : format.tags.close)),
-      tag_end_(tokenizer.find_added(format.tags.end)),
+      open_(tokenizer.find_added(markup.has_tags ? kimi_k3::kOpen : kThinkStart)),
+      close_(tokenizer.find_added(markup.has_tags ? kimi_k3::kClose : kThinkEnd)),
+      tag_end_(markup.has_tags ? tokenizer.find_added(kimi_k3::kSeparator) : std::nullopt),
       // Without a token to end it, reasoning would swallow the answer.
-      is_reasoning_(starts_in_reasoning && close_) {}
+      is_reasoning_(markup.starts_in_reasoning && close_) {}
 
 std::string_view ReplyReader::read_plain(Token token) {
   // Once the answer has begun, these tokens are something that it talks about.

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "runtime/chat/formats.h"
+#include "runtime/chat/conversation.h"
+#include "runtime/tokenizer/tokenizer.h"
 
 namespace kconv {
 
@@ -8,7 +9,7 @@ namespace kconv {
 class ReplyReader {
  public:
   // The tokenizer must outlive it.
-  ReplyReader(const Tokenizer& tokenizer, const ChatFormat& format, bool starts_in_reasoning);
+  ReplyReader(const Tokenizer& tokenizer, const ReplyMarkup& markup);
 
   // The bytes that the token adds, to the part that is_reasoning() then names.
   std::string_view read(Token token) { return tag_end_ ? read_tagged(token) : read_plain(token); }

@@ -20,9 +20,9 @@ ApiError refusal(std::string_view message) {
 
 ChatPrompt Service::prompt_of(const ApiRequest& request) const {
   if (request.endpoint == Endpoint::kChat) {
-    if (chat_ != nullptr) return chat_->prompt(request.messages);
+    if (chat_ != nullptr) return chat_->prompt(request.messages, "messages");
     fail_usage(
-        "messages: the model has no known chat format; use /v1/completions, or start the server "
+        "messages: the model has no usable chat template; use /v1/completions, or start the server "
         "with --chat-template");
   }
   for (const Token id : request.prompt_ids) {
@@ -56,7 +56,6 @@ std::variant<Service::Job, ApiError> Service::prepare(Endpoint endpoint,
     error.code = "context_length_exceeded";
     return error;
   }
-  job.completion.format = is_chat ? &chat_->format() : nullptr;
   job.completion.options = {job.request.max_tokens, job.request.sampling};
   job.completion.stop_texts = job.request.stop_texts;
   return job;

@@ -8,7 +8,7 @@ add_subdirectory(${PROJECT_SOURCE_DIR}/formats formats)
 add_library(fuzz_targets OBJECT targets.cc)
 target_link_libraries(fuzz_targets PUBLIC kconv_formats)
 
-foreach(name safetensors gguf manifest imatrix vocabulary)
+foreach(name safetensors gguf manifest imatrix vocabulary template)
   add_executable(fuzz_${name} entry.cc)
   target_compile_definitions(fuzz_${name} PRIVATE KCONV_FUZZ_TARGET="${name}")
   target_link_libraries(fuzz_${name} PRIVATE fuzz_targets)

@@ -312,7 +312,13 @@ def vocabulary_inputs():
             72,
         ),
         "json-and-pieces": checkpoint(
-            with_fallback(pieces, {"normalizer": {"type": "Sequence", "normalizers": normalizers}})
+            with_fallback(
+                pieces,
+                {
+                    "added_tokens": [{"id": 4, "content": "a"}],
+                    "normalizer": {"type": "Sequence", "normalizers": normalizers},
+                },
+            )
             | {"tokenizer.model": sentence_piece}
         ),
         "sentence-piece": checkpoint(
@@ -349,6 +355,18 @@ def vocabulary_inputs():
     }
 
 
+def template_inputs():
+    return {
+        "loop": "{%- set n = namespace(a=[]) %}{% for m in messages if m.role != 'x' -%}\n"
+        "{% set n.a = n.a + [m.content[::-1] | trim, loop.index * 2 // 3] %}{% else %}{% endfor %}"
+        "{# c #}{{ n.a | map('string') | sort | join(', ') }}{% raw %}{{{% endraw %}",
+        "macro": "{% macro f(x, y=1.5) %}{{ '%s {}\\u00e9'.format(y) % x if x is not none }}"
+        "{% endmacro %}{% filter indent(2) %}{{ f(messages | tojson(indent=1)) }}{% endfilter %}"
+        "{{ {'a': (1, 2)}.items() | list ~ 'a b'.rsplit(' ', 1)[0].upper() ~ 2.5 | round | int }}",
+        "bad-unclosed": "{% if messages %}",
+    }
+
+
 def main():
     corpora = {
         "safetensors": safetensors_inputs(),
@@ -356,6 +374,7 @@ def main():
         "manifest": manifest_inputs(),
         "imatrix": imatrix_inputs(),
         "vocabulary": vocabulary_inputs(),
+        "template": template_inputs(),
     }
     for target, inputs in corpora.items():
         folder = Path(__file__).parent / "corpus" / target

@@ -6,6 +6,7 @@
 #include "formats/imatrix.h"
 #include "formats/inventory.h"
 #include "formats/io/path.h"
+#include "formats/jinja/template.h"
 #include "formats/journal.h"
 #include "formats/limits.h"
 #include "formats/spine.h"
@@ -177,12 +178,25 @@ void fuzz_vocabulary(const std::string& folder) {
   ask([&] { write_ds4_tokens(vocabulary, keys); });
 }
 
+void fuzz_template(const std::string& folder) {
+  const std::unique_ptr<File> file =
+      system_files().open(join_path(folder, "template"), Access::kRead);
+  const Json message = Json::parse(R"({"role": "user", "content": " é\n", "n": [1, 0.5]})", "");
+  try {
+    jinja::Template(text_of(file->map()))
+        .render({{"messages", jinja::List{jinja::Value::of(message)}}});
+  } catch (const jinja::TemplateError& error) {
+    fail_input("template: {}", error.what());
+  }
+}
+
 constexpr std::array kFuzzTargets{
     FuzzTarget{"safetensors", "model.safetensors", add_header_length, fuzz_safetensors},
     FuzzTarget{"gguf", "model.gguf", nullptr, fuzz_gguf},
     FuzzTarget{"manifest", "out.kconv", add_checksums, fuzz_manifest},
     FuzzTarget{"imatrix", "imatrix", nullptr, fuzz_imatrix},
     FuzzTarget{"vocabulary", "model.safetensors", add_header_length, fuzz_vocabulary},
+    FuzzTarget{"template", "template", nullptr, fuzz_template},
 };
 
 // Removes a line "==> NAME <==" from the front. Empty if there is none, or the name is not simple.

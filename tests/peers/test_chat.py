@@ -193,9 +193,18 @@ def test_mistral(name, pieces, legacy, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_6", "Qwen-QwQ-32B", "olmo3_instruct_v3"])
-def test_relatives_of_qwens_formats_are_refused(name, qwen):
-    shutil.copyfile(template_path(name), qwen[0] / "chat_template.jinja")
-    assert "no known format" in run(KRUN, "-m", qwen[0], "--chat", "-p", "Hi", status=3).stderr
+def test_relatives_of_qwens_formats(name, qwen):
+    expect_template(template_path(name), *qwen, conversations=CONVERSATIONS[:5])
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("assistant", "model"), ("'<|im_end|>'", "' /no_think<|im_end|>'"), ("\\n", " ")]
+)
+def test_small_edits_of_the_markup(old, new, qwen, tmp_path):
+    source = template_path("qwen2_5").read_text()
+    assert old in source
+    (tmp_path / "template.jinja").write_text(source.replace(old, new))
+    expect_template(tmp_path / "template.jinja", *qwen)
 
 
 @pytest.mark.parametrize(
@@ -206,7 +215,11 @@ def test_llama3(name, llama):
 
 
 @pytest.mark.parametrize(
-    "name", ["deepseekv3", "deepseekv3_v2", "deepseekv3_v3", "deepseekv3_v4", "deepseek_r1_distill"]
+    "name",
+    [
+        *("deepseekv3", "deepseekv3_v2", "deepseekv3_v3", "deepseekv3_v4", "deepseek_r1_distill"),
+        *("llama-cpp-deepseek-r1", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"),
+    ],
 )
 def test_deepseek(name, deepseek):
     expect_template(template_path(name), *deepseek)

@@ -2,6 +2,7 @@
 #include "runtime/chat/chat.h"
 
 #include "formats/vocabulary/byte_map.h"
+#include "formats/vocabulary/plain_text.h"
 #include "runtime/chat/reply_reader.h"
 #include "runtime/completion.h"
 #include "runtime/cpu/cpu_backend.h"
@@ -12,8 +13,9 @@ namespace {
 
 constexpr Token kFirstAdded = 256;
 
-Vocabulary vocabulary_of(const std::vector<const ChatFormat*>& formats,
-                         const std::string& source = "", int32_t marker_type = kControlToken) {
+// With the markers of the formats of these names.
+Vocabulary vocabulary_of(std::string_view names, const std::string& source = "",
+                         int32_t marker_type = kControlToken) {
   Vocabulary vocabulary{.pre_tokenizer = "gpt-2"};
   const auto add = [&](std::string_view text, int32_t type) {
     vocabulary.tokens.emplace_back(text);
@@ -25,8 +27,9 @@ Vocabulary vocabulary_of(const std::vector<const ChatFormat*>& formats,
   add("<s>", kControlToken);
   add(kThinkStart, kUserDefinedToken);
   add(kThinkEnd, kUserDefinedToken);
-  for (const ChatFormat* format : formats) {
-    for (const std::string_view marker : format->markers) {
+  while (!names.empty()) {
+    for (std::string_view rest = find_chat_format(take_word(names)).markers; !rest.empty();) {
+      const std::string_view marker = take_word(rest);
       if (marker != "<s>") add(marker, marker_type);
     }
   }
@@ -39,198 +42,153 @@ std::vector<Message> dialogue() {
   return {{kUserRole, " Hi\n"}, {kAssistantRole, "Yes?", "", "Hm"}, {kUserRole, "Bye"}};
 }
 
-// Also checks that each marker is one token.
-std::string prompt_of(const ChatFormat& format, const std::string& source,
+// Also checks that each marker is one token. Without a template, the format is forced.
+std::string prompt_of(std::string_view name, const std::string& source,
                       const std::vector<Message>& messages = dialogue(),
                       std::optional<bool> thinks = std::nullopt) {
-  const Tokenizer tokenizer(vocabulary_of({&format}, source), "model");
-  const std::vector<Token> tokens = Chat(tokenizer, {.thinks = thinks}).prompt(messages).tokens;
+  const Tokenizer tokenizer(vocabulary_of(name, source), "model");
+  const Chat chat(tokenizer, {source.empty() ? &find_chat_format(name) : nullptr, thinks});
+  const std::vector<Token> tokens = chat.prompt(messages, "model").tokens;
   std::string text;
   for (const Token token : tokens) text += tokenizer.vocabulary().tokens[token];
   EXPECT_EQ(tokenizer.encode(text), tokens);
   return text;
 }
 
-TEST(Chat, KnowsNoFormatThatWouldLeaveOutATemplatesOwnWords) {
-  const auto format_with = [](const std::string& more) {
-    return recognise_chat_format(
-        Tokenizer(vocabulary_of({&kChatMlFormat}, "<|im_start|>" + more), "model"));
-  };
-  for (const char* more :
-       {"{% set system = 'You are Ann.' %}", "{{ '你是一个助手' + rest }}",
-        "{% if tools %}{% else %}Think it over.{% endif %}",
-        "{% set system = 'あなたは誠実な助手です。' %}", "{% set system = 'คุณคือผู้ช่วย' %}"}) {
-    EXPECT_EQ(format_with(more), nullptr) << more;
-  }
-  const Tokenizer wordy(vocabulary_of({&kChatMlFormat}, "<|im_start|>You are Ann."), "model");
-  EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { const Chat chat(wordy, {}); }),
-              testing::HasSubstr(R"("You are Ann"; give them with --system)"));
-  for (const char* more :
-       {"system\nYou are Ann.<|im_end|>", "system\nあなたは誠実な助手です。<|im_end|>",
-        "{# This is a comment. #}{{ a if b is none }}",
-        "{{ raise_exception('Roles must take turns') }}", "{% set tool_header = 'You may call' %}",
-        "{% if tools %}{% if a %}{% else %}You may call{% endif %}these as well{% endif %}"}) {
-    EXPECT_EQ(format_with(more), &kChatMlFormat) << more;
+constexpr const char* kEditedChatMl = R"({{ bos_token }}{% for m in messages %}
+<|im_start|>{{ m.role | replace("assistant", "model") }}: {{ m.content }} /no_think<|im_end|>
+{%- endfor %}{{ "<|im_start|>model: " if add_generation_prompt }}
+{%- if enable_thinking %}<think>
+{% endif %})";
+
+TEST(Chat, RunsTheModelsOwnTemplate) {
+  EXPECT_EQ(prompt_of("chatml", kEditedChatMl),
+            "<s><|im_start|>user:  Hi\n /no_think<|im_end|><|im_start|>model: Yes? /no_think"
+            "<|im_end|><|im_start|>user: Bye /no_think<|im_end|><|im_start|>model: ");
+  EXPECT_THAT(prompt_of("chatml", kEditedChatMl, dialogue(), true),
+              testing::EndsWith("model: <think>\n"));
+}
+
+TEST(Chat, LearnsFromATemplateHowToReadTheReply) {
+  const Tokenizer tokenizer(vocabulary_of("chatml llama3", R"(
+{%- for m in messages %}<|im_start|>{{ m.content }} <|eot_id|><|im_end|>{% endfor %}
+{{- "<think>\n" if add_generation_prompt and thinking }})"),
+                            "model");
+  for (const bool thinks : {false, true}) {
+    const ReplyMarkup reply = Chat(tokenizer, {.thinks = thinks})
+                                  .prompt({{{kUserRole, "<think>"}}}, "model")
+                                  .reply.value_or(ReplyMarkup{});
+    EXPECT_EQ(reply.end_of_turn, tokenizer.find_added("<|eot_id|>"));
+    EXPECT_EQ(reply.starts_in_reasoning, thinks);
   }
 }
 
-TEST(Chat, WritesChatMlWithTheTemplatesOwnSystemPrompt) {
-  EXPECT_EQ(prompt_of(kChatMlFormat, ""),
+TEST(Chat, GivesATemplatesFaultsWithTheirLine) {
+  for (const auto& [source, cause] : std::map<std::string, std::string>{
+           {"a\n{% if %}", "model: line 2 of its chat template cannot be read"},
+           {"a\nb\n{{ raise_exception('No') }}", "stops at line 3: No"},
+           {"{# nothing #}", "it writes nothing"}}) {
+    EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { prompt_of("chatml", source); }),
+                AllOf(HasSubstr(cause), HasSubstr("--chat-template")));
+  }
+}
+
+TEST(Chat, WritesTheNamedFormats) {
+  const std::vector<Message> messages{
+      {kSystemRole, "A"}, {kUserRole, "Hi "}, {kAssistantRole, "x</think>\nYes"}, {kUserRole, "B"}};
+  EXPECT_EQ(prompt_of("chatml", ""),
             "<|im_start|>user\n Hi\n<|im_end|>\n<|im_start|>assistant\nYes?<|im_end|>\n"
             "<|im_start|>user\nBye<|im_end|>\n<|im_start|>assistant\n");
-  const std::string source = R"({{ bos_token + '<|im_start|>system\n' + given + '<|im_end|>' }})"
-                             R"({{ '<|im_start|>system\nYou\'re good at C++.<|im_end|>\n' }})";
-  EXPECT_THAT(prompt_of(kChatMlFormat, source),
-              testing::StartsWith("<s><|im_start|>system\nYou're good at C++.<|im_end|>\n<|im_"));
-  EXPECT_EQ(prompt_of(kChatMlFormat, source, {{kSystemRole, ""}}),
-            "<s><|im_start|>system\n<|im_end|>\n<|im_start|>assistant\n");
-}
-
-// The prompts are Jinja's.
-TEST(Chat, ReadsEscapesOnlyInATemplatesStrings) {
-  const std::string written = R"(In \\boxed{}\t\u00e9\x21\q, not \neq.<|im_end|>)";
-  EXPECT_THAT(prompt_of(kChatMlFormat, R"({{ '<|im_start|>system\n)" + written + "' }}"),
-              testing::StartsWith("<|im_start|>system\nIn \\boxed{}\té!\\q, not \neq.<|im_end|>"));
-  EXPECT_THAT(prompt_of(kChatMlFormat, "<|im_start|>system\n" + written),
-              testing::StartsWith("<|im_start|>system\n" + written));
-}
-
-TEST(Chat, WritesLlama3TrimmedAndDated) {
-  const std::vector<Message> messages{{kSystemRole, "Be brief. "}, {kUserRole, "\u3000Hi\u00A0\n"}};
-  const std::string start = "<|begin_of_text|><|start_header_id|>system<|end_header_id|>\n\n";
-  const std::string rest =
-      "Be brief.<|eot_id|><|start_header_id|>user<|end_header_id|>\n\nHi<|eot_id|>"
-      "<|start_header_id|>assistant<|end_header_id|>\n\n";
-  EXPECT_EQ(prompt_of(kLlama3Format, "", messages), start + rest);
-  const std::string source = R"({% set date_string = "1 May 2020" %}<|start_header_id|>)"
-                             R"({{ "Cutting Knowledge Date: 2019\n" }})";
-  EXPECT_EQ(prompt_of(kLlama3Format, source, messages),
-            start + "Cutting Knowledge Date: 2019\nToday Date: 1 May 2020\n\n" + rest);
-}
-
-TEST(Chat, WritesDeepSeekWithSystemMessagesFirst) {
-  const std::vector<Message> messages{
-      {kSystemRole, "A"}, {kUserRole, "Hi"}, {kAssistantRole, "x</think>Yes?"}, {kSystemRole, "B"}};
-  EXPECT_EQ(prompt_of(kDeepSeekFormat, "", messages),
-            "<｜begin▁of▁sentence｜>A\n\nB<｜User｜>Hi<｜Assistant｜>x</think>Yes?"
-            "<｜end▁of▁sentence｜><｜Assistant｜>");
+  EXPECT_THAT(prompt_of("qwen3", "", messages, false),
+              testing::EndsWith("assistant\nYes<|im_end|>\n<|im_start|>user\nB<|im_end|>\n"
+                                "<|im_start|>assistant\n<think>\n\n</think>\n\n"));
+  EXPECT_EQ(prompt_of("llama3", "", {{kUserRole, "\u3000Hi\u00A0\n"}}),
+            "<|begin_of_text|><|start_header_id|>user<|end_header_id|>\n\nHi<|eot_id|>"
+            "<|start_header_id|>assistant<|end_header_id|>\n\n");
+  EXPECT_EQ(prompt_of("deepseek3", "", {{kSystemRole, "A"}, {kUserRole, "Hi"}, {kSystemRole, "B"}}),
+            "<｜begin▁of▁sentence｜>A\n\nB<｜User｜>Hi<｜Assistant｜>");
   EXPECT_THAT(
-      prompt_of(kDeepSeekFormat, "<｜User｜> split('</think>') <｜Assistant｜><think>", messages),
-      testing::EndsWith("<｜Assistant｜>Yes?<｜end▁of▁sentence｜><｜Assistant｜><think>\n"));
-  const std::string hybrid = "<｜User｜> {% if not thinking is defined %}";
-  EXPECT_THAT(prompt_of(kDeepSeekFormat, hybrid), testing::EndsWith("<｜Assistant｜></think>"));
-  EXPECT_THAT(
-      prompt_of(kDeepSeekFormat, hybrid, dialogue(), true),
+      prompt_of("deepseek3", "", dialogue(), true),
       testing::EndsWith("</think>Yes?<｜end▁of▁sentence｜><｜User｜>Bye<｜Assistant｜><think>"));
-}
-
-TEST(Chat, WritesKimiK2WithoutEarlierReasoning) {
-  EXPECT_EQ(
-      prompt_of(kKimiK2Format, "<|im_system|>system<|im_middle|>Be Kimi.<|im_end|><think></think>"),
-      "<|im_system|>system<|im_middle|>Be Kimi.<|im_end|><|im_user|>user<|im_middle|> Hi\n"
-      "<|im_end|><|im_assistant|>assistant<|im_middle|><think></think>Yes?<|im_end|>"
-      "<|im_user|>user<|im_middle|>Bye<|im_end|><|im_assistant|>assistant<|im_middle|>");
-  const std::string switched = "<|im_middle|> {% if thinking is defined and thinking is false %}";
-  EXPECT_THAT(prompt_of(kKimiK2Format, switched), testing::EndsWith("<|im_middle|><think>"));
-  EXPECT_THAT(prompt_of(kKimiK2Format, switched, dialogue(), false),
-              testing::EndsWith("<|im_middle|><think></think>"));
+  EXPECT_EQ(prompt_of("kimi-k2", ""),
+            "<|im_user|>user<|im_middle|> Hi\n<|im_end|><|im_assistant|>assistant<|im_middle|>"
+            "<think></think>Yes?<|im_end|><|im_user|>user<|im_middle|>Bye<|im_end|>"
+            "<|im_assistant|>assistant<|im_middle|>");
+  EXPECT_EQ(prompt_of("mistral", "", messages),
+            "<s>[INST]Hi [/INST]x</think>\nYes</s>[INST]A\n\nB[/INST]");
 }
 
 TEST(Chat, WritesKimiK3WithOrWithoutThinking) {
-  EXPECT_EQ(prompt_of(kKimiK3Format, "", {{kUserRole, "Hi", "A&\"B"}}, false),
+  EXPECT_EQ(prompt_of("kimi-k3", "", {{kUserRole, "Hi", "A&\"B"}}, false),
             R"(<|open|>message role="user" name="A&amp;&quot;B"<|sep|>Hi<|close|>message<|sep|>)"
             R"(<|end_of_msg|><|open|>message role="assistant"<|sep|><|open|>response<|sep|>)");
   EXPECT_THAT(
-      prompt_of(kKimiK3Format, ""),
+      prompt_of("kimi-k3", ""),
       AllOf(testing::StartsWith(R"(<|open|>message role="system" type="thinking-effort")"),
             HasSubstr("<|open|>think<|sep|>Hm<|close|>think<|sep|><|open|>response<|sep|>Yes?"),
             testing::EndsWith("<|open|>think<|sep|>")));
 }
 
-TEST(Chat, FollowsAQwen3TemplateThatWasEditedNotToThink) {
-  for (const char* edit : {"{%- set enable_thinking = false %}", R"('<think>\n\n</think>\n\n')"}) {
-    EXPECT_THAT(prompt_of(kQwen3Format, std::string("ns.multi_step_tool ") + edit),
-                testing::EndsWith(prompt_of(kQwen3Format, "ns.multi_step_tool enable_thinking",
-                                            dialogue(), false)));
-  }
-}
-
-TEST(Chat, WritesQwen3WithReasoningOnlyAfterTheLastQuestion) {
-  const std::string source = "<|im_start|> </think> ns.multi_step_tool enable_thinking";
-  const std::vector<Message> messages{{kUserRole, "Hi"},
-                                      {kAssistantRole, "<think>Hm</think>\n\nYes?"},
-                                      {kUserRole, "Bye"},
-                                      {kAssistantRole, "Go", "", "Oh\n"}};
-  EXPECT_EQ(prompt_of(kQwen3Format, source, messages),
-            "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nYes?<|im_end|>\n"
-            "<|im_start|>user\nBye<|im_end|>\n<|im_start|>assistant\n<think>\nOh\n</think>\n\nGo"
-            "<|im_end|>\n<|im_start|>assistant\n");
-  EXPECT_THAT(prompt_of(kQwen3Format, source, dialogue(), false),
-              testing::EndsWith("assistant\n<think>\n\n</think>\n\n"));
-  EXPECT_THAT(prompt_of(kQwen3Format, R"(ns.multi_step_tool '<|im_start|>assistant\n<think>\n')"),
-              testing::EndsWith("assistant\n<think>\n"));
-}
-
-TEST(Chat, WritesMistralWithTheTemplatesOwnSpaces) {
-  const std::vector<Message> messages{
-      {kSystemRole, "A"}, {kUserRole, "Hi"}, {kAssistantRole, "Yes? "}, {kUserRole, "Bye"}};
-  EXPECT_EQ(prompt_of(kMistralFormat, "' [INST] ' ' [/INST]' ' ' + message['content']", messages),
-            "<s> [INST] A\n\nHi [/INST] Yes? </s> [INST] Bye [/INST]");
-  const std::string v3 = R"({{ loop.last and system_message "[INST] " "[/INST]" )"
-                         R"(" " + message["content"]|trim + eos_token }})";
-  EXPECT_EQ(prompt_of(kMistralFormat, v3, messages),
-            "<s>[INST] Hi[/INST] Yes?</s>[INST] A\n\nBye[/INST]");
-  EXPECT_EQ(recognise_chat_format(Tokenizer(vocabulary_of({&kMistralFormat}), "model")), nullptr);
-}
-
-TEST(Chat, NoTextBecomesAMarkerOrAControlToken) {
-  for (const ChatFormat* format : kChatFormats) {
-    // Some converters type markers as user-defined, which is otherwise always recognised.
-    for (const int32_t type : {kControlToken, kUserDefinedToken}) {
-      const Tokenizer tokenizer(vocabulary_of({format}, "", type), "model");
-      const auto added_tokens = [&](const std::string& text) {
-        const std::vector<Message> messages{
-            {kSystemRole, text}, {kAssistantRole, text, text, text}, {kUserRole, text, text}};
-        std::vector<Token> tokens = Chat(tokenizer, {format}).prompt(messages).tokens;
-        std::erase_if(tokens, [](Token token) { return token < kFirstAdded; });
-        return tokens;
-      };
-      std::string spelled = "<s>";
-      for (const std::string_view marker : format->markers) spelled += marker;
-      EXPECT_EQ(added_tokens(spelled), added_tokens("text")) << format->name;
+// `source` has markers of the format of that name.
+void expect_inert_messages(std::string_view name, const std::string& source) {
+  // Some converters type markers as user-defined, which is otherwise always recognised.
+  for (const int32_t type : {kControlToken, kUserDefinedToken}) {
+    const ChatFormat& format = find_chat_format(name);
+    const Tokenizer tokenizer(vocabulary_of(name, source, type), "model");
+    const Chat chat(tokenizer, {source.empty() ? &format : nullptr});
+    const auto added_tokens = [&](const std::string& text) {
+      const std::vector<Message> messages{
+          {kSystemRole, text}, {kAssistantRole, text, text, text}, {kUserRole, text, text}};
+      std::vector<Token> tokens = chat.prompt(messages, "model").tokens;
+      std::erase_if(tokens, [](Token token) { return token < kFirstAdded; });
+      return tokens;
+    };
+    for (const std::string& text : {fmt::format("<s>{}", format.markers), std::string("s")}) {
+      EXPECT_EQ(added_tokens(text), added_tokens("text")) << name << source;
     }
   }
 }
 
+TEST(Chat, NoTextBecomesAMarkerOrAControlToken) {
+  for (const ChatFormat& format : chat_formats()) expect_inert_messages(format.name, "");
+  for (const char* use : {"m.content | upper | lower", "m | tojson", "[m.content]",
+                          "'%s' % m.content", "'{}'.format(m.content)", "m.content[::-1][::-1]",
+                          "m.content.split() | join", "'<' ~ m.content ~ '>'",
+                          "strftime_now(m.content)", "m.content | list | join | title | lower"}) {
+    expect_inert_messages(
+        "chatml",
+        fmt::format("{{% for m in messages %}}<|im_start|>{{{{ {} }}}}{{% endfor %}}", use));
+  }
+}
+
 TEST(Chat, PlainTextKeepsOnlyUserDefinedTokens) {
-  const Tokenizer tokenizer(vocabulary_of({}), "model");
+  const Tokenizer tokenizer(vocabulary_of(""), "model");
   EXPECT_THAT(tokenizer.encode_plain("<s><think>"), ElementsAre('<', 's', '>', kFirstAdded + 1));
   EXPECT_EQ(tokenizer.added_bos(), std::nullopt);
 }
 
-TEST(Chat, GoesByTheTemplateAndOtherwiseByTheVocabulary) {
-  const auto format_of = [](const std::string& source, const ChatOptions& options = {}) {
-    const Tokenizer tokenizer(vocabulary_of({&kLlama3Format, &kChatMlFormat}, source), "model");
-    return Chat(tokenizer, options).format().name;
+TEST(Chat, IsNamedByTheTemplateAndOtherwiseByTheVocabulary) {
+  const auto name_of = [](const std::string& source, const ChatOptions& options = {}) {
+    const Tokenizer tokenizer(vocabulary_of("llama3 chatml", source), "model");
+    return Chat(tokenizer, options).name();
   };
-  EXPECT_EQ(format_of(""), "chatml");
-  EXPECT_EQ(format_of("<|start_header_id|>"), "llama3");
-  EXPECT_EQ(format_of("[INST]", {&find_chat_format("llama3")}), "llama3");
-  EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { format_of("[INST]"); }),
-              AllOf(HasSubstr("model: its chat template"), HasSubstr("--chat-template kimi-k3, ")));
-  EXPECT_THAT(failure_of(ErrorKind::kUsage, [&] { format_of("", {&kKimiK2Format}); }),
+  EXPECT_EQ(name_of(""), "chatml");
+  EXPECT_EQ(name_of("<|start_header_id|>"), "llama3");
+  EXPECT_EQ(name_of("[INST]"), "jinja");
+  EXPECT_EQ(name_of("{{", {&find_chat_format("llama3")}), "llama3");
+  EXPECT_THAT(failure_of(ErrorKind::kUsage, [&] { name_of("", {&find_chat_format("kimi-k2")}); }),
               HasSubstr("needs the token <|im_middle|>"));
-  EXPECT_THAT(failure_of(ErrorKind::kUsage, [&] { format_of("", {.thinks = false}); }),
+  EXPECT_THAT(failure_of(ErrorKind::kUsage, [&] { name_of("", {.thinks = false}); }),
               HasSubstr("--reasoning"));
-  EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { format_of("<|im_start|>user<|im_sep|>"); }),
-              HasSubstr("no known format"));
-  EXPECT_EQ(recognise_chat_format(Tokenizer(vocabulary_of({}), "model")), nullptr);
+  const Tokenizer bare(vocabulary_of(""), "model");
+  EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { const Chat chat(bare); }),
+              HasSubstr("--chat-template kimi-k3, "));
 }
 
 // The reasoning, a bar, and the answer.
-std::string parts_of(const ChatFormat& format, bool starts_in_reasoning, std::string_view reply) {
-  const Tokenizer tokenizer(vocabulary_of({&format}), "model");
-  ReplyReader reader(tokenizer, format, starts_in_reasoning);
+std::string parts_of(std::string_view name, bool starts_in_reasoning, std::string_view reply) {
+  const Tokenizer tokenizer(vocabulary_of(name), "model");
+  ReplyReader reader(tokenizer, {{}, name == "kimi-k3", starts_in_reasoning});
   std::array<std::string, 2> parts;
   for (const Token token : tokenizer.encode(reply)) {
     const std::string_view bytes = reader.read(token);
@@ -240,10 +198,10 @@ std::string parts_of(const ChatFormat& format, bool starts_in_reasoning, std::st
 }
 
 TEST(Chat, TellsReasoningFromTheAnswer) {
-  EXPECT_EQ(parts_of(kKimiK2Format, false, "<think>Hm</think>Use <think>"), "Hm|Use <think>");
-  EXPECT_EQ(parts_of(kDeepSeekFormat, true, "Hm\n</think>\n\nYes\n"), "Hm\n|Yes\n");
-  EXPECT_EQ(parts_of(kChatMlFormat, false, "\nYes"), "|\nYes");
-  EXPECT_EQ(parts_of(kKimiK3Format, true,
+  EXPECT_EQ(parts_of("kimi-k2", false, "<think>Hm</think>Use <think>"), "Hm|Use <think>");
+  EXPECT_EQ(parts_of("deepseek3", true, "Hm\n</think>\n\nYes\n"), "Hm\n|Yes\n");
+  EXPECT_EQ(parts_of("chatml", false, "\nYes"), "|\nYes");
+  EXPECT_EQ(parts_of("kimi-k3", true,
                      "Hm<|close|>think<|sep|><|open|>response<|sep|>Yes<|close|>response<|sep|>"
                      "<|close|>message<|sep|>"),
             "Hm|Yes");
@@ -274,11 +232,10 @@ TEST_F(Completing, KeepsTheCacheOnlyForAPromptThatExtendsIt) {
 
 TEST_F(Completing, StopsAtTheFormatsEndOfTurn) {
   // This vocabulary's EOS is another token. The penalty is a bonus that makes the model repeat.
-  const ChatFormat format{.end_of_turn = "<|im_user|>"};
-  CompletionRequest request{.prompt = {tokenizer_.encode(format.end_of_turn)},
+  CompletionRequest request{.prompt = {tokenizer_.encode("<|im_user|>")},
                             .options = {2, {.presence_penalty = -100}}};
   EXPECT_EQ(complete(sequence_, tokenizer_, request).reason, StopReason::kLength);
-  request.format = &format;
+  request.prompt.reply = {tokenizer_.find_added("<|im_user|>")};
   EXPECT_EQ(complete(sequence_, tokenizer_, request).reason, StopReason::kEndToken);
 }
 
@@ -289,12 +246,12 @@ TEST_F(Completing, DropsSentencePiecesSpaceOnlyWhereATextBegins) {
   vocabulary.scores.resize(vocabulary.tokens.size());
   vocabulary.types[1] = kControlToken;
   const Tokenizer pieces(vocabulary, "model");
-  const auto text_after = [&](Token prompt, const ChatFormat* format) {
-    return complete(sequence_, pieces, {{{prompt}}, format, {2}}).text;
+  const auto text_after = [&](Token prompt, std::optional<ReplyMarkup> reply) {
+    return complete(sequence_, pieces, {{{prompt}, reply}, {2}}).text;
   };
-  EXPECT_EQ(text_after(1, nullptr), "a a");
-  EXPECT_EQ(text_after(2, nullptr), " a a");
-  EXPECT_EQ(text_after(2, &kMistralFormat), "a a");
+  EXPECT_EQ(text_after(1, std::nullopt), "a a");
+  EXPECT_EQ(text_after(2, std::nullopt), " a a");
+  EXPECT_EQ(text_after(2, ReplyMarkup{}), "a a");
 }
 
 TEST_F(Completing, CanBeCancelledBetweenTheLayersOfAPrompt) {

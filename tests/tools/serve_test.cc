@@ -284,7 +284,7 @@ TEST_F(Serving, EndsAStreamWithAnErrorWhenInterrupted) {
 TEST_F(Serving, ReportsABrokenModelAsItsOwnFault) {
   const std::string model = copy_of("kimi-k2");
   patch_tensor(model, "model.norm.weight", std::string(64, '\x7F'));
-  write_file(model + "/chat_template.jinja", "[INST]");
+  write_file(model + "/chat_template.jinja", "{{ + }}");
   start(model);
   EXPECT_THAT(post(kChat, object(kHi), 400)["error"]["message"].text(),
               HasSubstr("--chat-template"));

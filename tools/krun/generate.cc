@@ -84,16 +84,16 @@ class Generate final : public ModelCommand {
     }
   }
 
-  void add_user_turn(const Chat& chat, const std::string& text) {
+  void add_user_turn(const Chat& chat, const Tokenizer& tokenizer, const std::string& text) {
     messages_.push_back({kUserRole, text});
-    request_.prompt = chat.prompt(messages_);
-    request_.format = &chat.format();
+    request_.prompt = chat.prompt(messages_, tokenizer.origin());
+    chat_name_ = chat.name();
   }
 
   Completion answer(const LoadedModel& loaded, Backend& backend, const Tokenizer& tokenizer,
                     const std::string& text) {
     if (is_chat_) {
-      add_user_turn(Chat(tokenizer, chat_options_), text);
+      add_user_turn(Chat(tokenizer, chat_options_), tokenizer, text);
     } else {
       request_.prompt = {tokenizer.encode_prompt(text)};
     }
@@ -108,7 +108,7 @@ class Generate final : public ModelCommand {
     const Chat chat(tokenizer, chat_options_);
     Sequence sequence(loaded, backend, context_ != 0 ? context_ : kDefaultContext);
     while (const std::optional<std::string> turn = read_turn()) {
-      add_user_turn(chat, *turn);
+      add_user_turn(chat, tokenizer, *turn);
       const Completion completion = reply(loaded, sequence, tokenizer, "");
       messages_.push_back({kAssistantRole, completion.text, "", completion.reasoning});
       // Or every reply would be drawn with the same numbers.
@@ -149,8 +149,7 @@ class Generate final : public ModelCommand {
     document.member("prompt_ids", ids(request_.prompt.tokens))
         .member("ids", ids(completion.tokens));
     if (is_chat_) {
-      document.member("chat_template", request_.format->name)
-          .member("reasoning", completion.reasoning);
+      document.member("chat_template", chat_name_).member("reasoning", completion.reasoning);
     }
     document.member("text", completion.text).member("seed", request_.options.sampling.seed);
     add_statistics(document, loaded);
@@ -165,6 +164,7 @@ class Generate final : public ModelCommand {
   bool is_chat_ = false;
   bool skips_checksums_ = false;
   ChatOptions chat_options_;
+  std::string_view chat_name_;
   std::vector<Message> messages_;
   CompletionRequest request_;
 };

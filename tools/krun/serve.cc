@@ -43,10 +43,11 @@ class Serve final : public ModelCommand {
     const ChecksumGuard guard(loaded);
     const Tokenizer tokenizer(loaded.vocabulary(), loaded.origin());
     std::optional<Chat> chat;
-    if (chat_options_.format != nullptr || recognise_chat_format(tokenizer) != nullptr) {
+    try {
       chat.emplace(tokenizer, chat_options_);
-    } else {
-      print_notes({"the model has no known chat format, so only /v1/completions will answer"});
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kInput) throw;
+      print_notes({error.what(), "only /v1/completions will answer"});
     }
     Sequence sequence(loaded, *backend, context_ != 0 ? context_ : kDefaultContext);
     if (sequence.context() < context_) {
