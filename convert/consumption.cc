@@ -89,7 +89,9 @@ std::string doubt_about(FileSystem& files, const Plan& plan, const SourceHashes&
   }
   for (const Section& section : plan.sections) {
     if (!section.is_tensor || section.is_lossless() || !section.type().starts_with("IQ1")) continue;
-    if (plan.source.imatrix == nullptr) return section.name + " has 1 bit a weight and no imatrix";
+    if (!section.importance || section.importance->is_estimate()) {
+      return section.name + " has 1 bit a weight and no imatrix entry";
+    }
   }
   if (plan.source.checkpoint != nullptr && plan.source.checkpoint->has_base_elsewhere()) {
     return "the adapter's base may have other uses";

@@ -113,7 +113,7 @@ bool is_settings_name(std::string_view name) {
       {kConfigName, "tokenizer.json", "tokenizer_config.json", "added_tokens.json",
        "special_tokens_map.json", "generation_config.json", "chat_template.jinja",
        "chat_template.json", "sentence_bert_config.json", "config_sentence_transformers.json",
-       "modules.json", kAdapterName, kAdapterConfigName});
+       "modules.json", "embedding_config.json", kHadamardName, kAdapterName, kAdapterConfigName});
   return std::ranges::count(kNames, name) != 0;
 }
 

@@ -15,6 +15,8 @@ inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
 inline constexpr std::string_view kAdapterName = "adapter_model.safetensors";
 inline constexpr std::string_view kPickledAdapterName = "adapter_model.bin";
 inline constexpr std::string_view kAdapterConfigName = "adapter_config.json";
+// It lists weights that expect their inputs to be rotated first.
+inline constexpr std::string_view kHadamardName = "hadamard_packing.json";
 inline constexpr std::string_view kTemplateFolder = "additional_chat_templates";
 
 // Whether a model loads without the file of this name, and then reads, ends or pools a text

@@ -158,6 +158,7 @@ ManifestWriter::ManifestWriter(FileSystem& files, std::string path, const Manife
   for (const SourceRange& range : head.zeros) write_zero_range(log_, range);
   for (const std::string& warning : head.earlier_zeros) log_.add("earlier-zeros", warning);
   log_.add("origin", head.origin.config, head.origin.resident_sample, head.origin.expert_sample);
+  if (!head.remains.empty()) log_.add("remains", head.remains);
   if (head.origin.norms != Hash{}) log_.add("norms", head.origin.norms);
   if (head.origin.residents != Hash{}) log_.add("residents", head.origin.residents);
   if (const std::optional<ExpertGeometry>& experts = head.experts) {
@@ -233,6 +234,8 @@ ManifestReader::ManifestReader(FileSystem& files, const std::string& path)
       head_.earlier_zeros.push_back(log_.text(1));
     } else if (tag == "origin") {
       head_.origin = {log_.hash(1), log_.hash(2), log_.hash(3)};
+    } else if (tag == "remains") {
+      head_.remains = log_.text(1);
     } else if (tag == "norms") {
       head_.origin.norms = log_.hash(1);
     } else if (tag == "residents") {

@@ -135,6 +135,7 @@ struct ManifestHead {
   std::vector<Home> homes;
   std::vector<ManifestFile> files;
   bool follows_replacement = false;  // another job rewrote experts that this one does not list
+  std::string remains;  // the absolute path of that folder, if the job was to consume its source
 
   // The last with that name, or empty.
   std::string option(std::string_view name) const;

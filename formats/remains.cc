@@ -7,6 +7,7 @@
 #include "formats/io/path.h"
 #include "formats/io/read_only_file.h"
 #include "formats/io/stream_buffer.h"
+#include "quant/error.h"
 
 namespace kconv {
 namespace {
@@ -147,9 +148,35 @@ class ConsumableFiles::Shard final : public ReadOnlyFile {
   mutable std::vector<SourceRange> reads_;
 };
 
+namespace {
+
+// Those that an artifact left behind when it was moved with its manifest. Empty if there are none.
+std::string remains_left_behind(FileSystem& files, const std::string& manifest) {
+  try {
+    if (!files.status(manifest).value_or(FileStatus{}).is_regular) return "";
+    const std::string remains = ManifestReader(files, manifest).head().remains;
+    const auto consumer = remains.empty() ? std::nullopt : read_consumer(files, remains);
+    if (!consumer) return "";
+    // A copy's original is still there. Splits go by the name of a file that does not exist.
+    const bool is_copy =
+        files.status(consumer->artifact) || files.status(manifest_path_for(consumer->artifact));
+    return is_copy ? "" : remains;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kInput) throw;
+    return "";  // a link, or damage that the manifest's own readers report
+  }
+}
+
+}  // namespace
+
 std::string remains_folder_for(FileSystem& files, const std::string& artifact,
                                const std::string& manifest) {
   const std::string usual = manifest_path_for(artifact) + ".consumed";
+  if (!files.status(usual)) {
+    std::string left =
+        remains_left_behind(files, manifest.empty() ? manifest_path_for(artifact) : manifest);
+    if (!left.empty()) return left;
+  }
   const bool is_possible = files.is_writable(nearest_existing(files, usual)) || files.status(usual);
   return manifest.empty() || is_possible ? usual : manifest + ".consumed";
 }

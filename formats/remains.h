@@ -11,7 +11,8 @@
 
 namespace kconv {
 
-// Beside the artifact if that can be, so that every job on it finds them. `manifest` may be empty.
+// Beside the artifact if that can be, so that every job on it finds them, or else where the
+// manifest of a moved one says. `manifest` may be empty.
 std::string remains_folder_for(FileSystem& files, const std::string& artifact,
                                const std::string& manifest);
 

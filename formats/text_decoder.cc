@@ -59,7 +59,13 @@ TextDecoder::TextDecoder(std::string origin, TextMode mode)
 TextDecoder::~TextDecoder() = default;
 
 void TextDecoder::decode(std::string_view bytes, bool is_last, std::string& text) {
-  if (!converters_) converters_ = std::make_unique<Converters>(bytes, mode_);
+  if (!converters_) {
+    const bool is_file = mode_ != TextMode::kGenerated;
+    // A pipe may give a byte-order mark in parts. No mark has a line break.
+    if (!start_.empty() || bytes.size() < 4) bytes = start_.append(bytes);
+    if (is_file && bytes.size() < 4 && !is_last && !bytes.ends_with('\n')) return;
+    converters_ = std::make_unique<Converters>(bytes, mode_);
+  }
   do {
     append(converters_->convert(bytes, is_last), text);
   } while (converters_->status == U_BUFFER_OVERFLOW_ERROR);

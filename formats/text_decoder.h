@@ -34,6 +34,7 @@ class TextDecoder {
   [[noreturn]] void refuse(std::string_view cause) const;
 
   std::string origin_;
+  std::string start_;  // while it is too short to show a byte-order mark
   TextMode mode_;
   std::unique_ptr<Converters> converters_;  // null before the first part
   uint64_t line_ = 1;

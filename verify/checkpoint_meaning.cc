@@ -12,6 +12,7 @@
 #include "quant/error.h"
 #include "verify/activation_scales.h"
 #include "verify/decoders.h"
+#include "verify/keyless_settings.h"
 #include "verify/meaning.h"
 #include "verify/packed_modules.h"
 #include "verify/values.h"
@@ -33,8 +34,8 @@ constexpr auto kChoiceFiles =
     std::to_array<std::string_view>({"chat_template", "generation_config", "special_tokens_map"});
 // Of the others that a loader acts on: code, a processor's settings, and the modules of
 // sentence-transformers.
-constexpr auto kLoadedFiles =
-    std::to_array<std::string_view>({".py", "processor_config", "modules.json", "sentence_", "/"});
+constexpr auto kLoadedFiles = std::to_array<std::string_view>(
+    {".py", "processor_config", "modules.json", "embedding_config", "sentence_", "/"});
 // Parts of the names of a config's keys for a vision tower and its projector.
 constexpr auto kVisionKeys =
     std::to_array<std::string_view>({"vision", "image", "video", "media", "projection"});
@@ -278,7 +279,11 @@ void compare_descriptions(const Checkpoint& checkpoint, const Description& own,
           "does not give the source's frequencies"));
     }
     compare_configs(checkpoint.config(), source.config(), "", config, {}, verdict, kVisionKeys);
-    if (own.has_vocabulary) compare_decoders(checkpoint, source, verdict);
+    compare_folded_settings(checkpoint, source, verdict);
+    if (own.has_vocabulary) {
+      compare_decoders(checkpoint, source, verdict);
+      compare_generation_settings(checkpoint, source, verdict);
+    }
     const auto has_stray_padding = [](const Checkpoint& side) {
       const ModelConfig settings = config_of(side);
       return settings["pad_token_id"].number().value_or(0) >=
@@ -505,17 +510,6 @@ void report_unloadable_experts(const Weights& found, const Weights& given, Verdi
 
 // vLLM and llama.cpp's converter choose the model's code by it. transformers goes by the model's
 // type, and saves its own name for the class.
-void compare_classes(const Checkpoint& checkpoint, const Checkpoint& source, Verdict& verdict) {
-  const auto class_of = [](const Checkpoint& side) {
-    const Json& names = side.config()["architectures"];
-    return names.items().empty() ? "" : names.items().front().text();
-  };
-  if (class_of(checkpoint) == class_of(source)) return;
-  verdict.warnings.push_back(fmt::format(
-      R"({}: key "architectures" is "{}", but "{}" in the source)",
-      join_path(checkpoint.folder(), kConfigName), class_of(checkpoint), class_of(source)));
-}
-
 // AWQ and SmoothQuant move a scale for each channel from a layer's norms into its matrices, and
 // leave the rest alone. The model is the same, but no weight shows that.
 void explain_rescaling(const Weights& found, Verdict& verdict) {
@@ -565,7 +559,7 @@ void compare_checkpoint(const Checkpoint& checkpoint, const Checkpoint& source, 
   report_unloadable_experts(found, given, verdict);
   report_packing_mismatch(found, given, verdict);
   check_activation_scales(checkpoint, source, verdict);
-  compare_classes(checkpoint, source, verdict);
+  compare_loading_settings(checkpoint, source, verdict);
 
   std::vector<TensorPair> pairs;
   const auto add_pair = [&](const std::string& name, const Weight& weight, const Weight& other) {

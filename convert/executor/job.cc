@@ -6,6 +6,7 @@
 
 #include "convert/executor/filling.h"
 #include "convert/executor/home_links.h"
+#include "convert/executor/model_parts.h"
 #include "convert/executor/needed_inputs.h"
 #include "convert/executor/only_copy.h"
 #include "convert/executor/output_lock.h"
@@ -65,6 +66,10 @@ void write_manifest(const JobContext& job, const JobState& state) {
       .experts = plan.experts,
       .homes = plan.homes,
       .follows_replacement = state.follows_replacement};
+  if (job.is_only_copy || (job.options.consumption != nullptr && !state.keeps_source)) {
+    head.remains =
+        absolute_path(remains_folder_for(job.files, plan.artifact, job.options.manifest));
+  }
   // A manifest does not vouch for zeros, which kconv may have copied from a broken download.
   std::erase_if(head.zeros, [&](const SourceRange& range) {
     return state.findings.checked.contains(range.source) &&
@@ -165,6 +170,10 @@ class Job {
     // The output may be named as an expert or a record of one.
     if (!plan.is_folder && !plan.artifact.ends_with(".gguf") && !context_.is_only_copy) {
       refuse_if_only_copy(files, plan.artifact);
+    }
+    if (!plan.is_folder && !files.status(paths_.manifest()) &&
+        state_.files.front() == FileState::kUnstarted) {
+      refuse_replacing_part_of_model(files, plan);
     }
   }
 
@@ -287,6 +296,7 @@ class Job {
       // The run that finished it may have died before its journal's removal was synced.
       context_.files.sync_directory(parent_path(paths_.manifest()));
       if (!options_.part) context_.downloads.finish_all(context_.budget.lanes);
+      if (cannot_start_over && !context_.is_only_copy) write_manifest(context_, state_);
       if (consumer != nullptr) consumer->delete_finished_shards(nullptr);
     }
     if (cannot_start_over) unmark_needed_inputs(context_);

@@ -32,6 +32,7 @@ void widen(const StoredTensor& tensor, Bytes stored, std::span<float> out) {
 // Some rows of a matrix of fields, or of plain elements.
 class FieldRows {
  public:
+  FieldRows() = default;
   FieldRows(const Fields& fields, uint64_t columns, uint64_t first_row, uint64_t end_row)
       : fields_(fields),
         word_bits_(fields.words->dtype->bits),
@@ -89,9 +90,9 @@ class FieldRows {
   }
 
   Fields fields_;
-  unsigned word_bits_;
-  uint64_t line_bytes_;
-  uint64_t first_line_;
+  unsigned word_bits_ = 0;
+  uint64_t line_bytes_ = 0;
+  uint64_t first_line_ = 0;
   Extent extent_;
   Bytes bytes_;
 };
@@ -103,9 +104,11 @@ struct Planes {
                                                         : c.shape[c.shape.size() - 2]),
         block_rows(c.block_rows),
         group_count(divide_up(c.shape.back(), c.block_columns)),
-        codes(is_unrounded(c) ? plain(*c.codes.words) : c.codes, c.shape.back(), tile.first_row,
-              tile.end_row()),
         scales(of_blocks(plain(*c.scales), tile)) {
+    if (!c.moved_codes) {
+      codes = {is_unrounded(c) ? plain(*c.codes.words) : c.codes, c.shape.back(), tile.first_row,
+               tile.end_row()};
+    }
     if (const StoredTensor* stored = c.zeros.words) {
       zeros = of_blocks(stored->dtype->name == "I32" ? c.zeros : plain(*stored), tile);
     }
@@ -122,8 +125,8 @@ struct Planes {
   uint64_t matrix_rows;  // a stack that has only one scale counts as one matrix
   uint64_t block_rows;
   uint64_t group_count;
-  FieldRows codes;
   FieldRows scales;
+  FieldRows codes;  // empty if they are moved
   std::optional<FieldRows> zeros;
 };
 
@@ -136,7 +139,13 @@ class RowReader {
         planes_(coding, tile),
         space_(2 * padded_groups() +
                divide_up(std::max(planes_.group_count, tile.column_count), 4)) {
-    planes_.codes.load(source);
+    if (coding.moved_codes) {
+      moved_ = std::make_unique<Scratch>(divide_up(tile.weights(), 4));
+      ReadContext context{source};
+      coding.moved_codes->read(tile, kRawBytes, context, moved_->bytes().first(tile.weights()));
+    } else {
+      planes_.codes.load(source);
+    }
     planes_.scales.load(source);
     if (planes_.zeros) planes_.zeros->load(source);
     if (const StoredTensor* factor = coding.factor) {
@@ -153,8 +162,10 @@ class RowReader {
 
   // Lasts until the next call of this or of scaling().
   Bytes codes(uint64_t row) {
+    const uint64_t count = tile_.column_count;
+    if (moved_) return moved_->bytes().subspan((row - tile_.first_row) * count, count);
     if (is_unrounded(coding_)) return rounded_codes(row);
-    return planes_.codes.unpack(row, tile_.first_column, field_space().first(tile_.column_count));
+    return planes_.codes.unpack(row, tile_.first_column, field_space().first(count));
   }
 
   const Scaling& scaling(uint64_t row) {
@@ -269,6 +280,7 @@ class RowReader {
   Planes planes_;
   Scratch space_;  // a row's scales, its zero points, and unpacked fields
   std::unique_ptr<Scratch> by_column_;
+  std::unique_ptr<Scratch> moved_;  // the tile's codes
   float factor_ = 1;
   Bytes numbers_;  // each column's group, if they are out of order
   uint64_t block_row_ = UINT64_MAX;
@@ -304,10 +316,15 @@ class Coded final : public Tensor {
            (affine_ != nullptr && codec == *affine_) || (k_quant_ != nullptr && codec == *k_quant_);
   }
 
+  const Coding* uniform_coding() const override {
+    const bool has_one_scale = element_count(coding_.scales->shape) == 1;
+    return has_one_scale && coding_.has_smaller_repacks ? &coding_ : nullptr;
+  }
+
   std::optional<Factored> factored() const override {
     if (coding_.is_factor_apart) return std::nullopt;
     Coding blocks = coding_;
-    blocks.is_factor_apart = is_unrounded(coding_);
+    blocks.is_factor_apart = is_unrounded(coding_) || coding_.moved_codes;
     if (suits_f8(coding_)) {
       const StoredTensor& codes = *coding_.codes.words;
       return Factored{blocks.is_factor_apart ? coded_tensor(std::move(blocks))
@@ -323,7 +340,11 @@ class Coded final : public Tensor {
 
   void list_reads(const Tile& tile, std::vector<Extent>& reads) const override {
     const Planes planes(coding_, tile);
-    reads.push_back(planes.codes.extent());
+    if (coding_.moved_codes) {
+      coding_.moved_codes->list_reads(tile, reads);
+    } else {
+      reads.push_back(planes.codes.extent());
+    }
     reads.push_back(planes.scales.extent());
     if (planes.zeros) reads.push_back(planes.zeros->extent());
     for (const StoredTensor* whole : {coding_.groups, coding_.factor}) {
@@ -338,7 +359,7 @@ class Coded final : public Tensor {
     const uint64_t row_bytes = codec.bytes_for(tile.column_count);
     for (uint64_t row = tile.first_row; row < tile.end_row(); ++row) {
       const MutableBytes to = out.subspan((row - tile.first_row) * row_bytes, row_bytes);
-      if (codec == kF8_E4M3) {
+      if (codec == kF8_E4M3 || codec == kRawBytes) {
         std::ranges::copy(reader.codes(row), to.begin());
       } else if (exact_ == kF8_E4M3) {
         widen_codes(coding_.kind, reader.codes(row),
@@ -360,7 +381,7 @@ class Coded final : public Tensor {
     }
   }
 
-  std::string describe(const Tile& /*tile*/) const override {
+  std::string describe(const Tile& tile) const override {
     const Coding& c = coding_;
     std::string text =
         fmt::format("coded({},{},{}x{},{}", to_string(shape()), static_cast<int>(c.kind),
@@ -373,9 +394,14 @@ class Coded final : public Tensor {
       text += fmt::format(",{}:{}", part->name, part->dtype->name);
     }
     if (c.is_factor_apart) text += ",apart";
+    if (c.moved_codes) text += "," + c.moved_codes->describe(tile);
     return text + (c.has_inverse_scales ? ",inverse)" : ")");
   }
   std::string origin(uint64_t /*row*/) const override { return origin_of(*coding_.codes.words); }
+
+  Position origin_position(const Position& position) const override {
+    return coding_.moved_codes ? coding_.moved_codes->origin_position(position) : position;
+  }
 
   std::vector<NamedTensor> planes() const override {
     std::vector<NamedTensor> named;
@@ -467,5 +493,18 @@ std::vector<const StoredTensor*> Coding::parts() const {
 }
 
 TensorPtr coded_tensor(Coding coding) { return std::make_shared<Coded>(std::move(coding)); }
+
+TensorPtr transpose_weight(TensorPtr weight) {
+  const Coding* uniform = weight->uniform_coding();
+  TensorPtr transposed = transpose(std::move(weight));
+  if (uniform == nullptr) return transposed;
+  Coding coding = *uniform;
+  coding.shape = transposed->shape();
+  coding.block_rows = transposed->rows();
+  coding.block_columns = transposed->columns();
+  coding.groups = nullptr;
+  coding.moved_codes = std::move(transposed);
+  return coded_tensor(std::move(coding));
+}
 
 }  // namespace kconv

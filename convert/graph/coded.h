@@ -52,6 +52,9 @@ struct Coding {
   bool has_inverse_scales = false;             // which E4M3 codes are divided by
   const StoredTensor* stated_shape = nullptr;  // only for planes()
 
+  // If set, it gives the codes, as uniform_coding() says, and `codes` only tells their form.
+  TensorPtr moved_codes;
+
   // What the config says, or a sample shows. They decide the block type, and a repack checks them.
   bool is_symmetric = true;
   bool is_reordered = false;
@@ -63,5 +66,8 @@ struct Coding {
 };
 
 TensorPtr coded_tensor(Coding coding);
+
+// As transpose(), but a weight with one scale keeps its codes, and so can still be repacked.
+TensorPtr transpose_weight(TensorPtr weight);
 
 }  // namespace kconv

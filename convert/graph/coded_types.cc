@@ -32,7 +32,7 @@ bool suits_nvfp4(const Coding& c) {
 
 bool suits_f8(const Coding& c) {
   const uint64_t scales = element_count(c.scales->shape);
-  return c.kind == CodeKind::kE4M3 && c.codes.words->shape == c.shape &&
+  return c.kind == CodeKind::kE4M3 && (c.codes.words->shape == c.shape || c.moved_codes) &&
          c.codes.order == Fields::Order::kAlongRows &&
          (scales == 1 || (c.shape.size() == 3 && scales == c.shape[0])) &&
          c.scales->dtype->codec != nullptr && c.zeros.words == nullptr && c.factor == nullptr;

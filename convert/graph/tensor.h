@@ -72,6 +72,7 @@ struct ReadContext {
   bool rounds_to_zero = false;  // whether such a scale may become 0, as one of an encoder does
 };
 
+struct Coding;
 class Tensor;
 using TensorPtr = std::shared_ptr<const Tensor>;
 
@@ -113,6 +114,8 @@ class Tensor {
   }
   // For NVFP4 and F8_E4M3, which do not hold the scale of the whole matrix.
   virtual std::optional<Factored> factored() const { return std::nullopt; }
+  // If one scale serves all of its codes. Reading it as kRawBytes then gives them, a byte each.
+  virtual const Coding* uniform_coding() const { return nullptr; }
   // Whether read() gives this type. Every tensor of numbers yields F32.
   virtual bool yields(const Codec& codec) const = 0;
   // Whether reading this type only copies the bytes of a file.

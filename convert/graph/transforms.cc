@@ -84,6 +84,7 @@ class PickedRows final : public RowView {
   const Codec& exact_codec() const override { return source_->exact_codec(); }
   const Codec& native_codec() const override { return source_->native_codec(); }
   bool yields(const Codec& codec) const override { return source_->yields(codec); }
+  const Coding* uniform_coding() const override { return source_->uniform_coding(); }
   std::optional<Factored> factored() const override {
     const Shape& from = source_->shape();
     const bool keeps_matrices = shape().size() == from.size() &&
@@ -214,11 +215,14 @@ Shape swap_last_two(Shape shape) {
 }
 
 // Takes its bounds by value, since a store of bytes would make the compiler load them again.
-void gather(const float* from, uint64_t stride, uint64_t count, uint8_t* to) {
-  for (uint64_t i = 0; i < count; ++i) store(to + i * sizeof(float), from[i * stride]);
+template <class Element>
+void gather(const uint8_t* from, uint64_t stride, uint64_t count, uint8_t* to) {
+  for (uint64_t i = 0; i < count; ++i) {
+    store(to + i * sizeof(Element), load<Element>(from + i * stride * sizeof(Element)));
+  }
 }
 
-// Blocks do not survive a transpose, so this always goes through floats.
+// Blocks do not survive a transpose, so this goes through floats, or through bare codes.
 class Transposed final : public Tensor {
  public:
   explicit Transposed(TensorPtr source)
@@ -238,21 +242,23 @@ class Transposed final : public Tensor {
     for_each_matrix(tile, [&](const Tile& part) { source_->list_reads(source_tile(part), reads); });
   }
 
-  void read(const Tile& tile, const Codec& /*codec*/, ReadContext& context,
+  void read(const Tile& tile, const Codec& codec, ReadContext& context,
             MutableBytes out) const override {
     constexpr uint64_t kBandRows = 32;
     for_each_matrix(tile, [&](const Tile& part) {
       const Tile from = source_tile(part);
       const uint64_t skipped = part.first_row % source_->columns() - from.first_column;
-      uint8_t* to = &out[kF32.bytes_for((part.first_row - tile.first_row) * tile.column_count)];
+      uint8_t* to = &out[codec.bytes_for((part.first_row - tile.first_row) * tile.column_count)];
       for (uint64_t first = 0; first < from.row_count; first += kBandRows) {
         const Tile band =
             from.with_rows(from.first_row + first, std::min(kBandRows, from.row_count - first));
         const Scratch values(band.weights());
-        source_->read(band, kF32, context, values.bytes());
+        source_->read(band, codec, context, values.bytes().first(codec.bytes_for(band.weights())));
         for (uint64_t row = 0; row < part.row_count; ++row) {
-          gather(&values.floats()[skipped + row], band.column_count, band.row_count,
-                 to + kF32.bytes_for(row * tile.column_count + first));
+          (codec == kF32 ? gather<float>
+                         : gather<uint8_t>)(&values.bytes()[codec.bytes_for(skipped + row)],
+                                            band.column_count, band.row_count,
+                                            to + codec.bytes_for(row * tile.column_count + first));
         }
       }
     });

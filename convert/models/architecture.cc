@@ -36,11 +36,12 @@ const Architecture* row_with(std::span<const std::string_view> Architecture::* n
 
 // Code that comes with a model is taken to compute what transformers' class of the same name does.
 // Under any other name it is another model, whatever the model_type.
-void refuse_other_code(const ModelConfig& config, const Architecture& architecture) {
+void refuse_other_code(const ModelConfig& config, const Architecture& architecture,
+                       bool pools = false) {
   if (architecture.model_types.empty()) return;
   const Json& code = config.json()["auto_map"];
-  const std::string& place =
-      code[code["AutoModelForCausalLM"].is_null() ? "AutoModel" : "AutoModelForCausalLM"].text();
+  const bool is_bare = pools || code["AutoModelForCausalLM"].is_null();
+  const std::string& place = code[is_bare ? "AutoModel" : "AutoModelForCausalLM"].text();
   const std::string name = place.substr(place.rfind('.') + 1);
   const std::string family = stem_of(name, "Model");
   if (name.empty() || row_with(&Architecture::class_names, name) != nullptr ||
@@ -164,6 +165,7 @@ Model build_model(const Weights& weights, bool unsplits_mla) {
                classes_with(&Architecture::describe_unsplit), weights.checkpoint().folder(),
                class_name_of(config));
   }
+  if (pools_states(weights.checkpoint())) refuse_other_code(config, architecture, true);
   TensorMap map(weights, config);
   architecture.map_tensors(map);
 

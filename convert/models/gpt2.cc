@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "convert/graph/computed.h"
-#include "convert/graph/leaves.h"
+#include "convert/graph/coded.h"
+#include "convert/graph/rescaled_rows.h"
 #include "convert/graph/transforms.h"
 #include "convert/models/decoder.h"
 
@@ -34,9 +34,8 @@ void scale_queries(const ModelConfig& config, uint64_t layer, TensorPtr& weight,
     factor /= static_cast<float>(layer + 1);
   }
   if (factor == 1) return;
-  const TensorPtr factors = literal_floats(std::array{factor, 1.0F, 1.0F});
-  weight = multiplied_out({weight, factors});
-  bias = as_row(multiplied_out({as_column(bias), factors}));
+  weight = rescale_rows(weight, {factor, 1, 1});
+  bias = as_row(rescale_rows(as_column(bias), {factor, 1, 1}));
 }
 
 void map_tensors(TensorMap& map) {
@@ -51,7 +50,7 @@ void map_tensors(TensorMap& map) {
   };
   // These are stored as [inputs, outputs].
   const auto conv1d = [&](const std::string& from, const std::string& to, const Shape& shape) {
-    map.put(to + ".weight", transpose(map.take(from + ".weight", shape)));
+    map.put(to + ".weight", transpose_weight(map.take(from + ".weight", shape)));
     map.rename_bias(from, to, shape[1]);
   };
 
@@ -61,7 +60,8 @@ void map_tensors(TensorMap& map) {
     const std::string from = fmt::format("{}h.{}.", root, layer);
     const std::string to = fmt::format("blk.{}.", layer);
     norm(from + "ln_1", to + "attn_norm");
-    TensorPtr weight = transpose(map.take(from + "attn.c_attn.weight", {hidden, 3 * hidden}));
+    TensorPtr weight =
+        transpose_weight(map.take(from + "attn.c_attn.weight", {hidden, 3 * hidden}));
     TensorPtr bias = map.take(from + "attn.c_attn.bias", {3 * hidden});
     scale_queries(config, layer, weight, bias);
     map.put(to + "attn_qkv.weight", weight);

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "convert/graph/coded.h"
 #include "convert/graph/transforms.h"
 
 namespace kconv {
@@ -32,8 +33,9 @@ TensorPtr map_latent_projections(TensorMap& map, const LayerNames& names) {
 
 std::array<NamedTensor, 2> split_expansion(const TensorPtr& expansion, const LatentSizes& n,
                                            const std::string& block) {
-  return {{{block + "attn_k_b.weight", transpose(slice_groups(expansion, n.heads, 0, n.own))},
-           {block + "attn_v_b.weight", slice_groups(expansion, n.heads, n.own, n.value)}}};
+  return {
+      {{block + "attn_k_b.weight", transpose_weight(slice_groups(expansion, n.heads, 0, n.own))},
+       {block + "attn_v_b.weight", slice_groups(expansion, n.heads, n.own, n.value)}}};
 }
 
 void describe_latent_attention(const LatentSizes& n, Model& model, LatentLayout layout) {

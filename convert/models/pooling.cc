@@ -13,8 +13,10 @@ namespace kconv {
 namespace {
 
 constexpr std::string_view kModulesName = "modules.json";
+constexpr std::string_view kEmbeddingSettingsName = "embedding_config.json";
 constexpr std::string_view kSentenceSettingsName = "config_sentence_transformers.json";
 constexpr std::string_view kClassifierName = "cls.output.weight";
+constexpr uint32_t kLastTokenPooling = 3;
 constexpr uint32_t kRankPooling = 4;
 
 struct PoolingMode {
@@ -26,7 +28,7 @@ struct PoolingMode {
 constexpr std::array kPoolingModes{
     PoolingMode{"mean", "pooling_mode_mean_tokens", 1},
     PoolingMode{"cls", "pooling_mode_cls_token", 2},
-    PoolingMode{"lasttoken", "pooling_mode_lasttoken", 3},
+    PoolingMode{"lasttoken", "pooling_mode_lasttoken", kLastTokenPooling},
     PoolingMode{"max", "pooling_mode_max_tokens"},
     PoolingMode{"mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens"},
     PoolingMode{"weightedmean", "pooling_mode_weightedmean_tokens"},
@@ -34,7 +36,8 @@ constexpr std::array kPoolingModes{
 
 std::string module_class(const Json& module) {
   const std::string& type = module["type"].text();
-  return type.substr(type.rfind('.') + 1);
+  // Any other package's is the model's own code.
+  return type.starts_with("sentence_transformers.") ? type.substr(type.rfind('.') + 1) : "";
 }
 
 // sentence-transformers joins the vectors of several modes, which llama.cpp cannot.
@@ -75,7 +78,8 @@ void describe_logit_score(const ModelConfig& settings, Model& model) {
 
 bool pools_states(const Checkpoint& checkpoint) {
   const Json modules = checkpoint.companion_json(kModulesName);
-  return std::ranges::count(modules.items(), "Pooling", module_class) != 0;
+  return std::ranges::count(modules.items(), "Pooling", module_class) != 0 ||
+         !checkpoint.companion_json(kEmbeddingSettingsName)["pooling"].is_null();
 }
 
 void describe_pooling(const Checkpoint& checkpoint, Model& model) {
@@ -100,6 +104,11 @@ void describe_pooling(const Checkpoint& checkpoint, Model& model) {
     }
     (kind == "Pooling" ? describe_pooling_mode : describe_logit_score)(settings, model);
   }
+  if (model.metadata.has(model.key("pooling_type")) || !pools_states(checkpoint)) return;
+  const Json json = checkpoint.companion_json(kEmbeddingSettingsName);
+  ModelConfig(json, join_path(checkpoint.folder(), kEmbeddingSettingsName))
+      .allow_any_of("pooling", {"last_token"});
+  model.set_count("pooling_type", kLastTokenPooling);
 }
 
 std::vector<std::string> apply_text_settings(const Checkpoint& checkpoint, const Model& model,
@@ -132,7 +141,7 @@ std::vector<std::string> apply_text_settings(const Checkpoint& checkpoint, const
   }
 
   const Json modules = checkpoint.companion_json(kModulesName);
-  const std::string& folder = modules.items().front()["path"].text();
+  const std::string folder = modules.items().empty() ? "" : modules.items().front()["path"].text();
   const std::string inner_name = (folder.empty() ? "" : folder + "/") + "sentence_bert_config.json";
   const Json inner = checkpoint.companion_json(inner_name);
   note(inner_name, find_unknown_key(inner,

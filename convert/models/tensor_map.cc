@@ -110,6 +110,14 @@ void TensorMap::refuse_unknown() {
   drop("activation quantization", [](std::string_view name) {
     return is_for_activations(name) || name.ends_with("._extra_state");
   });
+  if (const InputFile* rotation = weights_.checkpoint().companion(kHadamardName)) {
+    fail_input(
+        "{}: says that the weights need rotated inputs, which is not supported; convert this "
+        "checkpoint with llama.cpp's converter, and give kconv that GGUF",
+        rotation->path);
+  }
+  drop("positions, which are computed",
+       [](std::string_view name) { return name.substr(name.rfind('.') + 1) == "position_ids"; });
   drop("biases that are all zero", [&](std::string_view name) { return is_idle_bias(name); });
   const auto first = std::find(fates_.begin(), fates_.end(), Fate::kUnknown);
   if (first == fates_.end()) return;

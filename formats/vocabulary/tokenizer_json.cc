@@ -108,13 +108,17 @@ void read_piece_steps(const Json& tokenizer, const std::string& origin, Vocabula
 // Only Llama's and Code Llama's classes let the settings overrule the steps.
 void read_prefix_setting(const Json& settings, const Json& config, Vocabulary& vocabulary) {
   const std::optional<bool> adds_space = settings["add_prefix_space"].boolean();
-  if (!adds_space || *adds_space == (vocabulary.space_prefix != SpacePrefix::kNone) ||
-      !tokenizer_class(settings, config).ends_with("LlamaTokenizer") ||
+  const std::optional<bool> is_legacy = settings["legacy"].boolean();
+  const SpacePrefix own = vocabulary.space_prefix;
+  const bool agrees =
+      adds_space == (own != SpacePrefix::kNone) &&
+      (own == SpacePrefix::kNone || is_legacy != (own == SpacePrefix::kFirstBarePart));
+  if (!adds_space || agrees || !tokenizer_class(settings, config).ends_with("LlamaTokenizer") ||
       has_word("mistral mixtral ministral", config["model_type"].text())) {
     return;
   }
-  const bool is_legacy = settings["legacy"].boolean() == true;
-  const SpacePrefix prefix = is_legacy ? SpacePrefix::kEveryBarePart : SpacePrefix::kFirstBarePart;
+  const SpacePrefix prefix =
+      is_legacy == true ? SpacePrefix::kEveryBarePart : SpacePrefix::kFirstBarePart;
   vocabulary.space_prefix = *adds_space ? prefix : SpacePrefix::kNone;
 }
 

@@ -23,6 +23,7 @@ GgufMetadata metadata_of(const Chunks& chunks, const Tokenizer& tokenizer, const
     metadata.set_string("base.chat_template", hash->hex());
   }
   metadata.set_string("base.token_rules", rules_fingerprint(tokenizer).hex());
+  metadata.set_string("base.stamp", stamp_of(loaded).hex());
   metadata.set_u32("base.chunk_size", chunks.length);
   metadata.set_i32s("base.tokens",
                     std::vector<int32_t>(chunks.tokens.begin(), chunks.tokens.end()));

@@ -175,7 +175,8 @@ std::optional<SavedBase> read_base(std::unique_ptr<InputFile> input) {
                    read_pooling(metadata),
                    Hash::from_hex(metadata.string("base.chat_template", "")),
                    Hash::from_hex(metadata.string("base.token_rules", "")),
-                   metadata.flag("base.unjudged_indexer", false)};
+                   metadata.flag("base.unjudged_indexer", false),
+                   Hash::from_hex(metadata.string("base.stamp", ""))};
 }
 
 }  // namespace

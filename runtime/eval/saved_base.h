@@ -22,6 +22,7 @@ struct SavedBase {
   std::optional<Hash> chat_template;
   std::optional<Hash> token_rules;
   bool is_indexer_unjudged = false;
+  std::optional<Hash> stamp;  // of the model's files, as stamp_of() gives it
 };
 
 // An indexer keeps every position until there are more than its top-k. A store that lacks its own

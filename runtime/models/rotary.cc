@@ -23,9 +23,12 @@ Yarn load_yarn(const Loader& loader, float factor) {
   loader.expect(loader.real("rope.scaling.yarn_ext_factor", 1) == 1,
                 "rope.scaling.yarn_ext_factor");
   const uint64_t context = loader.count("rope.scaling.original_context_length", 0);
+  const auto beta = [&](std::string_view key, float usual) {
+    loader.expect(loader.real(key, 0) >= 0, key);
+    return loader.real(key, 0) != 0 ? loader.real(key, 0) : usual;
+  };
   return {factor, static_cast<double>(context != 0 ? context : loader.size("context_length")),
-          loader.real("rope.scaling.yarn_beta_fast", 32),
-          loader.real("rope.scaling.yarn_beta_slow", 1),
+          beta("rope.scaling.yarn_beta_fast", 32), beta("rope.scaling.yarn_beta_slow", 1),
           loader.flag("rope.scaling.yarn_truncate", true)};
 }
 

@@ -629,6 +629,16 @@ TEST_F(OnlyCopy, NothingReplacesTheRestOfItsSourceUntilItIsFinished) {
   succeeds(over_source);
 }
 
+TEST_F(OnlyCopy, AnImatrixExcusesOneBitOnlyWhereItHasAnEntry) {
+  write_file(path("text"), "A few words that are enough for two short chunks of a text to be cut.");
+  succeeds("krun imatrix -m k2 -f text -c 4 -o i.gguf");
+  EXPECT_THAT(succeeds("kconv quantize k2 a.gguf --type F16 --output-tensor-type IQ1_S --imatrix "
+                       "i.gguf --consume-source")
+                  .err,
+              HasSubstr("no imatrix entry"));
+  expect_whole("k2");
+}
+
 TEST_F(OnlyCopy, NorItsImportanceMatrixOrRecipe) {
   write_file(path("text"), "A few words that are enough for two short chunks of a text to be cut.");
   const std::string calibrate =

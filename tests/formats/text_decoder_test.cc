@@ -17,7 +17,7 @@ constexpr std::array kEncodedTexts{
 
 TEST(TextDecoder, GivesOneTextForEveryEncodingWhereverItsPartsEnd) {
   for (const std::string_view bytes : kEncodedTexts) {
-    for (size_t cut = 4; cut <= bytes.size(); ++cut) {
+    for (size_t cut = 1; cut <= bytes.size(); ++cut) {
       for (const auto& [mode, expected] :
            {std::pair{TextMode::kPlain, "é\n😀\n."}, {TextMode::kVerbatim, "é\r\n😀\r."}}) {
         TextDecoder decoder("file", mode);

@@ -111,6 +111,13 @@ TEST_F(OtherToolsGguf, AYarnAttentionFactorOf1IsAmbiguous) {
   EXPECT_THAT(refusal(), HasSubstr("yarn_attn_factor"));
 }
 
+TEST_F(OtherToolsGguf, YarnBetasOfZeroAreTheDefaults) {
+  start_with("Qwen3", R"("rope_scaling": {"type": "yarn", "factor": 4})");
+  keys_.set_f32("qwen3.rope.scaling.yarn_beta_fast", 0);
+  keys_.set_f32("qwen3.rope.scaling.yarn_beta_slow", 0);
+  expect_same_logits();
+}
+
 TEST_F(OtherToolsGguf, YarnExtendsAContextThatWasLeftAtItsOriginalLength) {
   start_with("Qwen3", R"("rope_scaling": {"type": "yarn", "factor": 4})");
   const uint64_t original = keys_.count("qwen3.rope.scaling.original_context_length");

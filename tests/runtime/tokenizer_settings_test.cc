@@ -377,5 +377,16 @@ TEST_F(TokenizerSettings, OtherSpellingsOfTheStepsAreTaken) {
   EXPECT_EQ(read().space_prefix, SpacePrefix::kNone);
 }
 
+// As in transformers 4.57 and 5.
+TEST_F(TokenizerSettings, LegacyOverrulesTheStepsBesideAddPrefixSpace) {
+  put("tokenizer.json", piece_json(kPrependSteps));
+  put("tokenizer_config.json",
+      R"({"tokenizer_class": "LlamaTokenizer", "add_prefix_space": true, "legacy": false})");
+  EXPECT_EQ(read().space_prefix, SpacePrefix::kFirstBarePart);
+  put("tokenizer_config.json",
+      R"({"tokenizer_class": "LlamaTokenizer", "add_prefix_space": true, "legacy": true})");
+  EXPECT_EQ(read().space_prefix, SpacePrefix::kEveryPart);
+}
+
 }  // namespace
 }  // namespace kconv

@@ -337,5 +337,32 @@ TEST_F(CheckpointFolders, AHeadThatIsAlsoTheEmbeddingIsNotPacked) {
                  "is its embedding too");
 }
 
+TEST_F(CheckpointFolders, RotatedWeightsAreRefusedAndTheirListIsCompared) {
+  write_file(copy_of("kimi-k2", "m") + "/hadamard_packing.json", R"({"schema_version": 1})");
+  for (const char* command : {"kconv quantize m a.gguf", "kconv extract m s", "krun -m m -p Hi"}) {
+    expect_refusal(command, 3, "hadamard_packing.json: says that the weights need rotated inputs");
+  }
+  EXPECT_EQ(typed("kconv verify " + data_path("kimi-k2") + " --source m").status, 1);
+}
+
+TEST_F(CheckpointFolders, AnEmbeddingModelsOwnCodeIsRefused) {
+  const std::string name = "checkpoints/qwen3-embedding/Willow-Falcon-Chat";
+  replace_in_file(copy_of(name, "a") + "/modules.json", "sentence_transformers.", "custom_st.");
+  expect_refusal("kconv quantize a a.gguf", 3, "lists the module \"custom_st.");
+  replace_in_file(copy_of(name, "b") + "/config.json", "{", R"({"auto_map":
+      {"AutoModel": "m.BiModel", "AutoModelForCausalLM": "m.Qwen3ForCausalLM"},)");
+  expect_refusal("kconv quantize b b.gguf", 3, "m.BiModel");
+}
+
+// llama.cpp's converter writes 3.
+TEST_F(CheckpointFolders, AnEmbeddingConfigGivesThePooling) {
+  remove_path(copy_of("checkpoints/qwen3-embedding/Willow-Falcon-Chat", "m") + "/modules.json");
+  write_file(path("m/embedding_config.json"), R"({"pooling": "mean"})");
+  expect_refusal("kconv quantize m a.gguf", 3, "pooling");
+  write_file(path("m/embedding_config.json"), R"({"pooling": "last_token"})");
+  succeeds("kconv quantize m a.gguf");
+  EXPECT_EQ(read_gguf(system_files(), path("a.gguf")).metadata.count("qwen3.pooling_type"), 3);
+}
+
 }  // namespace
 }  // namespace kconv

@@ -94,7 +94,9 @@ TEST_F(VerdictLine, CompareNamesWhatDiffersBeyondItsChunks) {
   EXPECT_EQ(verdict_of(plain, "window -c 16 --save-base w"), "partly_judged: sliding window");
   EXPECT_EQ(verdict_of(plain, "w"), "partly_judged: sliding window");
   EXPECT_EQ(verdict_of(plain, "window -c 17"), "passed");
-  EXPECT_EQ(verdict_of("window", "w"), "passed");
+  EXPECT_EQ(verdict_of("window", "w"), "partly_judged");  // it is its own base
+  quantize(path("window"), path("window.gguf"));
+  EXPECT_EQ(verdict_of("window.gguf", "w"), "passed");
 
   succeeds("krun perplexity -m rope --chunks 1 -c 16 --save-base r");
   quantize(path("rope"), path("rope.gguf"));

@@ -262,9 +262,9 @@ TEST_F(FalsePass, ACheckpointsSamplingDefaultsAreCompared) {
   const std::string source = case_model("sampling-defaults");
   std::filesystem::copy(source, path("a"));
   replace_in_file(path("a/generation_config.json"), R"("temperature")",
-                  R"("temperature": 5, "was")");
+                  R"("temperature": 5, "length_penalty")");
   EXPECT_THAT(verdict("a", {.source = source}).warnings,
-              ElementsAre(HasSubstr("general.sampling.temp")));
+              ElementsAre(HasSubstr("general.sampling.temp"), HasSubstr("length_penalty")));
 }
 
 TEST_F(FalsePass, AnotherClassIsNamed) {
@@ -301,6 +301,25 @@ TEST_F(FalsePass, AFolderOfTemplatesIsAStray) {
   dequant(data_path("kimi-k2"), path("a"));
   write_file(path("a/additional_chat_templates/default.jinja"), "{{ messages }}");
   EXPECT_THAT(problems("a", {}), ElementsAre(HasSubstr("stray")));
+}
+
+TEST_F(FalsePass, ASettingThatIsFoldedIntoTheWeightsIsCompared) {
+  replace_in_file(copy_of("scribe", "a") + "/config.json", "{", R"({"rope_interleave": false,)");
+  EXPECT_THAT(problems("a", {.source = data_path("scribe")}),
+              ElementsAre("differs rope_interleave"));
+}
+
+TEST_F(FalsePass, TheKeysThatChooseWhatTransformersLoadsAreCompared) {
+  const std::string name = "checkpoints/lora-beside-base/Saffron-Saffron-Chat";
+  const VerifyOptions options{.source = copy_of(name, "source")};
+  replace_in_file(copy_of(name, "a") + "/config.json", "\"model_type\"", "\"lost\"");
+  EXPECT_THAT(problems("a", options), ElementsAre("differs model_type"));
+  replace_in_file(copy_of(name, "b") + "/config.json", "\"vocab_size\"",
+                  R"("dtype": "float8_e4m3fn", "vocab_size")");
+  EXPECT_THAT(problems("b", options), ElementsAre("differs dtype"));
+  replace_in_file(copy_of(name, "c") + "/tokenizer_config.json", "\"tokenizer_class\"",
+                  R"("tokenizer_class": "BertTokenizer", "was")");
+  EXPECT_THAT(verdict("c", options).warnings, testing::Contains(HasSubstr("tokenizer_class")));
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "tools/kconv/fit_arguments.h"
 
 #include "convert/executor/download_check.h"
+#include "convert/executor/model_parts.h"
 #include "convert/executor/needed_inputs.h"
 #include "convert/executor/only_copy.h"
 #include "convert/recipes/recipe_file.h"
@@ -8,7 +9,6 @@
 #include "quant/error.h"
 #include "tools/kconv/gguf_arguments.h"
 #include "tools/kconv/html_report.h"
-#include "tools/terminal/model_parts.h"
 #include "tools/terminal/units.h"
 
 namespace kconv {
@@ -72,7 +72,7 @@ void check_side_file(const std::string& path, bool is_forced, std::string_view k
     fail_usage("{}: already exists, and is not a saved {}; choose another name", path, kind);
   }
   refuse_if_only_copy(files, path);
-  refuse_if_part_of_model(path);
+  refuse_if_part_of_model(system_files(), path);
 }
 
 // True if writing `text` there would lose nothing.

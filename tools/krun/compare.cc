@@ -5,6 +5,7 @@
 #include "formats/model_location.h"
 #include "quant/error.h"
 #include "runtime/eval/embeddings.h"
+#include "runtime/eval/model_stamp.h"
 #include "runtime/eval/saved_base.h"
 #include "tools/krun/commands.h"
 #include "tools/krun/comparison_report.h"
@@ -118,6 +119,7 @@ class Compare final : public TextCommand {
     compare_pooling(side, base.pooling);
     compare_chat_settings(side, base.chat_template, base.token_rules);
     base_embeddings_ = base.embeddings;
+    is_own_base_ = base.stamp == stamp_of(side.loaded);
     if (base.embeddings.empty()) {
       print_notes({base_ + " was saved without its embeddings, so those are judged only as far as "
                            "the text has their tokens"});

@@ -1,5 +1,6 @@
 #include "tools/krun/output_file.h"
 
+#include "convert/executor/model_parts.h"
 #include "convert/executor/only_copy.h"
 #include "formats/expert_store.h"
 #include "formats/gguf_draft.h"
@@ -9,7 +10,6 @@
 #include "formats/safetensors.h"
 #include "quant/error.h"
 #include "runtime/eval/saved_base.h"
-#include "tools/terminal/model_parts.h"
 
 namespace kconv {
 namespace {
@@ -75,7 +75,7 @@ std::unique_ptr<OutputLock> prepare_output(const std::string& path, bool may_rep
   }
   refuse_if_only_copy(files, path);
   if (!existing || existing->size_bytes == 0) return lock;
-  if (!is_earlier_result(files, path)) refuse_if_part_of_model(path);
+  if (!is_earlier_result(files, path)) refuse_if_part_of_model(files, path);
   if (!may_replace) {
     fail_usage("{}: already exists; add --force to replace it, or choose another output", path);
   }

@@ -1,9 +1,10 @@
-#include "tools/terminal/model_parts.h"
+#include "convert/executor/model_parts.h"
 
 #include <algorithm>
 
+#include "formats/gguf.h"
 #include "formats/io/path.h"
-#include "formats/manifest.h"
+#include "formats/store_location.h"
 #include "formats/text_decoder.h"
 #include "quant/error.h"
 
@@ -29,8 +30,7 @@ bool marks_checkpoint(const std::string& name) {
 }  // namespace
 
 // Weights come in too many formats to list, so only text that is beside no model is cleared.
-void refuse_if_part_of_model(const std::string& path) {
-  FileSystem& files = system_files();
+void refuse_if_part_of_model(FileSystem& files, const std::string& path) {
   if (!starts_as_text(*files.open(path, Access::kRead), path) ||
       file_name(path).find(kManifestEnding) != std::string::npos ||
       std::ranges::any_of(sorted_names(files, parent_path(path)), marks_checkpoint)) {
@@ -38,6 +38,23 @@ void refuse_if_part_of_model(const std::string& path) {
         "{}: already exists, and may be part of a model, which not even --force replaces with "
         "this; choose another output",
         path);
+  }
+}
+
+void refuse_replacing_part_of_model(FileSystem& files, const Plan& plan) {
+  const std::string& path = plan.artifact;
+  const FileStatus status = files.status(path).value_or(FileStatus{});
+  if (!status.is_regular || status.size_bytes == 0) return;
+  std::array<char, kGgufMagic.size()> magic{};
+  if (status.size_bytes >= magic.size()) {
+    files.open(path, Access::kRead)->read(0, writable_bytes(std::span<char>(magic)));
+  }
+  if (!path.ends_with(".gguf") && !std::ranges::equal(magic, kGgufMagic)) {
+    refuse_if_part_of_model(files, path);
+  }
+  if (plan.stage != "spine" && file_name(path) == kSpineName &&
+      holds_experts(files, join_path(parent_path(path), kExpertFolder))) {
+    fail_usage("{}: is the spine of a store; delete it, or choose another output", path);
   }
 }
 

@@ -1,0 +1,50 @@
+// What not even --force may replace, because it belongs to another model or is the only copy of
+// one.
+#include <filesystem>
+
+#include "tests/support/commands.h"
+
+namespace kconv {
+namespace {
+
+class OtherModels : public CommandTest<> {
+ protected:
+  OtherModels() { copy_of("kimi-k2", "k2"); }
+
+  void move(const std::string& from, const std::string& to) {
+    for (const std::string ending : {"", ".kconv"}) {
+      std::filesystem::rename(path(from + ending), path(to + ending));
+    }
+  }
+};
+
+TEST_F(OtherModels, AGgufTakesThePlaceOfNoPartOfOne) {
+  copy_of("scribe", "other");
+  succeeds("kconv extract k2 s");
+  for (const char* part : {"s/spine.gguf", "s/experts/L1-E0.bin", "s.kconv", "other/config.json",
+                           "other/model-00001-of-000004.safetensors"}) {
+    const std::string before = read_file(path(part));
+    expect_refusal(fmt::format("kconv quantize k2 {} --force", part), 2, part);
+    EXPECT_TRUE(read_file(path(part)) == before) << part;
+  }
+  write_file(path("other/old.gguf"), "cut short");
+  succeeds("kconv quantize k2 other/old.gguf --force");
+}
+
+TEST_F(OtherModels, AnOnlyCopyThatIsMovedWithItsManifestStaysGuarded) {
+  copy_of("kimi-k2", "a");
+  copy_of("kimi-k2", "b");
+  succeeds("kconv quantize a a.gguf");
+  succeeds("kconv quantize a a.gguf --consume-source");
+  succeeds("kconv extract b s --consume-source");
+  std::filesystem::create_directory(path("new"));
+  move("a.gguf", "new/moved.gguf");
+  move("s", "new/s");
+  expect_refusal("kconv quantize k2 new/moved.gguf --force", 2, "is the only copy");
+  expect_refusal("kconv extract k2 new/s --replace-in new/s/experts", 2, "is the only copy");
+  std::filesystem::remove_all(path("a.gguf.kconv.consumed"));
+  succeeds("kconv quantize k2 new/moved.gguf --force");
+}
+
+}  // namespace
+}  // namespace kconv
