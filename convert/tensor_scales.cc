@@ -22,6 +22,14 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 9> kScaledMo
      {"kimi-k3", "_exps"},
      {"kimi-k31", "_exps"}}};
 
+bool was_scaled_in_0_1(const Model& model, const std::string& module, const Factored& parts) {
+  const std::string_view architecture = model.metadata.string("general.architecture");
+  return (architecture == "llama" || architecture.starts_with("qwen3")) && module != "output" &&
+         model.find(module + ".bias") == nullptr && parts.blocks->exact_codec() == kNVFP4;
+}
+
+}  // namespace
+
 bool applies_scale(const Model& model, const std::string& module) {
   if (module.starts_with("blk.") ? module.ends_with("ffn_gate_inp") : module != "output") {
     return false;
@@ -31,14 +39,6 @@ bool applies_scale(const Model& model, const std::string& module) {
            contains(module, row.second);
   });
 }
-
-bool was_scaled_in_0_1(const Model& model, const std::string& module, const Factored& parts) {
-  const std::string_view architecture = model.metadata.string("general.architecture");
-  return (architecture == "llama" || architecture.starts_with("qwen3")) && module != "output" &&
-         model.find(module + ".bias") == nullptr && parts.blocks->exact_codec() == kNVFP4;
-}
-
-}  // namespace
 
 void split_off_scales(Model& model, bool as_in_0_1) {
   std::vector<NamedTensor> tensors;

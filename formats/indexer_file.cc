@@ -10,7 +10,6 @@
 namespace kconv {
 namespace {
 
-constexpr std::string_view kIndexerMagic = "K3IX";
 constexpr uint32_t kIndexerVersion = 1;
 constexpr std::array<std::string_view, 2> kDtypeNames{"F32", "BF16"};
 

@@ -8,6 +8,8 @@
 
 namespace kconv {
 
+inline constexpr std::string_view kIndexerMagic = "K3IX";
+
 struct IndexerTensor {
   uint32_t layer;
   StoredTensor stored;  // named by what follows "indexer."

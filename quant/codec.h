@@ -44,6 +44,10 @@ struct Codec {
               std::span<const float> importance = {}) const {
     encoder({weights, importance}, blocks);
   }
+  // The largest magnitude that the smallest F16 scale gives. 0 if the scales are not F16.
+  constexpr float least_range() const {
+    return limit < 0x1p100F ? limit / kLargestF16 * 0x1p-24F : 0;
+  }
   // Whether importance can change what encode() writes.
   constexpr bool weighs_columns() const { return block_weights > 1 && guidance != Guidance::kNone; }
   // Whether its encoder takes a Compensation.

@@ -9,6 +9,7 @@
 #include "convert/models/gguf_model.h"
 #include "convert/models/yarn.h"
 #include "convert/recipes/roles.h"
+#include "convert/tensor_scales.h"
 #include "convert/text.h"
 #include "verify/meaning.h"
 #include "verify/settings.h"
@@ -27,6 +28,21 @@ bool is_for_prediction(const Model& model, std::string_view name) {
 // Only some kernels round activations or the cache by these, and kconv leaves them out.
 bool is_activation_scale(std::string_view name) {
   return name.ends_with(".input_scale") || name.ends_with(".k_scale") || name.ends_with(".v_scale");
+}
+
+// A source that is a GGUF may have the same. Of an architecture that kconv does not write, it is
+// not known where they count.
+void report_unapplied_scales(const Model& found, const Model& expected, Verdict& verdict) {
+  for (const NamedTensor& named : found.tensors) {
+    const std::string module = stem_of(named.name, ".scale");
+    if (module.empty() || !found.find(module + ".weight") || expected.find(named.name) ||
+        applies_scale(found, module)) {
+      continue;
+    }
+    verdict.problems.push_back(tensor_problem(
+        applies_scale(found, "blk.0.ffn_up_exps") ? ProblemKind::kDiffers : ProblemKind::kUnchecked,
+        found.metadata.origin(), named.name, "is a scale that llama.cpp may not apply"));
+  }
 }
 
 void normalize_weights(Model& model) {
@@ -168,6 +184,7 @@ void compare_gguf(const GgufModel& gguf, Model expected, const Scope& scope,
   }
   warn_of_keys_for_llama_cpp(model, expected, verdict);
   compare_keys(model.metadata, expected.metadata, KeysOf::kGguf, scope.choices, verdict);
+  report_unapplied_scales(model, expected, verdict);
   normalize_weights(model);
   normalize_weights(expected);
 

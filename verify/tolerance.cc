@@ -170,6 +170,7 @@ Tolerance Tolerance::of(const Codec& codec, const Tensor& source) {
   // The most that the smallest F16 scale can stand for.
   tolerance.negligible =
       std::clamp(codec.limit / kLargestF16 * kSmallestF16, tolerance.negligible, 2.5e-4);
+  if (codec.least_range() != 0) tolerance.least_kept = 2 * codec.least_range();
   if (codec.guidance == Guidance::kNone) {
     tolerance.block_error = tolerance.run_error;
     tolerance.compensates = false;
@@ -239,7 +240,9 @@ std::optional<Excess> find_excess(const Tolerance& tolerance, Floats expected, F
     const double carried =
         tolerance.compensates ? tolerance.run_error * std::sqrt(whole.energy / whole.weights) : 0;
     for (uint64_t i = 0; i < blocks.size(); ++i) {
-      if (blocks[i].is_within(negligible)) continue;
+      const bool is_erased =
+          blocks[i].found_energy == 0 && largest_of(block_of(expected, i)) > tolerance.least_kept;
+      if (blocks[i].is_within(negligible) && !is_erased) continue;
       std::string description =
           judge_block(tolerance, block_of(expected, i), block_of(found, i), blocks[i], carried);
       if (!description.empty()) return Excess{row, std::move(description)};

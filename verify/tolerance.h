@@ -1,6 +1,7 @@
 // How far a tensor's values may be from the source's, when its encoder is not known.
 #pragma once
 
+#include <cmath>
 #include <optional>
 #include <span>
 #include <string>
@@ -20,6 +21,7 @@ struct Tolerance {
   double block_error;
   double unrelated_error = kNearZeros;  // of a block whose signs are not the source's
   double negligible = 0;                // an absolute error that the range of the scales explains
+  double least_kept = INFINITY;         // a weight that no encoder of the type rounds to zero
   // Where one scale may serve many blocks, its step as a share of the largest weight.
   double shared_step = 0;
   bool has_row_scales = false;  // so the largest weight that counts is the row's own

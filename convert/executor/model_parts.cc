@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/gguf.h"
+#include "formats/indexer_file.h"
 #include "formats/io/path.h"
 #include "formats/store_location.h"
 #include "formats/text_decoder.h"
@@ -27,6 +28,26 @@ bool marks_checkpoint(const std::string& name) {
   return name == "config.json" || name.ends_with(".safetensors.index.json");
 }
 
+bool starts_with(FileSystem& files, const std::string& path, std::string_view magic) {
+  const FileStatus status = files.status(path).value_or(FileStatus{});
+  if (!status.is_regular || status.size_bytes < magic.size()) return false;
+  std::string start(magic.size(), '\0');
+  files.open(path, Access::kRead)->read(0, writable_bytes(std::span(start)));
+  return start == magic;
+}
+
+void refuse_replacing(FileSystem& files, const std::string& path, bool is_spine) {
+  const FileStatus status = files.status(path).value_or(FileStatus{});
+  if (!status.is_regular || status.size_bytes == 0) return;
+  if (!path.ends_with(".gguf") && !starts_with(files, path, kGgufMagic)) {
+    refuse_if_part_of_model(files, path);
+  }
+  if (!is_spine && file_name(path) == kSpineName &&
+      holds_experts(files, join_path(parent_path(path), kExpertFolder))) {
+    fail_usage("{}: is the spine of a store; delete it, or choose another output", path);
+  }
+}
+
 }  // namespace
 
 // Weights come in too many formats to list, so only text that is beside no model is cleared.
@@ -42,19 +63,12 @@ void refuse_if_part_of_model(FileSystem& files, const std::string& path) {
 }
 
 void refuse_replacing_part_of_model(FileSystem& files, const Plan& plan) {
-  const std::string& path = plan.artifact;
-  const FileStatus status = files.status(path).value_or(FileStatus{});
-  if (!status.is_regular || status.size_bytes == 0) return;
-  std::array<char, kGgufMagic.size()> magic{};
-  if (status.size_bytes >= magic.size()) {
-    files.open(path, Access::kRead)->read(0, writable_bytes(std::span<char>(magic)));
+  if (plan.stage == "extract --out-indexer" &&
+      starts_with(files, plan.artifact + ".bin", kIndexerMagic)) {
+    return;
   }
-  if (!path.ends_with(".gguf") && !std::ranges::equal(magic, kGgufMagic)) {
-    refuse_if_part_of_model(files, path);
-  }
-  if (plan.stage != "spine" && file_name(path) == kSpineName &&
-      holds_experts(files, join_path(parent_path(path), kExpertFolder))) {
-    fail_usage("{}: is the spine of a store; delete it, or choose another output", path);
+  for (const PlannedFile& file : plan.files) {
+    refuse_replacing(files, plan.real_path(file.path), plan.stage == "spine");
   }
 }
 

@@ -64,11 +64,24 @@ bool has_lora_of_its_own(const Json& config) {
          });
 }
 
+// The spellings of torchtune, MLX, kohya, DeepSpeed and NeMo.
+bool is_of_other_trainers_lora(const std::string& name) {
+  return std::ranges::any_of(
+      std::array{".lora_a.", ".lora_down.", ".lora_left_weight.", ".adapter.linear_in."},
+      [&](const char* part) { return contains(name + '.', part); });
+}
+
 void refuse_adapter_without_config(const Checkpoint& checkpoint, std::span<const Weight> weights) {
   const bool allows_lora = has_lora_of_its_own(checkpoint.config());
   for (const Weight& weight : weights) {
     const bool is_suspect =
         contains(weight.name, ".lora_") || contains(weight.name, ".base_layer.");
+    if (!allows_lora && is_of_other_trainers_lora(weight.name)) {
+      fail_input(
+          "{} belongs to a LoRA adapter that is not in peft's form; merge it with the library that "
+          "trained it",
+          origin_of(weight.stored->name, weight.stored->data));
+    }
     if (weight.stored->data.input != checkpoint.adapter()) {
       if (!is_suspect || allows_lora) continue;
       if (const PeftName name(weight.name); !name.is_lora() && !name.is_wrapped) continue;

@@ -35,6 +35,14 @@ std::optional<bool> writer_straddles(const ModelConfig& settings) {
   return number >= std::pair(0, 18);
 }
 
+bool has_microscaled_format(const ModelConfig& settings) {
+  const auto is_named = [](const Json& level) {
+    return level["format"].text().starts_with("mxfp");
+  };
+  return is_named(settings.json()) ||
+         std::ranges::any_of(settings["config_groups"].items(), is_named);
+}
+
 class Module {
  public:
   // `name` is that of the weight.
@@ -69,6 +77,13 @@ class Module {
       refuse_tensor(codes_, "suits several schemes of the config, and none targets it by name");
     }
     const Scheme& scheme = found[0];
+    if (scheme.is_float && scheme.block_columns == kRunWeights && !is_unrounded() &&
+        has_dtype(scales_, "float") && has_microscaled_format(settings)) {
+      fail_input(
+          "{} holds floats, which an MX format takes for exponents; compress the model again with "
+          "the default \"scale_dtype\"",
+          origin_of(scales_.name, scales_.data));
+    }
     if (!is_planar(scheme)) {
       claims_.add(name_, codes_, coding(scheme, settings));
       return;
@@ -84,7 +99,10 @@ class Module {
   uint64_t rows() const { return codes_.shape[0]; }
 
   bool is_planar(const Scheme& scheme) const {
-    return suits_expert_files(scheme) && zeros_ == nullptr && groups_ == nullptr &&
+    // The library unpacks MXFP4 by its scales alone.
+    const bool has_no_extras =
+        (zeros_ == nullptr && groups_ == nullptr) || (scheme.is_float && !claims_.repacks_as_0_1);
+    return suits_expert_files(scheme) && has_no_extras &&
            has_dtype(codes_, scheme.is_float ? "U8" : "I32") &&
            has_dtype(scales_, scheme.is_float ? "U8 F8_E8M0" : "float") &&
            columns(scheme) == codes_.data.size_bytes / rows() * 2 &&

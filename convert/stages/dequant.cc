@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "convert/tiny_weights.h"
+
 namespace kconv {
 
 Plan plan_dequant(const Weights& weights, const std::string& folder,
@@ -18,6 +20,7 @@ Plan plan_dequant(const Weights& weights, const std::string& folder,
   const Json config =
       plain_config(weights, options.dtype == nullptr && unpacks ? &kBF16 : options.dtype, plan);
   add_checkpoint_files(plan, std::move(sections), config, options.max_shard_bytes);
+  warn_of_tiny_weights(plan);
   return plan;
 }
 

@@ -14,6 +14,7 @@
 #include "convert/recipes/kept_scales.h"
 #include "convert/recipes/pruning.h"
 #include "convert/recipes/ternary.h"
+#include "convert/tiny_weights.h"
 #include "formats/io/path.h"
 #include "formats/vocabulary/pre_tokenizers.h"
 #include "formats/vocabulary/vocabulary.h"
@@ -152,6 +153,7 @@ class Quantizer {
     if (forecaster) add_forecast(*forecaster, sections);
     const SplitLayout layout = layout_of(sections, plan_.notes);
     add_gguf_files(plan_, std::move(model_.metadata), std::move(sections), layout);
+    warn_of_tiny_weights(plan_);
     return std::move(plan_);
   }
 

@@ -156,7 +156,8 @@ void FitArguments::check_against(const Plan& plan, const JobOptions& job) const 
 }
 
 void FitArguments::check_source(const Plan& plan, const JobOptions& job) const {
-  if (recipe_path_.empty()) return;
+  // A run that writes checks its source before its report.
+  if (recipe_path_.empty() && (report_path_.empty() || !job.is_dry_run)) return;
   DownloadCheck downloads(system_files(), plan.source, job.supervision);
   downloads.demand_all();
   downloads.finish_all(resolve_threads(job.threads));
