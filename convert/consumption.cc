@@ -154,7 +154,7 @@ void keep_unconverted_weights(const Plan& plan, std::span<Consumption::Shard> sh
         if (data.size_bytes == 0) return;
         left[{data.input->index, data.end_bytes()}] = {
             name, data.offset_bytes,
-            shape.size() >= 2 && contains(name, "weight") && !contains(name, "lm_head.")};
+            shape.size() >= 2 && contains(name, "weight") && !contains('.' + name, ".lm_head.")};
       });
   const std::vector<std::string_view> converted = take_converted(plan, left);
   std::set<std::string_view> parts;

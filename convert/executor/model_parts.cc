@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "convert/text.h"
 #include "formats/gguf.h"
 #include "formats/indexer_file.h"
 #include "formats/io/path.h"
@@ -25,7 +26,8 @@ bool starts_as_text(const File& file, const std::string& path) {
 }
 
 bool marks_checkpoint(const std::string& name) {
-  return name == "config.json" || name.ends_with(".safetensors.index.json");
+  return name == kConfigName || name == kAdapterConfigName || name == kSpineName ||
+         name.ends_with(".safetensors.index.json");
 }
 
 bool starts_with(FileSystem& files, const std::string& path, std::string_view magic) {
@@ -54,6 +56,8 @@ void refuse_replacing(FileSystem& files, const std::string& path, bool is_spine)
 void refuse_if_part_of_model(FileSystem& files, const std::string& path) {
   if (!starts_as_text(*files.open(path, Access::kRead), path) ||
       file_name(path).find(kManifestEnding) != std::string::npos ||
+      (path.ends_with(".json") &&
+       starts_with(files, stem_of(path, "json") + "bin", kIndexerMagic)) ||
       std::ranges::any_of(sorted_names(files, parent_path(path)), marks_checkpoint)) {
     fail_usage(
         "{}: already exists, and may be part of a model, which not even --force replaces with "

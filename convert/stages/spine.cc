@@ -27,7 +27,8 @@ void describe_plain_spine(const StoreSource& source, const SpineLabels& labels, 
   }
 }
 
-Model spine_model(const StoreSource& source, const SpineOptions& options) {
+// `has_defined` tells whether a template got a variable that version 0.1.0 left undefined.
+Model spine_model(const StoreSource& source, const SpineOptions& options, bool& has_defined) {
   const Architecture& architecture = source.architecture();
   const SpineDialect* dialect = architecture.spine_dialect;
   Model model{GgufMetadata(source.config().origin()), source.tensors()};
@@ -36,7 +37,9 @@ Model spine_model(const StoreSource& source, const SpineOptions& options) {
                      {source.packing(), source.geometry().file_bytes, options.primary_folder,
                       options.second_folder},
                      read_vocabulary(source.checkpoint(), model.find("token_embd.weight")->rows())};
+  const std::map<std::string, std::string> templates = labels.vocabulary.chat_templates;
   if (options.repacks) define_template_tokens(source.checkpoint(), labels.vocabulary);
+  has_defined = templates != labels.vocabulary.chat_templates;
   if (labels.name.empty()) {
     labels.name = dialect != nullptr ? dialect->default_name : source.config()["model_type"].text();
   }
@@ -76,7 +79,8 @@ void add_spine(Plan& plan, const StoreSource& source, const std::string& path,
     fail_usage("{}: cannot record a folder name of {} bytes; use a shorter path", path,
                folder.size());
   }
-  const Model model = spine_model(source, options);
+  bool has_defined = false;
+  const Model model = spine_model(source, options, has_defined);
   std::vector<GgufTensor> tensors;
   tensors.reserve(model.tensors.size());
   const bool may_repack = source.architecture().spine_dialect == nullptr;
@@ -111,7 +115,7 @@ void add_spine(Plan& plan, const StoreSource& source, const std::string& path,
                                            {"dir-b-experts", options.second_folder},
                                            {"name", options.name},
                                            {"compact", options.is_compact ? "true" : "false"}});
-  if (has_repacked) plan.options.emplace_back("repack", "true");
+  if (has_repacked || has_defined) plan.options.emplace_back("repack", "true");
 }
 
 Plan plan_spine(const StoreSource& source, const std::string& path, const SpineOptions& options) {

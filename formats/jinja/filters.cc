@@ -32,8 +32,9 @@ Value to_float(const Value& value, const Arguments& a) {
 Value to_integer(const Value& value, const Arguments& a) {
   if (a.get(1, "base").is_defined()) refuse("int is supported only in base 10");
   if (value.is_whole()) return value.integer();
-  if (const auto read = value.is_string() ? read_number<int64_t>(value) : std::nullopt)
+  if (const auto read = value.is_string() ? read_number<int64_t>(value) : std::nullopt) {
     return *read;
+  }
   const double real = to_float(value, {{double{NAN}}}).number();
   if (std::isnan(real)) return a.get(0, "default", int64_t{0});
   if (std::abs(real) >= 0x1p63) refuse("an integer needs more than 64 bits");

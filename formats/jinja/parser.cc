@@ -365,8 +365,9 @@ class Parser {
   }
 
   Node with_filters(Node node) {
-    while (skip("| is"))
+    while (skip("| is")) {
       node = has_ended_with("|") ? filter(std::move(node)) : test(std::move(node));
+    }
     return node;
   }
 

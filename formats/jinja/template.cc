@@ -127,8 +127,9 @@ class Renderer {
 
   Text capture(const Node& block, const ScopePtr& outer) {
     Text out;
-    if (execute(block, scope_within(outer), out) != kBlock)
+    if (execute(block, scope_within(outer), out) != kBlock) {
       refuse("it leaves a loop that is not there");
+    }
     return out;
   }
 

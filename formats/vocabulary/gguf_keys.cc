@@ -5,6 +5,7 @@
 #include "formats/limits.h"
 #include "formats/vocabulary/byte_map.h"
 #include "formats/vocabulary/end_tokens.h"
+#include "formats/vocabulary/plain_text.h"
 #include "formats/vocabulary/pre_tokenizers.h"
 #include "formats/vocabulary/vocabulary.h"
 #include "quant/error.h"
@@ -28,6 +29,7 @@ constexpr std::string_view kComposesKey = "kconv.tokenizer.nfc";
 constexpr std::string_view kSchemeKey = "kconv.tokenizer.prepend_scheme";
 constexpr std::string_view kSplitKey = "kconv.tokenizer.split";
 constexpr std::string_view kPieceMergesKey = "kconv.tokenizer.merges";
+constexpr std::string_view kPrintedKey = "kconv.tokenizer.user_defined_ids";
 constexpr std::string_view kWholePiecesKey = "kconv.tokenizer.whole_piece_ids";
 
 constexpr std::array<std::pair<std::string_view, SpacePrefix>, 3> kSchemes{
@@ -133,6 +135,20 @@ void write_rule_keys(const Vocabulary& vocabulary, GgufMetadata& metadata) {
   }
 }
 
+void write_template_keys(const Vocabulary& vocabulary, GgufMetadata& metadata) {
+  std::vector<std::string> other_names;
+  for (const auto& [name, text] : vocabulary.chat_templates) {
+    if (name == "default") {
+      metadata.set_string("tokenizer.chat_template", text);
+      continue;
+    }
+    std::string& key = other_names.emplace_back(name);
+    std::replace_if(key.begin(), key.end(), [](uint8_t c) { return std::isalnum(c) == 0; }, '_');
+    metadata.set_string("tokenizer.chat_template." + key, text);
+  }
+  if (!other_names.empty()) metadata.set_strings("tokenizer.chat_templates", other_names);
+}
+
 bool composes_by_default(const Vocabulary& vocabulary) {
   const PreTokenizer* known = pre_tokenizer_of(vocabulary);
   return known != nullptr && known->composes;
@@ -170,6 +186,9 @@ Vocabulary read_ds4_tokens(const GgufMetadata& metadata) {
   for (size_t id = 0; id + kReservedTokens < vocabulary.tokens.size(); ++id) {
     vocabulary.tokens[id] = spell_bytes(vocabulary.tokens[id]);
     vocabulary.types[id] = kNormalToken;
+  }
+  for (const uint32_t id : ids_at(metadata, kPrintedKey, vocabulary.tokens.size())) {
+    vocabulary.types[id] = kUserDefinedToken;
   }
   return vocabulary;
 }
@@ -232,7 +251,24 @@ void write_ds4_tokens(const Vocabulary& vocabulary, GgufMetadata& metadata) {
   }
   std::vector<std::string> tokens = vocabulary.tokens;
   for (size_t id = 0; id < ranks; ++id) tokens[id] = unspell_bytes(tokens[id]).value_or(tokens[id]);
+  if (vocabulary.pre_tokenizer != "kimi-k2") {
+    fail_input(
+        "{}: has the pre-tokenizer {}, and a Kimi K3 spine has only Kimi's; use \"kconv quantize\"",
+        metadata.origin(), vocabulary.pre_tokenizer);
+  }
   metadata.set_strings("tokenizer.ggml.tokens", tokens);
+  // Only a fine-tune needs the rest. Moonshot's own tags, such as <|sep|>, count as control tokens.
+  std::set<uint32_t> printed;
+  for (uint32_t id = ranks; id < tokens.size(); ++id) {
+    if (vocabulary.types[id] == kUserDefinedToken &&
+        !has_word("<|open|> <|close|> <|sep|>", tokens[id])) {
+      printed.insert(id);
+    }
+  }
+  write_ids(kPrintedKey, printed, metadata);
+  if (vocabulary.composes) metadata.set_bool(kComposesKey, true);
+  write_rule_keys(vocabulary, metadata);
+  write_template_keys(vocabulary, metadata);
 }
 
 void write_vocabulary(const Vocabulary& vocabulary, GgufMetadata& metadata) {
@@ -254,18 +290,7 @@ void write_vocabulary(const Vocabulary& vocabulary, GgufMetadata& metadata) {
   metadata.set_bool(kAddsBosKey, vocabulary.adds_bos);
   metadata.set_bool(kAddsEosKey, vocabulary.adds_eos);
   write_ids(kSuppressedKey, vocabulary.suppressed_ids, metadata);
-
-  std::vector<std::string> other_names;
-  for (const auto& [name, text] : vocabulary.chat_templates) {
-    if (name == "default") {
-      metadata.set_string("tokenizer.chat_template", text);
-      continue;
-    }
-    std::string& key = other_names.emplace_back(name);
-    std::replace_if(key.begin(), key.end(), [](uint8_t c) { return std::isalnum(c) == 0; }, '_');
-    metadata.set_string("tokenizer.chat_template." + key, text);
-  }
-  if (!other_names.empty()) metadata.set_strings("tokenizer.chat_templates", other_names);
+  write_template_keys(vocabulary, metadata);
 }
 
 Vocabulary read_vocabulary(const GgufMetadata& metadata) {

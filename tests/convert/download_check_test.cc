@@ -411,6 +411,8 @@ TEST_F(Downloaded, NoRecipeIsChosenFromADamagedShard) {
   succeeds(line + "whole");
   patch_tensor(path("k2"), "lm_head.weight", "damage");
   expect_refusal(line + "damaged", 3, "does not have the hash");
+  expect_refusal("kconv quantize k2 a.gguf --target-bpw 6 --dry-run --report r.html", 3,
+                 "the hash");
   expect_refusal("kconv quantize k2 a.gguf --name caf\xE9", 2, "UTF-8");
 }
 

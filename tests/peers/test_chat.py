@@ -198,7 +198,8 @@ def test_relatives_of_qwens_formats(name, qwen):
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [("assistant", "model"), ("'<|im_end|>'", "' /no_think<|im_end|>'"), ("\\n", " ")]
+    ("old", "new"),
+    [("assistant", "model"), ("'<|im_end|>'", "' /no_think<|im_end|>'"), ("\\n", " ")],
 )
 def test_small_edits_of_the_markup(old, new, qwen, tmp_path):
     source = template_path("qwen2_5").read_text()

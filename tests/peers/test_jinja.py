@@ -37,47 +37,73 @@ WITH_TOOLS = [
 COMMON = {"bos_token": "<s>", "eos_token": "</s>", "tools": None, "documents": None}
 SETTINGS = [
     *({"messages": messages} for messages in CONVERSATIONS),
-    *({"messages": CONVERSATIONS[4], "enable_thinking": on, "thinking": on} for on in (True, False)),
+    *(
+        {"messages": CONVERSATIONS[4], "enable_thinking": on, "thinking": on}
+        for on in (True, False)
+    ),
     {"messages": turns("Hi", "Hello"), "add_generation_prompt": False},
     {"messages": turns([{"type": "text", "text": "Hi"}])},
     {"messages": WITH_TOOLS[:1], "tools": [TOOL]},
     {"messages": WITH_TOOLS, "tools": [TOOL]},
 ]
 
-VALUES = {"s": " Aß ǆ\tb'c \u3000", "d": {"b": 1, "items": [2.0, None], "A": "é\n😀"}, "l": [3, 1, 2]}
+VALUES = {
+    "s": " Aß ǆ\tb'c \u3000",
+    "d": {"b": 1, "items": [2.0, None], "A": "é\n😀"},
+    "l": [3, 1, 2],
+}
 EXPRESSIONS = r"""
 1 + 2 * 3 ** 2 ~ 4 ; -7 // 2, -7 % 2, 7 % -2, 7 / 2, 7.5 // 2, -7.5 % 2, 2 ** -1, -2 ** 2 ; 1 / 0
-1e16, 1e15, 1.5e-5, 0.1 + 0.2, 1_000, -0.0, True + 1 ; 1 < 2 < 3, 3 > 2 >= 2 != 2, 1 == 1.0 ; 1 < 'a'
+1e16, 1e15, 1.5e-5, 0.1 + 0.2, 1_000, -0.0, True + 1 ; 1 < 2 < 3, 3 > 2 >= 2 != 2, 1 == 1.0
+1 < 'a'
 'a' "b" 'c\x41\u00e9\101\\' ; (1,), (), [1, 2,], {'a': (1, 2)} ; 'ab' * 2, 2 * [1], [1] + [2]
 u, u ~ 'a', u or 1, u | length, u == u, u in l, 1 in u ; u.a ; u + 1 ; u[0] ; none.a ; 'a' + 1 ; -s
 u is iterable, u is sequence, u is defined, u is none, s is string, d is mapping, l is sequence
 1 is odd, 2 is even, 9 is divisibleby 3, 1 is in l, 1 is not eq(1), true is number, true is integer
 1 is sameas true, none is sameas none, 'A' is upper, 'a1' is lower, 1.0 is float, d.get is callable
-0 if l else 1 if s else 2, (1 if not l) ; not 1 in l, 5 not in l, 'b' in d, 'ß' in s, [] and 1, 0 or ''
-l[-1], l[5], l.0, l[1:], l[::-1], l[-9:9:2], l[2:0:-1], s[2], s[1:-2], s[::-2], s[9:2] ; l[::0] ; 1 in s
-d.b, d['items'], d.c, d.get('c'), d.get('c', 2), d.keys() | list, d.values() | list, d.items() | list
+0 if l else 1 if s else 2, (1 if not l) ; not 1 in l, 5 not in l, 'b' in d, 'ß' in s, [] and 1
+0 or ''
+l[-1], l[5], l.0, l[1:], l[::-1], l[-9:9:2], l[2:0:-1], s[2], s[1:-2], s[::-2], s[9:2] ; l[::0]
+1 in s
+d.b, d['items'], d.c, d.get('c'), d.get('c', 2), d.keys() | list, d.values() | list
+d.items() | list
 d.pop('b') ; l.append(1) ; l.index(1), l.count(2) ; d ; [s, "'\"", '\x00\x7f\xa0\u200b'] ; [u]
 s.strip(), s.lstrip(), s.rstrip(), s.strip(' A\u3000'), s.upper(), s.lower(), 'a1b c'.title()
-s.split(), s.split(None, 1), s.split(' '), s.split('b', 0), s.rsplit(' ', 1), s.rsplit(None, 1) ; s.split('')
-s.startswith(('x', ' A')), s.endswith('c'), s.startswith('A', 1), s.find('b'), s.find('z'), s.rfind(' ')
-s.find(' ', 2), s.count(' '), s.replace(' ', '_', 2), 'ab'.replace('', '-'), 'a\r\nb\n\nc'.splitlines()
-'12'.isdigit(), ''.isspace(), 'é'.isalpha(), 'ab'.removeprefix('a'), 'ab'.removesuffix('a') ; ','.join(l)
-'{} {{}} {}'.format(1, s), '{1}{0}{a}{b:02d}{c:.2f}'.format(1, 2, a=none, b=3, c=0.125) ; '{}'.format()
+s.split(), s.split(None, 1), s.split(' '), s.split('b', 0), s.rsplit(' ', 1), s.rsplit(None, 1)
+s.split('')
+s.startswith(('x', ' A')), s.endswith('c'), s.startswith('A', 1), s.find('b'), s.find('z')
+s.rfind(' ')
+s.find(' ', 2), s.count(' '), s.replace(' ', '_', 2), 'ab'.replace('', '-')
+'a\r\nb\n\nc'.splitlines()
+'12'.isdigit(), ''.isspace(), 'é'.isalpha(), 'ab'.removeprefix('a'), 'ab'.removesuffix('a')
+','.join(l)
+'{} {{}} {}'.format(1, s), '{1}{0}{a}{b:02d}{c:.2f}'.format(1, 2, a=none, b=3, c=0.125)
+'{}'.format()
 '%s %d%% %r %05.1f' % (l, 2.7, s, 2), '%s' % l, '%s-%s' | format(1, 2) ; '%s' % (1, 2)
-d | tojson ; d | tojson(indent=2) ; d | tojson(true, sort_keys=true, separators=(',', ':')) ; u | tojson
+d | tojson ; d | tojson(indent=2) ; d | tojson(true, sort_keys=true, separators=(',', ':'))
+u | tojson
 {1: [], none: {}} | tojson(indent=0), '\b\f\x01\x7f</' | tojson, (1, 2) | tojson
 s | trim, s | trim(' '), s | length, s | list, s | first, s | last, s | reverse, 'aB' | capitalize
 "it's a-b (c" | title, s | upper, s | replace('A', 1), none | string, none | trim, 1 | lower
-'<' + '<' | safe + '&', '<"' | e, '<' ~ '<' | safe ; 'a\n\nb\n' | indent, 'a\n\nb' | indent('>', true, true)
-' 12 ' | int, '1.9' | int, 'x' | int(7), none | int, -2.9 | int, '1e3' | float, 'x' | float, -2 | abs ; u | int
-2.5 | round, 2.675 | round(2), 2.1 | round(0, 'ceil'), 3 | round, u | default(1), '' | d(1), '' | d(1, true)
-l | sort, l | sort(reverse=true), ['b', 'A', 'a'] | sort, ['b', 'A', 'a'] | unique | list, l | reverse | list
-l | min, l | max, [] | max, l | sum, l | join('-'), l | first, [] | first, l | last, d | dictsort, d | items | list
-l | select('odd') | list, l | reject('>', 1) | list, [0, 1] | select | list, l | map('string') | list
-[d, {'b': 0}] | selectattr('b') | list, [d] | rejectattr('b', 'eq', 1) | list, [d] | map(attribute='items.0') | list
+'<' + '<' | safe + '&', '<"' | e, '<' ~ '<' | safe ; 'a\n\nb\n' | indent
+'a\n\nb' | indent('>', true, true)
+' 12 ' | int, '1.9' | int, 'x' | int(7), none | int, -2.9 | int, '1e3' | float, 'x' | float
+-2 | abs ; u | int
+2.5 | round, 2.675 | round(2), 2.1 | round(0, 'ceil'), 3 | round, u | default(1), '' | d(1)
+'' | d(1, true)
+l | sort, l | sort(reverse=true), ['b', 'A', 'a'] | sort, ['b', 'A', 'a'] | unique | list
+l | reverse | list
+l | min, l | max, [] | max, l | sum, l | join('-'), l | first, [] | first, l | last, d | dictsort
+d | items | list
+l | select('odd') | list, l | reject('>', 1) | list, [0, 1] | select | list
+l | map('string') | list
+[d, {'b': 0}] | selectattr('b') | list, [d] | rejectattr('b', 'eq', 1) | list
+[d] | map(attribute='items.0') | list
 [d, {}] | map(attribute='b', default=5) | sum, [d] | sum(attribute='b'), [d] | join(attribute='A')
-1 if [] | select else 0, u | items | list, none | select | list ; l | select | length ; none | length ; l | nothing
-range(3) | list, range(5, 0, -2) | list, dict(a=1), dict(d, b=2), dict(*[d], **{'c': 1}), dict([(1, 2)]), strftime_now('%Y') ; range(10 ** 6)
+1 if [] | select else 0, u | items | list, none | select | list ; l | select | length
+none | length ; l | nothing
+range(3) | list, range(5, 0, -2) | list, dict(a=1), dict(d, b=2), dict(*[d], **{'c': 1})
+dict([(1, 2)]), strftime_now('%Y') ; range(10 ** 6)
 """
 STATEMENTS = [
     "a\n  {% if 1 %}\n b {% endif %}  \n\t{# c #}\n {{ 1 }}\n {%+ if 1 +%}\n{% endif %}\r\n\r\n",
@@ -86,15 +112,16 @@ STATEMENTS = [
     "{% for x in l %}{{ [loop.index, loop.revindex0, loop.first, loop.last] }}{{ loop.previtem }}"
     "{{ loop.nextitem }}{{ loop.length }}{% endfor %}{{ x }}",
     "{% for k, v in d.items() if v != 1 %}{{ loop.index0 }}{{ k }}{% else %}none{% endfor %}",
-    "{% for x in [] %}{% else %}none{% endfor %}{% for a, (b, c) in [(1, 'xy')] %}{{ c }}{% endfor %}",
+    "{% for x in [] %}{% else %}none{% endfor %}"
+    "{% for a, (b, c) in [(1, 'xy')] %}{{ c }}{% endfor %}",
     "{% for x in l %}{% if x == 1 %}{% continue %}{% elif x == 2 %}{% break %}{% endif %}{{ x }}"
     "{% endfor %}{% for x in l %}{% break %}{% else %}none{% endfor %}",
     "{% set a = 1 %}{% for x in l %}{{ a }}{% set a = x %}{{ a }}{% endfor %}{{ a }}",
     "{% set n = namespace(a=0) %}{% for x in l %}{% set n.a = n.a + x %}{% endfor %}{{ n.a }}",
     "{% set a, b = 1, 2 %}{% set c | upper %} x{{ a }}{% endset %}{{ b ~ c }}",
     "{% filter trim | upper %} a {% endfilter %}{% with a = 1, b = l %}{{ b }}{% endwith %}{{ b }}",
-    "{% macro m(a, b=a + 1, c=none) %}{{ a }}{{ b }}{{ c }}{{ g }}{{ x }}{% endmacro %}{% set g = 7 %}"
-    "{% for x in l %}{{ m(x) }}{% endfor %}{{ m(1, c=2) | length }}",
+    "{% macro m(a, b=a + 1, c=none) %}{{ a }}{{ b }}{{ c }}{{ g }}{{ x }}{% endmacro %}"
+    "{% set g = 7 %}{% for x in l %}{{ m(x) }}{% endfor %}{{ m(1, c=2) | length }}",
     "{% macro f(n) %}{{ n }}{{ f(n - 1) if n }}{% endmacro %}{{ f(20) }}",
     "{% generation %}a{% set z = 1 %}{% endgeneration %}{{ z }}",
     "{% macro m() %}{% endmacro %}{{ m(1) }}",

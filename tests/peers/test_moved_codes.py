@@ -52,11 +52,16 @@ def expect_exact(plain, source, mix, name, kind):
     assert [tensor["type"] for tensor in planned if tensor["name"] == name] == [kind]
     ids = judges.krun_tokens(source, PROMPT)
     native = judges.quantize(source, plain.parent / "native.gguf", "native")
-    assert np.abs(judges.krun_logits(native, ids) - judges.transformers_logits(plain, ids)).max() < 1e-3
+    assert (
+        np.abs(judges.krun_logits(native, ids) - judges.transformers_logits(plain, ids)).max()
+        < 1e-3
+    )
     if kind != "F8_E4M3":
         found = judges.gguf_tensors(ours)[name]
         floats = judges.gguf_tensors(judges.quantize(plain, plain.parent / "f32.gguf", "F32"))
-        assert np.array_equal(gguf.quants.dequantize(found.data, found.tensor_type), floats[name].data)
+        assert np.array_equal(
+            gguf.quants.dequantize(found.data, found.tensor_type), floats[name].data
+        )
 
 
 @pytest.mark.parametrize(
@@ -64,13 +69,19 @@ def expect_exact(plain, source, mix, name, kind):
     [(4, "Q8_0", "Q4_0", True), (3, "Q3_K_S", "Q3_K", True), (8, "Q8_0", "F8_E4M3", False)],
 )
 def test_gpt2s_layers(bits, mix, kind, divides, tmp_path):
-    settings = {"hidden_size": 256, "num_hidden_layers": 2, "scale_attn_by_inverse_layer_idx": divides}
+    settings = {
+        "hidden_size": 256,
+        "num_hidden_layers": 2,
+        "scale_attn_by_inverse_layer_idx": divides,
+    }
     plain = write_random_model(tmp_path / "plain", "gpt2", settings)
     expect_exact(plain, with_one_scale(plain, r"\.c_\w+", bits), mix, "blk.1.attn_qkv.weight", kind)
 
 
 def test_latent_attentions_keys(tmp_path):
     settings = next(each for kind, each in CASES.values() if kind == "deepseek_v3")
-    plain = write_random_model(tmp_path / "plain", "deepseek_v3", settings | {"qk_nope_head_dim": 64})
+    plain = write_random_model(
+        tmp_path / "plain", "deepseek_v3", settings | {"qk_nope_head_dim": 64}
+    )
     source = with_one_scale(plain, "kv_b_proj", 4)
     expect_exact(plain, source, "Q8_0", "blk.0.attn_k_b.weight", "Q4_0")

@@ -364,5 +364,33 @@ TEST_F(CheckpointFolders, AnEmbeddingConfigGivesThePooling) {
   EXPECT_EQ(read_gguf(system_files(), path("a.gguf")).metadata.count("qwen3.pooling_type"), 3);
 }
 
+TEST_F(CheckpointFolders, OtherTrainersLoraIsNotCopiedUnmerged) {
+  for (const std::string part : {"lora_a", "lora_down.weight", "adapter.linear_in.weight"}) {
+    write_tensors(path("m/model.safetensors"), {{"q_proj.weight", noise_tensor({2, 2})},
+                                                {"q_proj." + part, noise_tensor({1, 2})}});
+    expect_refusal("kconv dequant m out", 3, "LoRA adapter that is not in peft's form");
+  }
+}
+
+TEST_F(CheckpointFolders, Mxfp4IsReadByItsExponentsAlone) {
+  const auto edited = [&](const std::string& name, auto edit) {
+    edit_tensors(copy_of("encodings/ct-mxfp4", name), [&](RawTensors& tensors) {
+      for (const auto& [key, scales] : RawTensors(tensors)) {
+        if (key.ends_with("_scale")) edit(tensors, key.substr(0, key.rfind('_')), scales);
+      }
+    });
+  };
+  edited("a", [](RawTensors& tensors, const std::string& weight, const RawTensor& scales) {
+    tensors[weight + "_scale"] = noise_tensor(scales.shape);
+  });
+  expect_refusal("kconv dequant a out", 3, "scale_dtype");
+  edited("b", [](RawTensors& tensors, const std::string& weight, const RawTensor& scales) {
+    tensors[weight + "_zero_point"] = {"U8", scales.shape, std::string(scales.bytes.size(), '\0')};
+  });
+  succeeds("kconv dequant b out");
+  succeeds("kconv dequant " + data_path("encodings/ct-mxfp4") + " plain");
+  EXPECT_TRUE(read_tensors(path("out")) == read_tensors(path("plain")));
+}
+
 }  // namespace
 }  // namespace kconv

@@ -3,11 +3,13 @@
 #include <filesystem>
 
 #include "tests/support/commands.h"
+#include "tests/support/stores.h"
+#include "tests/support/tensors.h"
 
 namespace kconv {
 namespace {
 
-class OtherModels : public CommandTest<> {
+class OtherModels : public CommandTest<StoreTest> {
  protected:
   OtherModels() { copy_of("kimi-k2", "k2"); }
 
@@ -27,6 +29,8 @@ TEST_F(OtherModels, AGgufTakesThePlaceOfNoPartOfOne) {
     expect_refusal(fmt::format("kconv quantize k2 {} --force", part), 2, part);
     EXPECT_TRUE(read_file(path(part)) == before) << part;
   }
+  expect_refusal("kconv extract --src " + k31() + " --out-indexer other/config --force", 2,
+                 "part of a model");
   write_file(path("other/old.gguf"), "cut short");
   succeeds("kconv quantize k2 other/old.gguf --force");
 }
@@ -44,6 +48,20 @@ TEST_F(OtherModels, AnOnlyCopyThatIsMovedWithItsManifestStaysGuarded) {
   expect_refusal("kconv extract k2 new/s --replace-in new/s/experts", 2, "is the only copy");
   std::filesystem::remove_all(path("a.gguf.kconv.consumed"));
   succeeds("kconv quantize k2 new/moved.gguf --force");
+}
+
+TEST_F(OtherModels, NoLogitsTakeThePlaceOfAStoresOrAnAdaptersSettings) {
+  succeeds("kconv extract " + k31() + " s");
+  write_file(path("tuned/adapter_config.json"), "{}");
+  for (const std::string part : {"s/k31-indexer.json", "tuned/adapter_config.json"}) {
+    expect_refusal("krun logits -m k2 --tokens 1 --force -o " + part, 2, "part of a model");
+  }
+}
+
+TEST_F(OtherModels, AFurtherHeadIsNotConsumedWhateverItsName) {
+  edit_tensors(path("k2"), [](RawTensors& all) { all["mlm_head.weight"] = noise_tensor({4, 4}); });
+  EXPECT_THAT(succeeds("kconv quantize k2 a.gguf --consume-source").err,
+              HasSubstr("the output lacks its \"mlm_head.weight\""));
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // A store that is put together from parts, or was downloaded.
 #include <filesystem>
 
+#include "formats/json_writer.h"
 #include "tests/support/commands.h"
 #include "tests/support/downloads.h"
 #include "tests/support/tensors.h"
@@ -123,6 +124,21 @@ TEST_F(SeparateParts, OneChangedTokenRowTellsAFineTunesPartsFromItsBases) {
   succeeds("kconv verify s.gguf");
   succeeds("kconv spine --src tuned --out own.gguf --primary-experts s/experts");
   succeeds("kconv verify own.gguf");
+}
+
+TEST_F(SeparateParts, AK3SpineKeepsAFineTunesTemplateAndTokens) {
+  write_file(path("k3/chat_template.jinja"), "{{ pad_token }}{{ messages[0].content }}[EOS]  a");
+  replace_in_file(
+      path("k3/tokenizer_config.json"), R"("added_tokens_decoder": {)",
+      R"("added_tokens_decoder": {"409": {"content": "<a>", "special": false, "rstrip": true},)");
+  for (int run = 0; run < 2; ++run) succeeds("kconv extract k3 s");
+  const auto prompt_of = [&](const std::string& model) {
+    const Outcome reply =
+        run({"krun", "-m", path(model), "--chat", "-p", "<a> b", "-n", "0", "--json"});
+    return JsonWriter().value(reply.json()["prompt_ids"]).finish();
+  };
+  EXPECT_THAT(prompt_of("k3"), HasSubstr("409"));
+  EXPECT_EQ(prompt_of("s"), prompt_of("k3"));
 }
 
 }  // namespace

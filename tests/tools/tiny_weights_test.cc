@@ -18,8 +18,9 @@ class TinyWeights : public CommandTest<> {
 TEST_F(TinyWeights, KeepTheirSource) {
   write_model("m", 1e-8F);
   for (const char* command : {"quantize m a.gguf --type Q8_0", "dequant m out --dtype f16"}) {
-    EXPECT_THAT(succeeds(fmt::format("kconv {} --consume-source", command)).err,
-                AllOf(HasSubstr("\"lm_head.weight\" has weights too small"), HasSubstr("will keep")));
+    EXPECT_THAT(
+        succeeds(fmt::format("kconv {} --consume-source", command)).err,
+        AllOf(HasSubstr("\"lm_head.weight\" has weights too small"), HasSubstr("will keep")));
   }
   EXPECT_THAT(succeeds("kconv quantize m b.gguf --type BF16").err, Not(HasSubstr("too small")));
 }
@@ -33,6 +34,20 @@ TEST_F(TinyWeights, AreNotZerosToVerify) {
   }
   succeeds("kconv verify m.gguf --source m");
   EXPECT_THAT(typed("kconv verify erased.gguf --source m").out, HasSubstr("has zeros where"));
+}
+
+TEST_F(TinyWeights, CountAmongExpertsOnlyIfMostHaveThem) {
+  for (const int count : {1, 3}) {
+    RawTensors tensors;
+    for (int i = 0; i < 4; ++i) {
+      tensors[fmt::format("mlp.experts.{}.up_proj.weight", 3 - i)] =
+          float_tensor(kBF16, {2, 32}, gaussian(64, 1, i < count ? 1e-8F : 1));
+    }
+    write_tensors(path("m/model.safetensors"), tensors);
+    EXPECT_EQ(succeeds("kconv dequant m out --dtype f16 --force").err.find("too small") !=
+                  std::string::npos,
+              count == 3);
+  }
 }
 
 }  // namespace

@@ -160,5 +160,14 @@ TEST_F(VerdictLine, CompareFailsAPreTokenizerThatDiffersOnlyBeyondEnglish) {
   }
 }
 
+TEST_F(VerdictLine, CompareNamesAVisionTowerThatItDidNotRun) {
+  copy_of("kimi-k3", "a");
+  const Json report = succeeds("krun compare --json --max-kl 99 --chunks 1 -c 16 -m a --base " +
+                               data_path("kimi-k3"))
+                          .json();
+  ASSERT_EQ(report["unjudged_settings"].items().size(), 1);
+  EXPECT_EQ(report["unjudged_settings"].items()[0].text(), "vision");
+}
+
 }  // namespace
 }  // namespace kconv

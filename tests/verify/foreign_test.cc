@@ -322,5 +322,14 @@ TEST_F(FalsePass, EachOfRopesDivisorsIsJudgedByItself) {
               ElementsAre("differs rope_freqs.weight"));
 }
 
+// llama.cpp loads a DeepSeek's output.scale, and never applies it.
+TEST_F(AnotherToolsGguf, FailsForAScaleThatLlamaCppDoesNotApply) {
+  for (const char* name : {"output.scale", "blk.0.attn_output.scale"}) {
+    tensors_[name] = float_tensor(kF32, {1}, std::array{1.0F});
+  }
+  write_gguf(path("a.gguf"), keys_, tensors_);
+  EXPECT_THAT(problems("a.gguf", {.source = source_}), ElementsAre("differs output.scale"));
+}
+
 }  // namespace
 }  // namespace kconv

@@ -41,7 +41,7 @@ constexpr Verdict kNoLimit{"no_limit", "none, since there is no limit; give one 
 constexpr Verdict kIndexerUnjudged{
     "partly_judged", "within the limits, but the indexer was not judged; raise --ctx-size"};
 constexpr Verdict kSettingsUnjudged{
-    "partly_judged", "within the limits, but the two differ in a way that was not judged"};
+    "partly_judged", "within the limits, but the two may differ in a way that was not judged"};
 constexpr Verdict kPoolingUnjudged{
     "partly_judged",
     "within the limits, but the pooled result was not judged; use kconv verify --source"};
@@ -232,6 +232,16 @@ class Compare final : public TextCommand {
                              side.origin(), *row, base_)});
   }
 
+  void note_unrun_parts(const Side& side) {
+    for (const DroppedTensors& dropped : side.loaded.model().dropped) {
+      if (dropped.rule != "vision" && dropped.rule != "multi-token prediction") continue;
+      unjudged_settings_.push_back(dropped.rule);
+      print_notes({fmt::format(
+          "{}: its weights for {} are not run; judge them with \"kconv verify --source\"",
+          side.origin(), dropped.rule)});
+    }
+  }
+
   void compare_reach(const Side& side, const Reach& own, const Reach& base, size_t length) {
     for (const std::string& name : unjudged_settings(own, base, length)) {
       unjudged_settings_.push_back(name);
@@ -266,6 +276,7 @@ class Compare final : public TextCommand {
       return compare_models(*model, base, chunks, options);
     });
     compare_embeddings(side);
+    note_unrun_parts(side);
     const bool is_indexer_unjudged =
         is_base_indexer_unjudged || has_unjudged_indexer(side.loaded, chunks);
     const Verdict& verdict = apply_limits(side, comparison, is_indexer_unjudged);
