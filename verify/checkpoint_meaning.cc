@@ -151,8 +151,8 @@ const Json& setting_of(const Json& config, const std::string& key) {
 }
 
 // Without the class's defaults, a key that only one config has may or may not matter. Only another
-// version of transformers has a reason to drop a number. Any `parts` choose the keys, by their
-// names.
+// version of transformers has a reason to drop a setting, or to fill in a null. Any `parts` choose
+// the keys, by their names.
 void compare_configs(const Json& found, const Json& expected, const std::string& prefix,
                      const std::string& path, ConfigRules rules, Verdict& verdict,
                      std::span<const std::string_view> parts = {}) {
@@ -168,9 +168,17 @@ void compare_configs(const Json& found, const Json& expected, const std::string&
     if (found[key].is_null() && expected[key].is_null()) continue;
     const Json& own = setting_of(found, key);
     const Json& given = setting_of(expected, key);
+    const bool is_weighty = rules.has_one_version && !key.ends_with("_id") && !key.starts_with('_');
+    const auto has_key = [&](const Json& config) {
+      return std::ranges::count(config.keys(), key) != 0;
+    };
     if (own.is_object() && given.is_object()) {
       compare_configs(own, given, prefix + key + '.', path, rules, verdict);
-    } else if (own.is_null() && given.number() && rules.has_one_version && !key.ends_with("_id")) {
+    } else if (is_weighty && has_key(found) && has_key(expected) &&
+               own.is_null() != given.is_null()) {
+      verdict.problems.push_back(
+          key_problem(ProblemKind::kDiffers, path, prefix + key, "differs from the source's"));
+    } else if (is_weighty && own.is_null()) {
       verdict.problems.push_back(
           key_problem(ProblemKind::kUnchecked, path, prefix + key,
                       "is only in the source, and its default is not known"));

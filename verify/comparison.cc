@@ -233,7 +233,8 @@ std::optional<Difference::Cause> SourceComparison::cause_of(
 
 std::vector<Difference> SourceComparison::run(Verdict& verdict) {
   std::vector<Task> tasks = choose_tasks(verdict);
-  if (options_.repairs && options_.checksums) tasks = keep_failing(tasks);
+  // --force also mends what is intact but was made from other bytes.
+  if (options_.repairs && options_.checksums && !options_.force) tasks = keep_failing(tasks);
   if (options_.sample != 0 && options_.checksums) shards_.check_all();
   if (shards_.are_checked_first()) check_shards(tasks);
   if (shards_.has_damage() || plan_.source.has_consumed()) tasks = keep_with_source(tasks);

@@ -163,6 +163,7 @@ class Job {
         journals_(context_),
         state_(survey(context_, journals_)),
         links_(context_, state_) {
+    if (options_.consumption != nullptr && !context_.is_only_copy) refuse_taking_needed_shards();
     if (!state_.replaces) return;
     // A job that resumes may have its leave to replace from its journal.
     refuse_taking_neighbours_files(files, plan, options_, true);
@@ -236,6 +237,15 @@ class Job {
   }
 
  private:
+  // Another consuming job's locks end when it is killed.
+  void refuse_taking_needed_shards() const {
+    std::vector<std::string> paths;
+    for (const Consumption::Shard& shard : options_.consumption->shards) {
+      if (shard.reason_to_keep.empty()) paths.push_back(shard.input->path);
+    }
+    refuse_if_needed(context_.files, paths, "leave out --consume-source");
+  }
+
   std::vector<std::string> replaced_paths() const {
     std::vector<std::string> names = state_.stale_files;
     for (const PlannedFile& file : context_.plan.files) {

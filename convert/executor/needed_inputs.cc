@@ -55,7 +55,7 @@ void unless_it_fails(const std::function<void()>& action) {
 }
 
 void refuse_if_marked(FileSystem& files, const std::string& mark,
-                      const std::set<std::string>& names) {
+                      const std::set<std::string>& names, std::string_view remedy) {
   const std::unique_ptr<File> file = files.open(mark, Access::kRead);
   RecordReader log(*file, mark);
   if (!log.expect_format(kNeededFormat, kNeededVersion) || !log.next()) return;
@@ -67,8 +67,8 @@ void refuse_if_marked(FileSystem& files, const std::string& mark,
     if (!names.contains(log.text(1)) || !files.status(path)) continue;
     fail_usage(
         "{}: is needed to finish {}, whose source --consume-source has partly deleted; finish that "
-        "first, choose another output, or to give that job up delete {}",
-        path, consumer->artifact, remains);
+        "first, {}, or to give that job up delete {}",
+        path, consumer->artifact, remedy, remains);
   }
 }
 
@@ -112,14 +112,15 @@ bool is_needed_by(FileSystem& files, const std::string& manifest, const std::str
   return false;
 }
 
-void refuse_if_needed(FileSystem& files, std::span<const std::string> paths) {
+void refuse_if_needed(FileSystem& files, std::span<const std::string> paths,
+                      std::string_view remedy) {
   for (const auto& folder : by_folder(paths)) {
     std::vector<std::string> entries;
     unless_it_fails([&] { entries = files.open_directory(folder.first)->names(); });
     for (const std::string& entry : entries) {
       if (!entry.starts_with(kTemporaryPrefix) || !entry.ends_with(kNeededEnding)) continue;
       unless_it_fails(
-          [&] { refuse_if_marked(files, join_path(folder.first, entry), folder.second); });
+          [&] { refuse_if_marked(files, join_path(folder.first, entry), folder.second, remedy); });
     }
   }
 }

@@ -14,6 +14,7 @@ void unmark_needed_inputs(const JobContext& job);
 bool is_needed_by(FileSystem& files, const std::string& manifest, const std::string& path);
 
 // A usage error if such a job needs the file at any of the paths.
-void refuse_if_needed(FileSystem& files, std::span<const std::string> paths);
+void refuse_if_needed(FileSystem& files, std::span<const std::string> paths,
+                      std::string_view remedy = "choose another output");
 
 }  // namespace kconv

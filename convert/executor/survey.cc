@@ -436,7 +436,10 @@ class Survey {
   void replace(const std::string& name, std::string_view verb = "replace") {
     if (!state_.may_replace && !abandoned_.contains(name)) {
       if (job_.is_only_copy) {
-        fail_usage("{}: is in the way of an only copy; move it away", job_.paths.final_path(name));
+        fail_usage(
+            "{}: is not in the records of the only copy that --consume-source left here; give any "
+            "--manifest that the job had, or move this file away if you put it there",
+            job_.paths.final_path(name));
       }
       fail_usage("{}: already exists; add --force to {} it, or choose another output",
                  job_.paths.final_path(name), verb);

@@ -50,6 +50,9 @@ void write_licence(const ModelCard& card, GgufMetadata& metadata) {
 }
 
 void write_sampling(const Json& settings, GgufMetadata& metadata) {
+  if (const Json& order = settings["sequence"]; order.is_string()) {
+    metadata.set_string("general.sampling.sequence", order.text());
+  }
   for (const SamplingKey& row : kSamplingKeys) {
     const double value = settings[row.config_key].number().value_or(NAN);
     if (std::isnan(value) || std::abs(value) > INT32_MAX) continue;

@@ -91,6 +91,10 @@ void correct_config(Json& config, const Codec* dtype) {
     if (value != nullptr && dtype != nullptr) *value = {Json::Kind::kString, torch_name(*dtype)};
   }
   if (Json* inner = config.find("text_config")) correct_config(*inner, dtype);
+  // The other places in which transformers looks for it.
+  for (const char* key : {"decoder", "generator"}) {
+    if (Json* inner = config.find(key)) inner->erase("quantization_config");
+  }
 }
 
 // transformers knows Kimi K2 only as DeepSeek V3, unless the model's own code comes with it.

@@ -56,6 +56,7 @@ std::set<uint32_t> ends_by_spelling(const Vocabulary& vocabulary, const Markers&
   };
   add(kWellKnownEnds);
   add(kOtherEnds);
+  if (vocabulary.pre_tokenizer == "flint") add("<|user|> <|observation|>");
   for (const auto& [kind, spellings] : kInfillEnds) {
     if (!vocabulary.special_ids.contains(kind)) add(spellings);
   }

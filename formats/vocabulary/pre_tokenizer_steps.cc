@@ -120,10 +120,13 @@ std::string_view recognise_pre_tokenizer(const Json& tokenizer, const Json& sett
     if (type == "NFC") continue;
     refuse_steps(origin, fmt::format("has a {} normalizer, which llama.cpp lacks", type));
   }
+  // transformers gives this type its own class, whichever is named.
+  const bool is_qwen2 = config["model_type"].text() == "qwen2";
   if (settings["add_prefix_space"].boolean() == true &&
-      has_word("GPT2Tokenizer GPTNeoXTokenizer CodeGenTokenizer CohereTokenizer Qwen2Tokenizer "
-               "Qwen3_5Tokenizer RobertaTokenizer",
-               tokenizer_class(settings, config))) {
+      (is_qwen2 ||
+       has_word("GPT2Tokenizer GPTNeoXTokenizer CodeGenTokenizer CohereTokenizer Qwen2Tokenizer "
+                "Qwen3_5Tokenizer RobertaTokenizer",
+                tokenizer_class(settings, config)))) {
     refuse_steps(origin, fmt::format("gets add_prefix_space from {}, and llama.cpp lacks that",
                                      kTokenizerSettingsName));
   }

@@ -620,7 +620,11 @@ TEST_F(OnlyCopy, AnyWriterCanAskWhetherAPathIsPartOfOne) {
 
 TEST_F(OnlyCopy, NothingReplacesTheRestOfItsSourceUntilItIsFinished) {
   dequant(path("k2"), path("usual"), kSmallShards);
+  const std::string first = read_file(path("k2") + kFirst);
   dequant_until_gone(path("k2"), path("a"), kSmallShards, path("k2") + kFirst);
+  write_file(path("k2") + kFirst, first);
+  expect_refusal("kconv quantize k2 b.gguf --consume-source", 2, "is needed to finish");
+  remove_path(path("k2") + kFirst);
   const std::string over_source = "kconv dequant " + data_path("kimi-k3") + " k2 --force";
   expect_refusal(over_source, 2, "is needed to finish");
   succeeds("kconv dequant k2 a --max-shard-size 1M");

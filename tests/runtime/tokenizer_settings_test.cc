@@ -108,7 +108,7 @@ TEST_F(TokenizerSettings, SpinesForDs4KeepFurtherEndTokens) {
     EXPECT_EQ(end_tokens(read_vocabulary(metadata)), end_tokens(vocabulary));
     return metadata;
   };
-  EXPECT_EQ(spine_keys().entries().size(), 5);
+  EXPECT_FALSE(spine_keys().has("tokenizer.ggml.eot_token_id"));
   write_file(source + "/generation_config.json", R"({"eos_token_id": [514, 600]})");
   EXPECT_EQ(spine_keys().count("tokenizer.ggml.eot_token_id"), 600);
 }
@@ -386,6 +386,14 @@ TEST_F(TokenizerSettings, LegacyOverrulesTheStepsBesideAddPrefixSpace) {
   put("tokenizer_config.json",
       R"({"tokenizer_class": "LlamaTokenizer", "add_prefix_space": true, "legacy": true})");
   EXPECT_EQ(read().space_prefix, SpacePrefix::kEveryPart);
+}
+
+TEST_F(TokenizerSettings, FlintsRepliesEndAtTheNextTurn) {
+  put_tokenizer({"<|user|>", "<|observation|>"});
+  Vocabulary vocabulary = read();
+  EXPECT_THAT(end_tokens(vocabulary), IsEmpty());
+  vocabulary.pre_tokenizer = "flint";
+  EXPECT_THAT(end_tokens(vocabulary), ElementsAre(260, 261));
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // Folders as saving and downloading leave them.
 #include "formats/vocabulary/jinja_blocks.h"
+#include "formats/vocabulary/vocabulary.h"
 #include "tests/support/commands.h"
 #include "tests/support/tensors.h"
 
@@ -390,6 +391,23 @@ TEST_F(CheckpointFolders, Mxfp4IsReadByItsExponentsAlone) {
   succeeds("kconv dequant b out");
   succeeds("kconv dequant " + data_path("encodings/ct-mxfp4") + " plain");
   EXPECT_TRUE(read_tensors(path("out")) == read_tensors(path("plain")));
+}
+
+TEST_F(CheckpointFolders, TheOrderOfSamplersReachesTheKeys) {
+  write_file(copy_of("kimi-k2", "m") + "/generation_config.json", R"({"sequence": "top_k;top_p"})");
+  succeeds("kconv quantize m a.gguf");
+  EXPECT_EQ(read_gguf(system_files(), path("a.gguf")).metadata.string("general.sampling.sequence"),
+            "top_k;top_p");
+}
+
+TEST_F(CheckpointFolders, AQwen2AddsItsPrefixSpaceUnderAnyClass) {
+  const std::string model = copy_of("checkpoints/qwen3-embedding/Willow-Falcon-Chat", "m");
+  replace_in_file(model + "/config.json", "\"qwen3\"", "\"qwen2\"");
+  write_file(model + "/tokenizer_config.json",
+             R"({"tokenizer_class": "PreTrainedTokenizerFast", "add_prefix_space": true})");
+  EXPECT_THAT(failure_of(ErrorKind::kInput,
+                         [&] { read_vocabulary(Checkpoint(system_files(), model), 512); }),
+              HasSubstr("add_prefix_space"));
 }
 
 }  // namespace

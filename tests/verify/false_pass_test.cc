@@ -169,5 +169,14 @@ TEST_F(VerdictLine, CompareNamesAVisionTowerThatItDidNotRun) {
   EXPECT_EQ(report["unjudged_settings"].items()[0].text(), "vision");
 }
 
+TEST_F(VerdictLine, AQuickRepairDoesNotVouchForTheSource) {
+  patch_tensor(copy_of("kimi-k2", "bad"), "lm_head.weight", "a<");
+  succeeds("kconv quantize bad a.gguf --name k2");
+  const std::string line =
+      "kconv verify a.gguf --checksums --repair --source " + data_path("kimi-k2");
+  EXPECT_THAT(succeeds(line).out, HasSubstr("ok as far as checked"));
+  EXPECT_THAT(succeeds(line + " --force").out, HasSubstr("repaired: "));
+}
+
 }  // namespace
 }  // namespace kconv

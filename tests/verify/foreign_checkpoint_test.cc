@@ -322,5 +322,15 @@ TEST_F(FalsePass, TheKeysThatChooseWhatTransformersLoadsAreCompared) {
   EXPECT_THAT(verdict("c", options).warnings, testing::Contains(HasSubstr("tokenizer_class")));
 }
 
+TEST_F(FalsePass, ANullIsASettingInAnUnknownArchitecture) {
+  for (const auto& [name, config] : {std::pair{"a", R"({"sliding_window": 4})"},
+                                     {"b", R"({"sliding_window": null, "hidden_act": "relu"})"}}) {
+    write_tensors(path(name) + "/model.safetensors", {{"weight", noise_tensor({32})}});
+    write_file(path(name) + "/config.json", config);
+  }
+  EXPECT_THAT(problems("a", {.source = path("b")}),
+              ElementsAre("unchecked hidden_act", "differs sliding_window"));
+}
+
 }  // namespace
 }  // namespace kconv

@@ -127,7 +127,7 @@ class Verify final : public Command {
     // A sample that takes every piece still leaves out a download's hashes and a spine's hole.
     if (options_.sample != 0 && !options_.checksums) return false;
     return verdict.compared_count == verdict.comparable_count ||
-           (options_.sample == 0 && (options_.checksums || verdict.lacks_source));
+           (options_.sample == 0 && verdict.lacks_source);
   }
 
   std::string outcome_of(const Verdict& verdict) const {
