@@ -7,6 +7,7 @@
 #include "formats/jinja/library.h"
 #include "formats/jinja/operators.h"
 #include "formats/jinja/printing.h"
+#include "formats/vocabulary/plain_text.h"
 
 namespace kconv::jinja {
 namespace {
@@ -57,6 +58,7 @@ Value rounded(const Value& value, const Arguments& a) {
 // `path` is an index, or names and indices with dots between. Nothing stands for the value itself.
 Value follow_path(Value value, const Value& path) {
   if (!path.is_string()) return path.is_missing() ? value : item_of(value, path);
+  if (path.text().find(",") != kNowhere) refuse("several attributes at once are not supported");
   for (const Text& name : path.text().split(".")) {
     const std::optional<int64_t> index = read_number<int64_t>(name);
     value = item_of(value, index ? Value(*index) : Value(name));
@@ -211,7 +213,7 @@ Value apply_filter(std::string_view name, const Value& value, const Arguments& a
       {"dictsort", sort_dict},
       {"e", escape},
       {"escape", escape},
-      {"first", [](V v, A) { return item_of(v.is_string() ? v : v.elements(), int64_t{0}); }},
+      {"first", [](V v, A) { return v.first(); }},
       {"float", to_float},
       {"format", [](V v, A a) -> Value { return format_with_percent(text_of(v), a.positional); }},
       {"indent", indent},
@@ -258,7 +260,10 @@ Value apply_filter(std::string_view name, const Value& value, const Arguments& a
   const Nesting nesting;
   const auto filter = filters.find(name);
   if (filter == filters.end()) refuse("the filter \"{:.80}\" is not supported", name);
-  return filter->second(value, arguments);
+  Value result = filter->second(value, arguments);
+  const bool stays_safe =
+      value.is(Kind::kMarkup) && has_word("capitalize indent lower trim upper", name);
+  return stays_safe ? Value(result.text(), Kind::kMarkup) : result;
 }
 
 }  // namespace kconv::jinja

@@ -91,6 +91,13 @@ Value title(const Value& string, const Arguments& /*a*/) {
   return result;
 }
 
+Value partition(const Value& string, const Arguments& a) {
+  const Value separator = a.get(0, "").text();
+  const List parts = split(string, {{separator, int64_t{1}}}).items();
+  if (parts.size() == 1) return {List{string, Text(), Text()}, Kind::kTuple};
+  return {List{parts[0], separator, parts[1]}, Kind::kTuple};
+}
+
 const Methods& string_methods() {
   using A = const Arguments&;
   static const Methods methods{
@@ -113,6 +120,7 @@ const Methods& string_methods() {
        }},
       {"lower", [](const Value& s, A) -> Value { return s.text().lower(); }},
       {"lstrip", strip<true, false>},
+      {"partition", partition},
       {"removeprefix", without_affix<true>},
       {"removesuffix", without_affix<false>},
       {"replace",

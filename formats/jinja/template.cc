@@ -8,6 +8,7 @@
 #include "formats/jinja/library.h"
 #include "formats/jinja/operators.h"
 #include "formats/jinja/printing.h"
+#include "formats/vocabulary/plain_text.h"
 
 namespace kconv::jinja {
 namespace {
@@ -23,6 +24,7 @@ struct Scope {
   }
 
   Value get(std::string_view name) const {
+    spend(name.size());
     const auto found = variables.find(name);
     if (found != variables.end()) return found->second;
     return outer ? outer->get(name) : Value::undefined(name);
@@ -94,6 +96,16 @@ Value loop_state(const List& items, size_t at) {
   List members;
   for (size_t i = 0; i < names.size(); ++i) members.insert(members.end(), {names[i], values[i]});
   return {members, Value::Kind::kDict};
+}
+
+// Whether it uses "loop" for more than where it has been.
+bool looks_ahead(const Node& node) {
+  spend(1);
+  if (node.kind == Node::Kind::kAttribute && has_word("first index index0 previtem", node.name)) {
+    return false;
+  }
+  return (node.kind == Node::Kind::kVariable && node.name == "loop") ||
+         std::ranges::any_of(node.children, looks_ahead);
 }
 
 class Renderer {
@@ -181,15 +193,22 @@ class Renderer {
       return scope;
     };
     const Node& condition = node.children[2];
-    List items = evaluate(node.children[1], outer).elements();
-    if (!condition.constant.is_true()) {
-      std::erase_if(items, [&](const Value& item) {
-        return !evaluate(condition, scope_for(item)).is_true();
-      });
-    }
+    const List all = evaluate(node.children[1], outer).elements();
+    List items;
+    size_t tried = 0;
+    // The condition sees what earlier passes have set, unless the body needs to look ahead.
+    const bool is_lazy = condition.kind != kConstant && !looks_ahead(node.children[3]);
+    const auto has_item = [&](size_t index) {
+      for (; tried < all.size() && (!is_lazy || items.size() <= index); ++tried) {
+        if (condition.constant.is_true() || evaluate(condition, scope_for(all[tried])).is_true()) {
+          items.push_back(all[tried]);
+        }
+      }
+      return index < items.size();
+    };
     // Jinja counts only a pass that reaches the end of the body.
     bool has_passed = false;
-    for (size_t i = 0; i < items.size(); ++i) {
+    for (size_t i = 0; has_item(i); ++i) {
       const ScopePtr scope = scope_for(items[i]);
       scope->set("loop", loop_state(items, i));
       const Node::Kind end = execute(node.children[3], scope, out);

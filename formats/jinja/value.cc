@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <utility>
 
 #include "formats/json.h"
 
@@ -36,7 +37,7 @@ Value::Value(List items, Kind kind) : kind_(kind) {
   spend(kStepBytes * (1 + items.size()));
   for (const Value& item : items) depth_ = std::max<uint16_t>(depth_, item.depth_ + 1);
   if (depth_ > kMostDepth) refuse("it nests more than {} deep", kMostDepth);
-  data_ = std::make_shared<const List>(std::move(items));
+  data_ = std::make_shared<List>(std::move(items));
 }
 
 Value Value::of(const Json& json) {
@@ -67,9 +68,13 @@ bool Value::is_true() const {
                      : !is_missing() && !((is_list() || is(Kind::kDict)) && items().empty());
 }
 
-void Value::refuse_as(std::string_view wanted) const {
+std::string_view Value::undefined_name() const {
   const auto* name = std::get_if<std::shared_ptr<const Text>>(&data_);
-  if (!is_defined() && name != nullptr) refuse("\"{:.80}\" is undefined", (*name)->bytes());
+  return name != nullptr ? (*name)->bytes() : "a value";
+}
+
+void Value::refuse_as(std::string_view wanted) const {
+  if (!is_defined()) refuse("\"{:.80}\" is undefined", undefined_name());
   refuse("{} is needed, not {}", wanted, kKindNames.at(static_cast<size_t>(kind_)));
 }
 
@@ -89,7 +94,7 @@ const Text& Value::text() const {
 }
 
 const List& Value::items() const {
-  const auto* list = std::get_if<std::shared_ptr<const List>>(&data_);
+  const auto* list = std::get_if<std::shared_ptr<List>>(&data_);
   if (list == nullptr && !is(Kind::kNamespace)) refuse_as("a list");
   return list != nullptr ? **list : attributes();
 }
@@ -100,6 +105,8 @@ List& Value::attributes() const {
 }
 
 const Function& Value::function() const {
+  if (!is_defined())
+    refuse("it calls \"{:.80}\", which is undefined or not supported", undefined_name());
   if (!is(Kind::kFunction)) refuse_as("a function");
   return *std::get<const Function*>(data_);
 }
@@ -109,8 +116,19 @@ List Value::elements() const {
   if (is_string()) return Value(text().characters()).items();
   if (!is_list() && !is(Kind::kGenerator) && !is(Kind::kDict)) refuse_as("a list");
   spend(kStepBytes * items().size());
+  if (is(Kind::kGenerator)) return std::exchange(*std::get<std::shared_ptr<List>>(data_), {});
   List result;
   for (size_t i = 0; i < items().size(); i += is(Kind::kDict) ? 2 : 1) result.push_back(items()[i]);
+  return result;
+}
+
+Value Value::first() const {
+  if (is_string()) return Value(text().part(0, 4).characters()).first();
+  List rest = elements();
+  if (rest.empty()) return {};
+  Value result = rest.front();
+  if (is(Kind::kGenerator))
+    std::get<std::shared_ptr<List>>(data_)->assign(rest.begin() + 1, rest.end());
   return result;
 }
 
@@ -177,6 +195,7 @@ std::optional<std::string_view> Arguments::string(size_t place, std::string_view
 }
 
 Arguments Arguments::after(size_t count) const {
+  spend(kStepBytes * (positional.size() + named.size()));
   return {{positional.begin() + std::min(count, positional.size()), positional.end()}, named};
 }
 

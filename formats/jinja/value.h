@@ -20,8 +20,8 @@ struct Arguments;
 using List = std::vector<Value>;
 using Function = std::function<Value(const Arguments&)>;
 
-// Cheap to copy. Only a namespace can change. It and a function belong to the rendering that made
-// them, so no value owns itself.
+// Cheap to copy. Only a generator and a namespace can change. The second and a function belong to
+// the rendering that made them, so no value owns itself.
 class Value {
  public:
   enum class Kind : uint8_t {
@@ -75,8 +75,9 @@ class Value {
   const Function& function() const;
   [[noreturn]] void refuse_as(std::string_view wanted) const;
 
-  // What a loop over it visits.
+  // What a loop over it visits. A generator gives each only once.
   List elements() const;
+  Value first() const;
   size_t length() const;
   // Of a dict or a namespace. Null if it has no such key.
   const Value* find(const Value& key) const;
@@ -85,9 +86,11 @@ class Value {
   bool operator<(const Value& other) const;
 
  private:
+  std::string_view undefined_name() const;
+
   Kind kind_ = Kind::kUndefined;
   uint16_t depth_ = 0;
-  std::variant<int64_t, double, std::shared_ptr<const Text>, std::shared_ptr<const List>, List*,
+  std::variant<int64_t, double, std::shared_ptr<const Text>, std::shared_ptr<List>, List*,
                const Function*>
       data_;
 };

@@ -116,14 +116,15 @@ void Chat::study_template() {
     for (const Token id : tokenizer_.encode(text.bytes())) {
       const std::string& spelling = vocabulary.tokens[id];
       if (vocabulary.types[id] == kUserDefinedToken &&
-          spelling.find_first_of("<[") != std::string::npos && spelling != kThinkStart &&
+          spelling.find_first_of("<>[]{}|#") != std::string::npos && spelling != kThinkStart &&
           spelling != kThinkEnd) {
         markers_.insert(id);
       }
     }
   }
 
-  const Text finished = try_out(exchange, thinks_, false);
+  // Some other formats close their reasoning with the same marker, so their end tokens must do.
+  const Text finished = format_ != nullptr ? try_out(exchange, thinks_, false) : Text();
   for (const Token id : tokenizer_.encode(closing_of(finished))) {
     const bool is_marker = vocabulary.types[id] == kControlToken || markers_.contains(id);
     if (is_marker && finished.has_input()) end_of_turn_ = id;
@@ -147,6 +148,12 @@ ChatPrompt Chat::prompt(std::span<const Message> messages, std::string_view plac
   }
   try {
     const Text text = render(messages, thinks_, true);
+    // Tokenizing takes longer than writing.
+    size_t most_bytes = kMiB;
+    for (const Message& each : messages) {
+      most_bytes += kKiB + 8 * (each.content.size() + each.name.size() + each.reasoning.size());
+    }
+    if (text.size() > most_bytes) jinja::refuse("it writes far more than the messages hold");
     if (out.rendered(text).tokens().empty()) jinja::refuse("it writes nothing");
     const Text closing = Text(closing_of(text)).stripped(false, true);
     const bool reasons =

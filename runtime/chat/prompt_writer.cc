@@ -6,7 +6,7 @@ namespace kconv {
 
 bool PromptWriter::is_marker(Token id) const {
   const int32_t type = tokenizer_.vocabulary().types[id];
-  return type == kControlToken || markers_.contains(id);
+  return type == kControlToken || type == kUnknownToken || markers_.contains(id);
 }
 
 std::vector<Token> PromptWriter::markers_among(std::vector<Token> tokens) const {

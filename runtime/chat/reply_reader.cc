@@ -24,7 +24,7 @@ std::string_view ReplyReader::read_plain(Token token) {
   std::string_view bytes = tokenizer_.bytes_of(token);
   if (is_reasoning_ || has_answered_) return bytes;
   if (has_reasoned_) bytes.remove_prefix(std::min(bytes.find_first_not_of('\n'), bytes.size()));
-  has_answered_ = !bytes.empty();
+  has_answered_ = bytes.find_first_not_of('\n') != std::string_view::npos;
   return bytes;
 }
 

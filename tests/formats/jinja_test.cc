@@ -27,6 +27,8 @@ TEST(Jinja, StopsATemplateThatTakesTooMuch) {
         jinja_repeating("[1]", "{% set n.v = n.v + n.v %}"),
         jinja_repeating("[1]", "{% set n.v = [n.v, n.v] %}{{ n.v == n.v }}"),
         jinja_repeating("0", "{% for j in range(100000) %}{% endfor %}"),
+        std::string("{% set a = [0] * 100000 %}{{ a | select('odd', *a) | list }}"),
+        jinja_repeating("0", "{{ " + std::string(kMiB, 'n') + " }}"),
         std::string("{{ 'a' * 10 ** 15 }}"), std::string("{{ [1] | tojson(indent=10 ** 15) }}")}) {
     EXPECT_THAT(jinja_error_of(source), HasSubstr("too much time or memory")) << source;
   }
@@ -47,7 +49,7 @@ TEST(Jinja, StopsATemplateThatNestsTooDeep) {
 TEST(Jinja, RefusesByNameWhatItLacks) {
   EXPECT_THAT(jinja_error_of("{% include 'other' %}"), HasSubstr(R"("include" is not supported)"));
   EXPECT_THAT(jinja_error_of("{{ 'a' | wordwrap }}"), HasSubstr(R"("wordwrap" is not supported)"));
-  EXPECT_THAT(jinja_error_of("{{ cycler(1) }}"), HasSubstr(R"("cycler" is undefined)"));
+  EXPECT_THAT(jinja_error_of("{{ cycler(1) }}"), HasSubstr(R"("cycler", which is undefined)"));
   EXPECT_THAT(jinja_error_of("{{ 2 ** 64 }}"), HasSubstr("more than 64 bits"));
 }
 

@@ -123,6 +123,10 @@ STATEMENTS = [
     "{% macro m(a, b=a + 1, c=none) %}{{ a }}{{ b }}{{ c }}{{ g }}{{ x }}{% endmacro %}"
     "{% set g = 7 %}{% for x in l %}{{ m(x) }}{% endfor %}{{ m(1, c=2) | length }}",
     "{% macro f(n) %}{{ n }}{{ f(n - 1) if n }}{% endmacro %}{{ f(20) }}",
+    "{% set n = namespace(a=0) %}{% for x in l if n.a < 2 %}{% set n.a = n.a + 1 %}{{ x }}"
+    "{% endfor %}{% for x in l if x > 1 %}{{ loop.last }}{% endfor %}",
+    "{% set g = l | select %}{{ g | first }}{{ g | list }}{{ g | list }}",
+    "{{ ('<' | safe | upper) + '<' }}{{ 'a=b=c'.partition('='), 'a'.partition('=') }}",
     "{% generation %}a{% set z = 1 %}{% endgeneration %}{{ z }}",
     "{% macro m() %}{% endmacro %}{{ m(1) }}",
     "{% set l.a = 1 %}",
@@ -169,4 +173,4 @@ def test_expressions(tmp_path):
 
 
 def test_statements(tmp_path):
-    assert expect_same([(source, VALUES) for source in STATEMENTS], tmp_path) == 14
+    assert expect_same([(source, VALUES) for source in STATEMENTS], tmp_path) == 17

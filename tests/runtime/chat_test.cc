@@ -87,6 +87,7 @@ TEST(Chat, GivesATemplatesFaultsWithTheirLine) {
   for (const auto& [source, cause] : std::map<std::string, std::string>{
            {"a\n{% if %}", "model: line 2 of its chat template cannot be read"},
            {"a\nb\n{{ raise_exception('No') }}", "stops at line 3: No"},
+           {"{{ 'a' * 2000000 }}", "far more than the messages"},
            {"{# nothing #}", "it writes nothing"}}) {
     EXPECT_THAT(failure_of(ErrorKind::kInput, [&] { prompt_of("chatml", source); }),
                 AllOf(HasSubstr(cause), HasSubstr("--chat-template")));
@@ -161,6 +162,14 @@ TEST(Chat, NoTextBecomesAMarkerOrAControlToken) {
   }
 }
 
+TEST(Chat, NoTextBecomesTheUnknownToken) {
+  Vocabulary vocabulary = vocabulary_of("chatml");
+  vocabulary.types[kFirstAdded] = kUnknownToken;
+  const Tokenizer tokenizer(vocabulary, "model");
+  EXPECT_THAT(Chat(tokenizer).prompt({{{kUserRole, "<s>"}}}, "model").tokens,
+              Not(testing::Contains(kFirstAdded)));
+}
+
 TEST(Chat, PlainTextKeepsOnlyUserDefinedTokens) {
   const Tokenizer tokenizer(vocabulary_of(""), "model");
   EXPECT_THAT(tokenizer.encode_plain("<s><think>"), ElementsAre('<', 's', '>', kFirstAdded + 1));
@@ -200,6 +209,7 @@ std::string parts_of(std::string_view name, bool starts_in_reasoning, std::strin
 TEST(Chat, TellsReasoningFromTheAnswer) {
   EXPECT_EQ(parts_of("kimi-k2", false, "<think>Hm</think>Use <think>"), "Hm|Use <think>");
   EXPECT_EQ(parts_of("deepseek3", true, "Hm\n</think>\n\nYes\n"), "Hm\n|Yes\n");
+  EXPECT_EQ(parts_of("chatml", false, "\n<think>Hm</think>Yes"), "Hm|\nYes");
   EXPECT_EQ(parts_of("chatml", false, "\nYes"), "|\nYes");
   EXPECT_EQ(parts_of("kimi-k3", true,
                      "Hm<|close|>think<|sep|><|open|>response<|sep|>Yes<|close|>response<|sep|>"
