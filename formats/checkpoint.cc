@@ -11,6 +11,7 @@
 #include "formats/download.h"
 #include "formats/inventory.h"
 #include "formats/io/path.h"
+#include "formats/json_writer.h"
 #include "formats/letter_case.h"
 #include "formats/limits.h"
 #include "formats/model_card.h"
@@ -117,19 +118,23 @@ std::optional<std::string> base_of_lone_adapter(FileSystem& files, const std::st
 void refuse_lost_end_tokens(FileSystem& files, const Checkpoint& checkpoint) {
   const std::string name = "generation_config.json";
   const InputFile* own = checkpoint.companion(name);
-  if (own == nullptr || !files.status(join_path(checkpoint.folder(), name))) return;
-  const auto ends_in = [](const InputFile& input) {
-    const Json settings = read_json(kConfigLimit, input);
-    const Json& listed = settings["eos_token_id"];
-    std::set<std::string> ends;
-    if (listed.number()) ends.insert(listed.text());
-    for (const Json& id : listed.items()) ends.insert(id.text());
-    return ends;
+  const bool has_file = files.status(join_path(checkpoint.folder(), name)).has_value();
+  const std::string base_name = has_file ? name : std::string(kConfigName);
+  if (own == nullptr || !files.status(join_path(checkpoint.folder(), base_name))) return;
+  const auto base = open_input(files, kApartFromModel, checkpoint.folder(), base_name);
+  const Json kept = read_json(kConfigLimit, *own);
+  const Json given = read_json(kConfigLimit, *base);
+  const auto values_of = [](const Json& listed) {
+    std::set<std::string> values;
+    if (!listed.is_null() && !listed.is_array()) values.insert(JsonWriter().value(listed).finish());
+    for (const Json& item : listed.items()) values.insert(JsonWriter().value(item).finish());
+    return values;
   };
-  const auto base = open_input(files, kApartFromModel, checkpoint.folder(), name);
-  if (std::ranges::includes(ends_in(*own), ends_in(*base))) return;
-  fail_input("{}: lacks an \"eos_token_id\" that {} has; add it, or delete the adapter's file",
-             own->path, base->path);
+  for (const char* key : {"eos_token_id", "suppress_tokens", "stop_strings", "bad_words_ids"}) {
+    if (std::ranges::includes(values_of(kept[key]), values_of(given[key]))) continue;
+    fail_input("{}: lacks a value of \"{}\" that {} has; add it, or delete the adapter's file",
+               own->path, key, base->path);
+  }
 }
 
 // People take these out of the shards, and leave the index as it was.

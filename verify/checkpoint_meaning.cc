@@ -290,6 +290,7 @@ void compare_descriptions(const Checkpoint& checkpoint, const Description& own,
     compare_folded_settings(checkpoint, source, verdict);
     if (own.has_vocabulary) {
       compare_decoders(checkpoint, source, verdict);
+      compare_spare_tokens(checkpoint, source, own.vocabulary.tokens.size(), verdict);
       compare_generation_settings(checkpoint, source, verdict);
     }
     const auto has_stray_padding = [](const Checkpoint& side) {

@@ -67,6 +67,7 @@ class SourceComparison {
   bool has_source(const Piece& piece) const;
 
   const Plan& plan() const { return plan_; }
+  const Supervision& supervision() const { return options_.supervision; }
   const RecordedPieces& recorded() const { return recorded_; }
   const std::vector<Target>& targets() const { return targets_; }
 

@@ -8,6 +8,7 @@
 #include "formats/io/path.h"
 #include "formats/json_writer.h"
 #include "formats/vocabulary/tokenizer_settings.h"
+#include "formats/vocabulary/vocabulary.h"
 #include "quant/error.h"
 #include "verify/meaning.h"
 
@@ -111,6 +112,26 @@ void compare_folded_settings(const Checkpoint& checkpoint, const Checkpoint& sou
                                            join_path(checkpoint.folder(), kConfigName), key,
                                            "differs from the source's"));
   }
+}
+
+void compare_spare_tokens(const Checkpoint& checkpoint, const Checkpoint& source, uint64_t rows,
+                          Verdict& verdict) {
+  const auto spare_in = [&](const Checkpoint& side) {
+    constexpr uint64_t kMostSpare = 4096;
+    const Vocabulary vocabulary = read_vocabulary(side, rows + kMostSpare);
+    std::set<std::string> tokens;
+    for (size_t id = rows; id < vocabulary.tokens.size(); ++id) {
+      if (vocabulary.types[id] != kUnusedToken) tokens.insert(vocabulary.tokens[id]);
+    }
+    return tokens;
+  };
+  std::set<std::string> own = spare_in(checkpoint);
+  if (own.empty()) return;
+  for (const std::string& token : spare_in(source)) own.erase(token);
+  if (own.empty()) return;
+  verdict.problems.push_back(problem_with(
+      ProblemKind::kDiffers, checkpoint.folder(),
+      fmt::format("adds the token \"{}\", for which its embedding has no row", *own.begin())));
 }
 
 void compare_generation_settings(const Checkpoint& checkpoint, const Checkpoint& source,

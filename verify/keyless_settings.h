@@ -13,6 +13,9 @@ void compare_folded_settings(const Checkpoint& checkpoint, const Checkpoint& sou
 // find none, and otherwise a warning.
 void compare_loading_settings(const Checkpoint& checkpoint, const Checkpoint& source,
                               Verdict& verdict);
+// Added tokens that an embedding of `rows` has no room for, and that a GGUF therefore leaves out.
+void compare_spare_tokens(const Checkpoint& checkpoint, const Checkpoint& source, uint64_t rows,
+                          Verdict& verdict);
 // Those of transformers' generate(). Publishers change them on purpose, so each gets a warning.
 void compare_generation_settings(const Checkpoint& checkpoint, const Checkpoint& source,
                                  Verdict& verdict);

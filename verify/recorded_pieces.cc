@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "convert/executor/resident_hash.h"
+#include "convert/stages/extract.h"
 #include "formats/io/path.h"
 
 namespace kconv {
@@ -29,6 +31,14 @@ bool holds_zeros(const PlanSource& source, const ManifestHead& head, const Sourc
   return (*shard)->status.is_consumed ||
          std::ranges::all_of((*shard)->file->map().subspan(range.offset_bytes, range.size_bytes),
                              [](uint8_t byte) { return byte == 0; });
+}
+
+// Zero if the source no longer has them all.
+Hash residents_of(const Plan& plan, const Supervision& supervision) {
+  if (plan.source.has_consumed()) return {};
+  const StoreSource source(*plan.source.checkpoint);
+  const std::shared_ptr<const Plan> spine = plan_sequel(source);
+  return spine ? read_resident_hash(*spine, 1, supervision) : Hash{};
 }
 
 }  // namespace
@@ -82,7 +92,8 @@ std::optional<uint32_t> RecordedPieces::planned_piece(const ManifestPiece& piece
   return &*found - plan_.pieces.data();
 }
 
-void RecordedPieces::replace(const std::map<uint32_t, PieceDigest>& digests) const {
+void RecordedPieces::replace(const std::map<uint32_t, PieceDigest>& digests,
+                             const Supervision& supervision) const {
   ManifestReader reader(files_, manifest_);
   ManifestHead head = reader.head();
   const auto has_new_source = [&](const auto& entry) {
@@ -91,7 +102,8 @@ void RecordedPieces::replace(const std::map<uint32_t, PieceDigest>& digests) con
   };
   if (std::ranges::any_of(digests, has_new_source)) {
     head.origin = {head.origin.config, plan_.origin.resident_sample, plan_.origin.expert_sample,
-                   plan_.origin.norms};
+                   plan_.origin.norms,
+                   head.origin.residents != Hash{} ? residents_of(plan_, supervision) : Hash{}};
     // Neither the old files nor the new ones are now known to be the source by their times.
     for (SourceStamp& stamp : head.sources) stamp.changed_ns = 0;
     head.checked.clear();

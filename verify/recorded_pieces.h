@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "convert/lanes.h"
 #include "convert/plan.h"
 
 namespace kconv {
@@ -38,7 +39,8 @@ class RecordedPieces {
   const std::vector<std::string>& unplanned() const { return unplanned_; }
 
   // Writes the manifest again with these pieces as the plan makes them.
-  void replace(const std::map<uint32_t, PieceDigest>& digests) const;
+  void replace(const std::map<uint32_t, PieceDigest>& digests,
+               const Supervision& supervision) const;
 
  private:
   std::optional<uint32_t> planned_piece(const ManifestPiece& piece) const;

@@ -176,7 +176,7 @@ std::vector<bool> repair(FileSystem& files, SourceComparison& comparison,
     }
   }
   // The manifest goes first, so that after a crash the pieces that are left look like any damage.
-  if (!new_digests.empty()) comparison.recorded().replace(new_digests);
+  if (!new_digests.empty()) comparison.recorded().replace(new_digests, comparison.supervision());
   for (FileRepair& file : repairs) file.run(force);
   return is_mended;
 }

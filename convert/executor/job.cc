@@ -186,6 +186,9 @@ class Job {
   // The last of the checks, for a job that gives something up before it ends, or that follows one
   // which replaces its old files. They read the source.
   void check_before_losses(bool follows_replacement) {
+    if (!context_.plan.is_in_place && replaces() && !state_.is_finished) {
+      check_sequel(context_, state_);
+    }
     // Any other job's checks come with the writing, and the old files stay until its end.
     if (options_.consumption == nullptr && !context_.plan.is_in_place && !follows_replacement) {
       return;

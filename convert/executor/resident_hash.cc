@@ -37,7 +37,18 @@ Hash recorded_resident_hash(const JobContext& job) {
   }
 }
 
-Hash read_resident_hash(const JobContext& job, const Plan& spine) {
+// No hash is taken of bytes that a download's hash may yet show to be damaged.
+bool are_checked(const JobContext& job, const JobState& state, const Plan& spine) {
+  const std::vector<uint32_t> passed = job.downloads.passed();
+  return std::ranges::all_of(inputs_of(spine, spine.pieces), [&](uint32_t input) {
+    return !job.downloads.has_hash(input) || state.findings.checked.contains(input) ||
+           std::ranges::count(passed, input) != 0;
+  });
+}
+
+}  // namespace
+
+Hash read_resident_hash(const Plan& spine, size_t lanes, const Supervision& supervision) {
   const std::vector<uint32_t> pieces = tensor_pieces(spine);
   std::vector<Hash> sources(pieces.size());
   std::atomic<uint64_t> done_bytes = 0;
@@ -49,20 +60,18 @@ Hash read_resident_hash(const JobContext& job, const Plan& spine) {
     sources[index] = SourceHasher(buffer, reads).finish();
     done_bytes += piece.size_bytes;
   };
-  const Supervision& supervision = job.options.supervision;
   // A piece of a spine reads up to twice as much as one of an expert.
-  run_lanes(divide_up(job.budget.lanes, 2), pieces.size(), supervision, hash, [&] {
+  run_lanes(divide_up(lanes, 2), pieces.size(), supervision, hash, [&] {
     supervision.report({"hashing the other tensors", done_bytes, spine.files.front().size_bytes});
   });
   return hash_of_sources(sources);
 }
 
-}  // namespace
-
 Hash resident_hash(const JobContext& job, const JobState& state) {
   if (job.plan.sequel) {
     const Hash recorded = recorded_resident_hash(job);
-    return recorded != Hash{} ? recorded : read_resident_hash(job, *job.plan.sequel);
+    if (recorded != Hash{} || !are_checked(job, state, *job.plan.sequel)) return recorded;
+    return read_resident_hash(*job.plan.sequel, job.budget.lanes, job.options.supervision);
   }
   if (!job.plan.has_whole_spine) return {};
   std::vector<Hash> sources;

@@ -42,6 +42,14 @@ void demand_downloads(const JobContext& job, const JobState& state) {
       is_ours[input] = job.share[i];
     }
   }
+  // The run that completes a set of experts also hashes the resident tensors.
+  bool completes = plan.sequel && !job.options.part;
+  for (size_t i = 0; completes && i < plan.files.size(); ++i) {
+    completes = plan.files[i].is_selected || state.files[i] == FileState::kPublished;
+  }
+  if (completes) {
+    for (const uint32_t input : inputs_of(*plan.sequel, plan.sequel->pieces)) is_ours[input] = true;
+  }
   for (const InputFile* input : plan.source.bulk_inputs()) {
     if (is_ours[input->index]) job.downloads.demand(input->index);
   }
@@ -81,7 +89,7 @@ void check_own_source(const JobContext& job) {
 }
 
 void check_sequel(const JobContext& job, JobState& state) {
-  if (!job.plan.sequel || job.options.force) return;
+  if (!job.plan.sequel || (job.plan.is_in_place && job.options.force)) return;
   const std::vector<Section>& sections = job.plan.sequel->sections;
   job.downloads.demand_all();
   constexpr uint64_t kWeightsAtOnce = 1 << 18;

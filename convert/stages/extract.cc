@@ -209,6 +209,18 @@ bool Selection::contains(ExpertId id) const {
          id.expert <= experts_.last;
 }
 
+std::shared_ptr<const Plan> plan_sequel(const StoreSource& source, bool is_required) {
+  try {
+    Plan spine = source.start_plan("spine", std::string(kSpineName), false);
+    add_spine(spine, source, std::string(kSpineName), {});
+    if (has_indexer(source)) add_indexer(spine, source, std::string(kIndexerPrefix), true);
+    return std::make_shared<const Plan>(std::move(spine));
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kInput || is_required) throw;
+    return nullptr;
+  }
+}
+
 Plan plan_experts(FileSystem& files, const StoreSource& source, const ExtractOptions& options) {
   const Selection selection(source.geometry(), options.layers, options.experts);
   const Placement placement(files, source.geometry(), options.placement);
@@ -219,15 +231,8 @@ Plan plan_experts(FileSystem& files, const StoreSource& source, const ExtractOpt
   plan.origin.norms = source.norms();
   add_homes(plan, placement, ".");
   add_experts(plan, source, placement, selection);
-  try {
-    Plan spine = source.start_plan("spine", plan.artifact, false);
-    add_spine(spine, source, std::string(kSpineName), {});
-    if (has_indexer(source)) add_indexer(spine, source, std::string(kIndexerPrefix), true);
-    plan.sequel = std::make_shared<const Plan>(std::move(spine));
-  } catch (const Error& error) {
-    // Experts need no spine, unless they take the place of some that have one.
-    if (error.kind() != ErrorKind::kInput || (plan.is_in_place && !options.placement.force)) throw;
-  }
+  // Experts need no spine, unless they take the place of some that have one.
+  plan.sequel = plan_sequel(source, plan.is_in_place && !options.placement.force);
   return plan;
 }
 

@@ -60,4 +60,7 @@ Plan plan_every_expert(const StoreSource& source, const std::string& folder);
 Plan plan_store(FileSystem& files, const StoreSource& source, const std::string& folder,
                 const ExtractOptions& options);
 
+// As in Plan. Unless it is required, null in place of an input error.
+std::shared_ptr<const Plan> plan_sequel(const StoreSource& source, bool is_required = false);
+
 }  // namespace kconv

@@ -410,5 +410,20 @@ TEST_F(CheckpointFolders, AQwen2AddsItsPrefixSpaceUnderAnyClass) {
               HasSubstr("add_prefix_space"));
 }
 
+TEST_F(CheckpointFolders, AnAdaptersGenerationSettingsLoseNoneOfItsBases) {
+  const std::string base = copy_of("checkpoints/lora-beside-base/Saffron-Saffron-Chat", "base");
+  for (const std::string name : {"/adapter_config.json", "/adapter_model.safetensors"}) {
+    write_file(path("tuned") + name, read_file(base + name));
+    remove_path(base + name);
+  }
+  replace_in_file(path("tuned/adapter_config.json"), R"("base_model_name_or_path")",
+                  fmt::format(R"("base_model_name_or_path": "{}", "revision")", base));
+  write_file(path("tuned/generation_config.json"), R"({"eos_token_id": 1})");
+  remove_path(base + "/generation_config.json");
+  expect_refusal("kconv quantize tuned a.gguf", 3, "lacks a value of \"eos_token_id\"");
+  write_file(base + "/generation_config.json", R"({"eos_token_id": 1, "suppress_tokens": [2]})");
+  expect_refusal("kconv quantize tuned a.gguf", 3, "lacks a value of \"suppress_tokens\"");
+}
+
 }  // namespace
 }  // namespace kconv

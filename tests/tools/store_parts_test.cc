@@ -141,5 +141,26 @@ TEST_F(SeparateParts, AK3SpineKeepsAFineTunesTemplateAndTokens) {
   EXPECT_EQ(prompt_of("s"), prompt_of("k3"));
 }
 
+TEST_F(SeparateParts, ExpertsThatAreRepairedFromAFineTuneBecomeItsOwn) {
+  succeeds(kSpine);
+  patch_tensor(path("k3"),
+               "language_model.model.layers.1.block_sparse_moe.experts.0.w1.weight_packed", "new");
+  patch_tensor(path("k3"), "language_model.lm_head.weight", "a<");
+  succeeds("kconv verify e --source k3 --repair --force");
+  expect_refusal("krun -m s.gguf -p Hi -n 1", 3, "from another checkpoint");
+  succeeds("kconv spine --src k3 --out s.gguf --primary-experts e --force");
+  succeeds("kconv verify s.gguf");
+}
+
+TEST_F(SeparateParts, ExpertsAloneAnswerForTheResidentTensorsThatTheyRead) {
+  write_download_records(copy_of("kimi-k3", "download"));
+  for (const char* source : {"download", "k3"}) {
+    patch_tensor(path(source), "language_model.lm_head.weight", "\xC0\x7F");
+  }
+  EXPECT_THAT(typed("kconv extract download --out-experts other").err,
+              HasSubstr("does not have the hash"));
+  expect_refusal("kconv extract k3 --out-experts e --force", 3, "lm_head.weight");
+}
+
 }  // namespace
 }  // namespace kconv

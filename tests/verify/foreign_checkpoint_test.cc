@@ -332,5 +332,13 @@ TEST_F(FalsePass, ANullIsASettingInAnUnknownArchitecture) {
               ElementsAre("unchecked hidden_act", "differs sliding_window"));
 }
 
+TEST_F(FalsePass, ATokenBeyondTheEmbeddingIsFound) {
+  const std::string name = "checkpoints/lora-beside-base/Saffron-Saffron-Chat";
+  const uint64_t rows =
+      Checkpoint(system_files(), data_path(name)).config()["vocab_size"].count().value_or(0);
+  write_file(copy_of(name, "a") + "/added_tokens.json", fmt::format(R"({{"hello": {}}})", rows));
+  EXPECT_THAT(problems("a", {.source = data_path(name)}), ElementsAre(HasSubstr("differs")));
+}
+
 }  // namespace
 }  // namespace kconv
