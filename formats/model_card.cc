@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <new>
 
+#include "formats/text_decoder.h"
 #include "quant/bytes.h"
+#include "quant/error.h"
 
 namespace kconv {
 namespace {
@@ -64,9 +66,15 @@ bool read_card_value(YamlEvents& events, std::vector<std::string>& texts) {
 }  // namespace
 
 ModelCard read_model_card(const File& file) {
-  std::string text(std::min(file.status().size_bytes, kMostCardBytes), '\0');
-  file.read(0, writable_bytes(std::span(text)));
-  // libyaml decodes ahead, and would stop at a stray byte in the prose.
+  std::string bytes(std::min(file.status().size_bytes, kMostCardBytes), '\0');
+  file.read(0, writable_bytes(std::span(bytes)));
+  std::string text;
+  try {
+    TextDecoder("").decode(bytes, true, text);
+  } catch (const Error&) {
+    text.resize(text.rfind('\n') + 1);  // the lines before the fault still count
+  }
+  // libyaml reads ahead, and would stop at a control character in the prose.
   text.resize(std::min(text.size(), text.find("\n---", text.find("---"))));
 
   YamlEvents events(text);

@@ -169,20 +169,15 @@ void compare_configs(const Json& found, const Json& expected, const std::string&
     const Json& own = setting_of(found, key);
     const Json& given = setting_of(expected, key);
     const bool is_weighty = rules.has_one_version && !key.ends_with("_id") && !key.starts_with('_');
-    const auto has_key = [&](const Json& config) {
-      return std::ranges::count(config.keys(), key) != 0;
-    };
+    const bool is_in_both =
+        std::ranges::count(found.keys(), key) != 0 && std::ranges::count(expected.keys(), key) != 0;
     if (own.is_object() && given.is_object()) {
       compare_configs(own, given, prefix + key + '.', path, rules, verdict);
-    } else if (is_weighty && has_key(found) && has_key(expected) &&
-               own.is_null() != given.is_null()) {
-      verdict.problems.push_back(
-          key_problem(ProblemKind::kDiffers, path, prefix + key, "differs from the source's"));
-    } else if (is_weighty && own.is_null()) {
+    } else if (is_weighty && !is_in_both && own.is_null()) {
       verdict.problems.push_back(
           key_problem(ProblemKind::kUnchecked, path, prefix + key,
                       "is only in the source, and its default is not known"));
-    } else if (own.is_null() != given.is_null()) {
+    } else if (own.is_null() != given.is_null() && !(is_weighty && is_in_both)) {
       verdict.warnings.push_back(fmt::format("{}: key \"{}{}\" is only {}", path, prefix, key,
                                              own.is_null() ? "in the source" : "here"));
     } else if (!is_same_json(own, given)) {

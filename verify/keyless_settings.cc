@@ -90,6 +90,12 @@ void compare_loading_settings(const Checkpoint& checkpoint, const Checkpoint& so
     return names.empty() ? "" : names.front().text();
   };
   compare("architectures", class_in(own), class_in(expected));
+  // No forward pass of a Llama follows the first, but the cache of transformers' generate() does.
+  for (const char* key : {"sliding_window", "attn_implementation"}) {
+    if (own["model_type"].text() == "llama" && !own[key].is_null()) {
+      compare(key, own[key].text(), expected[key].text());
+    }
+  }
   if (casts_weights(checkpoint)) compare("dtype", dtype_in(own), dtype_in(expected));
   // For a type that it knows, transformers has code of its own, and drops the key when it saves.
   if (find_architecture(config_of(source)) == nullptr || !own["auto_map"].is_null()) {

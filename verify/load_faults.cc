@@ -28,6 +28,24 @@ void add_expert_faults(const GgufMetadata& metadata, const std::string& prefix,
   refuse_if(groups > 1 && (used_groups == 0 || used_groups >= groups), "expert_group_used_count");
 }
 
+// Those that llama.cpp has no default for, though a comparison assumes one.
+void add_absent_keys(const GgufMetadata& metadata, const std::string& prefix, LoadFaults& faults) {
+  std::vector<std::string> required;
+  if (prefix == "kimi-k3.") required = {"expert_shared_count", "expert_gating_func"};
+  if (prefix == "deepseek2.") {
+    required = {"expert_shared_count"};
+    // It knows DeepSeek V2 Lite and its relatives by their depth.
+    const double layers = number_in(metadata, prefix + "block_count", 0) -
+                          number_in(metadata, prefix + "nextn_predict_layers", 0);
+    const bool is_lite = layers == 26 || layers == 27 ||
+                         (layers == 48 && number_in(metadata, prefix + "vocab_size", 0) == 128256);
+    if (!is_lite) required.emplace_back("attention.q_lora_rank");
+  }
+  for (const std::string& name : required) {
+    if (!metadata.has(prefix + name)) faults[prefix + name] = "is absent, and llama.cpp needs it";
+  }
+}
+
 void add_vocabulary_faults(const GgufMetadata& metadata, LoadFaults& faults) {
   const Settings settings = settings_of(metadata);
   const auto listed = settings.find("tokenizer.ggml.tokens");
@@ -58,6 +76,7 @@ LoadFaults load_faults(const GgufMetadata& metadata) {
     if (has_loadable_type(metadata, entry)) continue;
     faults[entry.key] = "has a type that llama.cpp refuses for it";
   }
+  add_absent_keys(metadata, prefix, faults);
   add_expert_faults(metadata, prefix, faults);
   add_vocabulary_faults(metadata, faults);
   return faults;

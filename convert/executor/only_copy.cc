@@ -82,6 +82,19 @@ bool has_deleted_nothing(FileSystem& files, const Plan& plan, const std::string&
   });
 }
 
+// Its manifest shows that it was not moved either.
+bool has_been_deleted(FileSystem& files, const Plan& plan, const JobOptions& options) {
+  const std::string manifest =
+      options.manifest.empty() ? manifest_path_for(plan.artifact) : options.manifest;
+  // A store may have experts elsewhere.
+  if (plan.experts || plan.source.has_consumed() || unfinished_head(files, manifest)) return false;
+  const std::optional<JournalHead> head = latest_head(files, manifest);
+  return head && !files.status(plan.artifact) &&
+         std::ranges::none_of(head->files, [&](const std::string& name) {
+           return files.status(plan.real_path(name)).has_value();
+         });
+}
+
 std::string way_to_finish(FileSystem& files, const Plan& plan, const JobOptions& options,
                           const ConsumerRecord& consumer) {
   // A spine records where its experts are, so a store's plan changes with its place.
@@ -116,7 +129,10 @@ bool guard_only_copy(FileSystem& files, const Plan& plan, const JobOptions& opti
   const bool overrides = options.force || plan.is_in_place;
   const std::string own = remains_folder_for(files, plan.artifact, options.manifest);
   std::optional<ConsumerRecord> consumer = read_consumer(files, own);
-  if (consumer && has_deleted_nothing(files, plan, own)) consumer.reset();
+  if (consumer &&
+      (has_deleted_nothing(files, plan, own) || has_been_deleted(files, plan, options))) {
+    consumer.reset();
+  }
   if (consumer && consumer->plan != identity) {
     refuse_only_copy(plan.artifact, own, way_to_finish(files, plan, options, *consumer));
   }

@@ -105,8 +105,9 @@ List& Value::attributes() const {
 }
 
 const Function& Value::function() const {
-  if (!is_defined())
+  if (!is_defined()) {
     refuse("it calls \"{:.80}\", which is undefined or not supported", undefined_name());
+  }
   if (!is(Kind::kFunction)) refuse_as("a function");
   return *std::get<const Function*>(data_);
 }
@@ -127,8 +128,9 @@ Value Value::first() const {
   List rest = elements();
   if (rest.empty()) return {};
   Value result = rest.front();
-  if (is(Kind::kGenerator))
+  if (is(Kind::kGenerator)) {
     std::get<std::shared_ptr<List>>(data_)->assign(rest.begin() + 1, rest.end());
+  }
   return result;
 }
 

@@ -81,6 +81,8 @@ Rotary::Rotary(Loader& loader, size_t default_dimensions, bool scales_softmax)
           loader.origin());
     }
     rotation.magnitude *= stated > 1 ? stated : usual;
+  } else if (is_yarn) {
+    rotation.magnitude *= std::max(loader.real("rope.scaling.yarn_attn_factor", 1), 1.0F);
   }
   rotation.frequencies =
       loader.backend().load("", literal_floats(rotary_frequencies(loader, dimensions)));

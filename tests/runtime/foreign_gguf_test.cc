@@ -118,6 +118,17 @@ TEST_F(OtherToolsGguf, YarnBetasOfZeroAreTheDefaults) {
   expect_same_logits();
 }
 
+// These are the keys that llama.cpp's converter writes for such a config.
+TEST_F(OtherToolsGguf, AYarnAttentionFactorCountsBesideDeepSeeksMultiplier) {
+  const std::string source = copy_of("kimi-k2");
+  replace_in_file(source + "/config.json", "\"mscale\"", R"("attention_factor": 1.3, "mscale")");
+  start_from(source);
+  keys_.remove_if([](std::string_view key) { return key.ends_with("scaling.attn_factor"); });
+  keys_.set_f32("deepseek2.rope.scaling.yarn_attn_factor", 1.3F);
+  keys_.set_f32("deepseek2.rope.scaling.yarn_log_multiplier", 0.1F);
+  expect_same_logits();
+}
+
 TEST_F(OtherToolsGguf, YarnExtendsAContextThatWasLeftAtItsOriginalLength) {
   start_with("Qwen3", R"("rope_scaling": {"type": "yarn", "factor": 4})");
   const uint64_t original = keys_.count("qwen3.rope.scaling.original_context_length");

@@ -425,5 +425,18 @@ TEST_F(CheckpointFolders, AnAdaptersGenerationSettingsLoseNoneOfItsBases) {
   expect_refusal("kconv quantize tuned a.gguf", 3, "lacks a value of \"suppress_tokens\"");
 }
 
+TEST_F(CheckpointFolders, ACardGivesItsLicenceInAnyEncodingAndBeforeAFault) {
+  std::string wide("\xFF\xFE\0\0", 4);
+  for (const char c : std::string_view("---\nlicense: mit\n---\n\f")) wide += {c, 0, 0, 0};
+  copy_of("kimi-k2", "m");
+  for (const std::string& card : {wide, std::string("---\nlicense: mit\nname: caf\xE9 x\n---\n")}) {
+    write_file(path("m/README.md"), card);
+    succeeds("kconv quantize m a.gguf --force");
+    EXPECT_EQ(read_gguf(system_files(), path("a.gguf")).metadata.string("general.license"), "mit");
+  }
+  expect_refusal("kconv edit a.gguf --override-kv tokenizer.chat_template=str:{%if", 2,
+                 "Jinja tag");
+}
+
 }  // namespace
 }  // namespace kconv

@@ -64,5 +64,12 @@ TEST_F(OtherModels, AFurtherHeadIsNotConsumedWhateverItsName) {
               HasSubstr("the output lacks its \"mlm_head.weight\""));
 }
 
+TEST_F(OtherModels, AnOnlyCopyThatWasDeletedIsNoneAnyMore) {
+  copy_of("kimi-k2", "a");
+  succeeds("kconv quantize a a.gguf --consume-source");
+  remove_path(path("a.gguf"));
+  succeeds("kconv quantize k2 a.gguf --type Q8_0 --force");
+}
+
 }  // namespace
 }  // namespace kconv

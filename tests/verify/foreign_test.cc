@@ -331,5 +331,12 @@ TEST_F(AnotherToolsGguf, FailsForAScaleThatLlamaCppDoesNotApply) {
   EXPECT_THAT(problems("a.gguf", {.source = source_}), ElementsAre("differs output.scale"));
 }
 
+TEST_F(AnotherToolsGguf, FailsWithoutAKeyThatLlamaCppHasNoDefaultFor) {
+  remove(keys_, "deepseek2.attention.q_lora_rank");
+  EXPECT_TRUE(load_faults(keys_).contains("deepseek2.attention.q_lora_rank"));
+  keys_.set_u32("deepseek2.block_count", 27);
+  EXPECT_THAT(load_faults(keys_), IsEmpty());
+}
+
 }  // namespace
 }  // namespace kconv

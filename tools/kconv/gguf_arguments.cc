@@ -24,7 +24,12 @@ std::vector<Argument> KeyArguments::declare() {
   };
   return {
       repeatable({"--override-kv", "KEY=TYPE:VALUE", "Set a key; TYPE is int, float, bool or str",
-                  [this](const std::string& text) { edits.set(text); }}),
+                  [this](const std::string& text) {
+                    if (text.starts_with("tokenizer.chat_template") && ends_unclosed(text)) {
+                      fail_usage("the template ends inside a Jinja tag or block; complete it");
+                    }
+                    edits.set(text);
+                  }}),
       repeatable({"--remove-kv", "KEY", "Leave a key out",
                   [this](const std::string& key) { edits.remove(key); }}),
       {"--chat-template-file", "PATH", "Set the chat template from a Jinja file", take_template}};
