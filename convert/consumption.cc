@@ -78,6 +78,9 @@ std::string doubt_about(FileSystem& files, const Plan& plan, const SourceHashes&
     return "no config describes its INT8 weights, so they may have been misread";
   }
   for (const auto& [name, key] : plan.options) {
+    if (name == "prune-layers" && !key.empty() && !plan.source.has_consumed()) {
+      return "--prune-layers makes another model of it";
+    }
     const bool is_label =
         (key.starts_with("general.") && !key.starts_with("general.architecture") &&
          !key.starts_with("general.type")) ||

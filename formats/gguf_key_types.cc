@@ -10,10 +10,12 @@ namespace {
 constexpr auto kReals = std::to_array<std::string_view>(
     {"_epsilon", ".freq_base", ".freq_base_swa", ".scale_linear", ".scaling.factor", "attn_factor",
      ".yarn_ext_factor", ".yarn_log_multiplier", ".yarn_beta_fast", ".yarn_beta_slow", "_scale",
-     "attention.scale", "_softcapping", ".clamp_kqv", ".max_alibi_bias"});
+     "attention.scale", "_softcapping", ".clamp_kqv", ".max_alibi_bias", ".gate_lower_bound",
+     ".situ_beta", ".situ_linear_beta"});
 constexpr auto kCounts = std::to_array<std::string_view>(
     {"_count", "_count_kv", "_length", "_length_mla", "_token_id", "_lora_rank", ".sliding_window",
-     ".vocab_size", ".pooling_type", ".expert_gating_func", ".nextn_predict_layers"});
+     ".vocab_size", ".pooling_type", ".expert_gating_func", ".nextn_predict_layers",
+     ".kda.head_dim", ".conv_kernel", ".attn_res.block_size"});
 constexpr auto kFlags = std::to_array<std::string_view>(
     {".add_bos_token", ".add_eos_token", ".add_sep_token", ".add_space_prefix",
      ".remove_extra_whitespaces", ".expert_weights_norm", ".causal", ".finetuned"});
@@ -32,6 +34,8 @@ std::optional<GgufType> type_for_key(std::string_view key, std::string_view arch
   const std::string_view family = key.substr(0, key.find('.'));
   if (key == "general.name" || key == "general.type") return GgufType::kString;
   if (key == "general.file_type") return GgufType::kU32;
+  if (key == "split.no" || key == "split.count") return GgufType::kU16;
+  if (key == "split.tensors.count") return GgufType::kI32;
   if (family != architecture && family != "tokenizer") return std::nullopt;
   if (key.ends_with("_sparsity_scale")) return std::nullopt;
   if (has_key_ending(key, kReals)) return GgufType::kFloat32;

@@ -3,10 +3,12 @@
 #include <algorithm>
 
 #include "convert/graph/transforms.h"
+#include "convert/models/labels.h"
 #include "convert/models/rerank_prompt.h"
 #include "convert/sources/settings_keys.h"
 #include "convert/text.h"
 #include "formats/io/path.h"
+#include "formats/letter_case.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -58,20 +60,45 @@ void describe_pooling_mode(const ModelConfig& settings, Model& model) {
 }
 
 // The score comes from the head's rows for two tokens.
-void describe_logit_score(const ModelConfig& settings, Model& model) {
+void describe_ranking(std::vector<uint64_t> rows, Model& model) {
   TensorPtr head = model.find("output.weight");
   if (head == nullptr) head = model.find("token_embd.weight");
-  std::vector<uint64_t> rows;
-  for (const std::string_view key : {"true_token_id", "false_token_id"}) {
-    if (!settings.has(key)) settings.refuse_unsupported(key);
-    rows.push_back(settings.count(key));
-    if (rows.back() >= head->rows()) settings.refuse(key, "less than vocab_size");
-  }
   model.tensors.push_back({std::string(kClassifierName),
                            pick_rows(head, head->rows(), std::move(rows), {2, head->columns()})});
   model.set_count("pooling_type", kRankPooling);
   model.metadata.set_strings(model.key("classifier.output_labels"),
                              std::vector<std::string>{"yes", "no"});
+}
+
+void describe_logit_score(const ModelConfig& settings, Model& model) {
+  std::vector<uint64_t> rows;
+  for (const std::string_view key : {"true_token_id", "false_token_id"}) {
+    if (!settings.has(key)) settings.refuse_unsupported(key);
+    rows.push_back(settings.count(key));
+    if (rows.back() >= model.find("token_embd.weight")->rows()) {
+      settings.refuse(key, "less than vocab_size");
+    }
+  }
+  describe_ranking(std::move(rows), model);
+}
+
+// Qwen's first releases have no modules, and only their names or cards say what they are.
+void describe_named_reranker(const Checkpoint& checkpoint, Model& model) {
+  const InputFile* card = checkpoint.companion("README.md");
+  const std::string names =
+      model_name_of(checkpoint.folder()) + checkpoint.config()["_name_or_path"].text();
+  if (!contains(lower_case(names), "qwen3-reranker") &&
+      (card == nullptr || !contains(lower_case(text_of(card->file->map())), "# qwen3-reranker"))) {
+    return;
+  }
+  const Vocabulary vocabulary =
+      read_vocabulary(checkpoint, model.find("token_embd.weight")->rows());
+  std::vector<uint64_t> rows;
+  for (const std::string_view word : {"yes", "no"}) {
+    rows.push_back(std::ranges::find(vocabulary.tokens, word) - vocabulary.tokens.begin());
+    if (rows.back() == vocabulary.tokens.size()) return;
+  }
+  describe_ranking(std::move(rows), model);
 }
 
 }  // namespace
@@ -103,6 +130,9 @@ void describe_pooling(const Checkpoint& checkpoint, Model& model) {
                  kModulesName);
     }
     (kind == "Pooling" ? describe_pooling_mode : describe_logit_score)(settings, model);
+  }
+  if (may_rank && modules.is_null() && !pools_states(checkpoint)) {
+    describe_named_reranker(checkpoint, model);
   }
   if (model.metadata.has(model.key("pooling_type")) || !pools_states(checkpoint)) return;
   const Json json = checkpoint.companion_json(kEmbeddingSettingsName);

@@ -121,6 +121,13 @@ void TensorMap::refuse_unknown() {
   drop("biases that are all zero", [&](std::string_view name) { return is_idle_bias(name); });
   const auto first = std::find(fates_.begin(), fates_.end(), Fate::kUnknown);
   if (first == fates_.end()) return;
+  if (const Weight& head = weights_.all()[first - fates_.begin()];
+      is_further_head(head.name.substr(0, head.name.find('.')))) {
+    fail_input(
+        "{} is a head of the class \"{}\", and only language models are supported; \"kconv "
+        "dequant\" can still unpack this model",
+        origin_of(head), class_name_of(config_));
+  }
   fail_input(
       "{} has no place in this architecture ({} such in all); check that the config belongs to "
       "these weights",

@@ -240,6 +240,10 @@ class AdapterMerger {
     const auto base = tensors_.find_base(name);
     if (base == tensors_.base.end()) {
       if (replace_experts(name, saved)) return;
+      if (contains('.' + name, ".v_head.") || contains('.' + name, ".value_head.")) {
+        tensors_.base.emplace(name, saved);  // as it would be in a merged checkpoint
+        return;
+      }
       // A tied head is saved along with its embedding.
       if (!names_main_head(name) || has_untied_head(checkpoint_.config())) {
         refuse_adapter_part(saved, "replaces no tensor of the base model");

@@ -163,9 +163,9 @@ TEST_F(OnlyCopy, SoIsOneWhoseRecipeHasBeenEdited) {
 
 TEST_F(OnlyCopy, ASourceIsKeptIfTheOptionsMayRuinTheOutput) {
   const Hashes before = hash_tree(path("k2"));
-  for (const char* flags :
-       {"--remove-kv tokenizer.ggml.tokens", "--output-tensor-type IQ1_S", "--pre-tokenizer gpt-2",
-        "--pre-tokenizer gpt4-o", "--override-kv deepseek2.rope.freq_base=int:100000"}) {
+  for (const char* flags : {"--remove-kv tokenizer.ggml.tokens", "--output-tensor-type IQ1_S",
+                            "--pre-tokenizer gpt-2", "--pre-tokenizer gpt4-o", "--prune-layers 1",
+                            "--override-kv deepseek2.rope.freq_base=int:100000"}) {
     succeeds(fmt::format("kconv quantize k2 a.gguf --force --consume-source {}", flags));
     EXPECT_EQ(hash_tree(path("k2")), before) << flags;
   }

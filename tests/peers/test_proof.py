@@ -1,5 +1,6 @@
 """verify on what llama.cpp and the hub's own client wrote."""
 
+import json
 import os
 import shlex
 import shutil
@@ -76,8 +77,12 @@ def test_the_keys_and_tensors_of_llama_cpps_converter_pass(tmp_path):
         # These were written without a vocabulary.
         keys = [problem["key"] for problem in problems]
         keys = [key for key in keys if "tokenizer." not in key and "vocab_size" not in key]
-        # transformers saves no scoring_func, and the converter then leaves V3 a softmax.
-        assert keys == (["deepseek2.expert_gating_func"] if source.parent.name == "groups" else [])
+        # transformers saves no scoring_func, and the converter then leaves V3 a softmax. It leaves
+        # out a null rank, without which llama.cpp loads only a model as deep as V2 Lite.
+        faults = {"groups": ["expert_gating_func"]}.get(source.parent.name, [])
+        if json.loads((source / "config.json").read_text()).get("q_lora_rank", 0) is None:
+            faults.append("attention.q_lora_rank")
+        assert keys == [f"deepseek2.{key}" for key in faults]
 
 
 def test_a_sentencepiece_model_may_be_saved_as_its_merges(tmp_path):

@@ -438,5 +438,31 @@ TEST_F(CheckpointFolders, ACardGivesItsLicenceInAnyEncodingAndBeforeAFault) {
                  "Jinja tag");
 }
 
+TEST_F(CheckpointFolders, Qwen3sRerankerIsKnownByItsCardAlone) {
+  const std::string source = copy_of("checkpoints/qwen3-reranker/Qwen3-Reranker-Tundra", "m");
+  succeeds("kconv quantize m listed.gguf");
+  remove_path(source + "/modules.json");
+  succeeds("kconv quantize m named.gguf");
+  EXPECT_TRUE(read_file(path("named.gguf")) == read_file(path("listed.gguf")));
+}
+
+TEST_F(CheckpointFolders, AValueHeadInAnAdapterIsLeftOut) {
+  const std::string source = copy_of("checkpoints/lora-beside-base/Saffron-Saffron-Chat", "m");
+  succeeds("kconv quantize m plain.gguf");
+  write_file(path("adapter/model.safetensors"), read_file(source + "/adapter_model.safetensors"));
+  RawTensors tensors = read_tensors(path("adapter"));
+  tensors["base_model.model.v_head.summary.weight"] = noise_tensor({1, 8});
+  write_tensors(source + "/adapter_model.safetensors", tensors);
+  succeeds("kconv quantize m headed.gguf");
+  EXPECT_TRUE(read_file(path("headed.gguf")) == read_file(path("plain.gguf")));
+}
+
+TEST_F(CheckpointFolders, AWholeNumberStandsForAnyOfKimiK3sFloats) {
+  succeeds("kconv quantize " + data_path("kimi-k3") +
+           " a.gguf --override-kv kimi-k3.activation.situ_beta=int:4");
+  EXPECT_EQ(read_gguf(system_files(), path("a.gguf")).metadata.real("kimi-k3.activation.situ_beta"),
+            4);
+}
+
 }  // namespace
 }  // namespace kconv

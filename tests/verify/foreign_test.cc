@@ -338,5 +338,10 @@ TEST_F(AnotherToolsGguf, FailsWithoutAKeyThatLlamaCppHasNoDefaultFor) {
   EXPECT_THAT(load_faults(keys_), IsEmpty());
 }
 
+TEST_F(AnotherToolsGguf, FailsForASplitsCountInAnotherType) {
+  EXPECT_THAT(bad_keys([](GgufMetadata& keys) { keys.set_u32("split.count", 1); }),
+              ElementsAre("split.count"));
+}
+
 }  // namespace
 }  // namespace kconv
