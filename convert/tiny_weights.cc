@@ -42,7 +42,7 @@ std::string without_expert_number(std::string name) {
 }  // namespace
 
 // Trained models have idle experts with such weights, so most of a layer's must have them.
-void warn_of_tiny_weights(Plan& plan) {
+void warn_of_tiny_weights(Plan& plan, std::string_view remedy) {
   if (plan.source.has_consumed()) return;
   struct Tally {
     uint64_t sampled = 0;
@@ -64,9 +64,9 @@ void warn_of_tiny_weights(Plan& plan) {
   for (const auto& [name, tally] : tallies) {
     if (2 * tally.tiny.size() <= tally.sampled) continue;
     const Section& section = *tally.tiny.front();
-    plan.warnings.push_back(fmt::format(
-        "{} has weights too small for {}, which will lose much of them; choose BF16 for it",
-        section.tensor->origin(0), section.codec->name));
+    plan.warnings.push_back(
+        fmt::format("{} has weights too small for {}, which will lose much of them; {}",
+                    section.tensor->origin(0), section.codec->name, remedy));
     return;
   }
 }

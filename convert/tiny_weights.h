@@ -6,6 +6,6 @@
 namespace kconv {
 
 // Adds a warning if a sample shows such a matrix among those that are to be encoded.
-void warn_of_tiny_weights(Plan& plan);
+void warn_of_tiny_weights(Plan& plan, std::string_view remedy = "choose BF16 for it");
 
 }  // namespace kconv

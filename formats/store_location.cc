@@ -40,8 +40,9 @@ std::string own_manifest_path(FileSystem& files, const std::string& part) {
   return manifest_path_for(files.follow_links(part));
 }
 
-std::optional<std::string> find_manifest(FileSystem& files, const std::string& part) {
-  if (std::optional<std::string> own = record_at(files, own_manifest_path(files, part))) return own;
+namespace {
+
+std::optional<std::string> record_around(FileSystem& files, const std::string& part) {
   for (const std::string& path : {named_path(part), files.follow_links(part)}) {
     const std::string name = file_name(path);
     if (name != kExpertFolder && name != kSpineName && name != kIndexerPrefix) continue;
@@ -50,9 +51,18 @@ std::optional<std::string> find_manifest(FileSystem& files, const std::string& p
   return std::nullopt;
 }
 
+}  // namespace
+
+std::optional<std::string> find_manifest(FileSystem& files, const std::string& part) {
+  const std::optional<std::string> own = record_at(files, own_manifest_path(files, part));
+  return own ? own : record_around(files, part);
+}
+
 std::optional<FoundManifest> read_manifest_of(FileSystem& files, const std::string& part) {
   try {
-    const std::optional<std::string> path = find_manifest(files, part);
+    std::optional<std::string> path = find_manifest(files, part);
+    // Until a job on the part alone has finished, the part is as its store recorded it.
+    if (path && !files.status(*path)) path = record_around(files, part);
     if (!path || !files.status(*path)) return std::nullopt;
     return FoundManifest{*path, ManifestReader(files, *path).head()};
   } catch (const Error& error) {

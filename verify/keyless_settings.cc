@@ -33,10 +33,19 @@ const std::string& dtype_in(const Json& config) {
 
 // The key for want of which transformers could not load the model, or nothing. It has no class of
 // its own for Kimi's types.
-std::string_view unloadable_key(const Json& config) {
+std::string_view unloadable_key(const Checkpoint& checkpoint) {
+  const Json& config = checkpoint.config();
   const std::string& type = config["model_type"].text();
   if (type.empty()) return "model_type";
   if (type == "kimi_k2" && config["auto_map"].is_null()) return "auto_map";
+  if (config["layer_types"].is_array() && config["num_hidden_layers"].count() &&
+      config["num_hidden_layers"].count() != config["layer_types"].items().size()) {
+    return "layer_types";
+  }
+  const std::string& entry = config["transformers_weights"].text();
+  const auto is_entry = [&](const auto& input) { return input->name == entry; };
+  if (!entry.empty() && std::ranges::none_of(checkpoint.inputs(), is_entry))
+    return "transformers_weights";
   const std::string& dtype = dtype_in(config);
   return dtype.starts_with("float8") || dtype.find("int") != std::string::npos ? "dtype" : "";
 }
@@ -74,8 +83,8 @@ void compare_loading_settings(const Checkpoint& checkpoint, const Checkpoint& so
                                             join_path(checkpoint.folder(), kHadamardName),
                                             "is not as in the source"));
   }
-  const std::string_view lost = unloadable_key(own);
-  if (!lost.empty() && unloadable_key(expected).empty()) {
+  const std::string_view lost = unloadable_key(checkpoint);
+  if (!lost.empty() && unloadable_key(source).empty()) {
     verdict.problems.push_back(key_problem(ProblemKind::kDiffers, path, lost,
                                            "is not the source's, so the model does not load"));
   }

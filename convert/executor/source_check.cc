@@ -99,19 +99,28 @@ void check_sequel(const JobContext& job, JobState& state) {
   const auto read = [&](size_t /*lane*/, size_t index) {
     if (!sections[index].is_tensor) return;
     const Tensor& tensor = *sections[index].tensor;
+    Codec idle = *sections[index].codec;  // its range is checked, and nothing is encoded
+    idle.encoder = [](const Rows&, MutableBytes) {};
     const uint64_t step = divide_up(kWeightsAtOnce, tensor.columns());
     for (uint64_t row = 0; row < tensor.rows() && tensor.yields(kF32); row += step) {
       supervision.check();
       const Tile tile = tensor.whole().with_rows(row, std::min(step, tensor.rows() - row));
       const FetchingSource source;
       ReadContext context{source};
-      tensor.read(tile, kF32, context, Scratch(tile.weights()).bytes());
+      read_as(tensor, tile, idle, context,
+              Scratch(tile.weights()).bytes().first(idle.bytes_for(tile.weights())));
       std::vector<Extent> reads;
       tensor.list_reads(tile, reads);
       watch.scan(source, reads);
     }
   };
-  run_lanes(job.budget.lanes, sections.size(), supervision, read, [] {});
+  try {
+    run_lanes(job.budget.lanes, sections.size(), supervision, read, [] {});
+  } catch (const Error& error) {
+    // A damaged download explains a bad value, and has a remedy.
+    if (error.kind() == ErrorKind::kInput) job.downloads.finish_all(job.budget.lanes);
+    throw;
+  }
   state.findings.add({zeros.take()});
 }
 

@@ -82,15 +82,7 @@ void describe_logit_score(const ModelConfig& settings, Model& model) {
   describe_ranking(std::move(rows), model);
 }
 
-// Qwen's first releases have no modules, and only their names or cards say what they are.
 void describe_named_reranker(const Checkpoint& checkpoint, Model& model) {
-  const InputFile* card = checkpoint.companion("README.md");
-  const std::string names =
-      model_name_of(checkpoint.folder()) + checkpoint.config()["_name_or_path"].text();
-  if (!contains(lower_case(names), "qwen3-reranker") &&
-      (card == nullptr || !contains(lower_case(text_of(card->file->map())), "# qwen3-reranker"))) {
-    return;
-  }
   const Vocabulary vocabulary =
       read_vocabulary(checkpoint, model.find("token_embd.weight")->rows());
   std::vector<uint64_t> rows;
@@ -107,6 +99,15 @@ bool pools_states(const Checkpoint& checkpoint) {
   const Json modules = checkpoint.companion_json(kModulesName);
   return std::ranges::count(modules.items(), "Pooling", module_class) != 0 ||
          !checkpoint.companion_json(kEmbeddingSettingsName)["pooling"].is_null();
+}
+
+bool is_named_reranker(const Checkpoint& checkpoint) {
+  if (checkpoint.companion(kModulesName) != nullptr) return false;
+  const InputFile* card = checkpoint.companion("README.md");
+  const std::string names =
+      model_name_of(checkpoint.folder()) + checkpoint.config()["_name_or_path"].text();
+  return contains(lower_case(names), "qwen3-reranker") ||
+         (card != nullptr && contains(lower_case(text_of(card->file->map())), "# qwen3-reranker"));
 }
 
 void describe_pooling(const Checkpoint& checkpoint, Model& model) {
@@ -131,7 +132,7 @@ void describe_pooling(const Checkpoint& checkpoint, Model& model) {
     }
     (kind == "Pooling" ? describe_pooling_mode : describe_logit_score)(settings, model);
   }
-  if (may_rank && modules.is_null() && !pools_states(checkpoint)) {
+  if (may_rank && is_named_reranker(checkpoint) && !pools_states(checkpoint)) {
     describe_named_reranker(checkpoint, model);
   }
   if (model.metadata.has(model.key("pooling_type")) || !pools_states(checkpoint)) return;

@@ -17,4 +17,7 @@ void describe_pooling(const Checkpoint& checkpoint, Model& model);
 std::vector<std::string> apply_text_settings(const Checkpoint& checkpoint, const Model& model,
                                              Vocabulary& vocabulary);
 
+// Qwen's first rerankers have no modules, and only their names or cards say what they are.
+bool is_named_reranker(const Checkpoint& checkpoint);
+
 }  // namespace kconv

@@ -4,6 +4,7 @@
 #include <iterator>
 #include <utility>
 
+#include "convert/models/activations.h"
 #include "convert/models/gguf_model.h"
 #include "convert/models/labels.h"
 #include "convert/models/llama_cpp_limits.h"
@@ -127,6 +128,8 @@ class Quantizer {
 
   Plan run() {
     prepare_model();
+    if (gguf_ == nullptr && options_.has_labels)
+      describe_activations(*plan_.source.checkpoint, model_);
     Recipe recipe = choose();
     if (gguf_ != nullptr && !options_.allows_requantizing) check_requantizing(recipe);
     std::optional<Forecaster> forecaster;

@@ -6,11 +6,13 @@
 
 #include "convert/graph/leaves.h"
 #include "convert/models/architecture.h"
+#include "convert/models/pooling.h"
 #include "convert/sources/encoding.h"
 #include "convert/sources/tied_head.h"
 #include "convert/text.h"
 #include "formats/io/path.h"
 #include "formats/json_writer.h"
+#include "formats/letter_case.h"
 #include "quant/error.h"
 
 namespace kconv {
@@ -173,6 +175,12 @@ Json plain_config(const Weights& weights, const Codec* dtype, Plan& plan) {
     untie_text_model(config);
   }
   use_built_in_class(config, plan);
+  // The output's folder has another name, and its card may be an adapter's.
+  if (config["model_type"].text() == "qwen3" && is_named_reranker(weights.checkpoint()) &&
+      !contains(lower_case(config["_name_or_path"].text()), "qwen3-reranker")) {
+    config.erase("_name_or_path");
+    config.append("_name_or_path", {Json::Kind::kString, "Qwen3-Reranker"});
+  }
   return config;
 }
 

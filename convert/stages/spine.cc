@@ -5,6 +5,7 @@
 #include "convert/earlier_choices.h"
 #include "convert/graph/leaves.h"
 #include "convert/recipes/roles.h"
+#include "convert/tiny_weights.h"
 #include "formats/io/path.h"
 #include "quant/error.h"
 
@@ -105,6 +106,7 @@ void add_spine(Plan& plan, const StoreSource& source, const std::string& path,
     source.expect_data(*model.tensors[i].tensor);
     plan.add_tensor({tensors[i].name, model.tensors[i].tensor, tensors[i].codec}, kGgufAlignment);
   }
+  if (is_selected) warn_of_tiny_weights(plan, "\"kconv quantize\" can keep it in BF16");
   if (options.is_compact) {
     std::string note = compact_note(file.size_bytes, file.length_bytes());
     file.hole_bytes = 0;

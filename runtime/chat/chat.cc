@@ -42,6 +42,11 @@ bool is_blank(std::string_view text) { return Text(text).stripped(true, true).si
 Chat::Chat(const Tokenizer& tokenizer, const ChatOptions& options)
     : tokenizer_(tokenizer), format_(options.format), thinks_(options.thinks) {
   std::string_view source = format_ == nullptr ? template_of(tokenizer) : "";
+  if (format_ == nullptr && source.empty() &&
+      tokenizer.vocabulary().chat_templates.contains("default")) {
+    fail_input("{}: its chat template is empty; download it again, or give --chat-template {}",
+               tokenizer.origin(), chat_format_names());
+  }
   if (format_ == nullptr) format_ = recognise_chat_format(tokenizer, source);
   if (format_ == nullptr && source.empty()) {
     fail_input(

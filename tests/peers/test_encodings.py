@@ -262,6 +262,11 @@ def test_a_wider_mix_keeps_packed_weights_as_they_are(case, name, tmp_path):
         for mix in ("native", "Q8_0")
     )
     assert native.keys() == mixed.keys()
+    # These have no scales for their inputs, which must therefore stay wider than 4 bits.
+    listed = gguf.GGUFReader(tmp_path / "native.gguf").fields.get("general.tensor_extra.name")
+    assert set(listed.contents() if listed else []) == {
+        n for n, tensor in native.items() if tensor.tensor_type.name == "NVFP4"
+    }
     packed = [n for n, tensor in native.items() if tensor.tensor_type.name in ("NVFP4", "Q5_0")]
     assert packed and all(np.array_equal(mixed[n].data, native[n].data) for n in packed)
 

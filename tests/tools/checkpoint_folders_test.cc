@@ -444,6 +444,9 @@ TEST_F(CheckpointFolders, Qwen3sRerankerIsKnownByItsCardAlone) {
   remove_path(source + "/modules.json");
   succeeds("kconv quantize m named.gguf");
   EXPECT_TRUE(read_file(path("named.gguf")) == read_file(path("listed.gguf")));
+  succeeds("kconv dequant m plain");
+  remove_path(path("plain/README.md"));
+  EXPECT_THAT(succeeds("kconv quantize plain a.gguf --json").out, HasSubstr("cls.output.weight"));
 }
 
 TEST_F(CheckpointFolders, AValueHeadInAnAdapterIsLeftOut) {
@@ -462,6 +465,11 @@ TEST_F(CheckpointFolders, AWholeNumberStandsForAnyOfKimiK3sFloats) {
            " a.gguf --override-kv kimi-k3.activation.situ_beta=int:4");
   EXPECT_EQ(read_gguf(system_files(), path("a.gguf")).metadata.real("kimi-k3.activation.situ_beta"),
             4);
+}
+
+TEST_F(CheckpointFolders, AnEmptyTemplateIsNotTakenForNone) {
+  write_file(copy_of("kimi-k2", "m") + "/chat_template.jinja", "");
+  expect_refusal("krun -m m --chat -p Hi -n 1", 3, "its chat template is empty");
 }
 
 }  // namespace

@@ -162,5 +162,16 @@ TEST_F(SeparateParts, ExpertsAloneAnswerForTheResidentTensorsThatTheyRead) {
   expect_refusal("kconv extract k3 --out-experts e --force", 3, "lm_head.weight");
 }
 
+TEST_F(SeparateParts, ASpineThatWasNotFinishedLeavesAMixtureRefused) {
+  succeeds("kconv extract k3 s");
+  patch_tensor(path("k3"), "language_model.lm_head.weight", "\x15\x50");  // too large for Q8_0
+  expect_refusal("kconv extract k3 --replace-in s/experts", 3, "too large for Q8_0");
+  succeeds("kconv extract k3 --replace-in s/experts --force");
+  EXPECT_EQ(
+      typed("kconv spine --src k3 --out s/spine.gguf --primary-experts s/experts --force").status,
+      3);
+  expect_refusal("krun -m s -p Hi -n 1", 3, "from another checkpoint");
+}
+
 }  // namespace
 }  // namespace kconv

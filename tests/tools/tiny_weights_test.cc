@@ -17,7 +17,8 @@ class TinyWeights : public CommandTest<> {
 
 TEST_F(TinyWeights, KeepTheirSource) {
   write_model("m", 1e-8F);
-  for (const char* command : {"quantize m a.gguf --type Q8_0", "dequant m out --dtype f16"}) {
+  for (const char* command :
+       {"quantize m a.gguf --type Q8_0", "dequant m out --dtype f16", "extract m s"}) {
     EXPECT_THAT(
         succeeds(fmt::format("kconv {} --consume-source", command)).err,
         AllOf(HasSubstr("\"lm_head.weight\" has weights too small"), HasSubstr("will keep")));

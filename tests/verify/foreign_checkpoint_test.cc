@@ -317,6 +317,12 @@ TEST_F(FalsePass, TheKeysThatChooseWhatTransformersLoadsAreCompared) {
   replace_in_file(copy_of(name, "b") + "/config.json", "\"vocab_size\"",
                   R"("dtype": "float8_e4m3fn", "vocab_size")");
   EXPECT_THAT(problems("b", options), ElementsAre("differs dtype"));
+  for (const std::string key : {"layer_types", "transformers_weights"}) {
+    replace_in_file(
+        copy_of(name, key) + "/config.json", "{",
+        fmt::format(R"({{"{}": {},)", key, key == "layer_types" ? "[]" : R"("x.safetensors")"));
+    EXPECT_THAT(problems(key, options), testing::Contains("differs " + key));
+  }
   replace_in_file(copy_of(name, "c") + "/tokenizer_config.json", "\"tokenizer_class\"",
                   R"("tokenizer_class": "BertTokenizer", "was")");
   EXPECT_THAT(verdict("c", options).warnings, testing::Contains(HasSubstr("tokenizer_class")));
