@@ -567,6 +567,15 @@ void compare_checkpoint(const Checkpoint& checkpoint, const Checkpoint& source, 
 
   std::vector<TensorPair> pairs;
   const auto add_pair = [&](const std::string& name, const Weight& weight, const Weight& other) {
+    // transformers takes no other number of dimensions, though ggml would.
+    if (!weight.shape().empty() && !other.shape().empty() &&
+        weight.shape().size() != other.shape().size()) {
+      verdict.problems.push_back(
+          tensor_problem(ProblemKind::kOtherSource, weight.stored->data.input->path, name,
+                         fmt::format("has the shape {}, but the source gives {}",
+                                     to_string(weight.shape()), to_string(other.shape()))));
+      return;
+    }
     pairs.push_back({name, weight.stored->data.input->path, weight.tensor, other.tensor,
                      Tolerance::of(weight, *other.tensor)});
   };

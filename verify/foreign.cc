@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "convert/models/activations.h"
 #include "convert/models/gguf_model.h"
 #include "convert/replanner.h"
 #include "convert/stages/quantize.h"
+#include "convert/tensor_scales.h"
 #include "formats/model_location.h"
 #include "quant/error.h"
 #include "verify/download.h"
@@ -21,12 +23,16 @@ Model converted(const Checkpoint& source, const GgufModel& gguf, Verdict& verdic
   const bool is_unsplit = has("blk.0.attn_kv_b.weight") && !has("blk.0.attn_k_b.weight");
   const Weights weights(source);
   Model model = build_model(weights, is_unsplit);
+  Model repacked = model;
+  split_off_scales(repacked, false);
   try {
     const Plan plan = plan_quantize(weights, "source.gguf",
                                     {.types = {.mix = &mix_named("F32")},
                                      .unsplits_mla = is_unsplit,
                                      .allows_incompatible = true});
-    return planned_model(plan, plan.files);
+    Model planned = planned_model(plan, plan.files);
+    describe_activations(source, repacked.tensors, planned.metadata);
+    return planned;
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kResource || error.kind() == ErrorKind::kInterrupted) throw;
     verdict.problems.push_back(problem_with(

@@ -5,6 +5,7 @@
 #include <iterator>
 #include <map>
 
+#include "convert/models/activations.h"
 #include "convert/models/decoder.h"
 #include "convert/models/gguf_model.h"
 #include "convert/models/yarn.h"
@@ -101,11 +102,28 @@ void warn_of_keys_for_llama_cpp(const Model& found, const Model& expected, Verdi
            "is one that llama.cpp ignores; for llama.cpp, convert the model with this kconv");
     }
   }
+  const std::set<std::string_view> wide = tensors_with_wide_inputs(found.metadata);
+  for (const std::string_view name : tensors_with_wide_inputs(expected.metadata)) {
+    const TensorPtr own = found.find(name);
+    const bool is_fp4 = own && (own->exact_codec() == kNVFP4 || own->exact_codec() == kMXFP4);
+    if (!is_fp4 || wide.contains(name)) continue;
+    warn(std::string(kWideInputsKey), "lets llama.cpp round inputs to 4 bits, unlike the source");
+    break;
+  }
   const std::string context = found.key("context_length");
   if (found.metadata.has(kWholeContextKey) &&
       number_in(found.metadata, context, 0) != number_in(expected.metadata, context, 0)) {
     warn(context, "is not the length up to which llama.cpp runs the source's model");
   }
+}
+
+// Only sizes of 1 at the start of a shape are free.
+bool differs_only_in_inner_ones(const Tensor& found, const Tensor& expected) {
+  std::array<Shape, 2> shapes{found.shape(), expected.shape()};
+  for (Shape& shape : shapes) shape.insert(shape.begin(), 8 - shape.size(), 1);
+  if (shapes[0] == shapes[1]) return false;
+  for (Shape& shape : shapes) std::erase(shape, 1);
+  return shapes[0] == shapes[1];
 }
 
 // Each counts by itself, and the smallest turn the fastest.
@@ -207,8 +225,7 @@ void compare_gguf(const GgufModel& gguf, Model expected, const Scope& scope,
       ++unjudged["scales of activations"];
     } else if (counterpart.empty()) {
       verdict.problems.push_back(stray_tensor(path, name));
-    } else if (counterpart.mapped()->shape().size() == 2 && tensor->rows() > 1 &&
-               tensor->shape()[tensor->shape().size() - 2] == 1 && !contains(name, "conv")) {
+    } else if (differs_only_in_inner_ones(*tensor, *counterpart.mapped())) {
       verdict.problems.push_back(tensor_problem(
           ProblemKind::kDiffers, path, name,
           fmt::format("has the shape {}, which llama.cpp refuses", to_string(tensor->shape()))));

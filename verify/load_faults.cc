@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "convert/models/activations.h"
 #include "formats/gguf_key_types.h"
 #include "verify/settings.h"
 
@@ -75,6 +76,9 @@ LoadFaults load_faults(const GgufMetadata& metadata) {
   for (const GgufMetadata::Entry& entry : metadata.entries()) {
     if (has_loadable_type(metadata, entry)) continue;
     faults[entry.key] = "has a type that llama.cpp refuses for it";
+  }
+  if (!has_flag_for_each_tensor(metadata)) {
+    faults[std::string(kWideInputsKey)] = "lacks a flag for some tensors, which llama.cpp refuses";
   }
   add_absent_keys(metadata, prefix, faults);
   add_expert_faults(metadata, prefix, faults);

@@ -78,11 +78,10 @@ std::optional<Excess> judge_tile(const TensorPair& pair, const Tile& tile,
   return std::nullopt;
 }
 
-// Tools add and drop sizes of 1, as in a convolution's kernel.
+// ggml cannot tell whether a shape starts with sizes of 1.
 Shape essential_shape(const Tensor& tensor) {
   Shape shape = tensor.shape();
-  std::erase(shape, 1);
-  shape.push_back(tensor.columns());
+  shape.erase(shape.begin(), std::ranges::find_if(shape, [](uint64_t size) { return size != 1; }));
   return shape;
 }
 

@@ -265,6 +265,11 @@ class Job {
   }
 
   void refuse_replacing_in_doubt() const {
+    for (const Plan* plan : {&context_.plan, context_.plan.sequel.get()}) {
+      if (options_.force || plan == nullptr || plan->warnings.empty()) continue;
+      fail_input("{}, or add --force to replace {} all the same", plan->warnings.front(),
+                 context_.plan.artifact);
+    }
     if (options_.force ||
         source_warnings(context_.files, context_.plan.source, context_.downloads.hashes())
             .empty()) {

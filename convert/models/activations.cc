@@ -24,14 +24,36 @@ bool rounds_inputs(const Checkpoint& checkpoint) {
 
 }  // namespace
 
-void describe_activations(const Checkpoint& checkpoint, Model& model) {
+void describe_activations(const Checkpoint& checkpoint, std::span<const NamedTensor> tensors,
+                          GgufMetadata& metadata) {
   std::vector<std::string> names;
-  for (const NamedTensor& named : model.tensors) {
+  for (const NamedTensor& named : tensors) {
     if (named.tensor->exact_codec() == kNVFP4) names.push_back(named.name);
   }
   if (names.empty() || rounds_inputs(checkpoint)) return;
-  model.metadata.set_strings("general.tensor_extra.name", names);
-  model.metadata.set_bools("general.tensor_extra.prec_a4", std::vector<bool>(names.size()));
+  metadata.set_strings(kListedTensorsKey, names);
+  metadata.set_bools(kWideInputsKey, std::vector<bool>(names.size()));
+}
+
+bool has_flag_for_each_tensor(const GgufMetadata& metadata) {
+  if (!metadata.has(kListedTensorsKey)) return true;
+  const uint64_t count = metadata.strings(kListedTensorsKey).size();
+  const auto flags =
+      std::ranges::find(metadata.entries(), kWideInputsKey, &GgufMetadata::Entry::key);
+  return flags != metadata.entries().end() && flags->type == GgufType::kArray &&
+         flags->encoded.starts_with(GgufMetadata::array_head(GgufType::kBool, count));
+}
+
+std::set<std::string_view> tensors_with_wide_inputs(const GgufMetadata& metadata) {
+  std::set<std::string_view> wide;
+  if (!metadata.has(kListedTensorsKey) || !has_flag_for_each_tensor(metadata)) return wide;
+  const std::vector<std::string_view> names = metadata.strings(kListedTensorsKey);
+  const std::string& flags =
+      std::ranges::find(metadata.entries(), kWideInputsKey, &GgufMetadata::Entry::key)->encoded;
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (flags[flags.size() - names.size() + i] == 0) wide.insert(names[i]);
+  }
+  return wide;
 }
 
 }  // namespace kconv

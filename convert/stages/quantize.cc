@@ -128,8 +128,9 @@ class Quantizer {
 
   Plan run() {
     prepare_model();
-    if (gguf_ == nullptr && options_.has_labels)
-      describe_activations(*plan_.source.checkpoint, model_);
+    if (gguf_ == nullptr && options_.has_labels) {
+      describe_activations(*plan_.source.checkpoint, model_.tensors, model_.metadata);
+    }
     Recipe recipe = choose();
     if (gguf_ != nullptr && !options_.allows_requantizing) check_requantizing(recipe);
     std::optional<Forecaster> forecaster;

@@ -51,5 +51,16 @@ TEST_F(TinyWeights, CountAmongExpertsOnlyIfMostHaveThem) {
   }
 }
 
+TEST_F(TinyWeights, ReplaceNoGoodStore) {
+  write_model("m", 1e-8F);
+  succeeds("kconv extract " + data_path("kimi-k2") + " s");
+  const std::string spine = read_file(path("s/spine.gguf"));
+  for (const std::string store : {"s ", ""}) {
+    EXPECT_EQ(typed("kconv extract m " + store + "--replace-in s/experts").status, 3);
+  }
+  EXPECT_TRUE(read_file(path("s/spine.gguf")) == spine);
+  succeeds("kconv verify s --checksums");
+}
+
 }  // namespace
 }  // namespace kconv

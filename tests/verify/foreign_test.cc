@@ -343,5 +343,32 @@ TEST_F(AnotherToolsGguf, FailsForASplitsCountInAnotherType) {
               ElementsAre("split.count"));
 }
 
+TEST_F(AnotherToolsGguf, NeedsAFlagForEachListedTensor) {
+  keys_.set_strings("general.tensor_extra.name", std::vector<std::string>{"output.weight"});
+  EXPECT_THAT(bad_keys([](GgufMetadata&) {}), ElementsAre("general.tensor_extra.prec_a4"));
+}
+
+TEST_F(FalsePass, FlagsThatKeepInputsWideAreCompared) {
+  quantize(data_path("kimi-k3"), path("own.gguf"));
+  GgufMetadata keys = gguf_keys(path("own.gguf"));
+  keys.set_strings("general.tensor_extra.name",
+                   std::vector<std::string>{"blk.1.ffn_up_exps.weight"});
+  for (const bool is_narrow : {false, true}) {
+    keys.set_bools("general.tensor_extra.prec_a4", {is_narrow});
+    write_gguf(path(is_narrow ? "a.gguf" : "source.gguf"), keys, gguf_tensors(path("own.gguf")));
+  }
+  EXPECT_THAT(verdict("a.gguf", {.source = path("source.gguf")}).warnings,
+              ElementsAre(HasSubstr("prec_a4")));
+}
+
+TEST_F(FalsePass, AConvolutionKeepsItsInnerSizeOfOne) {
+  quantize(data_path("kimi-k3"), path("own.gguf"));
+  RawTensors tensors = gguf_tensors(path("own.gguf"));
+  std::erase(tensors.at("blk.0.ssm_conv1d_q.weight").shape, 1);
+  write_gguf(path("a.gguf"), gguf_keys(path("own.gguf")), tensors);
+  EXPECT_THAT(problems("a.gguf", {.source = data_path("kimi-k3")}),
+              ElementsAre("differs blk.0.ssm_conv1d_q.weight"));
+}
+
 }  // namespace
 }  // namespace kconv
