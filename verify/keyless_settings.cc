@@ -44,8 +44,9 @@ std::string_view unloadable_key(const Checkpoint& checkpoint) {
   }
   const std::string& entry = config["transformers_weights"].text();
   const auto is_entry = [&](const auto& input) { return input->name == entry; };
-  if (!entry.empty() && std::ranges::none_of(checkpoint.inputs(), is_entry))
+  if (!entry.empty() && std::ranges::none_of(checkpoint.inputs(), is_entry)) {
     return "transformers_weights";
+  }
   const std::string& dtype = dtype_in(config);
   return dtype.starts_with("float8") || dtype.find("int") != std::string::npos ? "dtype" : "";
 }
