@@ -153,8 +153,9 @@ bool records_other_bytes(FileSystem& files, const std::string& part, const std::
   std::map<std::string, std::vector<Span>> by_name;
   ManifestReader first(files, part);
   first.for_each_piece([&](const ManifestPiece& piece) {
-    by_name[file_name(first.head().files[piece.file].path)].push_back(
-        {piece.offset_bytes, piece.size_bytes, piece.digest.output});
+    const std::string name = file_name(first.head().files[piece.file].path);
+    if (!ExpertId::parse(name)) return;
+    by_name[name].push_back({piece.offset_bytes, piece.size_bytes, piece.digest.output});
   });
   bool differs = false;
   ManifestReader second(files, whole);

@@ -45,8 +45,8 @@ Hash hash_of_norms(const std::map<std::string, std::vector<float>>& norms);
 // Whether experts of that origin come from a checkpoint with other norms than the spine's.
 bool has_other_norms(const GgufModel& spine, const Origin& origin);
 
-// Whether the first manifest gives any piece other bytes than the second does. An origin cannot
-// tell that, since its samples miss a fine-tune of a few experts.
+// Whether the first manifest gives any piece of an expert other bytes than the second does. An
+// origin cannot tell that, since its samples miss a fine-tune of a few experts.
 bool records_other_bytes(FileSystem& files, const std::string& part, const std::string& whole);
 
 }  // namespace kconv

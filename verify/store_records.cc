@@ -62,7 +62,14 @@ void StoreRecords::report_mixtures(Verdict& verdict) {
     const Origin& own = records_[i].head.origin;
     const bool has_home = std::ranges::any_of(
         parts_.homes, [&](const StorePart& home) { return of(home) == &records_[i]; });
-    if (!(has_home ? own.has_other_weights(first) : own.has_other_residents(first))) continue;
+    // Unlike a job on the experts alone, another store's does not mean to change this one.
+    const bool is_taken_over = records_.front().head.stage == "extract" &&
+                               records_[i].head.stage == "extract" &&
+                               records_other_bytes(files_, records_[i].path, records_.front().path);
+    if (!is_taken_over &&
+        !(has_home ? own.has_other_weights(first) : own.has_other_residents(first))) {
+      continue;
+    }
     verdict.problems.push_back(problem_with(
         ProblemKind::kMixed, records_[i].artifact,
         fmt::format("was made from another checkpoint than {}; write the older of the two again",

@@ -48,7 +48,11 @@ void check_common_origin(FileSystem& files, std::span<const std::string> homes,
   for (const std::string& home : homes) {
     const std::optional<FoundManifest> own = read_manifest_of(files, home);
     if (!own || !is_folder(files, home)) continue;
-    if ((spine ? spine->head.origin.has_other_residents(own->head.origin)
+    const bool is_taken_over =
+        spine && spine->head.stage == "extract" && own->head.stage == "extract" &&
+        !same_place(spine->path, own->path) && records_other_bytes(files, own->path, spine->path);
+    if (is_taken_over ||
+        (spine ? spine->head.origin.has_other_residents(own->head.origin)
                : has_other_norms(gguf, own->head.origin)) ||
         (earlier && earlier->has_other_weights(own->head.origin))) {
       fail_input(

@@ -115,5 +115,14 @@ TEST_F(Generating, RepliesToEachLineOfInput) {
   EXPECT_EQ(outcome.err, "");
 }
 
+TEST_F(Generating, ReadsAPromptAsItReadsAFile) {
+  EXPECT_EQ(text_of({"-p", "a\r\nb"}), text_of({"-p", "a\nb"}));
+  for (const Outcome& outcome :
+       {krun({"-p", "caf\xE9 x"}),
+        run({"krun", "perplexity", "-m", data_path("kimi-k2"), "-p", "caf\xE9 x"})}) {
+    EXPECT_THAT(outcome.err, HasSubstr("is not UTF-8"));
+  }
+}
+
 }  // namespace
 }  // namespace kconv

@@ -173,5 +173,16 @@ TEST_F(SeparateParts, ASpineThatWasNotFinishedLeavesAMixtureRefused) {
   expect_refusal("krun -m s -p Hi -n 1", 3, "from another checkpoint");
 }
 
+TEST_F(SeparateParts, AStoreWhoseExpertsAnotherHasTakenOverIsAMixture) {
+  succeeds("kconv extract k3 a --out-experts shared");
+  succeeds("kconv extract k3 b --out-experts shared --force");
+  succeeds("kconv verify a --checksums");
+  patch_tensor(path("k3"),
+               "language_model.model.layers.1.block_sparse_moe.experts.0.w1.weight_packed", "new");
+  succeeds("kconv extract k3 b --out-experts shared --force");
+  EXPECT_THAT(typed("kconv verify a --checksums").out, HasSubstr("from another checkpoint"));
+  expect_refusal("krun -m a -p Hi -n 1", 3, "from another checkpoint");
+}
+
 }  // namespace
 }  // namespace kconv

@@ -32,7 +32,9 @@ class Generate final : public ModelCommand {
          [this](const std::string& text) { context_ = parse_count(text, kUnlimited); }});
     add_flag("--chat", "Reply to the text or, if there is none, to each line of input", is_chat_);
     add({"--system,--system-prompt", "TEXT", "A chat's system prompt (default: the model's own)",
-         [this](const std::string& text) { messages_ = {{kSystemRole, text}}; }});
+         [this](const std::string& text) {
+           messages_ = {{kSystemRole, decode_text(text, "its text")}};
+         }});
     add_all(chat_arguments(chat_options_));
     add_all(sampling_arguments(request_.options.sampling, seed_));
     add_flag("--no-checksums", "Do not check the weights against their download or manifest",
@@ -65,7 +67,7 @@ class Generate final : public ModelCommand {
 
  private:
   std::optional<std::string> read_prompt() const {
-    if (file_.empty()) return prompt_;
+    if (file_.empty()) return prompt_ ? std::optional(decode_text(*prompt_, "--prompt")) : prompt_;
     if (prompt_) fail_usage("--file: cannot be used with --prompt; give one of them");
     // As in llama.cpp. Editors add one, and it changes the continuation.
     std::string text = read_text_file(file_);

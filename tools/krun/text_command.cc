@@ -79,7 +79,8 @@ std::vector<Chunks> TextCommand::cut_text(std::span<const Tokenizer* const> toke
   opening_guard_.reset();
   std::vector<ChunkCutter> cutters;
   for (const Tokenizer* tokenizer : tokenizers) cutters.emplace_back(*tokenizer, length, most);
-  std::string part = text_file_ ? "" : prompt().value_or(std::string(kBundledText));
+  std::string part =
+      text_file_ ? "" : decode_text(prompt().value_or(std::string(kBundledText)), "--prompt");
   do {
     for (ChunkCutter& cutter : cutters) cutter.add(part);
     part.clear();
