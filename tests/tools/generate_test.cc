@@ -116,7 +116,7 @@ TEST_F(Generating, RepliesToEachLineOfInput) {
 }
 
 TEST_F(Generating, ReadsAPromptAsItReadsAFile) {
-  EXPECT_EQ(text_of({"-p", "a\r\nb"}), text_of({"-p", "a\nb"}));
+  EXPECT_EQ(krun({"-p", "a\r\nb", "-n", "2"}).out, krun({"-p", "a\nb", "-n", "2"}).out);
   for (const Outcome& outcome :
        {krun({"-p", "caf\xE9 x"}),
         run({"krun", "perplexity", "-m", data_path("kimi-k2"), "-p", "caf\xE9 x"})}) {
