@@ -68,11 +68,20 @@ void write_log(FileSystem& files, const std::string& path,
   files.sync_directory(parent_path(path));
 }
 
-void write_home_link(FileSystem& files, const std::string& link, const std::string& manifest) {
+void write_home_link(FileSystem& files, const std::string& link, const std::string& manifest,
+                     bool consumes) {
   write_log(files, link, [&](RecordWriter& log) {
     log.add(kLinkFormat, kManifestVersion);
     add_place(log, link, manifest, "manifest");
+    if (consumes) log.add("consumes");
   });
+}
+
+bool is_link_of_consumer(FileSystem& files, const std::string& link) {
+  const std::unique_ptr<File> file = files.open(link, Access::kRead);
+  RecordReader log(*file, link);
+  return log.expect_format(kLinkFormat, kManifestVersion) && log.next() && log.next() &&
+         log.tag() == "consumes";
 }
 
 std::optional<std::string> read_home_link(FileSystem& files, const std::string& link) {

@@ -95,7 +95,10 @@ void write_log(FileSystem& files, const std::string& path,
                const std::function<void(RecordWriter&)>& add);
 
 // A home outside its artifact has, in place of a manifest, a link to the artifact's.
-void write_home_link(FileSystem& files, const std::string& link, const std::string& manifest);
+void write_home_link(FileSystem& files, const std::string& link, const std::string& manifest,
+                     bool consumes);
+// For a link that is there: whether its job was to consume its source.
+bool is_link_of_consumer(FileSystem& files, const std::string& link);
 // Empty unless there is such a link at the path.
 std::optional<std::string> read_home_link(FileSystem& files, const std::string& link);
 

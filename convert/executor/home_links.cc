@@ -35,7 +35,12 @@ HomeLinks::HomeLinks(const JobContext& job, const JobState& state) : job_(job) {
     job.paths.check_path(files, link);
     const std::optional<std::string> target = read_home_link(files, link);
     const bool is_ours = target && same_place(*target, job.paths.manifest());
-    if (is_ours && !is_unfinished(files, link)) continue;
+    if (is_ours && !is_unfinished(files, link)) {
+      if (job.options.consumption != nullptr && !is_link_of_consumer(files, link)) {
+        wanted_.push_back(link);
+      }
+      continue;
+    }
     if (!target && files.status(link) && !starts_as_manifest(*files.open(link, Access::kRead))) {
       fail_usage("{}: exists and is not a manifest; move it away, or choose another folder", link);
     }
@@ -55,7 +60,7 @@ void HomeLinks::write() const {
     job_.files.make_directories(parent_path(link));
     // Fails if another job is at work there, and otherwise ends what one left unfinished.
     Journal other(job_.files, journal_path_for(link), Lock::kExclusive);
-    write_home_link(job_.files, link, job_.paths.manifest());
+    write_home_link(job_.files, link, job_.paths.manifest(), job_.options.consumption != nullptr);
     other.remove();
   }
 }

@@ -314,7 +314,10 @@ class Job {
       // The run that finished it may have died before its journal's removal was synced.
       context_.files.sync_directory(parent_path(paths_.manifest()));
       if (!options_.part) context_.downloads.finish_all(context_.budget.lanes);
-      if (cannot_start_over && !context_.is_only_copy) write_manifest(context_, state_);
+      if (cannot_start_over && !context_.is_only_copy) {
+        links_.write();
+        write_manifest(context_, state_);
+      }
       if (consumer != nullptr) consumer->delete_finished_shards(nullptr);
     }
     if (cannot_start_over) unmark_needed_inputs(context_);

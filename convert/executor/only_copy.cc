@@ -30,8 +30,21 @@ void add_stores_around(FileSystem& files, const std::string& home,
   const std::optional<std::string> owner = read_home_link(files, own_manifest_path(files, folder));
   if (owner && files.status(*owner) && starts_as_manifest(*files.open(*owner, Access::kRead))) {
     artifacts.push_back(artifact_of(files, *owner, ManifestReader(files, *owner).head()));
+  } else if (const auto head = owner ? unfinished_head(files, *owner) : std::nullopt;
+             head && owner && !head->artifact.empty()) {
+    artifacts.push_back(join_path(parent_path(*owner), head->artifact));
   } else if (owner && owner->ends_with(kManifestEnding)) {
     artifacts.push_back(owner->substr(0, owner->size() - kManifestEnding.size()));
+  }
+}
+
+// A store that was moved leaves its other folders with links that lead nowhere.
+void refuse_home_of_moved_copy(FileSystem& files, const std::string& home) {
+  const std::string link = own_manifest_path(files, home);
+  const std::optional<std::string> owner = read_home_link(files, link);
+  if (!owner || files.status(*owner) || is_unfinished(files, *owner)) return;
+  if (is_link_of_consumer(files, link) && holds_experts(files, home)) {
+    refuse_only_copy(home, link, "choose another folder");
   }
 }
 
@@ -147,9 +160,12 @@ bool guard_only_copy(FileSystem& files, const Plan& plan, const JobOptions& opti
 void refuse_taking_neighbours_files(FileSystem& files, const Plan& plan, const JobOptions& options,
                                     bool replaces) {
   const std::string own = remains_folder_for(files, plan.artifact, options.manifest);
+  for (const Home& home : plan.homes) {
+    if (replaces) refuse_home_of_moved_copy(files, plan.real_path(home.name));
+  }
   for (const std::string& artifact : neighbours_of(files, plan)) {
     const std::string other = remains_folder_for(files, artifact, "");
-    if (other != own && read_consumer(files, other) &&
+    if (!same_place(other, own) && read_consumer(files, other) &&
         (replaces || has_begun_same_file(files, artifact, plan))) {
       refuse_only_copy(
           artifact, other,
@@ -175,6 +191,7 @@ void refuse_if_only_copy(FileSystem& files, const std::string& path, std::string
       at != std::string::npos && remains_folder_for(files, folder.substr(0, at), "") == folder) {
     artifacts.push_back(folder.substr(0, at));
   }
+  if (ExpertId::parse(name)) refuse_home_of_moved_copy(files, folder);
   const size_t first_folder = artifacts.size();
   artifacts.push_back(folder);
   add_stores_around(files, folder, artifacts);

@@ -699,5 +699,13 @@ TEST_F(OnlyCopy, AGgufKeepsItsNameWhenItsSourceIsRenamed) {
   EXPECT_EQ(name_in("a.gguf.kconv"), name_in("b.gguf.kconv"));
 }
 
+TEST_F(OnlyCopy, AStoreWithOutsideExpertsIsNotItsOwnNeighbour) {
+  consume_until_gone(path("k2"), path("s"),
+                     to_store("s", {.placement = {.out_folders = {path("e")}}}),
+                     path("k2") + kFirst);
+  succeeds("kconv extract k2 s --out-experts e --consume-source");
+  succeeds("kconv verify s --checksums");
+}
+
 }  // namespace
 }  // namespace kconv

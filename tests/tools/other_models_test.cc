@@ -71,5 +71,14 @@ TEST_F(OtherModels, AnOnlyCopyThatWasDeletedIsNoneAnyMore) {
   succeeds("kconv quantize k2 a.gguf --type Q8_0 --force");
 }
 
+TEST_F(OtherModels, TheOutsideExpertsOfAMovedOnlyCopyStayGuarded) {
+  copy_of("kimi-k2", "a");
+  succeeds("kconv extract a s --out-experts e --consume-source");
+  std::filesystem::create_directory(path("new"));
+  move("s", "new/s");
+  std::filesystem::rename(path("s.kconv.consumed"), path("new/s.kconv.consumed"));
+  expect_refusal("kconv extract k2 --replace-in e", 2, "is the only copy");
+}
+
 }  // namespace
 }  // namespace kconv
