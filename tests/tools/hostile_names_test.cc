@@ -122,7 +122,7 @@ TEST_F(HostileNames, InRefusalsSteerNoTerminal) {
 
 TEST_F(HostileNames, InGeneratedTextReachAPipeButNoTerminal) {
   const std::vector<std::string> command{"krun", "-m", data_path("kimi-k2"), "-n",
-                                         "1",    "-p", "x\x1b[2J\r\ny"};
+                                         "1",    "-p", "x\x1b[2J\b\ny"};
   EXPECT_THAT(run(command).out, testing::StartsWith(command.back()));
 
   const int terminal = ::posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC);
@@ -133,7 +133,7 @@ TEST_F(HostileNames, InGeneratedTextReachAPipeButNoTerminal) {
   for (char c = 0; ::read(terminal, &c, 1) == 1;) shown += c;
   ::close(terminal);
   // The terminal itself turns a line break into both characters.
-  EXPECT_THAT(shown, testing::StartsWith("x\\x1b[2J\r\ny"));
+  EXPECT_THAT(shown, testing::StartsWith("x\\x1b[2J\\x08\r\ny"));
 }
 
 TEST_F(HostileNames, OfTensorsNameNoResidentFile) {
